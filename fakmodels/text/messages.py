@@ -1,0 +1,101 @@
+"""Brings the many spellings of a chat to one, for generation and training alike."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Message = dict[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def normalize_messages(messages: Messages) -> list[Message]:
+    """Copies in which `content` is a string, and `reasoning` and `tool_calls` are there only if they hold something."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError("messages must be a list of one or more objects, each with a role and content")
+    return [_message(message) for message in messages]
+
+
+def normalize_tools(tools: Tools | None) -> list[dict[str, Any]] | None:
+    """Tool descriptions as `{"type": "function", "function": {"name": ...}}`, or None if there are none."""
+    if not tools:
+        return None
+    functions = [_function(tool, "a tool") for tool in _as_list(tools, "tools")]
+    return [
+        dict(tool) if "function" in tool else {"type": "function", "function": function}
+        for tool, function in zip(tools, functions, strict=True)
+    ]
+
+
+def tool_call(name: Any, arguments: Any) -> dict[str, Any]:
+    """A call in the form that templates read. `arguments` is an object, or one written as JSON."""
+    if not isinstance(name, str) or not name:
+        raise ValueError("a tool call needs a name")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments or "{}")
+        except (ValueError, RecursionError):
+            raise ValueError(f"the arguments of the call to {name} are not valid JSON") from None
+    if not isinstance(arguments, Mapping):
+        raise ValueError(f"the arguments of the call to {name} must be a JSON object")
+    return {"type": "function", "function": {"name": name, "arguments": dict(arguments)}}
+
+
+def _message(given: Mapping[str, Any]) -> Message:
+    if not isinstance(given, Mapping) or "role" not in given:
+        raise ValueError(f"each message must be an object with a role and content, not {given!r:.60}")
+    message = {key: value for key, value in given.items() if value is not None}
+    role = _ROLES.get(str(given["role"]).lower())
+    if role is None:
+        raise ValueError(f"unknown role {given['role']!r:.40}: expected system, user, assistant or tool")
+    reasonings = [_text(message.pop(key)) for key in REASONING_KEYS if key in message]
+    calls = _as_list(message.pop("tool_calls", None) or [], "tool_calls")
+    if "content" not in given and not calls and not any(reasonings):
+        raise ValueError(f"a {role} message has no content; its keys are {', '.join(map(str, given))}")
+
+    content = message.get("content", "")
+    if role == "tool" and not isinstance(content, str) and not _is_parts(content):  # a result given as data
+        content = json.dumps(content, ensure_ascii=False)
+    message.update(role=role, content=_text(content))
+    if any(reasonings):
+        message["reasoning"] = next(filter(None, reasonings))
+    if calls:
+        message["tool_calls"] = [_call(call) for call in calls]
+    return message
+
+
+def _call(given: Any) -> dict[str, Any]:
+    function = _function(given, "a tool call")
+    call = tool_call(function["name"], function.get("arguments") or function.get("parameters") or {})
+    return call | ({"id": given["id"]} if given.get("id") else {})
+
+
+def _function(given: Any, what: str) -> dict[str, Any]:
+    function = given.get("function", given) if isinstance(given, Mapping) else None
+    if not isinstance(function, Mapping) or not function.get("name"):
+        raise ValueError(f"{what} must be an object that names a function, not {given!r:.60}")
+    return dict(function)
+
+
+def _as_list(value: Any, name: str) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"{name} must be a list, not {value!r:.60}")
+    return value
+
+
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list | tuple) and all(
+        isinstance(part, Mapping) and part.get("type", "text") == "text" and isinstance(part.get("text"), str)
+        for part in content
+    )
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if _is_parts(content):
+        return "".join(part["text"] for part in content)
+    raise ValueError(f"content must be text or a list of text parts, not {content!r:.60}")

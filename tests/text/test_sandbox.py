@@ -1,0 +1,62 @@
+"""Templates come from strangers."""
+
+import pytest
+
+CHAT = [{"role": "user", "content": "hi"}]
+GROW = "{%% set n = namespace(v=%s) %%}{%% for _ in range(28) %%}{%% set n.v = %s %%}{%% endfor %%}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ ''.__class__ }}",
+        "{{ messages | attr('__class__') }}",
+        "{{ raise_exception.__globals__ }}",
+        "{{ '{0.__class__}'.format(messages) }}",
+        "{{ messages.append(1) }}",
+        "{% include 'tokenizer.json' %}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set r = range(99999) %}{% for a in r %}{% for b in r if false %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        "{{ 'a' * 300000000 }}",
+        "{{ 9 ** 99999 }}",
+        "{{ 'a' | center(300000000) }}",
+        "{{ 'a'.ljust(300000000) }}",
+        "{{ '%300000000d' % 1 }}",
+        "{{ [1] | tojson(indent=300000000) }}",
+        "{% set s = 'a' * 20000 %}{{ s.replace('a', s) }}",
+        "{% set s = 'a' * 20000 %}{{ s | join(s) }}",
+        "{% set s = 'a' * 20000 %}{% set t %}{% for _ in s %}{{ s }}{% endfor %}{% endset %}",
+        GROW % ("'a'", "n.v ~ n.v"),
+        GROW % ("'a'", "n.v + n.v"),
+        GROW % ("'a' * 999", "[n.v, n.v]"),
+        GROW % ("3", "n.v * n.v"),
+        "{% if %}",
+        pytest.param("a" * 200_001, id="long"),
+    ],
+)
+def test_hostile_templates_are_refused(with_template, source):
+    tokenizer = with_template(source)
+    with pytest.raises(ValueError, match="the chat template"):
+        tokenizer.render_chat(CHAT)
+
+
+def test_a_broken_template_leaves_plain_text_working(with_template):
+    tokenizer = with_template("{% if %}")
+    assert tokenizer.end_of_turn_ids == (tokenizer.eos_id,)
+    assert tokenizer.decode(tokenizer.encode("hi")) == "hi"
+
+
+def test_ordinary_jinja_works(with_template):
+    source = """{% for key, value in messages[0].items() %}
+      {% generation %}{{ key ~ '=' ~ value | replace('i', 'o') }} {% endgeneration %}
+      {% if loop.index % 2 == 0 %}{% break %}{% endif %}
+    {% endfor %}{{ '-' * 2 }}{{ messages | map(attribute='role') | join(',') }}{{ {'b': 'é<', 'a': (1, 2)} | tojson }}"""
+    assert with_template(source).render_chat(CHAT) == 'role=user content=ho --user{"b": "é<", "a": [1, 2]}'
+
+
+@pytest.mark.parametrize("style", ["qwen3", "gpt-oss"])
+def test_a_chat_of_a_million_tokens_fits_the_budget(tokenizers, style):
+    chat = [{"role": role, "content": "word " * 400} for role in ("user", "assistant") * 1000]
+    assert tokenizers[style].render_chat(chat).count("word") == 800_000
