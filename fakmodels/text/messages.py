@@ -48,7 +48,7 @@ def _message(given: Mapping[str, Any]) -> Message:
     if not isinstance(given, Mapping) or "role" not in given:
         raise ValueError(f"each message must be an object with a role and content, not {given!r:.60}")
     message = {key: value for key, value in given.items() if value is not None}
-    role = _ROLES.get(str(given["role"]).lower())
+    role = _ROLES.get(str(given["role"]).strip().lower())
     if role is None:
         raise ValueError(f"unknown role {given['role']!r:.40}: expected system, user, assistant or tool")
     reasonings = [_text(message.pop(key)) for key in REASONING_KEYS if key in message]

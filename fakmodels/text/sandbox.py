@@ -1,7 +1,7 @@
 """Runs a stranger's Jinja template as transformers would, with no way into Python and a budget for its work.
 
 Each value that a template builds, prints or loops over is charged to one budget, so endless loops and growing strings
-run out in about a second. That is a guard inside this process, not an operating-system limit: one built-in call on
+run out within seconds. That is a guard inside this process, not an operating-system limit: one built-in call on
 values that fit the budget can still be slow, or overshoot it before it is charged.
 """
 
@@ -14,9 +14,10 @@ from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError, TemplateError
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 _MAX_SOURCE = 200_000  # characters; gpt-oss's template, the longest known, has 17,000
@@ -92,7 +93,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         raise SecurityError(f"it reaches for Python's {type(obj).__name__}.{attribute}")
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _charge_ahead(getattr(function, "__name__", ""), (getattr(function, "__self__", ""), *args))
         return _charge(super().call(context, function, *args, **kwargs))
 
@@ -109,7 +110,7 @@ class _Meter(NodeTransformer):
     """Adds a charge where Jinja has no hook: `~`, slices, literal lists, loops and output."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
-        def through(name: str, value: nodes.Expr) -> nodes.Expr:
+        def through(name: str, value: Any) -> nodes.Expr:
             return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
 
         match node := super().generic_visit(node):
@@ -131,7 +132,7 @@ def _blame_template() -> Iterator[None]:
     except SecurityError as error:
         raise ValueError(f"the chat template is unsafe: {error}") from None
     except Exception as error:  # a template can raise anything that Python can
-        raise ValueError(f"the chat template failed: {error or type(error).__name__}") from None
+        raise ValueError(f"the chat template failed: {str(error) or type(error).__name__}") from None
 
 
 class SandboxedTemplate:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 from .messages import REASONING_KEYS, Message, Tools, tool_call
@@ -124,8 +123,13 @@ class ChatTemplate:
     def _reply_header(self) -> str:
         """What opens the assistant's turn both in a prompt and in a finished chat."""
         prompt = self._run([_QUESTION], add_generation_prompt=True)
-        start = len(commonprefix([prompt, self._run([_QUESTION])]))
-        return commonprefix([prompt, self._run([_QUESTION, _ANSWER])])[start:]
+        start = _shared_length(prompt, self._run([_QUESTION]))
+        return prompt[start : _shared_length(prompt, self._run([_QUESTION, _ANSWER]))]
+
+
+def _shared_length(one: str, other: str) -> int:
+    shortest = min(len(one), len(other))
+    return next((at for at in range(shortest) if one[at] != other[at]), shortest)
 
 
 def _with_mark(message: Message, index: int) -> Message:

@@ -225,12 +225,9 @@ def _read_backend(path: Path, named: Iterable[str]) -> tokenizers.Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     # Special tokens must be matched before the normaliser takes the escapes out.
-    added = backend.get_added_tokens_decoder().values()
-    special = {token.content for token in added if token.special and token.normalized}
-    special |= {token for token in named if backend.token_to_id(token) is not None} - {
-        token.content for token in added if token.special
-    }
-    backend.add_special_tokens([AddedToken(token, normalized=False) for token in sorted(special)])
+    normalized = {t.content: t.normalized for t in backend.get_added_tokens_decoder().values() if t.special}
+    special = [token for token in (*normalized, *named) if backend.token_to_id(token) is not None]
+    backend.add_special_tokens([AddedToken(t, normalized=False) for t in special if normalized.get(t, True)])
     steps: Sequence[Any] = [normalizers.Replace(_ESCAPE, ""), backend.normalizer]
     backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
     return backend

@@ -52,7 +52,7 @@ def test_ordinary_jinja_works(with_template):
     source = """{% for key, value in messages[0].items() %}
       {% generation %}{{ key ~ '=' ~ value | replace('i', 'o') }} {% endgeneration %}
       {% if loop.index % 2 == 0 %}{% break %}{% endif %}
-    {% endfor %}{{ '-' * 2 }}{{ messages | map(attribute='role') | join(',') }}{{ {'b': 'é<', 'a': (1, 2)} | tojson }}"""
+{% endfor %}{{ '-' * 2 }}{{ messages | map(attribute='role') | join(',') }}{{ {'b': 'é<', 'a': (1, 2)} | tojson }}"""
     assert with_template(source).render_chat(CHAT) == 'role=user content=ho --user{"b": "é<", "a": [1, 2]}'
 
 

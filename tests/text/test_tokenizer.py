@@ -116,7 +116,7 @@ def test_spellings_of_a_chat_agree(tokenizers, style):
     call = {"id": "1", "function": {"name": "weather", "arguments": '{"city":"Malm\\u00f6"}'}}
     parts = [{"type": "text", "text": TEXT[:4]}, {"type": "text", "text": TEXT[4:]}]
     chat = [
-        {"role": "user", "content": parts, "tool_calls": None},
+        {"role": " User", "content": parts, "tool_calls": None},
         {"role": "assistant", "content": None, "tool_calls": [call], "thinking": None},
         {"role": "tool", "content": "rain", "tool_calls": []},
     ]

@@ -73,7 +73,7 @@ def test_every_file_reads_like_the_rows_in_memory(load, tokenizer, name, save):
 
 
 def test_plain_text_is_one_document(load, tokenizer):
-    [example] = load("book.txt", "\ufeffOne é.\r\n\r\nTwo.").examples
+    [example] = load("book.txt", "\ufeffOne é.\r\n\r\nTwo.\r\n\r\n").examples
     assert show(example, tokenizer) == "O[[ne é.\n\nTwo.<|im_end|>]]"
 
 
@@ -142,7 +142,7 @@ def test_parquet_rows_borrow_no_keys(datasets, load, tokenizer, tmp_path):
     expected = load_examples(rows, tokenizer, max_length=512)
     assert load_examples(tmp_path / "d.parquet", tokenizer, max_length=512) == expected
     assert load_examples(datasets.Dataset.from_list(rows), tokenizer, max_length=512) == expected
-    with pytest.raises(ValueError, match="cut.parquet is not a readable Parquet file"):
+    with pytest.raises(ValueError, match=r"cut\.parquet is not a readable Parquet file"):
         load("cut.parquet", (tmp_path / "d.parquet").read_bytes()[:99])
 
 

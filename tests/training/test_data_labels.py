@@ -170,14 +170,14 @@ def test_long_text_is_split_and_all_of_it_is_learnt(tokenizers, style, max_lengt
 
 
 def test_cut_and_all_masked_rows_are_counted(tokenizers):
-    pairs = [("x" * 20, "y"), ("x", "y" * 20), ("x", "y"), ("x", " ")]
+    pairs = [("x" * 20, "y"), ("x", "y" * 20), ("x", "y"), ("x", " "), (None, "y")]
     rows = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
     dataset = load(tokenizers["base"], *rows, {"text": ""}, max_length=10)
-    assert (dataset.rows, dataset.cut, dataset.skipped) == (5, 1, 3)
+    assert (dataset.rows, dataset.cut, dataset.skipped) == (6, 1, 4)
     assert dataset.summary().splitlines() == [
-        "5 rows, 2 examples, 14 tokens (10 labelled)",
+        "6 rows, 2 examples, 14 tokens (10 labelled)",
         "1 row cut to 10 tokens; 1 row skipped because the prompt fills the limit of 10 tokens; "
-        "2 rows skipped for having no text or reply",
+        "3 rows skipped for a blank text, prompt or reply",
     ]
     with pytest.raises(ValueError, match="no token to learn from: 1 row skipped because the prompt"):
         load(tokenizers["base"], rows[0], max_length=10)

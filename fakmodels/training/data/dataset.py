@@ -20,7 +20,7 @@ class Dataset:
     rows: int = 0
     cut: int = 0  # chats that lost their end
     split: int = 0  # texts that became several examples
-    empty: int = 0  # skipped: no text, or no reply
+    empty: int = 0  # skipped: no text, no prompt or no reply
     too_long: int = 0  # skipped: no reply starts within max_length
     lost_reasoning: int = 0  # chats with reasoning that the template does not write
 
@@ -47,14 +47,14 @@ class Dataset:
             (self.cut, f"cut to {limit}"),
             (self.split, f"split into pieces of {limit}"),
             (self.too_long, f"skipped because the prompt fills the limit of {limit}"),
-            (self.empty, "skipped for having no text or reply"),
+            (self.empty, "skipped for a blank text, prompt or reply"),
             (self.lost_reasoning, "with reasoning that the chat template leaves out"),
         ]
         return "; ".join(f"{_count(rows, 'row')} {what}" for rows, what in changes if rows)
 
 
 def load_examples(source: Source, tokenizer: Tokenizer, *, max_length: int) -> Dataset:
-    """Read a file, a data set on the hub (`hf:OWNER/NAME`) or a list of rows. No example exceeds `max_length` tokens."""
+    """Read a file, a hub data set (`hf:OWNER/NAME`) or a list of rows. No example exceeds `max_length` tokens."""
     if max_length < 2:
         raise ValueError(f"the maximum length must be at least 2 tokens, not {max_length}")
     dataset = Dataset(max_length)
@@ -79,12 +79,14 @@ def load_examples(source: Source, tokenizer: Tokenizer, *, max_length: int) -> D
 def _is_empty(content: str | Chat) -> bool:
     if isinstance(content, str):
         return not content.strip()
-    replies = [message for message in content.messages if message["role"] == "assistant"]
-    return not any(reply["content"].strip() or "tool_calls" in reply for reply in replies)
+    speakers = {
+        message["role"] for message in content.messages if message["content"].strip() or "tool_calls" in message
+    }
+    return "assistant" not in speakers or speakers == {"assistant"}
 
 
 def _add_text(dataset: Dataset, text: str, tokenizer: Tokenizer) -> None:
-    """A piece's first token cannot be learnt, so each starts with BOS, or else with the last token of the one before."""
+    """A piece's first token cannot be learnt, so each starts with BOS, or else repeats the token before it."""
     ids, bos = _with_eos(tokenizer.encode(text), tokenizer), tokenizer.encode("")[:1]
     starts = range(1, len(ids), dataset.max_length - 1)
     for start in starts:

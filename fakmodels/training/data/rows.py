@@ -40,7 +40,7 @@ def read_rows(source: Source) -> Rows:
         case ".csv" | ".tsv":
             return _table_rows(path)
         case ".txt" | ".md":
-            return iter([(str(path), {"text": _read(path)})])
+            return iter([(str(path), {"text": _read(path).rstrip()})])
         case ".parquet":
             return _parquet_rows(path)
     raise ValueError(f"{path}: a data file's name must end in .jsonl, .json, .csv, .tsv, .txt, .md or .parquet")
