@@ -1,0 +1,3 @@
+class Cpu:
+    def __init__(self):
+        raise OSError("not built")

@@ -1,0 +1,37 @@
+"""Choosing the codes and scales of int8 and int4 blocks, in torch."""
+
+import torch
+from torch import Tensor
+
+# int4 codes run from -8 to 7. Each try maps a block's largest magnitude to minus one of these, then refits the scale.
+INT4_REACHES = (6.5, 7.0, 7.25, 7.5, 7.75, 8.0, 8.25, 8.5, 8.75, 9.0, 9.5, -7.0, -7.5)
+_PIECE = 2**16  # blocks at a time
+
+
+def quantize(blocks: Tensor, format: str) -> tuple[Tensor, Tensor]:
+    pieces = [(_int8 if format == "int8" else _int4)(piece.float()) for piece in blocks.split(_PIECE)]
+    return torch.cat([codes for codes, _ in pieces]), torch.cat([scales for _, scales in pieces]).half().squeeze(1)
+
+
+def _int8(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    scales = blocks.abs().amax(dim=1, keepdim=True) / 127
+    return _codes(blocks, scales, -127, 127).to(torch.int8), scales
+
+
+def _int4(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    extreme = blocks.gather(1, blocks.abs().argmax(dim=1, keepdim=True))
+    scales, best = extreme / -8, torch.zeros_like(extreme)
+    for reach in INT4_REACHES:
+        codes = _codes(blocks, extreme / -reach, -8, 7)
+        overlap = (codes * blocks).sum(dim=1, keepdim=True)
+        fitted = overlap / codes.square().sum(dim=1, keepdim=True).clamp(min=1)
+        explained = fitted * overlap  # the block's sum of squares, less the squared error
+        scales, best = torch.where(explained > best, fitted, scales), torch.maximum(explained, best)
+    nibbles = (_codes(blocks, scales, -8, 7) + 8).to(torch.uint8)
+    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4, scales
+
+
+def _codes(blocks: Tensor, scales: Tensor, low: int, high: int) -> Tensor:
+    """The nearest codes for the scales as they will be stored."""
+    stored = scales.half().float()
+    return (blocks / stored).masked_fill(stored == 0, 0).round().clamp(low, high)

@@ -1,0 +1,70 @@
+"""Attention over a key/value cache, for generation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backends import Backend
+from .checks import check_devices, check_float, check_integer, check_same_dtype, check_shape
+from .function import Gradients, autocast_input, run
+from .scoring import Scoring, checked_scoring
+
+
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    *,
+    sinks: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Write k and v into the cache, then attend to it. There is no backward pass.
+
+    keys and values are contiguous rings [batch, kv_heads, capacity, dim] that start as zeros: position p is in slot
+    p % capacity. positions [batch, length] rise by one along a row; -1 marks padding, which is not stored and gives
+    zeros. The ring must be large enough that no write replaces a key which one of these queries sees.
+    """
+    q, k, v = autocast_input(q), autocast_input(k), autocast_input(v)
+    scoring = checked_scoring(q, k, v, sinks, scale, softcap, window)
+    batch, _, length, dim = q.shape
+    check_shape("v", v.shape, batch, "kv_heads", length, dim)
+    check_float("keys", keys)
+    check_shape("keys", keys.shape, batch, k.shape[1], "capacity", dim)
+    check_shape("values", values.shape, *keys.shape)
+    check_same_dtype(keys=keys, values=values)
+    check_integer("positions", positions)
+    check_shape("positions", positions.shape, batch, length)
+    check_devices(q, keys, values, positions)
+    if not (keys.is_contiguous() and values.is_contiguous()) or keys.shape[2] < max(length, 1):
+        raise ValueError(f"the cache must be contiguous, with room for the {length} new positions")
+    if keys.element_size() > q.element_size() and keys.dtype == torch.float64:
+        raise TypeError(f"a float64 cache needs float64 queries, not {q.dtype}")
+    return run(CachedAttention, q, k, v, keys, values, positions, sinks, scoring)
+
+
+class CachedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: Backend,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        positions: Tensor,
+        sinks: Tensor | None,
+        scoring: Scoring,
+    ) -> Tensor:
+        backend.store(k, v, keys, values, positions)
+        return backend.cached_attention(q, keys, values, positions, sinks, scoring)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        raise RuntimeError("gradients do not flow through a key/value cache: train without cache=")

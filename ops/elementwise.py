@@ -1,0 +1,52 @@
+"""The residual add and the soft cap: ops of their own, so that a recorded decode step needs no torch call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backends import Backend
+from .checks import check_devices, check_float, check_positive, check_shape
+from .function import Gradients, by_hand, run
+
+
+def add(x: Tensor, y: Tensor) -> Tensor:
+    """x + y, exactly, for two tensors of one shape."""
+    check_float("x", x)
+    check_float("y", y)
+    check_shape("y", y.shape, *x.shape)
+    check_devices(x, y)
+    dtype = x.dtype if x.dtype == y.dtype else torch.promote_types(x.dtype, y.dtype)
+    return run(Add, x.to(dtype), y.to(dtype))
+
+
+def softcap(x: Tensor, cap: float) -> Tensor:
+    """cap * tanh(x / cap)."""
+    check_float("x", x)
+    check_positive("cap", cap)
+    return run(Softcap, x, cap)
+
+
+class Add(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, x: Tensor, y: Tensor) -> Tensor:
+        return backend.add(x, y)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        return None, grads[0], grads[0]
+
+
+class Softcap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, x: Tensor, cap: float) -> Tensor:
+        capped = backend.softcap(x, cap)
+        ctx.cap = cap
+        ctx.save_for_backward(capped)
+        return capped
+
+    @staticmethod
+    @by_hand
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (capped,) = ctx.saved_tensors
+        return None, grad * (1 - (capped / ctx.cap).square()), None

@@ -1,0 +1,71 @@
+"""Rows of a table, by id."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import backends
+from .backends import Backend
+from .checks import FLOATS, check_devices, check_float, check_integer, check_shape, check_size
+from .function import Gradients, by_hand
+from .packed import Matrix, Packed, matrix_from, storage_of
+
+
+def embedding(
+    ids: Tensor,
+    weight: Matrix,
+    *,
+    scale: float = 1.0,
+    padding_idx: int | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """weight[ids] * scale, in `dtype` (the weight's by default, float32 for a packed one).
+
+    An id outside the table raises IndexError. Row `padding_idx` is read like any other but gets no gradient.
+    """
+    check_integer("ids", ids)
+    if not isinstance(weight, Packed):
+        check_float("weight", weight)
+    elif weight.transposed:
+        raise ValueError("weight must be packed along its width")
+    check_shape("weight", weight.shape, "vocabulary", "width")
+    data, scales = storage_of(weight)
+    check_devices(ids, data)
+    vocabulary, width = weight.shape
+    check_size("the output", ids.numel(), width)
+    if padding_idx is not None and not 0 <= padding_idx < vocabulary:
+        raise ValueError(f"padding_idx {padding_idx} is outside the table of {vocabulary} rows")
+    dtype = dtype or (data.dtype if scales is None else torch.float32)
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype must be a floating-point one, not {dtype}")
+    backend = backends.select(ids.device, data.dtype if data.dtype == torch.float64 else dtype)
+    flat = backend.checked_indices(ids.reshape(-1), vocabulary, "token id")
+    return Embedding.apply(backend, flat, data, scales, scale, padding_idx, dtype).view(*ids.shape, width)
+
+
+class Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: Backend,
+        ids: Tensor,
+        data: Tensor,
+        scales: Tensor | None,
+        scale: float,
+        padding_idx: int | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        ctx.backend, ctx.scale, ctx.padding_idx = backend, scale, padding_idx
+        ctx.rows, ctx.dtype = data.shape[0], data.dtype
+        ctx.save_for_backward(ids)
+        return backend.gather_rows(matrix_from(data, scales), ids, dtype, scale)
+
+    @staticmethod
+    @by_hand
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (ids,) = ctx.saved_tensors
+        table_grad = ctx.backend.scatter_rows(grad * ctx.scale, ids, ctx.rows, ctx.dtype)
+        if ctx.padding_idx is not None:
+            table_grad[ctx.padding_idx].zero_()
+        return None, None, table_grad, None, None, None, None

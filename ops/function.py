@@ -1,0 +1,47 @@
+"""What the autograd Functions have in common: how they meet autocast, and that they differentiate once."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from . import backends
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def is_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def autocast_input(x: Tensor) -> Tensor:
+    """x in the dtype that torch's own matmul would take it in."""
+    if is_autocast(x) and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else nullcontext()
+
+
+def run(function: type[torch.autograd.Function], x: Tensor, *arguments: Any) -> Any:
+    """Apply a Function on x's back end. Back ends choose their own precision, so autocast stays outside."""
+    with _without_autocast(x):
+        return function.apply(backends.select(x.device, x.dtype), x, *arguments)
+
+
+def by_hand(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """Marks a backward pass that autograd cannot see into: a second derivative is an error, not a wrong number."""
+
+    @once_differentiable
+    @functools.wraps(backward)
+    def wrapped(ctx: Any, grad: Tensor, *others: Tensor) -> Gradients:
+        with _without_autocast(grad):
+            return backward(ctx, grad, *others)
+
+    return wrapped

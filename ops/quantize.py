@@ -1,0 +1,28 @@
+"""Turn a dense matrix into int8 or int4 blocks."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from . import backends
+from .checks import check_float
+from .packed import BLOCK, Packed
+
+
+def quantize(matrix: Tensor, format: Literal["int8", "int4"]) -> Packed:
+    """Pack [out, in] or [experts, out, in]; `in` must be a multiple of 32.
+
+    int8 scales each block's largest magnitude to 127. int4 tries several scales and keeps the least squared error.
+    """
+    check_float("matrix", matrix)
+    if format not in ("int8", "int4"):
+        raise ValueError(f"unknown quantisation {format!r}: choose int8 or int4")
+    if matrix.dim() not in (2, 3) or matrix.shape[-1] % BLOCK:
+        raise ValueError(f"{format} needs a matrix whose width is a multiple of {BLOCK}, not {list(matrix.shape)}")
+    backend = backends.select(matrix.device, matrix.dtype)
+    blocks, scales = backend.quantize(matrix.detach().reshape(-1, BLOCK), format)
+    if not matrix.is_meta and not scales.isfinite().all():
+        raise ValueError(f"the matrix holds a value that is not finite or is too large for {format}")
+    shape = (*matrix.shape[:-1], matrix.shape[-1] // BLOCK)
+    return Packed(blocks.view(*shape, blocks.shape[-1]), scales.view(torch.int16).view(shape))

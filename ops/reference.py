@@ -1,0 +1,1 @@
+"""Each op as plain, slow, obvious torch: the oracle."""

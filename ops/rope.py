@@ -1,0 +1,112 @@
+"""Rotary position embedding: the frequencies, with their scalings, and the rotation."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from . import backends
+from .backends import Backend
+from .checks import check_devices, check_float, check_integer, check_positive, check_shape
+from .function import Gradients, by_hand, run
+from .precision import wide_dtype
+
+Scaling = Literal["default", "linear", "llama3", "yarn"]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Channel i of a head is paired with i + dim/2, and turns at theta ** (-2i / dim) before scaling."""
+
+    dim: int
+    theta: float = 10_000.0
+    scaling: Scaling = "default"
+    factor: float = 1.0
+    original_context: int = 8192  # llama3 and yarn
+    slow_turns: float = 1.0  # pairs that turn less often than this in the original context are divided by factor,
+    fast_turns: float = 32.0  # those that turn more often than this are left alone, and those between are blended
+    truncate: bool = True  # yarn: widen the blend to whole channels
+    amplitude: float = 1.0  # multiplies cos and sin (yarn's attention factor)
+
+    def __post_init__(self) -> None:
+        if self.scaling not in get_args(Scaling):
+            raise ValueError(f"unsupported RoPE type {self.scaling!r}: choose from {', '.join(get_args(Scaling))}")
+        if self.dim <= 0 or self.dim % 2:
+            raise ValueError(f"RoPE needs an even head size, not {self.dim}")
+        for name in ("theta", "factor", "original_context", "slow_turns", "fast_turns", "amplitude"):
+            check_positive(f"RoPE's {name}", getattr(self, name))
+        if self.theta <= 1 or self.fast_turns <= self.slow_turns:
+            raise ValueError("RoPE's theta must exceed 1, and its high frequency bound its low one")
+
+    def frequencies(self) -> Tensor:
+        """[dim / 2], in float32 on the CPU."""
+        pairs = torch.arange(self.dim // 2, dtype=torch.float32, device="cpu")
+        plain = 1.0 / self.theta ** (2 * pairs / self.dim)
+        if self.scaling == "default":
+            return plain
+        if self.scaling == "linear":
+            return plain / self.factor
+        if self.scaling == "llama3":
+            turns = self.original_context * plain / (2 * math.pi)
+            kept = ((turns - self.slow_turns) / (self.fast_turns - self.slow_turns)).clamp(0, 1)
+        else:
+            low, high = self._pair_that_turns(self.fast_turns), self._pair_that_turns(self.slow_turns)
+            if self.truncate:
+                low, high = math.floor(low), math.ceil(high)
+            low, high = max(low, 0), min(high, self.dim - 1)
+            kept = 1 - ((pairs - low) / ((high - low) or 0.001)).clamp(0, 1)
+        return kept * plain + (1 - kept) * plain / self.factor
+
+    def _pair_that_turns(self, turns: float) -> float:
+        return self.dim * math.log(self.original_context / (2 * math.pi * turns)) / (2 * math.log(self.theta))
+
+    def table(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+        """cos and sin for positions [batch, length], each [batch, length, dim / 2], for inputs of `dtype`."""
+        check_integer("positions", positions)
+        check_shape("positions", positions.shape, "batch", "length")
+        backend = backends.select(positions.device, dtype)
+        return backend.rope_table(positions, self._frequencies_beside(positions), self.amplitude, wide_dtype(dtype))
+
+    def _frequencies_beside(self, positions: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or type(positions) is not Tensor:  # traced tensors must not be kept
+            return self.frequencies().to(positions.device)
+        key = self, positions.device
+        if key not in _frequencies:
+            _frequencies[key] = self.frequencies().to(positions.device)
+        return _frequencies[key]
+
+
+# Kept here and not in a module's buffer, which `Module.to(dtype)` would round.
+_frequencies: dict[tuple[Rope, torch.device], Tensor] = {}
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate x [batch, heads, length, dim] by a `Rope.table`, whose batch may be 1. The table gets no gradient."""
+    for name, tensor in (("x", x), ("cos", cos), ("sin", sin)):
+        check_float(name, tensor)
+    check_shape("x", x.shape, "batch", "heads", "length", "dim")
+    batch, _, length, dim = x.shape
+    if dim % 2:
+        raise ValueError(f"RoPE needs an even head size, not {dim}")
+    check_shape("cos", cos.shape, 1 if cos.shape[:1] == (1,) else batch, length, dim // 2)
+    check_shape("sin", sin.shape, *cos.shape)
+    check_devices(x, cos, sin)
+    if cos.requires_grad or sin.requires_grad:
+        raise ValueError("rope has no gradient for cos and sin: detach them")
+    return run(Rotation, x, cos, sin)
+
+
+class Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.backend = backend
+        ctx.save_for_backward(cos, sin)
+        return backend.rotate(x, cos, sin)
+
+    @staticmethod
+    @by_hand
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        cos, sin = ctx.saved_tensors
+        return None, ctx.backend.rotate(grad, cos, -sin), None, None  # the transpose turns the other way

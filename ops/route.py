@@ -1,0 +1,44 @@
+"""The router: which experts a token goes to, and with what weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backends import Backend
+from .checks import check_float, check_shape
+from .function import Gradients, by_hand, run
+from .precision import widen
+
+
+def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
+    """Weights and experts, each [tokens, k], best first. Ties go to the lower index.
+
+    The weights are the softmax over all experts, or with `renormalize` over the chosen ones alone.
+    """
+    check_float("logits", logits)
+    check_shape("logits", logits.shape, "tokens", "experts")
+    if not isinstance(k, int) or not 1 <= k <= logits.shape[1]:
+        raise ValueError(f"k must be a whole number from 1 to the {logits.shape[1]} experts, not {k}")
+    return run(Route, logits, k, renormalize)
+
+
+class Route(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        weights, experts = backend.route(logits, k, renormalize)
+        ctx.renormalize = renormalize
+        ctx.mark_non_differentiable(experts)
+        ctx.save_for_backward(logits, weights, experts)
+        return weights, experts
+
+    @staticmethod
+    @by_hand
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Gradients:
+        logits, weights, experts = ctx.saved_tensors
+        logits, weights = widen(logits), widen(weights)
+        zeros = torch.zeros_like(logits)
+        # The softmax's derivative, p * (g - sum(p * g)), over whichever experts share its denominator.
+        shares = zeros.scatter(1, experts, weights) if ctx.renormalize else logits.softmax(dim=1)
+        weighted = weights * grad
+        return None, zeros.scatter(1, experts, weighted) - shares * weighted.sum(dim=1, keepdim=True), None, None
