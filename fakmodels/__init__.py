@@ -1,0 +1,61 @@
+"""Llama, Qwen3, Qwen3-MoE, Gemma and gpt-oss as plain PyTorch modules, on ops with hand-written backward passes."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import layers, ops, spec
+    from .cache import Cache
+    from .checkpoint import build, load, load_tokenizer, save
+    from .decoder import Decoder
+    from .families import Config, Family, Gemma, GptOss, Llama, Qwen3, Qwen3Moe
+    from .generation import chat, generate, stream_chat
+    from .text import Piece, Reply, Tokenizer
+
+__all__ = [
+    "Cache",
+    "Config",
+    "Decoder",
+    "Family",
+    "Gemma",
+    "GptOss",
+    "Llama",
+    "Piece",
+    "Qwen3",
+    "Qwen3Moe",
+    "Reply",
+    "Tokenizer",
+    "build",
+    "chat",
+    "generate",
+    "layers",
+    "load",
+    "load_tokenizer",
+    "ops",
+    "save",
+    "spec",
+    "stream_chat",
+]
+
+# Each is imported on first use, so that `--help` does not wait for torch.
+_HOMES = {
+    "cache": ("Cache",),
+    "checkpoint": ("build", "load", "load_tokenizer", "save"),
+    "decoder": ("Decoder",),
+    "families": ("Config", "Family", "Gemma", "GptOss", "Llama", "Qwen3", "Qwen3Moe"),
+    "generation": ("chat", "generate", "stream_chat"),
+    "text": ("Piece", "Reply", "Tokenizer"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = next((home for home, names in _HOMES.items() if name in names), None)
+    module = importlib.import_module(f".{home or name}", __name__)
+    globals()[name] = getattr(module, name) if home else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,66 @@
+"""Choosing a device and a dtype, and saying so beforehand when a model will not fit."""
+
+import logging
+
+import psutil
+import torch
+
+log = logging.getLogger("fakmodels")
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
+_BYTES_PER_WEIGHT = {"dtype bfloat16": 2.0, "quantize int8": 34 / 32, "quantize int4": 18 / 32}
+
+
+def choose_device(device: torch.device | str | None) -> torch.device:
+    """The one asked for, or else CUDA, MPS or the CPU, whichever comes first."""
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    present += ["mps:0"] * torch.backends.mps.is_available() + ["cpu:0"]
+    try:
+        chosen = torch.device(present[0].split(":")[0] if device is None else device)
+    except RuntimeError:
+        chosen = None
+    if chosen is None or (chosen.type != "meta" and f"{chosen.type}:{chosen.index or 0}" not in present):
+        names = ", ".join(name.removesuffix(":0") for name in present)
+        raise ValueError(f"there is no device {str(device)!r} here: choose from {names}")
+    return chosen
+
+
+def choose_dtype(dtype: torch.dtype | str, device: torch.device) -> torch.dtype:
+    """The one asked for, unless the device lacks bfloat16. float16 would be no safe stand-in: it overflows."""
+    chosen = DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+    if not isinstance(chosen, torch.dtype) or chosen not in DTYPES.values():
+        raise ValueError(f"unsupported dtype {dtype}: choose from float32, bfloat16, float16")
+    if chosen == torch.bfloat16 and not _has_bfloat16(device):
+        log.warning("%s has no bfloat16: using float32", device)
+        return torch.float32
+    return chosen
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type != "mps" or torch.backends.mps.is_macos_or_newer(14, 0)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return psutil.virtual_memory().available + psutil.swap_memory().free
+
+
+def check_fits(needed: float, weights: int, device: torch.device, fixed: int = 0) -> None:
+    """Refuse to allocate `needed` bytes. They hold this many dense `weights`, and `fixed` bytes that cannot shrink."""
+    if device.type == "meta" or needed <= (free := free_memory(device)):
+        return
+    sizes = {option: fixed + weights * size for option, size in _BYTES_PER_WEIGHT.items()}
+    options = [f"{option} ({gibibytes(size)})" for option, size in sizes.items() if size <= free]
+    if device.type != "cpu" and needed <= free_memory(torch.device("cpu")):
+        options.append("device cpu")
+    advice = f"What would fit: {', '.join(options)}" if options else "Even int4 would not fit: choose a smaller model"
+    raise MemoryError(f"the weights need {gibibytes(needed)}, but {device} has {gibibytes(free)} free. {advice}")
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"

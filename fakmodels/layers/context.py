@@ -1,0 +1,30 @@
+"""What the layers of one forward pass share."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .. import ops
+
+
+class Context:
+    """Where the tokens stand, and which may see which. Not a dataclass: FSDP would copy one and cast its tensors."""
+
+    def __init__(
+        self,
+        positions: Tensor,
+        ropes: Iterable[ops.Rope],
+        dtype: torch.dtype,
+        *,
+        mask: Tensor | None = None,
+        segments: Tensor | None = None,
+        cache_positions: Tensor | None = None,
+    ) -> None:
+        self.positions = positions
+        self.rope_tables = {rope: rope.table(positions, dtype) for rope in ropes}  # found once for all layers
+        self.mask, self.segments, self.cache_positions = mask, segments, cache_positions
+        self.routing: list[tuple[Tensor, Tensor]] | None = None  # if a list, routers add their logits and choices
+
+    def rope_table(self, rope: ops.Rope, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return self.rope_tables[rope] if rope in self.rope_tables else rope.table(self.positions, dtype)
