@@ -1,0 +1,6 @@
+"""Models on disk and on the hub: finding, loading, building and saving them."""
+
+from .loading import build, load, load_tokenizer
+from .saving import save
+
+__all__ = ["build", "load", "load_tokenizer", "save"]

@@ -1,0 +1,121 @@
+"""`load`, `build` and `load_tokenizer`."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from ..decoder import Decoder, Origin
+from ..devices import check_fits, choose_device, choose_dtype
+from ..spec import Spec
+from ..text import TOKENIZER_FILES, Tokenizer
+from .adapter import ADAPTER_CONFIG, adapter_base, load_adapter
+from .architecture import Architecture, read_architecture
+from .catalog import config_file, read_entry
+from .files import read_settings
+from .sources import Source, find_source
+from .tensors import open_tensors
+from .weights import by_our_names, drop_repeated_head, fill
+
+log = logging.getLogger("fakmodels")
+
+
+def load(
+    source: str | Path,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    quantize: Literal["int8", "int4"] | None = None,
+    adapter: str | Path | None = None,
+    *,
+    revision: str | None = None,
+) -> Decoder:
+    """A model from its name, a hub id or a folder, which may be an adapter's. It is in eval mode.
+
+    By default the device is the best one here, and the dtype is the file's.
+    """
+    device = choose_device(device)
+    dtype = None if dtype is None else choose_dtype(dtype, device)
+    if quantize not in (None, "int8", "int4"):
+        raise ValueError(f"unknown quantisation {quantize!r}: choose int8 or int4")
+    found, own_adapter = find_base(source, revision)
+    if own_adapter and adapter:
+        raise ValueError(f"{source} is an adapter already: give its base as the model to use another one")
+    adapter_source = own_adapter or (find_source(adapter) if adapter else None)
+
+    folder = found.fetch("config.json", optional=("generation_config.json",))
+    architecture = _folder_architecture(folder)
+    if (path := config_file(source)) and path.is_file() and (entry := read_entry(path)).changed:
+        architecture = entry.architecture
+    tensors = by_our_names(architecture.cls, open_tensors(found.fetch_weights()))
+    if architecture.spec.tied and not drop_repeated_head(tensors):
+        log.warning("The config ties the head to the embedding, but the checkpoint's two differ: keeping both")
+        architecture = architecture._replace(spec=replace(architecture.spec, tied=False))
+    model = architecture.on_meta()
+    fill(model, tensors, device, dtype, quantize)
+
+    generation = folder / "generation_config.json"
+    generation_config = read_settings(generation) if generation.exists() else {}
+    model._origin = Origin(architecture.config, generation_config, found.location, found.revision, folder)
+    if adapter_source:
+        load_adapter(model, adapter_source.fetch("adapter_model.safetensors", optional=(ADAPTER_CONFIG,)))
+    return model.eval()
+
+
+def build(
+    config: str | Path | Spec, *, device: torch.device | str | None = None, dtype: torch.dtype | str | None = None
+) -> Decoder:
+    """A model with random weights, from a name, a config file (our TOML, or a config.json) or a spec.
+
+    The device and dtype default to torch's, so `with torch.device("meta")` works.
+    """
+    model = find_architecture(config).on_meta()
+    device = choose_device(device or torch.get_default_device())
+    dtype = choose_dtype(dtype or torch.get_default_dtype(), device)
+    model.to(dtype)
+    if device.type != "meta":
+        count = sum(parameter.numel() for parameter in model.parameters())
+        check_fits(count * dtype.itemsize, 0, device, fixed=count * dtype.itemsize)
+        for module in model.to_empty(device=device).modules():
+            if hasattr(module, "reset_parameters"):
+                module.reset_parameters()
+    return model
+
+
+def load_tokenizer(source: str | Path, *, revision: str | None = None) -> Tokenizer:
+    """A model's tokenizer and chat template. An adapter's folder that has none gives its base's."""
+    found = find_source(source, revision)
+    folder = found.fetch("tokenizer.json", ADAPTER_CONFIG, optional=tuple(TOKENIZER_FILES))
+    if not (folder / "tokenizer.json").exists() and (folder / ADAPTER_CONFIG).exists():
+        folder = find_base(source, revision)[0].fetch("tokenizer.json", optional=tuple(TOKENIZER_FILES))
+    return Tokenizer(folder)
+
+
+def find_base(source: str | Path, revision: str | None = None) -> tuple[Source, Source | None]:
+    """Where the weights are, and the adapter if the source is one."""
+    found = find_source(source, revision)
+    folder = found.fetch("config.json", ADAPTER_CONFIG)
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+        return find_source(*adapter_base(folder)), found
+    return found, None
+
+
+def find_architecture(config: str | Path | Spec, revision: str | None = None) -> Architecture:
+    """The architecture of whatever `build` or `load` takes, without fetching any weights."""
+    if isinstance(config, Spec):
+        return Architecture(Decoder, config, None)
+    path = Path(config).expanduser()
+    if path.suffix.lower() == ".json":
+        return _folder_architecture(path.parent, path.name)
+    if not (path / "config.json").is_file() and (toml := config_file(config)):
+        return read_entry(toml).architecture
+    return _folder_architecture(find_base(config, revision)[0].fetch("config.json"))
+
+
+def _folder_architecture(folder: Path, name: str = "config.json") -> Architecture:
+    config = read_settings(folder / name)
+    try:
+        return read_architecture(config)
+    except ValueError as error:
+        raise ValueError(f"{folder / name}: {error}") from None

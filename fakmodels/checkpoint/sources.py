@@ -1,0 +1,85 @@
+"""Where a model's files are: a folder, or a hub repository, given by its id or by a model's name."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from .catalog import config_file, read_entry, unknown_model
+from .tensors import INDEX, SINGLE, weight_files
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str  # an absolute path, or a hub id
+    revision: str | None = None
+
+    def fetch(self, *names: str, optional: tuple[str, ...] = ()) -> Path:
+        """The folder that holds those of the files that exist.
+
+        A hub model already in the cache is used without the network. Naming a revision looks it up again.
+        """
+        if os.path.isabs(self.location):
+            return Path(self.location)
+        import huggingface_hub  # slow to import, and a folder does not need it
+        from huggingface_hub import errors
+
+        def download(*, offline: bool) -> Path:
+            patterns = [*names, *optional]
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.location, revision=self.revision, allow_patterns=patterns, local_files_only=offline
+                )
+            )
+
+        if self.revision is None:
+            with suppress(errors.LocalEntryNotFoundError):
+                folder = download(offline=True)
+                if any((folder / name).exists() for name in names):
+                    return folder
+        try:
+            return download(offline=False)
+        except errors.GatedRepoError:
+            raise PermissionError(
+                f"{self.location} is gated: accept its terms at https://huggingface.co/{self.location}, "
+                "then run `hf auth login`"
+            ) from None
+        except errors.RepositoryNotFoundError:
+            raise FileNotFoundError(
+                f"there is no folder or hub repository {self.location} (for a private one, run `hf auth login`)"
+            ) from None
+        except errors.RevisionNotFoundError:
+            raise FileNotFoundError(f"{self.location} has no revision {self.revision!r}") from None
+        except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise ConnectionError(
+                f"{self.location} is not in the cache, and the hub did not send it: {cause}"
+            ) from None
+
+    def fetch_weights(self) -> Path:
+        """Only the files that the index names: a repository may hold its weights twice."""
+        folder = self.fetch(INDEX, SINGLE)
+        missing = [name for name in weight_files(folder) if not (folder / name).exists()]
+        return self.fetch(*missing) if missing else folder
+
+
+def find_source(source: str | Path, revision: str | None = None) -> Source:
+    """A folder with a model in it comes before a model's name, and any folder before a hub id."""
+    folder, path = Path(source).expanduser(), config_file(source)
+    is_model = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+    if folder.is_dir() and (is_model or path is None):
+        if revision is not None:
+            raise ValueError(f"{source} is a folder, and has no revision {revision!r}")
+        return Source(str(folder.resolve()))
+    if path is not None:
+        entry = read_entry(path)
+        if entry.repository is None:
+            raise ValueError(f"{source} names no repository, so it has no weights or tokenizer; it can only be built")
+        beside = path.parent / Path(entry.repository).expanduser()
+        return Source(str(beside.resolve()) if beside.is_dir() else entry.repository, revision)
+    if folder.is_file():
+        raise NotADirectoryError(f"{source} is a file: give the folder that holds config.json and the safetensors")
+    if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        return Source(source, revision)
+    raise unknown_model(source)

@@ -1,0 +1,102 @@
+"""The tensors of a safetensors checkpoint, mapped from their files rather than read."""
+
+import json
+import mmap
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .files import read_settings, written_aside
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+}
+
+
+class Stored(NamedTuple):
+    """A tensor in a file. The mapping is private: writing to the tensor never changes the file."""
+
+    mapping: mmap.mmap
+    start: int
+    stop: int
+    dtype_name: str
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return _DTYPES.get(self.dtype_name)
+
+    def map(self) -> Tensor:
+        dtype = _DTYPES[self.dtype_name]
+        raw = torch.frombuffer(self.mapping, dtype=torch.uint8, offset=self.start, count=self.stop - self.start)
+        return (raw.clone() if self.start % dtype.itemsize else raw).view(dtype).view(self.shape)
+
+    def release(self) -> None:
+        """Give back the pages that were read only to be converted or compared."""
+        first = -(-self.start // mmap.PAGESIZE) * mmap.PAGESIZE
+        last = self.stop // mmap.PAGESIZE * mmap.PAGESIZE
+        if last > first and hasattr(mmap, "MADV_DONTNEED"):
+            self.mapping.madvise(mmap.MADV_DONTNEED, first, last - first)
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of a checkpoint's safetensors files."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [SINGLE]
+    shards = read_settings(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise ValueError(f"{folder / INDEX} has no weight_map from tensors to files")
+    for name in set(shards.values()):
+        if not name == PurePosixPath(name).name == PureWindowsPath(name).name or not name.endswith(".safetensors"):
+            raise ValueError(f"{folder / INDEX} names {name!r}, which is not a safetensors file in its own folder")
+    return sorted(set(shards.values()))
+
+
+def open_tensors(folder: Path) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for name in weight_files(folder):
+        found = open_file(folder / name)
+        if twice := tensors.keys() & found.keys():
+            raise ValueError(f"{min(twice)} is in two shards of {folder}")
+        tensors |= found
+    return tensors
+
+
+def open_file(path: Path) -> dict[str, Stored]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing (only safetensors weights are read)")
+    try:
+        safetensors.safe_open(path, "np")  # checks the header against the file's size
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut off or damaged; fetch it again ({error})") from None
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    data = 8 + int.from_bytes(mapping[:8], "little")
+    header = json.loads(mapping[8:data])
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(
+            mapping,
+            data + entry["data_offsets"][0],
+            data + entry["data_offsets"][1],
+            entry["dtype"],
+            tuple(entry["shape"]),
+        )
+        for name, entry in header.items()
+    }
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    with written_aside(path) as aside:
+        aside.touch()
+        mode = aside.stat().st_mode
+        try:
+            safetensors.torch.save_file(tensors, aside, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write to {path.parent}: {error}") from None
+        aside.chmod(mode)  # safetensors makes its files private
