@@ -1,0 +1,63 @@
+"""The flags of every command that loads a model."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import tyro
+
+if TYPE_CHECKING:
+    from ..decoder import Decoder
+
+T = TypeVar("T")
+
+
+def parse_options(options: type[T], command: str, arguments: Sequence[str], **more: Any) -> T:
+    return tyro.cli(options, prog=f"fakmodels {command}", args=arguments, **more)
+
+
+@dataclass(kw_only=True)
+class ModelOptions:
+    model: str
+    """A name from `fakmodels models`, a hub id, or a model's or an adapter's folder."""
+    device: str | None = None
+    """cpu, cuda, cuda:1 or mps. By default the best one here."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """How weights are stored. By default as in the file; float32 is the exact mode."""
+    quantize: Literal["int8", "int4"] | None = None
+    """Quantise the weights as they load."""
+    adapter: str | None = None
+    """A LoRA adapter's folder or hub id."""
+    revision: str | None = None
+    """A hub branch, tag or commit. Without one, a model in the cache is used as it is."""
+    threads: int | None = None
+    """CPU threads. By default one per core, within the container's limit."""
+
+    def load(self) -> "Decoder":
+        from ..checkpoint import load
+
+        set_threads(self.threads)
+        return load(self.model, self.device, self.dtype, self.quantize, self.adapter, revision=self.revision)
+
+
+def set_threads(threads: int | None) -> None:
+    import torch
+
+    if threads is not None and not 1 <= threads <= 1024:
+        raise ValueError(f"--threads must be from 1 to 1024, not {threads}")
+    if threads or "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(threads or min(torch.get_num_threads(), cpu_limit()))
+
+
+def cpu_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may use. torch counts the host's, and threads beyond a quota are throttled."""
+    limit = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup 2, cgroup 1
+        if (cgroup / names[0]).exists():
+            quota, period = " ".join((cgroup / name).read_text() for name in names).split()
+            if quota not in ("max", "-1"):
+                limit = min(limit, max(1, math.floor(int(quota) / int(period))))
+    return limit

@@ -1,0 +1,98 @@
+"""Small random checkpoints of every family, written by transformers, with stand-in tokenizers."""
+
+import torch
+
+from tests.standins import write_tokenizer
+
+AWKWARD = {
+    "vocab_size": 419,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 14,
+    "max_position_embeddings": 512,
+    "pad_token_id": None,
+    "bos_token_id": None,
+}
+BLOCKS_OF_32 = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}  # sizes that can be packed
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1500.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+    "truncate": False,
+}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+GEMMA = {"pad_token_id": 0, "sliding_window": 8, "query_pre_attn_scalar": 21}
+# model_type: the tokenizer's style, and the config
+FAMILIES = {
+    "llama": ("llama3", {"rope_parameters": LLAMA3_ROPE}),
+    "qwen2": ("qwen2.5", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "qwen3_moe": (
+        "qwen3",
+        {
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [1],
+            "num_experts": 5,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 37,
+            "norm_topk_prob": True,
+        },
+    ),
+    "gemma": ("gemma", {"pad_token_id": 0}),
+    "gemma2": ("gemma", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}),
+    "gemma3_text": ("gemma", GEMMA | {"sliding_window_pattern": 2, "rope_parameters": GEMMA3_ROPE}),
+    "gpt_oss": (
+        "gpt-oss",
+        {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 8, "rope_parameters": YARN_ROPE},
+    ),
+}
+
+
+def write(folder, family, *, dtype=torch.float32, save_options=None, **changes):
+    """Weights are drawn large (biases, norms and sinks too), so that a fault would move the output."""
+    import copy
+
+    import transformers
+
+    style, settings = FAMILIES[family]
+    folder.mkdir(parents=True, exist_ok=True)
+    stop_ids = write_tokenizer(folder, style)
+    settings = copy.deepcopy(AWKWARD | settings | {"eos_token_id": stop_ids} | changes)
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+        for name, parameter in model.named_parameters():
+            parameter.data.normal_(float("norm" in name and not family.startswith("gemma")), 0.2)
+    model.to(dtype).save_pretrained(folder, **(save_options or {}))
+    return folder
+
+
+def oracle(folder, dtype=torch.float32):
+    """The same folder in transformers."""
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+
+
+def relative_error(actual, expected):
+    """The largest difference, relative to the largest expected value."""
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    assert actual.shape == expected.shape
+    if not expected.numel():
+        return 0.0
+    return ((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).item()

@@ -1,0 +1,72 @@
+import logging
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from fakmodels import ops
+from tests import checkpoints
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests that take `device` run: cpu, cuda or mps")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        on_cpu = metafunc.config.getoption("device") == "cpu"
+        metafunc.parametrize("backend", ["portable", "cpu"] if on_cpu else ["portable"], indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    """Runs the test once on each back end."""
+    with ops.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(request):
+    return torch.device(request.config.getoption("device"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_restored():
+    torch.manual_seed(0)
+    threads, handlers = torch.get_num_threads(), logging.getLogger("fakmodels").handlers[:]
+    yield
+    torch.set_num_threads(threads)
+    logging.getLogger("fakmodels").handlers = handlers
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(family) is a folder that transformers wrote, shared by all tests: copy it before changing it."""
+    folders = {}
+
+    def folder(family):
+        if family not in folders:
+            folders[family] = checkpoints.write(tmp_path_factory.mktemp(family), family)
+        return folders[family]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The real model's folder. Offline, its tests are skipped, except in CI."""
+    import huggingface_hub
+
+    try:
+        patterns = ["*.json", "model.safetensors", "merges.txt"]
+        return huggingface_hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"SmolLM2 is not available: {error}")
