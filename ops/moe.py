@@ -12,7 +12,7 @@ from .backends import Backend
 from .checks import as_rows, check_devices, check_float, check_integer, check_shape, check_size
 from .function import Gradients, autocast_input, by_hand, run
 from .gated_ffn import FFN, flatten_ffn
-from .packed import Matrix
+from .packed import Matrix, Packed
 from .precision import widen
 from .weight import Form, Weight, projections
 
@@ -62,12 +62,24 @@ def _joined(experts: Experts) -> Weight | Matrix:
     if not isinstance(experts, Sequence):
         return experts
     each: list[Any] = [expert if isinstance(expert, Weight) else Weight(expert) for expert in experts]
-    kinds = {(one.bias is None, one.lora and (one.lora[0].shape, *one.lora[2:])) for one in each}
+    parts = [(one.bias, *(one.lora or ())) for one in each]
+    kinds = {tuple((t.shape, t.dtype, t.device) if isinstance(t, Tensor) else t for t in one) for one in parts}
     if len(kinds) != 1:
         raise ValueError("a list of experts must not be empty, and they must agree in bias, LoRA rank and LoRA scale")
     bias = None if each[0].bias is None else torch.stack([one.bias for one in each])
     lora = each[0].lora and (*(torch.stack([one.lora[i] for one in each]) for i in (0, 1)), *each[0].lora[2:])
-    return Weight([one.base for one in each], bias=bias, lora=lora)
+    bases = [one.base for one in each]
+    return Weight(_stacked(bases) if torch.compiler.is_compiling() else bases, bias=bias, lora=lora)
+
+
+def _stacked(bases: list[Any]) -> Matrix:
+    """For torch.compile, which cannot split rows at offsets that it does not know."""
+    if len({base.format if isinstance(base, Packed) else "dense" for base in bases}) > 1:
+        raise ValueError("under torch.compile, a list of experts must be stored in one format")
+    if not isinstance(bases[0], Packed):
+        return torch.stack(bases)
+    blocks, scales = torch.stack([base.blocks for base in bases]), torch.stack([base.scales for base in bases])
+    return Packed(blocks, scales, bases[0].transposed)
 
 
 class MoE(torch.autograd.Function):

@@ -38,6 +38,7 @@ def _step(g: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:
     if gating.activation == "gelu_erf":
         return (1 + torch.erf(g / math.sqrt(2))) / 2, torch.exp(-g * g / 2) / math.sqrt(2 * math.pi)
     if gating.activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        g = g.clamp(-30, 30)  # flat long before, and g² must not overflow
         step = torch.sigmoid(2 * _TANH_SCALE * (g + _CUBIC * g**3))
         return step, step * (1 - step) * 2 * _TANH_SCALE * (1 + 3 * _CUBIC * g * g)
     alpha = gating.alpha if gating.activation == "clamped_swiglu" else 1.0
