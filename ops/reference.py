@@ -1,1 +1,270 @@
-"""Each op as plain, slow, obvious torch: the oracle."""
+"""Each op as plain, slow, obvious torch, with autograd doing the backward: the oracle.
+
+Everything is computed in the input's dtype, so pass float64 for the last digits. Arguments are not checked. Nothing
+here calls the ops' code: `Packed`, `Rope` and `Weight` are read only for their fields.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .packed import Matrix, Packed
+from .rope import Rope
+from .weight import Weight
+
+__all__ = [
+    "add",
+    "attention",
+    "cached_attention",
+    "embedding",
+    "gated_activation",
+    "gated_ffn",
+    "linear",
+    "linear_cross_entropy",
+    "moe",
+    "rms_norm",
+    "rope",
+    "rope_table",
+    "route",
+    "softcap",
+    "top_k_keys",
+    "unpack",
+]
+
+_E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0]
+
+
+def unpack(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """A dense or packed matrix's values."""
+    if not isinstance(matrix, Packed):
+        return matrix.to(dtype)
+    blocks, device = matrix.blocks, matrix.blocks.device
+    if matrix.scales.dtype == torch.uint8:
+        scales = torch.tensor([2.0 ** (byte - 127) for byte in range(256)], dtype=dtype, device=device)
+        scales, meanings = scales[matrix.scales.int()], _E2M1
+    else:
+        scales, meanings = matrix.scales.view(torch.float16), [code - 8.0 for code in range(16)]
+    if blocks.dtype == torch.int8:
+        values = blocks.to(dtype)
+    else:
+        pairs = torch.tensor([(meanings[byte % 16], meanings[byte // 16]) for byte in range(256)], device=device)
+        values = F.embedding(blocks.int(), pairs.to(dtype)).flatten(-2)
+    dense = (values * scales.to(dtype)[..., None]).flatten(-2)
+    return dense.mT if matrix.transposed else dense
+
+
+def embedding(
+    ids: Tensor, weight: Matrix, *, scale: float = 1.0, padding_idx: int | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    flat = ids.flatten()
+    if isinstance(weight, Packed):
+        rows = unpack(Packed(weight.blocks[flat], weight.scales[flat]), dtype or torch.float32)
+    else:
+        rows = weight[flat].to(dtype or weight.dtype)
+    if padding_idx is not None:
+        rows = torch.where(flat[:, None] == padding_idx, rows.detach(), rows)
+    return rows.view(*ids.shape, rows.shape[1]) * scale
+
+
+def linear(x: Tensor, weight: Weight | Matrix) -> Tensor:
+    if not isinstance(weight, Weight):
+        return x @ unpack(weight, x.dtype).T
+    assert not isinstance(weight.base, Sequence)
+    y = linear(x, weight.base)
+    if weight.lora is not None:
+        a, b, *scale = weight.lora
+        y = y + linear(linear(x, a), b) * (scale[0] if scale else 1)
+    return y if weight.bias is None else y + weight.bias.to(x.dtype)
+
+
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return x + y
+
+
+def softcap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
+
+
+def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, offset: float = 0.0, round_first: bool = False) -> Tensor:
+    """`round_first` changes only the rounding of 16-bit results, which this does not imitate."""
+    return (offset + weight.to(x.dtype)) * x / torch.sqrt((x * x).mean(-1, keepdim=True) + eps)
+
+
+def rope_table(settings: Rope, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """What `settings.table(positions)` gives, found in float64."""
+    frequencies = torch.tensor([_frequency(settings, i) for i in range(settings.dim // 2)], dtype=torch.float64)
+    angles = positions.cpu()[..., None] * frequencies
+    cos, sin = (settings.amplitude * wave for wave in (angles.cos(), angles.sin()))
+    return cos.to(dtype).to(positions.device), sin.to(dtype).to(positions.device)
+
+
+def _frequency(settings: Rope, i: int) -> float:
+    dim, context, slow, fast = settings.dim, settings.original_context, settings.slow_turns, settings.fast_turns
+    plain = settings.theta ** (-2 * i / dim)
+    slowed = float(settings.scaling == "linear")  # the share of the frequency that is divided by the factor
+    if settings.scaling == "llama3":
+        slowed = (fast - context * plain / math.tau) / (fast - slow)
+    if settings.scaling == "yarn":
+        low, high = (dim / 2 * math.log(context / (math.tau * turns), settings.theta) for turns in (fast, slow))
+        if settings.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, dim - 1)
+        slowed = (i - low) / (high - low) if high != low else float(i > low)
+    slowed = min(max(slowed, 0), 1)
+    return (1 - slowed) * plain + slowed * plain / settings.factor
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = x.shape[-1] // 2
+    cos, sin = (wave.to(x.dtype).repeat(1, 1, 2)[:, None] for wave in (cos, sin))
+    return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
+
+
+def gated_activation(gate: Tensor, up: Tensor, *, activation: str, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
+    match activation:
+        case "silu":
+            return gate * torch.sigmoid(gate) * up
+        case "gelu_tanh":
+            return gate / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) * up
+        case "gelu_erf":
+            return gate / 2 * (1 + torch.erf(gate / math.sqrt(2))) * up
+        case "clamped_swiglu":
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+            return gate * torch.sigmoid(alpha * gate) * (up + 1)
+    raise ValueError(f"unknown activation {activation!r}")
+
+
+def gated_ffn(x: Tensor, gate: Weight | Matrix, up: Weight | Matrix, down: Weight | Matrix, **gating: Any) -> Tensor:
+    return linear(gated_activation(linear(x, gate), linear(x, up), **gating), down)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    sinks: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    indices: Tensor | None = None,
+    mask: Tensor | None = None,
+    segments: Tensor | None = None,
+) -> Tensor:
+    (batch, heads, length, dim), count = q.shape, k.shape[2]
+    k, v = (tensor.repeat_interleave(heads // k.shape[1], dim=1) for tensor in (k, v))
+    scores = q @ k.mT * (1 / math.sqrt(dim) if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+
+    j = torch.arange(count, device=q.device)
+    i = j[count - length :, None]
+    sees = (j <= i) & (i - j < (window or count))
+    if mask is not None:
+        sees = sees & mask[:, None, None, :]
+    if segments is not None:
+        example = F.pad((segments[:, 1:] != segments[:, :-1]).cumsum(1), (1, 0))
+        sees = sees & (example[:, None, count - length :, None] == example[:, None, None, :])
+    if indices is not None:
+        sees = sees & ((indices if indices.dim() == 4 else indices[:, None])[..., None] == j).any(-2)
+
+    # One more column, dropped after the softmax: the sink, or somewhere for a query that sees no key to look.
+    if sinks is None:
+        extra = torch.where(sees.any(-1, keepdim=True), -math.inf, 0).to(q.dtype)
+    else:
+        extra = sinks.to(q.dtype)[:, None, None]
+    scores = torch.cat((scores.masked_fill(~sees, -math.inf), extra.expand(batch, heads, length, 1)), -1)
+    return scores.softmax(-1)[..., :-1] @ v
+
+
+def cached_attention(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, **options: Any
+) -> Tensor:
+    """One token at a time: store it, then attend to what the ring holds."""
+    out, capacity = torch.zeros_like(q), keys.shape[2]
+    for row, column in (positions >= 0).nonzero().tolist():
+        position = int(positions[row, column])
+        keys[row, :, position % capacity] = k[row, :, column]
+        values[row, :, position % capacity] = v[row, :, column]
+        slots = [earlier % capacity for earlier in range(max(0, position + 1 - capacity), position + 1)]
+        held = (ring[row, None][:, :, slots].to(q.dtype) for ring in (keys, values))
+        out[row, :, column] = attention(q[row, None, :, column, None], *held, **options)[0, :, 0]
+    return out
+
+
+def top_k_keys(scores: Tensor, k: int) -> Tensor:
+    length, count = scores.shape[-2:]
+    chosen = []
+    for number, row in enumerate(scores.reshape(-1, count).tolist()):
+        best = _best(row[: count - length + number % length + 1], k)
+        chosen.append(best + [-1] * (k - len(best)))
+    return torch.tensor(chosen, device=scores.device).view(*scores.shape[:-1], k)
+
+
+def _best(values: list[float], k: int) -> list[int]:
+    return sorted(range(len(values)), key=lambda index: (-values[index], index))[:k]
+
+
+def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
+    experts = torch.tensor([_best(row, k) for row in logits.tolist()], dtype=torch.long, device=logits.device)
+    weights = logits.softmax(1).gather(1, experts.view(-1, k))
+    return weights / weights.sum(1, keepdim=True) if renormalize else weights, experts.view(-1, k)
+
+
+def moe(
+    x: Tensor,
+    weights: Tensor,
+    experts: Tensor,
+    gate: Any,
+    up: Any,
+    down: Any,
+    *,
+    interleaved: bool = False,
+    check_experts: bool = True,
+    **gating: Any,
+) -> Tensor:
+    """One expert at a time, so only one is ever unpacked."""
+    total = None
+    for expert in experts.unique().tolist() or [0]:
+        chosen = (experts == expert).any(-1)
+        gates = linear(x[chosen], _expert(gate, expert))
+        if up is not None:
+            ups = linear(x[chosen], _expert(up, expert))
+        elif interleaved:
+            gates, ups = gates[:, 0::2], gates[:, 1::2]
+        else:
+            gates, ups = gates.chunk(2, dim=1)
+        outputs = linear(gated_activation(gates, ups, **gating), _expert(down, expert))
+        share = (weights.to(x.dtype) * (experts == expert)).sum(-1)
+        total = x.new_zeros(*x.shape[:-1], outputs.shape[1]) if total is None else total
+        total = total.index_put((chosen,), total[chosen] + share[chosen][:, None] * outputs)
+    assert total is not None
+    return total
+
+
+def _expert(stack: Any, index: int) -> Any:
+    if isinstance(stack, Packed):
+        return Packed(stack.blocks[index], stack.scales[index])
+    if not isinstance(stack, Weight):
+        return stack[index]
+    lora: Any = stack.lora and (stack.lora[0][index], stack.lora[1][index], *stack.lora[2:])
+    return Weight(_expert(stack.base, index), bias=None if stack.bias is None else stack.bias[index], lora=lora)
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Weight | Matrix,
+    labels: Tensor,
+    *,
+    softcap: float | None = None,
+    num_items: int | Tensor | None = None,
+) -> Tensor:
+    logits = linear(x, weight)
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    total = F.cross_entropy(logits.flatten(0, -2), labels.flatten().long(), reduction="sum")
+    return total / max(int((labels != -100).sum() if num_items is None else num_items), 1)

@@ -1,0 +1,360 @@
+"""One list of cases for every back end, and the means to run a case through the ops and through the reference.
+
+TINY is for gradcheck and for behaviour, SMALL is quick even in an interpreter, and LARGE crosses the tile sizes.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from fakmodels import ops
+from tests.checkpoints import relative_error
+
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu_erf", "clamped_swiglu")
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+PACKED = ("int8", "int4", "mxfp4")
+
+
+class Case(NamedTuple):
+    call: Callable  # (ops or ops.reference, tensors) -> a tensor
+    tensors: dict  # on the CPU; the floating-point ones are differentiated
+
+
+def matrix(*shape, stored=FP32):
+    """Random weights that keep activations near 1. Packed ones use every code, and scales of both signs."""
+    if stored not in PACKED:
+        return (torch.randn(shape) * max(shape[-1], 1) ** -0.5).to(stored)
+    blocks = (*shape[:-1], shape[-1] // 32)
+    size = (torch.rand(blocks) + 0.5) * shape[-1] ** -0.5
+    if stored == "int8":
+        return ops.Packed(torch.randint(-127, 128, (*blocks, 32)).to(torch.int8), (size / 70).half().view(torch.int16))
+    codes = torch.randint(256, (*blocks, 16)).to(torch.uint8)
+    if stored == "int4":
+        return ops.Packed(codes, (size / 5 * torch.randn(blocks).sign()).half().view(torch.int16))
+    return ops.Packed(codes, ((size / 3).log2().round() + 127).to(torch.uint8))
+
+
+def projection(name, *shape, stored=FP32, bias=False, rank=0):
+    *stack, outputs, inputs = shape
+    tensors = {name: matrix(*shape, stored=stored)}
+    if bias:
+        tensors[f"{name}.bias"] = torch.randn(*stack, outputs).to(BF16 if stored in PACKED else stored)
+    if rank:
+        tensors |= {f"{name}.a": matrix(*stack, rank, inputs), f"{name}.b": matrix(*stack, outputs, rank)}
+    return tensors
+
+
+def weight(t, name):
+    lora = (t[f"{name}.a"], t[f"{name}.b"], 0.7) if f"{name}.a" in t else None
+    return ops.Weight(t[name], bias=t.get(f"{name}.bias"), lora=lora)
+
+
+def embedding(count, vocabulary, width, dtype=FP32, stored=FP32, **options):
+    def call(o, t):
+        exact = getattr(t["table"], "dtype", None) == torch.float64
+        return o.embedding(t["ids"], t["table"], dtype=torch.float64 if exact else dtype, **options)
+
+    ids = torch.randint(vocabulary, (2, count))
+    return Case(call, {"ids": ids, "table": matrix(vocabulary, width, stored=stored)})
+
+
+def linear(rows, inputs, outputs, dtype=FP32, **kind):
+    tensors = {"x": torch.randn(rows, inputs).to(dtype)} | projection("w", outputs, inputs, **kind)
+    return Case(lambda o, t: o.linear(t["x"], weight(t, "w")), tensors)
+
+
+def norm(*shape, dtype=FP32, stored=FP32, **options):
+    tensors = {"x": torch.randn(shape).to(dtype), "w": torch.randn(shape[-1]).to(stored)}
+    return Case(lambda o, t: o.rms_norm(t["x"], t["w"], eps=1e-2, **options), tensors)
+
+
+def rope(length, dim, dtype=FP32, table_rows=2):
+    angles = torch.randn(table_rows, length, dim // 2) * 3
+
+    def call(o, t):
+        return o.rope(t["x"].transpose(1, 2), *(1.3 * wave.to(t["x"].device) for wave in (angles.cos(), angles.sin())))
+
+    return Case(call, {"x": torch.randn(2, length, 3, dim).to(dtype)})
+
+
+def add(*shape, dtype=FP32):
+    return Case(lambda o, t: o.add(t["x"], t["y"]), {name: torch.randn(shape).to(dtype) for name in "xy"})
+
+
+def softcap(*shape, dtype=FP32):
+    return Case(lambda o, t: o.softcap(t["x"], 1.5), {"x": 2 * torch.randn(shape).to(dtype)})
+
+
+def gate(*shape, activation, dtype=FP32):
+    tensors = {name: (3 * torch.randn(shape)).to(dtype) for name in ("gate", "up")}
+    return Case(lambda o, t: o.gated_activation(*t.values(), activation=activation, alpha=1.4, limit=2.5), tensors)
+
+
+def ffn(rows, width, inner, activation="silu", dtype=FP32, **kind):
+    def call(o, t):
+        return o.gated_ffn(
+            t["x"], *(weight(t, name) for name in ("gate", "up", "down")), activation=activation, limit=1
+        )
+
+    tensors = {"x": torch.randn(1, rows, width).to(dtype)} | projection("gate", inner, width, **kind)
+    return Case(call, tensors | projection("up", inner, width, **kind) | projection("down", width, inner, **kind))
+
+
+def attention(length, dim, *, heads=(4, 2), past=0, v_dim=None, dtype=FP32, extras="", top=3, **options):
+    """`extras` names the optional tensors: sinks, mask, segments, indices, head_indices."""
+    keys, extras = past + length, extras.split()
+    tensors = {
+        "q": torch.randn(2, heads[0], length, dim).to(dtype),
+        "k": torch.randn(2, heads[1], keys, dim).to(dtype),
+        "v": torch.randn(2, heads[1], keys, v_dim or dim).to(dtype),
+    }
+    if "sinks" in extras:
+        tensors["sinks"] = (1 + torch.randn(heads[0])).to(dtype)
+    if "mask" in extras:  # left padding in one row, and holes in the other
+        tensors["mask"] = torch.stack((torch.arange(keys) >= keys // 2, torch.rand(keys) > 0.3))
+    if "segments" in extras:  # a value that comes back is a new example
+        tensors["segments"] = (torch.rand(2, keys) < 3 / keys).cumsum(1) % 2
+    if "indices" in extras:  # with repeats, empty places and future keys
+        tensors["indices"] = torch.randint(-1, keys, (2, length, top))
+    if "head_indices" in extras:
+        tensors["indices"] = torch.randint(-1, keys, (2, heads[0], length, top), dtype=torch.int32)
+    return Case(lambda o, t: o.attention(**t, **options), tensors)
+
+
+def route(tokens, experts, k, renormalize, dtype=FP32):
+    logits = torch.randn(tokens, experts).to(dtype)
+    return Case(lambda o, t: o.route(t["logits"], k, renormalize=renormalize)[0], {"logits": logits})
+
+
+def moe(tokens, width, inner, layout="stacked", experts=3, k=2, activation="silu", dtype=FP32, **kind):
+    """Layouts: stacked, listed, or gate and up in one matrix, as halves or interleaved."""
+    shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+    if layout in ("halves", "interleaved"):
+        shapes = {"gate": (2 * inner, width), "down": (width, inner)}
+    tensors = {
+        "x": torch.randn(tokens, width).to(dtype),
+        "weights": torch.rand(tokens, k).to(dtype),
+        "experts": torch.rand(tokens, experts).argsort(1)[:, :k].contiguous(),
+    }
+    for name, shape in shapes.items():
+        if layout == "listed":
+            for expert in range(experts):
+                tensors |= projection(f"{name}{expert}", *shape, **kind)
+        else:
+            tensors |= projection(name, experts, *shape, **kind)
+
+    def call(o, t):
+        if layout == "listed":
+            found = {name: [weight(t, f"{name}{expert}") for expert in range(experts)] for name in shapes}
+        else:
+            found = {"up": None} | {name: weight(t, name) for name in shapes}
+        options = {"activation": activation, "limit": 1, "interleaved": layout == "interleaved"}
+        return o.moe(t["x"], t["weights"], t["experts"], **found, **options)
+
+    return Case(call, tensors)
+
+
+def loss(rows, width, vocabulary, dtype=FP32, softcap=None, num_items=None, **kind):
+    def call(o, t):
+        return o.linear_cross_entropy(t["x"], weight(t, "head"), t["labels"], softcap=softcap, num_items=num_items)
+
+    labels = torch.randint(vocabulary, (1, rows))
+    labels[:, 1::3] = -100
+    tensors = {"x": torch.randn(1, rows, width).to(dtype), "labels": labels}
+    return Case(call, tensors | projection("head", vocabulary, width, **kind))
+
+
+def case(build, *sizes, **options):
+    words = [build.__name__, "x".join(map(str, sizes)), *(f"{name}={value}" for name, value in options.items())]
+    return pytest.param(partial(build, *sizes, **options), id="-".join(words).replace("torch.", "").replace(" ", "+"))
+
+
+ALL = {"bias": True, "rank": 2}
+# (activations, weights)
+PRECISIONS = [{"stored": stored} for stored in (BF16, FP16, *PACKED)] + [
+    {"dtype": dtype, "stored": stored}
+    for dtype, stored in ((BF16, BF16), (FP16, FP16), (BF16, "int4"), (BF16, "mxfp4"))
+]
+
+TINY = [
+    case(embedding, 4, 5, 3, scale=1.7),
+    case(linear, 3, 5, 4),
+    case(linear, 3, 5, 4, **ALL),
+    case(norm, 3, 5),
+    case(norm, 2, 2, 2, 6, offset=1.0),
+    case(rope, 3, 4),
+    case(rope, 3, 4, table_rows=1),
+    case(add, 2, 3),
+    case(softcap, 2, 3),
+    *(case(gate, 3, 5, activation=name) for name in ACTIVATIONS),
+    *(case(ffn, 3, 5, 4, activation=name, **ALL) for name in ACTIVATIONS),
+    case(attention, 9, 2, window=4, extras="sinks"),
+    case(attention, 4, 3, heads=(2, 1), past=2, v_dim=2, softcap=1.5, scale=0.9),
+    case(attention, 6, 2, heads=(2, 2), extras="mask segments"),
+    case(attention, 5, 2, heads=(2, 1), v_dim=3, softcap=1.5, extras="sinks indices"),
+    case(attention, 4, 2, heads=(2, 1), past=2, window=4, extras="head_indices mask segments"),
+    case(route, 4, 5, 2, True),
+    case(route, 4, 5, 2, False),
+    case(moe, 4, 3, 2, **ALL),
+    case(moe, 4, 3, 2, layout="listed", activation="gelu_tanh", **ALL),
+    case(moe, 4, 3, 2, layout="halves", **ALL),
+    case(moe, 4, 3, 2, layout="interleaved", activation="clamped_swiglu", **ALL),
+    case(loss, 5, 4, 7),
+    case(loss, 5, 4, 7, softcap=1.5, num_items=11, **ALL),
+]
+
+SMALL = [
+    *TINY,
+    case(embedding, 13, 7, 33, padding_idx=2),
+    *(case(linear, rows, 33, 17, bias=True) for rows in (1, 2, 3, 7, 13, 17)),
+    case(linear, 7, 33, 17, stored=BF16),
+    *(case(gate, 7, 33, activation=name, dtype=dtype) for name in ACTIVATIONS for dtype in (FP32, BF16, FP16)),
+    *(case(embedding, 7, 11, 96, scale=1.7, **precision) for precision in PRECISIONS),
+    *(case(linear, rows, 96, 33, **ALL, **precision) for precision in PRECISIONS for rows in (1, 13)),
+    *(case(ffn, 7, 32, 96, **ALL, **precision) for precision in PRECISIONS),
+    *(case(moe, 7, 32, 64, layout="interleaved", **ALL, **precision) for precision in PRECISIONS),
+    *(case(loss, 7, 32, 70, softcap=3.0, **precision) for precision in PRECISIONS),
+    *(case(moe, 3, 64, 32, layout=layout, stored="mxfp4") for layout in ("stacked", "listed", "halves")),
+    case(moe, 1, 33, 5, experts=5, stored=BF16, bias=True),
+    case(norm, 7, 33, stored=BF16, offset=1.0),
+    case(norm, 2, 96, stored=FP16),
+    case(attention, 1, 16, past=17, extras="sinks"),
+    case(attention, 1, 5),
+    case(attention, 17, 14, heads=(6, 2), window=1),
+    case(attention, 70, 16, heads=(2, 1), window=33, softcap=2.0, extras="sinks segments"),
+    case(attention, 13, 33, heads=(3, 1), past=7, v_dim=5, scale=-0.3, extras="mask"),
+    case(route, 13, 33, 8, False),
+    case(route, 1, 5, 5, True),
+    *(
+        entry
+        for dtype in (BF16, FP16)
+        for entry in (
+            case(norm, 7, 33, dtype=dtype, stored=dtype, round_first=True),
+            case(norm, 7, 33, dtype=dtype, offset=1.0),
+            case(rope, 7, 14, dtype=dtype),
+            case(add, 7, 33, dtype=dtype),
+            case(softcap, 7, 33, dtype=dtype),
+            case(attention, 17, 16, dtype=dtype, window=7, softcap=3.0, extras="sinks"),
+            case(attention, 13, 16, dtype=dtype, extras="indices"),
+            case(route, 13, 17, 4, True, dtype=dtype),
+        )
+    ),
+]
+
+LARGE = [
+    *(case(embedding, 300, 70, 1100, stored=stored, padding_idx=3) for stored in (FP32, BF16)),
+    *(
+        case(linear, rows, inputs, outputs, stored=stored, bias=True)
+        for rows in (1, 2, 3, 7, 13, 17, 70, 300)
+        for inputs, outputs in ((5, 300), (1100, 33), (300, 1100))
+        for stored in (FP32, BF16, FP16)
+    ),
+    *(
+        case(linear, rows, inputs, outputs, stored=stored, **ALL)
+        for rows in (1, 2, 3, 7, 17, 70, 300)
+        for inputs, outputs in ((32, 5), (96, 1100), (1120, 300))
+        for stored in PACKED
+    ),
+    case(linear, 1100, 33, 70, **ALL),
+    *(case(norm, rows, width, offset=1.0) for rows, width in ((1, 1100), (300, 5), (70, 300), (300, 1100))),
+    *(case(rope, length, dim) for length, dim in ((1, 128), (70, 66), (300, 96))),
+    case(add, 300, 1100),
+    case(softcap, 300, 1100),
+    *(case(gate, *shape, activation=name) for name in ACTIVATIONS for shape in ((1, 131_072), (300, 1100))),
+    *(case(ffn, rows, 300, 1100, stored=BF16, **ALL) for rows in (1, 3, 70)),
+    case(ffn, 300, 96, 352, stored="int4", activation="gelu_erf", rank=17),
+    *(case(attention, length, 16) for length in (64, 65, 97, 129, 300)),
+    *(case(attention, 270, 33, window=window, extras="sinks") for window in (1, 7, 64, 100, 129, 1000)),
+    *(case(attention, length, 128, heads=(8, 2), past=300, extras="sinks") for length in (1, 2, 7, 130)),
+    case(attention, 130, 256, heads=(2, 1), softcap=2.0),
+    case(attention, 130, 96, heads=(3, 3), v_dim=33, past=70, window=97, extras="mask"),
+    case(attention, 130, 14, heads=(7, 1), v_dim=70, extras="mask segments sinks"),
+    case(attention, 300, 64, heads=(2, 1), window=130, past=13, softcap=2.0, extras="segments"),
+    case(attention, 300, 64, top=70, extras="indices sinks"),
+    case(route, 300, 128, 8, True),
+    case(route, 70, 300, 17, False),
+    *(
+        case(moe, tokens, 96, 160, layout=layout, experts=13, k=3, stored=stored, **ALL)
+        for tokens in (1, 2, 17, 300)
+        for layout, stored in (("stacked", BF16), ("listed", "int8"), ("halves", "int4"), ("interleaved", "mxfp4"))
+    ),
+    case(moe, 70, 300, 33, experts=70, k=8, bias=True),
+    case(loss, 300, 96, 1100, stored=BF16, softcap=3.0),
+    case(loss, 70, 33, 5003, **ALL),
+]
+
+
+def is_float(tensor):
+    return isinstance(tensor, torch.Tensor) and tensor.is_floating_point()
+
+
+def placed(tensors, device="cpu", dtype=None, frozen=()):
+    """Fresh copies, with the floating-point ones as leaves that want a gradient."""
+
+    def place(name, tensor):
+        if isinstance(tensor, ops.Packed):
+            return ops.Packed(tensor.blocks.to(device), tensor.scales.to(device))
+        if not is_float(tensor):
+            return tensor.to(device, copy=True)
+        return tensor.detach().to(device, dtype, copy=True).requires_grad_(name not in frozen)
+
+    return {name: place(name, tensor) for name, tensor in tensors.items()}
+
+
+def upstream(out):
+    """A gradient for `out` that is the same in every dtype."""
+    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
+    return (grad * 16).round().div(16).to(out.device, out.dtype)
+
+
+def differentiate(out, tensors, grad=None):
+    """The output and every gradient, by name."""
+    leaves = {name: tensor for name, tensor in tensors.items() if is_float(tensor) and tensor.requires_grad}
+    if not leaves:
+        return {"output": out}
+    grad = upstream(out) if grad is None else grad
+    grads = torch.autograd.grad(out, list(leaves.values()), grad, retain_graph=True, materialize_grads=True)
+    return {"output": out.detach(), **dict(zip(leaves, grads, strict=True))}
+
+
+def results(case, device, frozen=()):
+    tensors = placed(case.tensors, device, frozen=frozen)
+    return differentiate(case.call(ops, tensors), tensors)
+
+
+def expected(case):
+    """The reference's results, in float64 on the CPU."""
+    tensors = placed(case.tensors, dtype=torch.float64)
+    return differentiate(case.call(ops.reference, tensors), tensors)
+
+
+def tolerance(activations, result):
+    """1e-5 in float32. A 16-bit result of float32 work is rounded once; 16-bit work rounds at every step."""
+    if activations != FP32:
+        return 3 * torch.finfo(activations).eps
+    return 1e-5 + (torch.finfo(result).eps / 2 if result != FP32 else 0)
+
+
+def assert_agrees(actual, wanted, activations=FP32):
+    assert actual.keys() == wanted.keys()
+    for name, tensor in actual.items():
+        # A gradient that cancels to zero, as q's does when it sees one key, is compared with its terms' size of 1.
+        error = relative_error(tensor, wanted[name]) if wanted[name].any() else tensor.abs().sum() / tensor.numel()
+        assert not tensor.numel() or error <= tolerance(activations, tensor.dtype), f"{name} is off by {error:.2e}"
+
+
+def assert_identical(actual, wanted):
+    assert actual.keys() == wanted.keys()
+    assert [name for name in actual if not torch.equal(actual[name], wanted[name])] == []
+
+
+def activation_dtype(build):
+    return build.keywords.get("dtype", FP32)
+
+
+def needs_speed(backend):
+    if backend not in ("portable", "cpu"):
+        pytest.skip("too large for an interpreter")

@@ -1,0 +1,78 @@
+"""Every case, on every back end, against the reference in float64."""
+
+import pytest
+import torch
+
+from fakmodels import ops
+from tests.checkpoints import relative_error
+from tests.ops import cases
+from tests.ops.cases import BF16, FP16, FP32, LARGE, PACKED, SMALL, assert_agrees, expected, placed, results
+
+
+def check(build, device):
+    case, dtype = build(), cases.activation_dtype(build)
+    wanted, actual = expected(case), results(case, device)
+    assert_agrees(actual, wanted, dtype)
+    assert actual["output"].dtype == (FP32 if build.func is cases.loss else dtype)
+    with torch.no_grad():
+        out = case.call(ops, placed(case.tensors, device))
+    if build.keywords.get("stored") in ("int8", "int4"):  # without autograd, activations may be rounded to 8 bits
+        assert relative_error(out, wanted["output"]) <= 0.02 + cases.tolerance(dtype, dtype)
+    else:
+        assert_agrees({"output": out}, {"output": wanted["output"]}, dtype)
+
+
+@pytest.mark.parametrize("build", SMALL)
+def test_outputs_and_gradients_equal_the_reference(build, backend, device):
+    check(build, device)
+
+
+@pytest.mark.parametrize("build", LARGE)
+def test_sizes_that_cross_tiles(build, backend, device):
+    cases.needs_speed(backend)
+    check(build, device)
+
+
+@pytest.mark.parametrize("stored", [BF16, FP16, *PACKED])
+def test_a_matrix_too_large_to_convert_at_once(stored, backend, device):
+    cases.needs_speed(backend)
+    case = cases.linear(3, 2080, 2100, stored=stored)
+    tensors = placed(case.tensors, dtype=torch.float64, frozen=["w"])
+    wanted = cases.differentiate(case.call(ops.reference, tensors), tensors)
+    assert_agrees(results(case, device, frozen=["w"]), wanted)
+
+
+def test_a_loss_in_several_chunks(backend, device, monkeypatch):
+    for name in ("_CPU_CHUNK", "_GPU_CHUNK"):
+        monkeypatch.setitem(ops.linear_cross_entropy.__globals__, name, 3 * 17)
+    case = cases.loss(13, 5, 17, softcap=2.0, bias=True, rank=2)
+    assert_agrees(results(case, device), expected(case))
+
+
+@pytest.mark.parametrize("build", [entry for entry in LARGE if "indices" not in entry.id])
+def test_c_kernels_give_the_same_bits_on_any_number_of_threads_on_the_cpu(build):
+    case, runs = build(), []
+    for threads in (1, 2, 7):
+        torch.set_num_threads(threads)
+        with ops.use_backend("cpu"):
+            runs.append(results(case, "cpu"))
+            with torch.no_grad():
+                runs[-1]["without autograd"] = case.call(ops, case.tensors)
+        cases.assert_identical(runs[-1], runs[0])
+
+
+@pytest.mark.slow
+def test_offsets_past_two_to_the_31(backend, device):
+    """Only three rows are ever touched, so on a CPU the 8 GiB between them are never given pages."""
+    cases.needs_speed(backend)
+    spread = torch.empty(2**31 + 128, device=device).as_strided((3, 64), (2**30 + 32, 1))
+    spread.copy_(torch.randn(3, 64))
+    small, ids = torch.randn(5, 64, device=device), torch.tensor([2], device=device)
+    for op in (
+        lambda x: ops.linear(x, small),
+        lambda x: ops.linear(small, x).T,
+        lambda x: ops.rms_norm(x, small[0]),
+        lambda x: ops.gated_activation(x, x, activation="silu"),
+        lambda x: ops.embedding(ids.clamp(max=len(x) - 1), x),
+    ):
+        assert relative_error(op(spread)[-1], op(spread[-1:].clone())[-1]) <= 1e-6
