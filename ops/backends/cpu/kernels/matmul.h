@@ -1,0 +1,77 @@
+// y = scale * x @ W.T + bias, for one matrix or for rows grouped by expert: the arguments, and their division into tasks.
+#pragma once
+#include "kernel.h"
+#include "tiles.h"
+
+typedef struct {
+    Matrix w;
+    i64 transposed;  // stored rows run along the outputs, not the inputs
+    i64 tokens, inputs, outputs;
+    const i64 *offsets;  // [experts + 1], or NULL
+    i64 experts;
+    Dense bias;
+    double scale;
+    i64 accumulate;  // add to y
+    float *y;
+    i64 task_tokens, task_outputs;
+} Matmul;
+
+typedef struct {
+    i64 expert, token, tokens, output, outputs;  // where the part starts, and its size
+    i64 expert_tokens;                           // chooses the method, which so never depends on the division
+} Part;
+
+INLINE i64 first_token(const Matmul *m, i64 expert) { return m->offsets ? m->offsets[expert] : expert * m->tokens; }
+
+INLINE i64 expert_tasks(const Matmul *m, i64 expert) {
+    i64 tokens = first_token(m, expert + 1) - first_token(m, expert);
+    return tokens ? ceil_div(tokens, m->task_tokens) * ceil_div(m->outputs, m->task_outputs) : 0;
+}
+
+static inline i64 matmul_tasks(const Matmul *m) {
+    i64 tasks = 0;
+    for (i64 expert = 0; expert < m->experts; expert++) tasks += expert_tasks(m, expert);
+    return tasks;
+}
+
+static inline Part part_of(const Matmul *m, i64 task) {
+    i64 expert = 0;
+    while (task >= expert_tasks(m, expert)) task -= expert_tasks(m, expert++);
+    i64 across = ceil_div(m->outputs, m->task_outputs), first = first_token(m, expert), stop = first_token(m, expert + 1);
+    i64 token = first + task / across * m->task_tokens, output = task % across * m->task_outputs;
+    return (Part){expert, token, min(m->task_tokens, stop - token), output, min(m->task_outputs, m->outputs - output), stop - first};
+}
+
+INLINE float bias_of(const Matmul *m, i64 expert, i64 output) {
+    return m->bias.data ? element(m->bias, expert * m->outputs + output) : 0;
+}
+
+// For tiles, which add to y: put the bias there. Returns whether y now holds anything.
+static inline int start_with_bias(const Matmul *m, Part part) {
+    for (i64 t = part.token; m->bias.data && t < part.token + part.tokens; t++) {
+        float *y = m->y + t * m->outputs + part.output;
+        EACH_VECTOR(i, part.outputs) {
+            i64 left = part.outputs - i;
+            vec bias = load_dense_some(m->bias.format, m->bias.data, part.expert * m->outputs + part.output + i, left);
+            store_some(y + i, left, m->accumulate ? bias + load_some(y + i, left, 0) : bias);
+        }
+    }
+    return m->accumulate || m->bias.data;
+}
+
+// For dot products: step i takes row i of each quarter of the part. Rows past its end repeat the last one.
+#define MOST_DOT_TOKENS 24
+INLINE i64 stream_length(Part part) { return ceil_div(part.outputs, STREAMS); }
+
+INLINE void stream_rows(const Matmul *m, Part part, i64 i, Row *rows) {
+    UNROLLED for (int r = 0; r < STREAMS; r++)
+        rows[r] = row_of(&m->w, part.expert, part.output + min(i + r * stream_length(part), part.outputs - 1));
+}
+
+INLINE void write_dots(const Matmul *m, Part part, i64 i, float (*dots)[STREAMS]) {
+    for (i64 t = 0; t < part.tokens; t++) {
+        float *y = m->y + (part.token + t) * m->outputs + part.output;
+        for (i64 r = 0, n = i; r < STREAMS && n < part.outputs; r++, n += stream_length(part))
+            y[n] = (float)m->scale * dots[t][r] + (bias_of(m, part.expert, part.output + n) + (m->accumulate ? y[n] : 0));
+    }
+}

@@ -1,0 +1,208 @@
+// Products of int8 or int4 weights with inputs rounded to int8, block by block, on the integer dot-product instructions.
+#include "functions.h"
+#include "matmul.h"
+
+// x as blocks. A row has an even number of them; if that takes one more, it is zeros. To meet int4's nibbles, a
+// block's even inputs come first and its odd ones after.
+typedef struct {
+    int8_t *codes;   // [tokens, blocks, 32]
+    float *scales;   // [tokens, blocks]
+    float *offsets;  // [tokens, blocks]: the sum of the codes, times the -8 that int4's nibbles lack
+    i64 blocks;
+} Inputs;
+
+typedef struct {
+    const float *x;
+    i64 tokens, width, format;
+    Inputs out;
+} RoundInputs;
+
+KERNEL(round_inputs, RoundInputs, row_tasks(a->tokens, a->width)) {
+    EACH_ROW(token, a->tokens, a->width) {
+        for (i64 block = 0; block < a->out.blocks; block++) {
+            vec values[BLOCK_VECTORS], top = {0}, poison = {0}, total = {0};
+            UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) {
+                values[j] = block * BLOCK < a->width ? load(a->x + token * a->width + block * BLOCK + j * LANES) : splat(0);
+                top = larger(top, magnitude(values[j])), poison += values[j] * 0;
+            }
+            float scale = largest(top) / 127, inverse = scale > 1e-36f ? 1 / scale : 0, sums[4];
+            int32_t codes[BLOCK];
+            UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) {
+                vec shifted = values[j] * inverse + ROUNDER;  // its low byte is the code
+                store(codes + j * LANES, shifted);
+                total += shifted - ROUNDER;
+            }
+            sum4(total, poison, total, poison, sums);
+            i64 at = token * a->out.blocks + block;
+            int8_t *restrict out = a->out.codes + at * BLOCK;
+            if (a->format == INT8)
+                for (int i = 0; i < BLOCK; i++) out[i] = codes[i];
+            else
+                for (int i = 0; i < BLOCK / 2; i++) out[i] = codes[2 * i], out[BLOCK / 2 + i] = codes[2 * i + 1];
+            a->out.scales[at] = scale + sums[1];  // NaN if any input was not finite
+            a->out.offsets[at] = -8 * sums[0];
+        }
+    }
+}
+
+typedef struct {
+    Matmul m;
+    Inputs x;
+} IntegerMatmul;
+
+// Few tokens. Lanes run along the inputs, and a vector of int4 weights spans LANES / 4 blocks.
+
+INLINE void dot_step(i64 format, const int tokens, const Inputs *x, i64 at, const Row *rows, i64 block,
+                     vec (*sums)[STREAMS]) {
+    UNROLLED for (int r = 0; r < STREAMS; r++) {
+        const char *data = rows[r].data + block * block_bytes(format);
+        const uint16_t *scales = (const uint16_t *)rows[r].scales + block;
+        __builtin_prefetch(data + PREFETCH_BYTES);
+        vec scale = format == INT8 ? splat_f16(*scales) : spread_f16(scales);
+        UNROLLED for (int t = 0; t < tokens; t++) {
+            i64 i = at + t * x->blocks + block;
+            const int8_t *codes = x->codes + i * BLOCK;
+            ivec dots = {0};
+            if (format == INT8) {
+                UNROLLED for (int j = 0; j < BLOCK; j += BYTES) dots = dot_bytes(dots, (uvec)load(data + j), (uvec)load(codes + j));
+                sums[t][r] = madd(to_float(dots), scale * x->scales[i], sums[t][r]);
+            } else {
+                dots = dot_nibbles(dots, low_nibbles((uvec)load(data)), load_halves(codes));
+                dots = dot_nibbles(dots, high_nibbles((uvec)load(data)), load_halves(codes + BLOCK / 2));
+                vec x_scale = spread(x->scales + i), offset = spread(x->offsets + i) * x_scale * 0.25f;  // four lanes share it
+                sums[t][r] = madd(madd(to_float(widen_sum(dots)), x_scale, offset), scale, sums[t][r]);
+            }
+        }
+    }
+}
+
+INLINE void dot_tokens(i64 format, const int tokens, const IntegerMatmul *a, i64 token, const Row *rows,
+                       float (*out)[STREAMS]) {
+    const Inputs x = a->x;
+    vec sums[DOT_TOKENS][STREAMS] = {0};
+    i64 blocks = a->m.inputs / BLOCK, step = format == INT8 ? 1 : LANES / 4, block = 0;
+    for (; block + step <= blocks; block += step) dot_step(format, tokens, &x, token * x.blocks, rows, block, sums);
+    if (block < blocks) {  // half a vector is left: read a padded copy
+        struct {
+            char data[BYTES];
+            uint16_t scales[2];
+        } padded[STREAMS] = {0};
+        Row copies[STREAMS];
+        for (int r = 0; r < STREAMS; r++) {
+            memcpy(padded[r].data, rows[r].data + block * BLOCK / 2, BLOCK / 2);
+            memcpy(padded[r].scales, rows[r].scales + block * 2, 2);
+            copies[r] = (Row){padded[r].data, (const char *)padded[r].scales};
+        }
+        dot_step(format, tokens, &x, token * x.blocks + block, copies, 0, sums);
+    }
+    UNROLLED for (int t = 0; t < tokens; t++) sum4(sums[t][0], sums[t][1], sums[t][2], sums[t][3], out[t]);
+}
+
+INLINE void by_dots(i64 format, const IntegerMatmul *a, Part part) {
+    for (i64 i = 0; i < stream_length(part); i++) {
+        Row rows[STREAMS];
+        float dots[MOST_DOT_TOKENS][STREAMS];
+        stream_rows(&a->m, part, i, rows);
+        UNROLLED for (int r = 0; r < STREAMS; r++) __builtin_prefetch(rows[r].scales + 128);
+        i64 t = 0;
+        for (; t + 2 <= part.tokens; t += 2) dot_tokens(format, 2, a, part.token + t, rows, dots + t);
+        if (t < part.tokens) dot_tokens(format, 1, a, part.token + t, rows, dots + t);
+        write_dots(&a->m, part, i, dots);
+    }
+}
+
+// Many tokens. Lanes run along the outputs, so that a block's scales are applied once to whole vectors of sums.
+
+#define PANEL_ROWS (2 * LANES)
+#define PANEL_BLOCKS 96
+#define PANEL_TOKENS 4
+
+typedef struct {
+    uvec codes[BLOCK / 4][2];  // each lane holds four inputs of one output
+    vec scales[2];
+} PanelBlock;
+
+INLINE void pack_panel(i64 format, const Matmul *m, Part part, i64 output, i64 first, i64 blocks, PanelBlock *panel) {
+    const i64 bytes = blocks * block_bytes(format), words = block_bytes(format) / 4;
+    for (int half = 0; half < 2; half++) {
+        Row rows[LANES];
+        for (int r = 0; r < LANES; r++) rows[r] = row_of(&m->w, part.expert, min(output + half * LANES + r, m->outputs - 1));
+        for (i64 i = 0; i < bytes; i += BYTES) {
+            vec square[LANES];
+            UNROLLED for (int r = 0; r < LANES; r++) {
+                const char *data = rows[r].data + first * block_bytes(format) + i;
+                __builtin_prefetch(data + PANEL_ROWS * m->w.row_stride, 0, 2);
+                square[r] = load_dense_some(F32, data, 0, (bytes - i) / 4);
+            }
+            transpose(square);
+            UNROLLED for (int j = 0; j < LANES; j++) {  // may spill into one block past the last, which has room
+                uvec(*codes)[2] = panel[(i / 4 + j) / words].codes + (i / 4 + j) % words;
+                codes[0][half] = format == INT8 ? (uvec)square[j] : low_nibbles((uvec)square[j]);
+                if (format == INT4) codes[4][half] = high_nibbles((uvec)square[j]);
+            }
+        }
+        EACH_VECTOR(block, blocks) {
+            vec square[LANES];
+            UNROLLED for (int r = 0; r < LANES; r++) square[r] = load_dense_some(F16, rows[r].scales, first + block, blocks - block);
+            transpose(square);
+            UNROLLED for (int j = 0; j < LANES; j++) panel[block + j].scales[half] = square[j];
+        }
+    }
+}
+
+INLINE void multiply_panel(i64 format, const int tokens, const Inputs *x, i64 at, const PanelBlock *panel, i64 blocks,
+                           vec (*sums)[2]) {
+    for (const PanelBlock *end = panel + blocks; panel < end; panel++, at++) {
+        ivec dots[PANEL_TOKENS][2] = {0};
+        UNROLLED for (int word = 0; word < BLOCK / 4; word++) {
+            UNROLLED for (int t = 0; t < tokens; t++) {
+                uint32_t four;
+                memcpy(&four, x->codes + (at + t * x->blocks) * BLOCK + 4 * word, 4);
+                UNROLLED for (int half = 0; half < 2; half++) {
+                    uvec w = panel->codes[word][half], inputs = four + (uvec){0};
+                    dots[t][half] = format == INT8 ? dot_bytes(dots[t][half], w, inputs) : dot_nibbles(dots[t][half], w, inputs);
+                    IN_ORDER(dots[t][half]);
+                }
+            }
+        }
+        UNROLLED for (int t = 0; t < tokens; t++) {
+            i64 i = at + t * x->blocks;
+            UNROLLED for (int half = 0; half < 2; half++) {
+                vec whole = format == INT8 ? to_float(dots[t][half]) : to_float(widen_sum(dots[t][half])) + x->offsets[i];
+                sums[t][half] = madd(whole, panel->scales[half] * x->scales[i], sums[t][half]);
+            }
+        }
+    }
+}
+
+INLINE void by_panels(i64 format, const IntegerMatmul *a, Part part, PanelBlock *panel) {
+    const Matmul *m = &a->m;
+    const Inputs x = a->x;
+    int accumulate = start_with_bias(m, part);
+    for (i64 first = 0; first < m->inputs / BLOCK; first += PANEL_BLOCKS, accumulate = 1) {
+        i64 blocks = min(PANEL_BLOCKS, m->inputs / BLOCK - first), last_output = part.output + part.outputs;
+        for (i64 output = part.output; output < last_output; output += PANEL_ROWS) {
+            pack_panel(format, m, part, output, first, blocks, panel);
+            for (i64 token = part.token, tokens; token < part.token + part.tokens; token += tokens) {
+                vec sums[PANEL_TOKENS][2] = {0};
+                tokens = part.token + part.tokens - token >= PANEL_TOKENS ? PANEL_TOKENS : 1;
+                for (i64 t = 0; t < tokens; t++) __builtin_prefetch(m->y + (token + t) * m->outputs + output, 1);
+                if (tokens == 1) multiply_panel(format, 1, &x, token * x.blocks + first, panel, blocks, sums);
+                else multiply_panel(format, PANEL_TOKENS, &x, token * x.blocks + first, panel, blocks, sums);
+                for (i64 t = 0; t < tokens; t++) {
+                    for (i64 half = 0, n = output; half < 2 && n < last_output; half++, n += LANES) {
+                        float *y = m->y + (token + t) * m->outputs + n;
+                        vec before = accumulate ? load_some(y, last_output - n, 0) : splat(0);
+                        store_some(y, last_output - n, madd(sums[t][half], splat(m->scale), before));
+                    }
+                }
+            }
+        }
+    }
+}
+
+KERNEL(integer_matmul, IntegerMatmul, matmul_tasks(&a->m)) {
+    Part part = part_of(&a->m, task);
+    if (part.expert_tokens < PANEL_TOKENS) a->m.w.format == INT8 ? by_dots(INT8, a, part) : by_dots(INT4, a, part);
+    else a->m.w.format == INT8 ? by_panels(INT8, a, part, scratch) : by_panels(INT4, a, part, scratch);
+}

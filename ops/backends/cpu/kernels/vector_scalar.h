@@ -1,0 +1,71 @@
+// Any processor: plain loops over four lanes. vector.h says what each function does.
+#pragma once
+
+#define EACH_LANE(i) for (int i = 0; i < LANES; i++)
+
+INLINE vec madd(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
+
+INLINE void transpose(vec *v) {
+    vec old[LANES] = {v[0], v[1], v[2], v[3]};
+    EACH_LANE(i) v[i] = (vec){old[0][i], old[1][i], old[2][i], old[3][i]};
+}
+
+INLINE void sum4(vec a, vec b, vec c, vec d, float *out) {
+    vec v[LANES] = {a, b, c, d};
+    transpose(v);
+    store(out, (v[0] + v[1]) + (v[2] + v[3]));
+}
+
+INLINE uvec load_u16(const void *p) {
+    const uint16_t *halves = p;
+    return (uvec){halves[0], halves[1], halves[2], halves[3]};
+}
+
+INLINE vec widen_f16(uvec bits) {
+    uvec unsigned_bits = bits & 0x7FFF;
+    vec value = choose(unsigned_bits < 0x400, to_float((ivec)unsigned_bits) * 0x1p-24f,  // subnormal
+                       (vec)((unsigned_bits << 13) + (112 << 23)));
+    return (vec)((uvec)value | ((uvec)(unsigned_bits >= 0x7C00) & 0x7F800000) | (bits & 0x8000) << 16);
+}
+
+static inline uint16_t to_f16(float x) {
+    uint16_t sign = signbit(x) ? 0x8000 : 0;
+    if (!(fabsf(x) < 65520)) return sign | (isnan(x) ? 0x7E00 : 0x7C00);
+    int exponent;
+    frexpf(fmaxf(fabsf(x), 0x1p-14f), &exponent);
+    // The rounded significand includes its leading 1, which carries into the exponent's field.
+    return sign | (((exponent + 13) << 10) + (int)nearbyintf(ldexpf(fabsf(x), 11 - exponent)));
+}
+
+INLINE vec load_bf16(const void *p) { return (vec)(load_u16(p) << 16); }
+INLINE vec load_f16(const void *p) { return widen_f16(load_u16(p)); }
+INLINE vec splat_f16(uint16_t bits) { return widen_f16(bits + (uvec){0}); }
+INLINE float from_f16(uint16_t bits) { return splat_f16(bits)[0]; }
+INLINE void store_f16(void *p, vec v) { EACH_LANE(i)((uint16_t *)p)[i] = to_f16(v[i]); }
+INLINE vec load_i8(const void *p) {
+    const int8_t *codes = p;
+    return (vec){codes[0], codes[1], codes[2], codes[3]};
+}
+
+#define NIBBLE_UNIT 1.0f
+INLINE void load_nibbles(const void *p, const int8_t *table, vec *v) {
+    const uint8_t *pairs = p;
+    for (int i = 0; i < 8; i++, pairs += 2)
+        v[i] = (vec){table[pairs[0] & 15], table[pairs[0] >> 4], table[pairs[1] & 15], table[pairs[1] >> 4]};
+}
+
+static inline ivec dot_bytes(ivec sum, uvec w, uvec x) {
+    for (int shift = 0; shift < 32; shift += 8) sum += ((ivec)(w << shift) >> 24) * ((ivec)(x << shift) >> 24);
+    return sum;
+}
+INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x); }
+INLINE ivec widen_sum(ivec sum) { return sum; }
+
+INLINE uvec load_halves(const int8_t *p) { return (uvec)load(p); }
+INLINE vec spread(const float *p) { return splat(*p); }
+INLINE vec spread_f16(const void *p) { return splat_f16(*(const uint16_t *)p); }
+
+INLINE void relax(void) {}
+#define IN_ORDER(sum)
