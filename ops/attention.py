@@ -14,6 +14,17 @@ from .scoring import Scoring, checked_scoring
 from .sparse_attention import sparse_attention, sparse_attention_backward
 
 
+class Segments:
+    """Packed examples [batch, keys], read once for all the layers that share them."""
+
+    def __init__(self, segments: Tensor) -> None:
+        check_integer("segments", segments)
+        check_shape("segments", segments.shape, "batch", "keys")
+        positions = torch.arange(segments.shape[1], device=segments.device)
+        # For each position, where its run of equal values begins.
+        self._starts = (positions * (segments != segments.roll(1, dims=1))).cummax(dim=1).values
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -25,7 +36,7 @@ def attention(
     scale: float | None = None,
     indices: Tensor | None = None,
     mask: Tensor | None = None,
-    segments: Tensor | None = None,
+    segments: Tensor | Segments | None = None,
 ) -> Tensor:
     """q is [batch, heads, length, dim]; k and v may have fewer heads, and more positions: q lines up with the last.
 
@@ -43,27 +54,21 @@ def attention(
     scoring = checked_scoring(q, k, v, sinks, scale, softcap, window)
     batch, heads, length, _ = q.shape
     keys = k.shape[2]
-    check_devices(q, indices, mask, segments)
+    starts = None
+    if segments is not None:
+        starts = (segments if isinstance(segments, Segments) else Segments(segments))._starts
+        check_shape("segments", starts.shape, batch, keys)
+        starts = starts if length == keys else starts[:, keys - length :]
+    check_devices(q, indices, mask, starts)
     if mask is not None:
         check_shape("mask", mask.shape, batch, keys)
         if mask.dtype != torch.bool:
             raise TypeError(f"mask must be a bool tensor, not {mask.dtype}")
-    starts = None
-    if segments is not None:
-        check_integer("segments", segments)
-        check_shape("segments", segments.shape, batch, keys)
-        starts = _run_starts(segments)[:, keys - length :]
     if indices is not None:
         check_integer("indices", indices)
         check_shape("indices", indices.shape, batch, *([heads] if indices.dim() == 4 else []), length, "k")
         indices = backends.select(q.device, q.dtype).checked_indices(indices, keys, "key index", lowest=-1)
     return run(Attention, q, k, v, sinks, starts, mask, indices, scoring)
-
-
-def _run_starts(segments: Tensor) -> Tensor:
-    """For each position, where its run of equal values begins."""
-    positions = torch.arange(segments.shape[1], device=segments.device)
-    return (positions * (segments != segments.roll(1, dims=1))).cummax(dim=1).values
 
 
 class Attention(torch.autograd.Function):
@@ -85,13 +90,14 @@ class Attention(torch.autograd.Function):
         else:
             out, lse = sparse_attention(q, k, v, sinks, starts, mask, indices, scoring)
         ctx.backend, ctx.scoring = backend, scoring
-        ctx.save_for_backward(q, k, v, sinks, starts, mask, indices, out, lse)
+        ctx.starts = starts  # this very tensor: a back end may remember what it read from it
+        ctx.save_for_backward(q, k, v, sinks, mask, indices, out, lse)
         return out
 
     @staticmethod
     @by_hand
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        q, k, v, sinks, starts, mask, indices, out, lse = ctx.saved_tensors
+        (q, k, v, sinks, mask, indices, out, lse), starts = ctx.saved_tensors, ctx.starts
         # The log-sum-exp includes the sink, so the usual backward pass needs to know nothing of it.
         if indices is None:
             grads = ctx.backend.attention_backward(grad, q, k, v, out, lse, starts, mask, ctx.scoring)

@@ -23,7 +23,8 @@ class Context:
     ) -> None:
         self.positions = positions
         self.rope_tables = {rope: rope.table(positions, dtype) for rope in ropes}  # found once for all layers
-        self.mask, self.segments, self.cache_positions = mask, segments, cache_positions
+        self.segments = None if segments is None else ops.Segments(segments)
+        self.mask, self.cache_positions = mask, cache_positions
         self.routing: list[tuple[Tensor, Tensor]] | None = None  # if a list, routers add their logits and choices
 
     def rope_table(self, rope: ops.Rope, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

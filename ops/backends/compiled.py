@@ -1,0 +1,200 @@
+"""The back end that torch.compile sees.
+
+Element-wise primitives and plain products stay torch operators, which the compiler fuses. Whatever reads data on the
+host, loops over a length or is better left to a kernel is a custom op, which calls the real back end when it runs.
+"""
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from ..packed import Matrix, Packed, storage_of
+from ..precision import wide_dtype
+from ..scoring import Scoring
+from . import Backend, running
+
+
+class Compiled(Backend):
+    def checked_indices(self, indices: Tensor, size: int, what: str, lowest: int = 0) -> Tensor:
+        return _checked_indices(indices, size, what, lowest)
+
+    def scatter_rows(self, grad: Tensor, ids: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+        return _scatter_rows(grad, ids, rows, dtype)  # the compiler's atomic adds have no fixed order
+
+    def matmul(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        offsets: Tensor | None = None,
+        *,
+        bias: Tensor | None = None,
+        scale: float = 1.0,
+        into: Tensor | None = None,
+        exact: bool = True,
+    ) -> Tensor:
+        if offsets is None and isinstance(matrix, Tensor) and matrix.element_size() >= x.element_size():
+            y = super().matmul(x, matrix.to(x.dtype), bias=bias, scale=scale)
+        else:
+            transposed = isinstance(matrix, Packed) and matrix.transposed
+            y = _matmul(x, *storage_of(matrix), transposed, offsets, bias, scale, exact)
+        return y if into is None else into + y
+
+    def outer(self, grad: Tensor, x: Tensor, offsets: Tensor | None = None, *, into: Tensor | None = None) -> Tensor:
+        return super().outer(grad, x, into=into) if offsets is None else _grouped_outer(grad, x, offsets)
+
+    def group(self, experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        return _group(experts, count)
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        starts: Tensor | None,
+        mask: Tensor | None,
+        scoring: Scoring,
+    ) -> tuple[Tensor, Tensor]:
+        return _attention(q, k, v, sinks, starts, mask, *scoring)
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        starts: Tensor | None,
+        mask: Tensor | None,
+        scoring: Scoring,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return _attention_backward(grad, q, k, v, out, lse, starts, mask, *scoring)
+
+    def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> None:
+        _store(k, v, keys, values, positions)
+
+    def cached_attention(
+        self, q: Tensor, keys: Tensor, values: Tensor, positions: Tensor, sinks: Tensor | None, scoring: Scoring
+    ) -> Tensor:
+        return _cached_attention(q, keys, values, positions, sinks, *scoring)
+
+
+COMPILED = Compiled()
+
+
+def _real(x: Tensor) -> Backend:
+    return running(x.device, x.dtype)
+
+
+def _own(starts: Tensor | None) -> Tensor | None:
+    """Back ends remember what they read from `starts`, and compiled code reuses its buffers."""
+    return None if starts is None else starts.clone()
+
+
+# Every result is contiguous and new, as the fake forms at the end promise.
+
+
+@custom_op("fakmodels::checked_indices", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _checked_indices(indices: Tensor, size: int, what: str, lowest: int) -> Tensor:
+    return Backend().checked_indices(indices, size, what, lowest).clone(memory_format=torch.contiguous_format)
+
+
+@custom_op("fakmodels::scatter_rows", mutates_args=())
+def _scatter_rows(grad: Tensor, ids: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+    return _real(grad).scatter_rows(grad, ids, rows, dtype).contiguous()
+
+
+@custom_op("fakmodels::matmul", mutates_args=())
+def _matmul(
+    x: Tensor,
+    data: Tensor,
+    scales: Tensor | None,
+    transposed: bool,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+    exact: bool,
+) -> Tensor:
+    matrix = data if scales is None else Packed(data, scales, transposed)
+    return _real(x).matmul(x, matrix, offsets, bias=bias, scale=scale, exact=exact).contiguous()
+
+
+@custom_op("fakmodels::grouped_outer", mutates_args=())
+def _grouped_outer(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    return _real(x).outer(grad, x, offsets).to(x.dtype).contiguous()
+
+
+@custom_op("fakmodels::group", mutates_args=())
+def _group(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    return Backend().group(experts, count)
+
+
+@custom_op("fakmodels::attention", mutates_args=())
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    starts: Tensor | None,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    window: int | None,
+) -> tuple[Tensor, Tensor]:
+    out, lse = _real(q).attention(q, k, v, sinks, _own(starts), mask, Scoring(scale, softcap, window))
+    return out.contiguous(), lse.contiguous()
+
+
+@custom_op("fakmodels::attention_backward", mutates_args=())
+def _attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    starts: Tensor | None,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    window: int | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    scoring = Scoring(scale, softcap, window)
+    dq, dk, dv = _real(q).attention_backward(grad, q, k, v, out, lse, _own(starts), mask, scoring)
+    return dq.to(q.dtype).contiguous(), dk.to(q.dtype).contiguous(), dv.to(q.dtype).contiguous()
+
+
+@custom_op("fakmodels::store", mutates_args=("keys", "values"))
+def _store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> None:
+    _real(k).store(k, v, keys, values, positions)
+
+
+@custom_op("fakmodels::cached_attention", mutates_args=())
+def _cached_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    window: int | None,
+) -> Tensor:
+    return _real(q).cached_attention(q, keys, values, positions, sinks, Scoring(scale, softcap, window)).contiguous()
+
+
+@_matmul.register_fake
+def _(x: Tensor, data: Tensor, scales: Tensor | None, transposed: bool, *_: object) -> Tensor:
+    return x.new_empty(x.shape[0], (data if scales is None else Packed(data, scales, transposed)).shape[-2])
+
+
+_checked_indices.register_fake(lambda indices, *_: indices.new_empty(indices.shape))
+_scatter_rows.register_fake(lambda grad, ids, rows, dtype: grad.new_empty(rows, grad.shape[1], dtype=dtype))
+_grouped_outer.register_fake(lambda grad, x, offsets: x.new_empty(offsets.shape[0] - 1, grad.shape[1], x.shape[1]))
+_group.register_fake(Backend().group)
+_attention.register_fake(
+    lambda q, k, v, *_: (q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype)))
+)
+_attention_backward.register_fake(lambda grad, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+_cached_attention.register_fake(lambda q, *_: q.new_empty(q.shape))
