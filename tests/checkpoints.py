@@ -86,7 +86,8 @@ def oracle(folder, dtype=torch.float32):
     """The same folder in transformers."""
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}  # the grouped one refuses odd sizes
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **eager)
 
 
 def relative_error(actual, expected):
