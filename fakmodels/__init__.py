@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import layers, ops, spec
     from .cache import Cache
-    from .checkpoint import build, load, load_tokenizer, save
+    from .checkpoint import build, load, load_tokenizer, save, save_adapter
     from .decoder import Decoder
     from .families import Config, Family, Gemma, GptOss, Llama, Qwen3, Qwen3Moe
-    from .generation import chat, generate, stream_chat
+    from .generation import chat, complete, generate, stream_chat
     from .text import Piece, Reply, Tokenizer
+    from .training.lora import add_lora
+    from .training.recipe import Recipe
+    from .training.trainer import train
 
 __all__ = [
     "Cache",
@@ -23,28 +26,36 @@ __all__ = [
     "Piece",
     "Qwen3",
     "Qwen3Moe",
+    "Recipe",
     "Reply",
     "Tokenizer",
+    "add_lora",
     "build",
     "chat",
+    "complete",
     "generate",
     "layers",
     "load",
     "load_tokenizer",
     "ops",
     "save",
+    "save_adapter",
     "spec",
     "stream_chat",
+    "train",
 ]
 
 # Each is imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "cache": ("Cache",),
-    "checkpoint": ("build", "load", "load_tokenizer", "save"),
+    "checkpoint": ("build", "load", "load_tokenizer", "save", "save_adapter"),
     "decoder": ("Decoder",),
     "families": ("Config", "Family", "Gemma", "GptOss", "Llama", "Qwen3", "Qwen3Moe"),
-    "generation": ("chat", "generate", "stream_chat"),
+    "generation": ("chat", "complete", "generate", "stream_chat"),
     "text": ("Piece", "Reply", "Tokenizer"),
+    "training.lora": ("add_lora",),
+    "training.recipe": ("Recipe",),
+    "training.trainer": ("train",),
 }
 
 

@@ -11,6 +11,7 @@ import tyro
 
 if TYPE_CHECKING:
     from ..decoder import Decoder
+    from ..text import Tokenizer
 
 T = TypeVar("T")
 
@@ -41,6 +42,14 @@ class ModelOptions:
 
         set_threads(self.threads)
         return load(self.model, self.device, self.dtype, self.quantize, self.adapter, revision=self.revision)
+
+    def load_tokenizer(self) -> "Tokenizer":
+        """The adapter's, if its folder has one: it is the one that the adapter was trained with."""
+        from ..checkpoint import load_tokenizer
+
+        if self.adapter and (Path(self.adapter).expanduser() / "tokenizer.json").exists():
+            return load_tokenizer(self.adapter)
+        return load_tokenizer(self.model, revision=self.revision)
 
 
 def set_threads(threads: int | None) -> None:

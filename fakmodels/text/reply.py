@@ -1,7 +1,7 @@
 """What a model said: piece by piece, and as a whole."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 Kind = Literal["answer", "reasoning"]
 Finish = Literal["stop", "length", "context"]
@@ -15,18 +15,16 @@ class Piece:
     kind: Kind
 
 
-@dataclass(frozen=True)
-class Reply:
-    """A finished reply. `finish` says what ended it: a stop token or string, the token limit, or a full context."""
+class Reply(str):
+    """The answer's text. `finish` says what ended it: a stop token or string, the token limit, or a full context."""
 
-    text: str
-    reasoning: str
-    tool_calls: list[dict[str, Any]]
-    finish: Finish
-    ids: list[int]
+    def __new__(cls, text: str, *_: Any) -> Self:
+        return super().__new__(cls, text)
 
-    def __str__(self) -> str:
-        return self.text
+    def __init__(
+        self, text: str, reasoning: str, tool_calls: list[dict[str, Any]], finish: Finish, ids: list[int]
+    ) -> None:
+        self.text, self.reasoning, self.tool_calls, self.finish, self.ids = text, reasoning, tool_calls, finish, ids
 
     @property
     def message(self) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def test_streaming(tokenizers, style, raw):
 
     reader = ReplyReader(tokenizer, [], raw=raw)
     assert "".join(piece.text for token in ids[:-1] for piece in reader.feed(token)) == text[:-1]
-    assert reader.reply("length") == Reply(text[:-1] + "\ufffd", "", [], "length", ids[:-1])
+    assert vars(reader.reply("length")) == vars(Reply(text[:-1] + "\ufffd", "", [], "length", ids[:-1]))
 
 
 def test_a_decoder_that_strips_the_first_space_loses_none(tmp_path):
