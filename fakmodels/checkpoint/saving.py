@@ -39,7 +39,7 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
         log.warning("Merging the adapter unpacks %d matrices, to %s on disk", len(unpacked), gibibytes(size))
     matrices = [module.matrix(name) for _, module, name in named_matrices(model) if (module, name) not in unpacked]
     config = config_to_save(model, {matrix.format for matrix in matrices if isinstance(matrix, ops.Packed)})
-    tokenizer = tokenizer or _own_tokenizer(model)
+    tokenizer = tokenizer or own_tokenizer(model)
 
     folder.mkdir(parents=True, exist_ok=True)
     _write_shards(folder, _tensors(model, unpacked, published=config["model_type"] != OWN_TYPE))
@@ -52,7 +52,7 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
     write_json(folder / "config.json", config)
 
 
-def _own_tokenizer(model: Decoder) -> Tokenizer | None:
+def own_tokenizer(model: Decoder) -> Tokenizer | None:
     if model._origin.source is None:
         return None
     folder = Source(model._origin.source, model._origin.revision).fetch(

@@ -1,0 +1,116 @@
+"""Export: merge, quantise, write, and check what was written against the model that it came from."""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..decoder import Decoder
+from ..layers.matrices import LoRA
+from .folders import check_output, remove_model
+from .loading import find_base, load
+from .saving import own_tokenizer, save
+
+log = logging.getLogger("fakmodels")
+_PROBE = (
+    "The lighthouse keeper counted 37 ships that night. Why did only two of them stop?\n"
+    "def area(width, height):\n    return width * height\nHere is a short answer, with three reasons."
+)
+# Rounding a merged weight moves the logits by less than this share of their size. A fault moves them by most of it.
+_TOLERANCE = {torch.bfloat16: 0.2, torch.float16: 0.05}
+_EXACT = 1e-3
+_SWAMPED = 0.5  # the share of the adapter's effect from which an error is reported as erasing it
+
+
+def export(
+    source: str | Path,
+    output: str | Path,
+    *,
+    adapter: str | Path | None = None,
+    quantize: Literal["int8", "int4"] | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
+    revision: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """One model is in memory at a time, and nothing reaches `output` before it has passed the check."""
+    output = Path(output).expanduser()
+    base, own_adapter = find_base(source, revision)
+    check_output(output, overwrite, (source, adapter, base.location))
+    merging = bool(adapter or own_adapter)
+    model = load(source, device, dtype, None if merging else quantize, adapter, revision=revision)
+    ids = _probe(model)
+    expected = _logits(model, ids)
+    effect = _distance(_logits_without_adapter(model, ids), expected) if merging else 0.0
+    tolerance = _TOLERANCE.get(model.dtype, _EXACT) if merging or model.device.type != "cpu" else _EXACT
+
+    output.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=output) as scratch:
+        written = Path(scratch) / "model"
+        save(model, written)
+        del model
+        actual = _reloaded(written, device, ids, expected, tolerance)
+        if merging and quantize:  # the adapter goes into the original weights, and only the sum is quantised
+            model, written = load(written, device, quantize=quantize), Path(scratch) / "quantised"
+            quantised = _logits(model, ids)
+            save(model, written)
+            del model
+            actual = _reloaded(written, device, ids, quantised, tolerance)
+        remove_model(output)
+        for path in sorted(written.iterdir(), key=lambda path: path.name == "config.json"):
+            path.replace(output / path.name)
+
+    error = _distance(actual, expected)
+    compared = f"the adapted model's, where the adapter moves them by {effect:.2%}" if merging else "those in memory"
+    log.info("Wrote %s. Reloaded, its logits are %.2f%% from %s", output, 100 * error, compared)
+    if merging and not effect:
+        log.warning("The adapter has no effect on the logits")
+    elif merging and error > _SWAMPED * effect:
+        cause = f"Quantising to {quantize}" if quantize else "Rounding the merged weights"
+        finer = {"int4": "with --quantize int8", "int8": "without --quantize", None: "with --dtype float32"}[quantize]
+        log.warning(
+            "%s may have erased the adapter's effect: its error is %.1f times as large. "
+            "Export %s, or keep the adapter apart and pass --adapter",
+            *(cause, error / effect, finer),
+        )
+
+
+def _probe(model: Decoder) -> Tensor:
+    tokenizer = own_tokenizer(model)
+    ids = tokenizer.encode(_PROBE) if tokenizer else list(_PROBE.encode())
+    return torch.tensor([ids[:64]]) % model.spec.vocab_size
+
+
+@torch.enable_grad()  # where packed weights are multiplied in floats, so that only the weights differ
+def _logits(model: Decoder, ids: Tensor) -> Tensor:
+    """Centred, since a constant changes no probability."""
+    logits = model.requires_grad_(False)(ids.to(model.device))[0].float().cpu()
+    return logits.sub_(logits.mean(dim=1, keepdim=True))
+
+
+def _logits_without_adapter(model: Decoder, ids: Tensor) -> Tensor:
+    scales = {module: module.scale for module in model.modules() if isinstance(module, LoRA)}
+    for lora in scales:
+        lora.scale = 0.0
+    logits = _logits(model, ids)
+    for lora, scale in scales.items():
+        lora.scale = scale
+    return logits
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    """At the median position: at a few, any rounding may change which experts run."""
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).median())
+
+
+def _reloaded(folder: Path, device: str | None, ids: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+    actual = _logits(load(folder, device), ids)
+    if not (error := _distance(actual, expected)) <= tolerance:
+        raise ValueError(
+            f"nothing was exported: reloaded, the logits are {error:.1%} off, and the limit is {tolerance:.1%}. "
+            "If rounding is the cause, --dtype float32 avoids it"
+        )
+    return actual

@@ -1,0 +1,106 @@
+"""One process or several: accelerate for the group and for data parallel, torch's FSDP2 for sharding."""
+
+import logging
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..decoder import Decoder
+from ..devices import choose_device, choose_dtype
+from .recipe import Recipe
+
+log = logging.getLogger("fakmodels")
+
+
+def process_device(device: torch.device | str | None) -> torch.device:
+    """Under `accelerate launch`, each process has the GPU of its own number."""
+    chosen = choose_device(device or ("cpu" if _launched_with("USE_CPU") in ("1", "true") else None))
+    if chosen.type == "cuda" and "LOCAL_RANK" in os.environ:
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    return chosen
+
+
+def wants_sharding(recipe: Recipe) -> bool:
+    return recipe.shard or _launched_with("USE_FSDP") == "true"
+
+
+def _launched_with(option: str) -> str:
+    return os.environ.get(f"ACCELERATE_{option}", "").lower()
+
+
+class Processes:
+    def __init__(self, recipe: Recipe, device: torch.device, folder: os.PathLike[str] | None) -> None:
+        from accelerate import Accelerator, DistributedDataParallelKwargs, tracking
+
+        available = [str(name) for name in tracking.get_available_trackers()] if recipe.trackers else []
+        if missing := [name for name in recipe.trackers if name not in available]:
+            raise ValueError(f"the tracker {missing[0]!r} is not installed; here are: {', '.join(available) or 'none'}")
+        if _launched_with("USE_DEEPSPEED") == "true" or _launched_with("MIXED_PRECISION") not in ("", "no", "bf16"):
+            raise ValueError("DeepSpeed, and mixed precision other than bf16, are not implemented")
+        self.accelerator = Accelerator(
+            cpu=device.type == "cpu",
+            device_placement=False,
+            mixed_precision="no",  # it would hold for the rest of the process, so `autocast` chooses
+            log_with=list(recipe.trackers) or None,
+            project_dir=folder,
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+        )
+        self.device, self.sharded = device, wants_sharding(recipe)
+        self.index: int = self.accelerator.process_index
+        self.count: int = self.accelerator.num_processes
+        if self.sharded and (self.count == 1 or recipe.method != "full"):
+            raise ValueError("sharding is for full fine-tuning with several processes, under `accelerate launch`")
+        self.mixed = recipe.mixed_precision or _launched_with("MIXED_PRECISION") == "bf16"
+        if self.mixed and (device.type == "cpu" or choose_dtype(torch.bfloat16, device) != torch.bfloat16):
+            log.warning("Mixed precision is not used on %s, where float32 is faster", device)
+            self.mixed = False
+
+    def wrap(self, model: Decoder) -> nn.Module:
+        """What to call for the loss. Gradients are summed between processes in float32, so trained weights widen."""
+        if self.count == 1:
+            return model
+        if any(each.requires_grad and each.dtype == torch.bfloat16 for each in model.parameters()):
+            log.info("Several processes keep the weights in float32; they are saved in bfloat16")
+            self.mixed = self.device.type != "cpu"
+        if not self.sharded:
+            return self.accelerator.prepare_model(model.float() if model.model.norm.weight.requires_grad else model)
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        # accelerate would not shard on CPUs, and would part the head from the module that computes the loss.
+        mesh = init_device_mesh(self.device.type, (self.count,))
+        policy = MixedPrecisionPolicy(torch.bfloat16 if self.mixed else None, torch.float32)
+        for module in (*model.model.layers, model):
+            fully_shard(module.float(), mesh=mesh, mp_policy=policy)
+        return model
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.mixed else nullcontext()
+
+    def accumulating(self, wrapped: nn.Module, last: bool) -> AbstractContextManager[Any]:
+        """Replicas exchange gradients once a step. Shards do so each time, or they would hold them whole."""
+        return nullcontext() if last or self.sharded else self.accelerator.no_sync(wrapped)
+
+    def total(self, *values: Tensor | float) -> list[float]:
+        """Each value summed over the processes."""
+        mine = torch.stack([torch.as_tensor(value, dtype=torch.float32, device=self.device) for value in values])
+        return self.accelerator.reduce(mine, "sum").tolist()
+
+
+def gathered(tensors: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
+    """Whole and on the CPU. Every process must call this, and one will `keep` the result."""
+    wholes = ((name, each.full_tensor() if hasattr(each, "full_tensor") else each) for name, each in tensors.items())
+    return {name: whole.detach().cpu() for name, whole in wholes if keep}
+
+
+@torch.no_grad()
+def assign(tensor: Any, whole: Tensor) -> None:
+    """Copy in this process's part."""
+    if hasattr(tensor, "full_tensor"):
+        from torch.distributed.tensor import distribute_tensor
+
+        whole = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    tensor.copy_(whole)

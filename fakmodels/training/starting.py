@@ -1,0 +1,57 @@
+"""Models to start from that no checkpoint holds: one with random weights, and one with none, for a dry run."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from .. import ops
+from ..checkpoint import build
+from ..checkpoint.architecture import Architecture
+from ..checkpoint.catalog import config_file, read_entry
+from ..decoder import Decoder
+from ..devices import DTYPES
+from ..layers.feed_forward import Experts
+from ..layers.matrices import named_matrices
+from ..text import Tokenizer
+
+log = logging.getLogger("fakmodels")
+
+
+def is_config_only(source: str) -> bool:
+    """Whether a source describes a model, but names no weights."""
+    path = config_file(source)
+    if path is None or (Path(source) / "config.json").is_file():
+        return Path(source).suffix.lower() == ".json"
+    return read_entry(path).repository is None
+
+
+def fitted_to(tokenizer: Tokenizer, architecture: Architecture) -> Architecture:
+    """With room for every token, and the tokenizer's stop ids."""
+    size = max(architecture.spec.vocab_size, tokenizer.vocab_size)
+    if size > architecture.spec.vocab_size:
+        log.warning("Growing the vocabulary from %d to the tokenizer's %d", architecture.spec.vocab_size, size)
+    changes = {"vocab_size": size, "eos_token_id": list(tokenizer.end_of_turn_ids) or None}
+    return architecture._replace(
+        spec=replace(architecture.spec, vocab_size=size), config=architecture.config and architecture.config | changes
+    )
+
+
+def random_model(architecture: Architecture, seed: int, device: torch.device, dtype: str | None) -> Decoder:
+    torch.manual_seed(seed)
+    model = build(architecture.spec, dtype=dtype).to(device)
+    model._origin.config = architecture.config
+    return model
+
+
+def outline(architecture: Architecture, dtype: str | None, quantize: str | None) -> Decoder:
+    """On the meta device, with the dtypes and packing that loading would give."""
+    config = architecture.config or {}
+    stored = dtype or config.get("dtype") or config.get("torch_dtype") or ""
+    model = architecture.on_meta().to(DTYPES.get(stored, torch.bfloat16))
+    for _, module, name in named_matrices(model):
+        format = "mxfp4" if isinstance(module, Experts) and config.get("quantization_config") else quantize
+        if format and (shape := module.matrix(name).shape)[-1] % 32 == 0:
+            module.pack(name, ops.Packed._empty(shape, format, torch.device("meta")))
+    return model
