@@ -83,7 +83,7 @@ class Cache:
             return self._pinned
         if batch != len(self._lengths):
             raise ValueError(f"the cache was made for a batch of {len(self._lengths)}, not {batch}")
-        before = torch.tensor(self._lengths, device=self._device)[:, None]
+        before = torch.tensor(self._lengths, device="cpu").to(self._device)[:, None]
         if mask is None:
             positions, counts = before + torch.arange(length, device=self._device), [length] * batch
         else:

@@ -1,3 +1,4 @@
+import importlib.util
 import logging
 import os
 
@@ -18,10 +19,22 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests that take `device` run: cpu, cuda or mps")
 
 
+def pytest_configure(config):
+    if config.getoption("device") == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+        config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton")  # numpy's, about masked lanes
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        on_cpu = metafunc.config.getoption("device") == "cpu"
-        metafunc.parametrize("backend", ["portable", "cpu"] if on_cpu else ["portable"], indirect=True)
+        kind = torch.device(metafunc.config.getoption("device")).type
+        backends = ["portable", "cpu"] if kind == "cpu" else ["portable"]
+        if importlib.util.find_spec("triton"):
+            if kind == "cuda" and "device" in metafunc.fixturenames:
+                backends.append("triton")
+            elif kind == "cpu":  # the interpreter is slow: tests/devices/test_triton.py is its quick subset
+                backends.append(pytest.param("triton", marks=pytest.mark.slow))
+        metafunc.parametrize("backend", backends, indirect=True)
 
 
 @pytest.fixture

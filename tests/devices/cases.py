@@ -41,7 +41,7 @@ def _lora_linear(x, blocks, scales, bias, a, b):
 
 def _packed_moe(x, weights, experts, blocks, scales, bias, a, b, down):
     both = ops.Weight(ops.Packed(blocks, scales), bias=bias, lora=(a, b, 2.0))
-    return ops.moe(x, weights, experts, both, None, down, activation="clamped_swiglu", limit=0.5, interleaved=True)
+    return ops.moe(x, weights, experts, both, None, down, activation="clamped_swiglu", interleaved=True)
 
 
 def _cached(q, k, v, sinks, positions):
@@ -69,6 +69,10 @@ CASES = {
     },
     "gated_activation": (
         lambda gate, up: ops.gated_activation(gate, up, activation="gelu_erf"),
+        lambda n: [normal(n, 24), normal(n, 24)],
+    ),
+    "gated_activation, clamped": (
+        lambda gate, up: ops.gated_activation(gate, up, activation="clamped_swiglu", limit=0.25),
         lambda n: [normal(n, 24), normal(n, 24)],
     ),
     "gated_ffn": (

@@ -8,8 +8,16 @@ from torch import Tensor
 from ...precision import wide_dtype, widen
 from ...scoring import Scoring
 from ...softmax import in_view, tile_backward, tile_weights
+from . import fused
 
-_TILE = 128  # queries
+_CPU_TILE, _GPU_TILE = 128, 512  # queries
+_MAX_SCORES = 2**27  # in a tile
+
+
+def _query_tiles(q: Tensor, keys: int) -> list[slice]:
+    batch, heads, length, _ = q.shape
+    size = max(1, min(_CPU_TILE if q.is_cpu else _GPU_TILE, _MAX_SCORES // max(1, batch * heads * keys)))
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
 def _tiles(
@@ -18,12 +26,13 @@ def _tiles(
     """Each tile's queries, the keys that they can reach, and which of those each one sees."""
     length, count = q.shape[2], k.shape[2]
     positions = torch.arange(count, device=q.device)
-    for start in range(0, length, _TILE):
-        queries = slice(start, min(start + _TILE, length))
+    for queries in _query_tiles(q, count):
         first, stop = queries.start + count - length, queries.stop + count - length
         keys = slice(0 if scoring.window is None else max(0, first - scoring.window + 1), stop)
+        if starts is not None and starts.is_cpu and starts.numel():  # elsewhere the host would wait
+            keys = slice(max(keys.start, int(starts[:, queries.start].min())), stop)
         tile_starts = None if starts is None else starts[:, None, queries, None]
-        visible = in_view(positions[keys], positions[first:stop, None], tile_starts, scoring)
+        visible = in_view(positions[keys], positions[None, None, first:stop, None], tile_starts, scoring)
         yield queries, keys, visible if mask is None else visible & mask[:, None, None, keys]
 
 
@@ -38,15 +47,41 @@ def _stacked(a: Tensor, kv_heads: int) -> Tensor:
     return a.reshape(batch, kv_heads, heads // kv_heads * rows, columns)
 
 
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, sinks: Tensor | None, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    if fused.applies(q, v, scoring):
+        return fused.efficient(q, k, v, visible, sinks, scoring)
+    dtype = wide_dtype(q.dtype)
+    weights, lse = tile_weights(_per_group(q.to(dtype), k.to(dtype).mT), visible, sinks, scoring)
+    return _per_group(weights, v.to(dtype)), lse
+
+
+def _attend_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, visible: Tensor, scoring: Scoring
+) -> tuple[Tensor, Tensor, Tensor]:
+    if fused.applies(q, v, scoring):
+        return fused.efficient_backward(grad, q, k, v, out, lse, visible, scoring)
+    grad, q, k, v, kv_heads = widen(grad), widen(q), widen(k), widen(v), k.shape[1]
+    delta = (grad * out).sum(dim=3)
+    weights, dproducts = tile_backward(_per_group(q, k.mT), visible, lse, _per_group(grad, v.mT), delta, scoring)
+    dk = _stacked(dproducts, kv_heads).mT @ _stacked(q, kv_heads)
+    return _per_group(dproducts, k), dk, _stacked(weights, kv_heads).mT @ _stacked(grad, kv_heads)
+
+
+def _is_flash(q: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring) -> bool:
+    return mask is None and q.shape[2] == v.shape[2] > 1 and fused.applies(q, v, scoring)
+
+
 def forward(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor | None, mask: Tensor | None, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
+    if _is_flash(q, v, mask, scoring):
+        return fused.with_sinks(*fused.flash(q, k, v, starts, scoring), sinks)
     out, lse = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype))
-    q, k, v = widen(q), widen(k), widen(v)
     for queries, keys, visible in _tiles(q, k, starts, mask, scoring):
-        products = _per_group(q[:, :, queries], k[:, :, keys].mT)
-        weights, lse[:, :, queries] = tile_weights(products, visible, sinks, scoring)
-        out[:, :, queries] = _per_group(weights, v[:, :, keys])
+        tile = q[:, :, queries], k[:, :, keys], v[:, :, keys]
+        out[:, :, queries], lse[:, :, queries] = _attend(*tile, visible, sinks, scoring)
     return out, lse
 
 
@@ -61,20 +96,15 @@ def backward(
     mask: Tensor | None,
     scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dtype, kv_heads = q.dtype, k.shape[1]
-    grad, q, k, v = widen(grad), widen(q), widen(k), widen(v)
-    dq, dk, dv = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-    delta = (grad * out).sum(dim=3)
+    if _is_flash(q, v, mask, scoring):
+        return fused.flash_backward(grad, q, k, v, out, lse, starts, scoring)
+    dq, dk, dv = q.new_empty(q.shape), lse.new_zeros(k.shape), lse.new_zeros(v.shape)
     for queries, keys, visible in _tiles(q, k, starts, mask, scoring):
-        query, dout = q[:, :, queries], grad[:, :, queries]
-        products, weight_grads = _per_group(query, k[:, :, keys].mT), _per_group(dout, v[:, :, keys].mT)
-        weights, dproducts = tile_backward(
-            products, visible, lse[:, :, queries], weight_grads, delta[:, :, queries], scoring
-        )
-        dq[:, :, queries] = _per_group(dproducts, k[:, :, keys])
-        dk[:, :, keys] += _stacked(dproducts, kv_heads).mT @ _stacked(query, kv_heads)
-        dv[:, :, keys] += _stacked(weights, kv_heads).mT @ _stacked(dout, kv_heads)
-    return dq.to(dtype), dk.to(dtype), dv.to(dtype)
+        tile = grad[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys], out[:, :, queries]
+        dq[:, :, queries], tile_dk, tile_dv = _attend_backward(*tile, lse[:, :, queries], visible, scoring)
+        dk[:, :, keys] += tile_dk
+        dv[:, :, keys] += tile_dv
+    return dq, dk.to(q.dtype), dv.to(q.dtype)
 
 
 def store(new: Tensor, ring: Tensor, positions: Tensor) -> None:
@@ -89,14 +119,16 @@ def store(new: Tensor, ring: Tensor, positions: Tensor) -> None:
 def cached(
     q: Tensor, keys: Tensor, values: Tensor, positions: Tensor, sinks: Tensor | None, scoring: Scoring
 ) -> Tensor:
-    capacity = keys.shape[2]
+    capacity, out = keys.shape[2], torch.empty_like(q)
+    if not q.numel():
+        return out
     newest = positions.amax(dim=1, keepdim=True)
     held = (newest - (newest - torch.arange(capacity, device=q.device)) % capacity)[:, None, None]  # by each slot
-    out, dtype = torch.empty_like(q), wide_dtype(q.dtype)
-    keys, values = keys.to(dtype), values.to(dtype)
-    for start in range(0, q.shape[2], _TILE):
-        queries = slice(start, start + _TILE)
-        visible = in_view(held, positions[:, None, queries, None], None, scoring) & (held >= 0)
-        weights, _ = tile_weights(_per_group(widen(q[:, :, queries]), keys.mT), visible, sinks, scoring)
-        out[:, :, queries] = _per_group(weights, values)
+    for queries in _query_tiles(q, capacity):
+        # Slots past the last position are empty or in the future. Only a CPU can know it without a wait.
+        slots = slice(max(0, int(positions[:, queries].max())) + 1 if q.is_cpu else None)
+        visible = in_view(held[..., slots], positions[:, None, queries, None], None, scoring) & (held[..., slots] >= 0)
+        out[:, :, queries], _ = _attend(
+            q[:, :, queries], keys[:, :, slots], values[:, :, slots], visible, sinks, scoring
+        )
     return out

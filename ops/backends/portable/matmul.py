@@ -1,7 +1,5 @@
 """Products with matrices of any stored format, in torch. A matrix is converted a piece at a time."""
 
-from itertools import pairwise
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,12 +7,15 @@ from torch import Tensor
 from ...packed import Matrix, Packed
 from ...precision import wide_dtype
 
-_PIECE_ELEMENTS = 2**22
+
+def piece_elements(x: Tensor) -> int:
+    """A piece suits a CPU's cache, or is large enough to keep a GPU busy."""
+    return 2**22 if x.is_cpu else 2**25
 
 
 def dense(x: Tensor, matrix: Matrix, bias: Tensor | None, scale: float) -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
-    if isinstance(matrix, Tensor) and (matrix.dtype == x.dtype or matrix.numel() <= _PIECE_ELEMENTS):
+    if isinstance(matrix, Tensor) and (matrix.dtype == x.dtype or matrix.numel() <= piece_elements(x)):
         if scale == 1:
             return F.linear(x, matrix.to(x.dtype), bias)
         y = F.linear(x, matrix.to(x.dtype))
@@ -27,12 +28,12 @@ def dense(x: Tensor, matrix: Matrix, bias: Tensor | None, scale: float) -> Tenso
 def _piecewise(x: Tensor, matrix: Matrix) -> Tensor:
     outputs, inputs = matrix.shape
     if isinstance(matrix, Packed) and matrix.transposed:  # its stored rows run along x's channels
-        step = max(1, _PIECE_ELEMENTS // max(outputs, 1))
+        step = max(1, piece_elements(x) // max(outputs, 1))
         total = x.new_zeros(x.shape[0], outputs, dtype=wide_dtype(x.dtype))
         for start in range(0, inputs, step):
             total += F.linear(x[:, start : start + step], matrix[start : start + step].unpack(x.dtype))
         return total.to(x.dtype)
-    step = max(1, _PIECE_ELEMENTS // max(inputs, 1))
+    step = max(1, piece_elements(x) // max(inputs, 1))
     y = x.new_empty(x.shape[0], outputs)
     for start in range(0, outputs, step):
         piece = matrix[start : start + step]
@@ -40,15 +41,3 @@ def _piecewise(x: Tensor, matrix: Matrix) -> Tensor:
             x, piece.unpack(x.dtype) if isinstance(piece, Packed) else piece.to(x.dtype)
         )
     return y
-
-
-def grouped(x: Tensor, stack: Matrix, offsets: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    y = x.new_zeros(x.shape[0], stack.shape[1])
-    for expert, (start, stop) in enumerate(pairwise(offsets.tolist())):
-        if stop > start:
-            y[start:stop] = dense(x[start:stop], stack[expert], None if bias is None else bias[expert], scale)
-    return y
-
-
-def grouped_outer(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    return torch.stack([grad[start:stop].mT @ x[start:stop] for start, stop in pairwise(offsets.tolist())])

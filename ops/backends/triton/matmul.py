@@ -1,0 +1,144 @@
+"""One kernel for x @ matrix.T: the matrix is dense or packed, transposed or not, alone or one of a stack of experts."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...packed import Matrix, Packed
+from .common import block, dot, get, launch, program, put, rounded, span, strided
+
+
+@triton.jit
+def _unpacked(blocks, scales, row, column, rows, columns, FORMAT: tl.constexpr, R: tl.constexpr, C: tl.constexpr):
+    """[R, C] of a contiguous packed matrix [rows, columns], as it is stored, with zeros past its edges."""
+    r = span(row, R)[:, None]
+    b = span(column // 32, C // 32)[None, :]
+    scale = tl.load(scales + r * (columns // 32) + b, (r < rows) & (b < columns // 32), 0)
+    row_bytes = columns // 32 * (32 if FORMAT == "int8" else 16)
+    if FORMAT == "int8":
+        c = span(column, C)[None, :]
+        values = tl.load(blocks + r * row_bytes + c, (r < rows) & (c < row_bytes), 0).to(tl.float32)
+    else:
+        c = span(column // 32 * 16, C // 2)[None, :]
+        pairs = tl.load(blocks + r * row_bytes + c, (r < rows) & (c < row_bytes), 0).to(tl.int32)
+        codes = tl.interleave(pairs & 15, pairs >> 4)
+        if FORMAT == "int4":
+            values = (codes - 8).to(tl.float32)
+        else:  # E2M1's sign, exponent and mantissa, put in a float16's places, are 2 ** -14 of its value
+            bits = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.uint16)
+            values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384
+    if FORMAT == "mxfp4":
+        factor = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        factor = scale.to(tl.float16, bitcast=True).to(tl.float32)
+    return tl.reshape(tl.reshape(values, (R, C // 32, 32)) * factor[:, :, None], (R, C))
+
+
+@triton.jit
+def _tile_of_group(offsets, tile, experts, M: tl.constexpr, EXPERTS: tl.constexpr):
+    """Each expert's rows make whole tiles. This one's expert, its first row and the end of the expert's rows."""
+    e = tl.arange(0, EXPERTS)
+    firsts, stops = tl.load(offsets + e, e < experts, 0), tl.load(offsets + e + 1, e < experts, 0)
+    counts = (stops - firsts + M - 1) // M
+    within = tile - (tl.cumsum(counts, 0) - counts)
+    own = (within >= 0) & (within < counts)
+    expert = tl.sum(tl.where(own, e, 0), 0).to(tl.int64)
+    return expert, tl.sum(tl.where(own, firsts + within * M, 0), 0), tl.sum(tl.where(own, stops, 0), 0)
+
+
+@triton.jit
+def _matmul(
+    x, xs, w, ws, bias, bs, y, ys, scales, offsets, count, outputs, inputs, experts, scale,
+    FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr, ADD: tl.constexpr, EXPERTS: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+):  # fmt: skip
+    dtype: tl.constexpr = x.dtype.element_ty
+    tile, column = program(0) // tl.cdiv(outputs, N), program(0) % tl.cdiv(outputs, N) * N
+    if offsets is None:
+        expert, first, stop = tile * 0, tile * M, count
+    else:
+        expert, first, stop = _tile_of_group(offsets, tile, experts, M, EXPERTS)
+    if first >= stop:  # the grid allows for the most tiles that any offsets could need
+        return
+    m, n = span(first, M)[:, None], span(column, N)[None, :]
+    w += expert * ws[0]
+    if scales is not None:
+        scales += expert * outputs * inputs // 32
+    total = tl.zeros((K if M == 1 else M, N), tl.float32)
+    for start in range(0, inputs, K):
+        k = span(start, K)
+        if FORMAT == "dense":
+            weights = tl.load(w + n * ws[1] + k[:, None] * ws[2], (n < outputs) & (k[:, None] < inputs), 0.0)
+        elif TRANSPOSED:
+            weights = _unpacked(w, scales, start, column, inputs, outputs, FORMAT, K, N)
+        else:
+            weights = tl.trans(_unpacked(w, scales, column, start, outputs, inputs, FORMAT, N, K))
+        if M == 1:  # one row is bound by memory, and would fill a sixteenth of a tl.dot
+            row = get(x + first * xs[0] + k * xs[1], k < inputs)
+            total += row[:, None] * rounded(weights, dtype).to(tl.float32)
+        else:
+            rows = tl.load(x + m * xs[0] + k[None, :] * xs[1], (m < stop) & (k[None, :] < inputs), 0.0)
+            total = dot(rows, weights, total, dtype)
+    result = (tl.sum(total, 0)[None, :] if M == 1 else total) * scale
+    if bias is not None:
+        result += get(bias + expert * bs[0] + n * bs[1], n < outputs)
+    y += m * ys[0] + n * ys[1]
+    if ADD:
+        result += get(y, (m < stop) & (n < outputs))
+    put(y, result, (m < stop) & (n < outputs))
+
+
+def matmul(
+    x: Tensor, matrix: Matrix, offsets: Tensor | None, bias: Tensor | None, scale: float, into: Tensor | None
+) -> Tensor:
+    count, (outputs, inputs) = x.shape[0], matrix.shape[-2:]
+    y = x.new_empty(count, outputs) if into is None else into
+    if isinstance(matrix, Packed):
+        w, scales = matrix.blocks.contiguous(), matrix.scales.contiguous()
+        format, transposed = matrix.format, matrix.transposed
+    else:
+        w, scales, format, transposed = matrix, None, "dense", False
+    if offsets is None:
+        w, bias = w[None], None if bias is None else bias[None]
+    experts = w.shape[0]
+    by_columns = transposed or (scales is None and w.stride(2) != 1)
+    m, n, k = _tile_shape(triton.cdiv(count, experts), outputs, inputs, by_columns, x.element_size())
+    tiles = triton.cdiv(count, m) if offsets is None else min(count, count // m + experts)
+    launch(
+        _matmul, (tiles * triton.cdiv(outputs, n),), *strided(x, w, bias, y), scales, offsets,
+        count, outputs, inputs, experts, float(scale), format, transposed, into is not None, block(experts), m, n, k,
+        num_warps=8 if m * n >= 128 * 128 else 4, num_stages=3 if x.element_size() == w.element_size() == 2 else 2,
+    )  # fmt: skip
+    return y
+
+
+def _tile_shape(rows: int, outputs: int, inputs: int, by_columns: bool, itemsize: int) -> tuple[int, int, int]:
+    """Rows, outputs and inputs of a tile, for so many rows per matrix. Few rows get many narrow programs."""
+    if rows == 1:
+        return (1, 32, block(inputs, 32, 128)) if by_columns else (1, 8, block(inputs, 32, 512))
+    if rows <= 16:
+        return 16, 32, block(inputs, 32, 128)
+    most = 128 if itemsize == 2 else 64
+    return (64 if rows < 256 else most), block(outputs, 32, most), block(inputs, 32, most // 2)
+
+
+@triton.jit
+def _outer(grad, gs, x, xs, out, offsets, outputs, inputs, BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    expert, n, k = program(2), span(program(0) * BLOCK, BLOCK)[:, None], span(program(1) * BLOCK, BLOCK)[None, :]
+    stop = tl.load(offsets + expert + 1)
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for start in range(tl.load(offsets + expert), stop, ROWS):
+        m = span(start, ROWS)
+        grads = tl.load(grad + m[None, :] * gs[0] + n * gs[1], (m[None, :] < stop) & (n < outputs), 0.0)
+        rows = tl.load(x + m[:, None] * xs[0] + k * xs[1], (m[:, None] < stop) & (k < inputs), 0.0)
+        total = dot(grads, rows, total, x.dtype.element_ty)
+    put(out + (expert * outputs + n) * inputs + k, total, (n < outputs) & (k < inputs))
+
+
+def grouped_outer(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    experts, outputs, inputs = offsets.shape[0] - 1, grad.shape[1], x.shape[1]
+    out = torch.empty(experts, outputs, inputs, dtype=x.dtype, device=x.device)
+    grid = triton.cdiv(outputs, 64), triton.cdiv(inputs, 64), experts
+    launch(_outer, grid, *strided(grad, x), out, offsets, outputs, inputs, BLOCK=64, ROWS=32)
+    return out

@@ -1,0 +1,183 @@
+"""The Triton kernels against the portable back end: in the interpreter, or for real with --device cuda."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fakmodels import ops
+from tests.devices.cases import (
+    CASES,
+    FAMILIES,
+    assert_close,
+    loss_and_gradients,
+    normal,
+    pack_and_adapt,
+    packed,
+    results,
+    tiny,
+)
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture(autouse=True)
+def _not_on_a_mac(device):
+    if device.type == "mps":
+        pytest.skip("Triton does not run on MPS")
+
+
+def on_both(compute):
+    with ops.use_backend("triton"):
+        actual = compute()
+    with ops.use_backend("portable"):
+        return actual, compute()
+
+
+def check(call, arguments, device, dtype=torch.float32):
+    """Against float32 on the same rounded inputs. 16-bit results may be off by a few roundings."""
+    arguments = [x.to(dtype) if x.is_floating_point() else x for x in arguments]
+    with ops.use_backend("triton"):
+        actual = results(call, arguments, device, dtype)
+    with ops.use_backend("portable"):
+        expected = results(call, arguments)
+    assert_close(actual, expected, max(1e-5, 2 * torch.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_each_op_equals_the_portable_one(name, dtype, device):
+    call, draw = CASES[name]
+    check(call, draw(7), device, dtype)
+
+
+@pytest.mark.parametrize(
+    ("length", "keys", "window", "example", "dtype"),
+    [
+        (150, 150, None, 70, torch.float32),
+        (70, 200, 65, None, torch.float32),
+        pytest.param(200, 200, None, None, torch.bfloat16, marks=pytest.mark.slow),
+        pytest.param(130, 190, 3, 64, torch.float16, marks=pytest.mark.slow),
+    ],
+)
+def test_attention_over_several_tiles(length, keys, window, example, dtype, device):
+    def call(q, k, v, sinks):
+        segments = example and (torch.arange(keys, device=q.device) // example)[None]
+        return ops.attention(q, k, v, sinks=sinks, window=window, segments=segments)
+
+    arguments = [torch.randn(1, 3, length, 20), torch.randn(1, 1, keys, 20), torch.randn(1, 1, keys, 40), normal(3)]
+    check(call, arguments, device, dtype)
+
+
+@pytest.mark.parametrize(("window", "newest"), [(None, 399), (300, 1000)])
+def test_decoding_with_split_keys(window, newest, device):
+    def call(q, k, v, keys, values, sinks, positions):
+        with torch.no_grad():
+            return ops.cached_attention(q, k, v, keys.clone(), values.clone(), positions, sinks=sinks, window=window)
+
+    new = [torch.randn(3, heads, 1, 16) for heads in (4, 2, 2)]
+    check(call, [*new, *torch.randn(2, 3, 2, 400, 16), normal(4), torch.tensor([[newest], [2], [-1]])], device)
+
+
+@pytest.mark.parametrize("format", ["dense", "int8", "int4", "mxfp4"])
+@pytest.mark.parametrize("rows", [1, 70])
+def test_products_over_several_tiles(format, rows, device):
+    def call(x, data, scales=None):
+        return ops.linear(x, data.bfloat16().detach() if scales is None else ops.Packed(data, scales))
+
+    check(
+        call,
+        [normal(rows, 544), *([torch.randint(-9, 9, (70, 544))] if format == "dense" else packed(format, 70, 544))],
+        device,
+    )
+
+
+@pytest.mark.parametrize("tokens", [1, 90])
+def test_experts_over_several_tiles(tokens, device):
+    call, draw = CASES["moe mxfp4 with LoRA"]
+    x, weights, experts, *others = draw(tokens)
+    experts[:, 0] = 4  # one busy expert
+    check(call, [x, weights, experts, *others], device)
+
+
+def test_the_loss_over_several_tiles(device):
+    check(ops.linear_cross_entropy, [normal(3, 16), 9 * normal(9000, 16), torch.tensor([0, 8999, 8192])], device)
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.slow] * (f != "tiny-gpt-oss")) for f in FAMILIES]
+)
+@pytest.mark.parametrize("format", [None, pytest.param("int4", marks=pytest.mark.slow)])
+def test_each_family_trains_a_step(family, format, device):
+    ids, positions = torch.randint(512, (1, 24), device=device), torch.arange(24, device=device)[None] % 19
+
+    def train():
+        model = pack_and_adapt(tiny(family, device), format) if format else tiny(family, device)
+        loss, *grads = loss_and_gradients(model, ids, position_ids=positions)
+        with torch.no_grad():
+            for parameter, grad in zip([p for p in model.parameters() if p.requires_grad], grads, strict=True):
+                parameter -= 0.01 * grad
+        after = model(ids, labels=ids, position_ids=positions)
+        assert after < loss
+        return [loss, after, *grads]
+
+    assert_close(*on_both(train), 5e-5)
+
+
+@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f != "tiny-gemma")) for f in FAMILIES])
+@torch.no_grad()
+def test_a_captured_step_decodes_like_a_whole_pass(family, device):
+    model, tokens = tiny(family, device), torch.randint(512, (1, 21), device=device)
+    with ops.use_backend("portable"):
+        expected = model(tokens)[:, 18:]
+    with ops.use_backend("triton"):
+        cache = model.new_cache()
+        cache.reserve(21)
+        model(tokens[:, :18], cache=cache)
+        ids, positions = tokens[:, 18:19].clone(), torch.full((1, 1), 18, device=device)
+
+        def step():
+            return model(ids, cache=cache._at(positions))
+
+        replay = ops.backends.select(model.device, model.dtype).capture(step)
+        assert (replay is None) == (device.type == "cpu")
+        logits = []
+        for position in range(18, 21):
+            ids.copy_(tokens[:, position, None])
+            positions.fill_(position)
+            logits.append((replay or step)().clone())
+    assert_close([torch.cat(logits, dim=1)], [expected])
+
+
+def test_offsets_past_2_to_the_31(device):
+    """Only the two rows are ever touched, so a CPU does not commit the memory between them."""
+    x = torch.empty(2**31 + 64, dtype=torch.bfloat16, device=device).as_strided((3, 32), (2**30 + 8, 1))
+    x.copy_(normal(3, 32))
+    weight = ops.quantize(normal(8, 32).to(device), "int8")
+    calls = [
+        lambda x: ops.linear(x, weight),
+        lambda x: ops.rms_norm(x, torch.ones(32, device=device)),
+        lambda x: ops.gated_activation(x, x, activation="silu"),
+        lambda x: ops.attention(*[x[None, None]] * 3),
+    ]
+    with ops.use_backend("triton"):
+        assert all(torch.equal(call(x), call(x.contiguous())) for call in calls)
+
+
+def without_the_interpreter(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+
+def test_forcing_triton_on_a_cpu_without_the_interpreter_is_an_error():
+    code = "from fakmodels import ops\nwith ops.use_backend('triton'): ops.backend('cpu')"
+    assert "ValueError: the triton back end needs CUDA tensors" in without_the_interpreter("-c", code).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["80", "89", "90"])
+def test_every_kernel_compiles_within_shared_memory(capability):
+    run = without_the_interpreter("-m", "tests.devices.ahead_of_time", capability)
+    assert run.returncode == 0, run.stdout + run.stderr
