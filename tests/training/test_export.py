@@ -1,0 +1,112 @@
+"""`fakmodels export`."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+
+import fakmodels
+from fakmodels.checkpoint import saving
+from fakmodels.cli import main
+from tests import checkpoints
+from tests.checkpoints import FAMILIES, oracle, relative_error
+from tests.training.helpers import IDS, adapted, edit_json, load, write_mxfp4
+
+
+@pytest.fixture
+def export(tmp_path, capsys):
+    """Into tmp_path/out, with the adapter of `model` if one is given. It returns stderr."""
+
+    def run(*flags, model=None, status=0):
+        if model is not None:
+            fakmodels.save_adapter(model, tmp_path / "adapter")
+            flags = ("--model", tmp_path / "adapter", *flags)
+        capsys.readouterr()
+        result = main(["export", "--output", str(tmp_path / "out"), "--device", "cpu", *map(str, flags)])
+        errors = capsys.readouterr().err
+        assert result == status, errors
+        return errors
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def packable(tmp_path_factory):
+    return checkpoints.write(tmp_path_factory.mktemp("packable"), "llama", **checkpoints.BLOCKS_OF_32)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_merged_model_is_base_plus_adapter_in_transformers(export, checkpoint, tmp_path, family):
+    assert "erased" not in export(model=adapted(checkpoint(family), std=0.02))
+    merged = oracle(tmp_path / "out")(IDS).logits
+    assert relative_error(merged, oracle(checkpoint(family))(IDS).logits) > 0.01
+    expected = peft.PeftModel.from_pretrained(oracle(checkpoint(family)), tmp_path / "adapter")(input_ids=IDS).logits
+    assert relative_error(merged, expected) < 5e-5
+
+
+@pytest.mark.parametrize("targets", [["experts"], ["layers.0.mlp.down_proj"]])
+def test_an_adapter_on_mxfp4_experts_unpacks_them(export, tmp_path, targets):
+    model = adapted(write_mxfp4(tmp_path / "base"), targets=targets, std=0.02)
+    assert "unpacks 4 matrices" in export(model=model)
+    assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
+    merged = oracle(tmp_path / "out")(IDS).logits
+    assert relative_error(merged, model(IDS)) < 5e-5 < 0.01 < relative_error(merged, load(tmp_path / "base")(IDS))
+
+
+def test_the_folder_is_complete(export, checkpoint, tmp_path):
+    base, out = shutil.copytree(checkpoint("llama"), tmp_path / "base"), tmp_path / "out"
+    edit_json(base / "generation_config.json", eos_token_id=[7, 8, 9], temperature=0.6, do_sample=True)
+    export(model=adapted(base))
+    assert {path.name for path in out.iterdir()} == {path.name for path in base.iterdir()}
+    for path in (*base.glob("tokenizer*"), *base.glob("chat_template*")):
+        assert (out / path.name).read_bytes() == path.read_bytes()
+    assert json.loads((out / "generation_config.json").read_text()) == json.loads(
+        (base / "generation_config.json").read_text()
+    )
+    config, original = (json.loads((folder / "config.json").read_text()) for folder in (out, base))
+    assert config["eos_token_id"] == original["eos_token_id"]
+    assert (config["rope_theta"], config["rope_scaling"]["rope_type"]) == (500000, "llama3")  # as transformers 4 reads
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_a_quantised_export_is_the_model_as_it_loads_quantised(export, packable, tmp_path, format):
+    export("--model", packable, "--quantize", format)
+    assert torch.equal(load(tmp_path / "out")(IDS), load(packable, quantize=format)(IDS))
+
+
+def test_the_adapter_is_merged_before_quantising(export, packable, tmp_path):
+    model = adapted(packable)
+    assert "erased" not in export("--quantize", "int8", model=model)
+    fakmodels.save(model, tmp_path / "merged")
+    assert torch.equal(load(tmp_path / "out")(IDS), load(tmp_path / "merged", quantize="int8")(IDS))
+
+
+@pytest.mark.parametrize("stored", [None, "int4"])
+def test_it_says_when_quantising_erases_an_adapter(export, packable, tmp_path, stored):
+    fakmodels.save(load(packable, quantize=stored), tmp_path / "base")
+    errors = export("--quantize", "int4", model=adapted(tmp_path / "base", std=1e-5))
+    assert "Quantising to int4 may have erased the adapter's effect" in errors
+
+
+def test_it_says_when_rounding_erases_an_adapter(export, tmp_path):
+    model = adapted(checkpoints.write(tmp_path / "base", "qwen3", dtype=torch.bfloat16), std=1e-5)
+    assert "Rounding the merged weights may have erased" in export(model=model)
+    assert "erased" not in export("--dtype", "float32", "--overwrite", model=model)
+
+
+def test_a_wrong_merge_is_caught_and_nothing_is_written(export, packable, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "_merged", lambda module, name, dtype: module.matrix(name))
+    assert "nothing was exported" in export(model=adapted(packable), status=1)
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_other_work_is_never_overwritten_unasked(export, packable, tmp_path):
+    out = tmp_path / "out"
+    fakmodels.save_adapter(adapted(packable), out)
+    (out / "notes.txt").write_text("mine")
+    assert "already holds" in export("--model", packable, status=1)
+    assert "being read from" in export("--model", packable, "--adapter", out, "--overwrite", status=1)
+    export("--model", packable, "--overwrite")
+    assert {path.name for path in out.iterdir()} == {"notes.txt", *(path.name for path in packable.iterdir())}

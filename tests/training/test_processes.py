@@ -1,0 +1,113 @@
+"""Runs in processes of their own: two at once, and ones that are killed."""
+
+import random
+import signal
+import time
+
+import pytest
+from safetensors.torch import load_file
+
+from fakmodels.cli import main
+from tests.training.helpers import finish, read_lines, start, write_rows
+
+
+@pytest.fixture
+def flags(checkpoint, tmp_path):
+    """19 rows to train on, so that the last step of an epoch leaves one process with nothing."""
+    data = write_rows(tmp_path / "rows.jsonl", 20)
+    return lambda family: ["--model", checkpoint(family), "--data", data, "--eval-fraction", 0.05, "--device", "cpu"]
+
+
+def run_here(*flags):
+    assert main(["train", *map(str, flags)]) == 0
+
+
+def wait_for_step(process, folder, step):
+    path, deadline = folder / "metrics.jsonl", time.monotonic() + 120
+    while process.poll() is None and not (path.exists() and path.read_text().count("\n") >= step):
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def assert_same_run(actual, expected):
+    for name in ("metrics.jsonl", "held_out.jsonl"):
+        for ours, theirs in zip(read_lines(actual / name), read_lines(expected / name), strict=True):
+            assert ours == pytest.approx(theirs, rel=1e-4)
+    (name,) = (path.name for path in expected.glob("*model.safetensors"))
+    ours, theirs = load_file(actual / name), load_file(expected / name)
+    assert {key: each.dtype for key, each in ours.items()} == {key: each.dtype for key, each in theirs.items()}
+    assert max((ours[key] - theirs[key]).abs().mean() for key in theirs) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "sharding"),
+    [
+        ("gpt_oss", "lora", []),
+        ("gemma3_text", "full", ["--shard"]),
+        pytest.param("qwen3", "full", [], marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "full", ["--shard", "--activation-checkpointing", "on"], marks=pytest.mark.slow),
+    ],
+)
+def test_two_processes_match_one(flags, tmp_path, family, method, sharding):
+    common = [*flags(family), "--method", method, "--steps", 6, "--lr", 1e-3, "--eval-every", 2]
+    run_here(*common, "--batch-size", 6, "--output", tmp_path / "one")
+    two = start(*common, *sharding, "--batch-size", 1, "--grad-accum", 3, "--output", tmp_path / "two", processes=2)
+    assert f"on 2 {'shards' if sharding else 'replicas'}" in finish(two)
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_moves_between_one_process_and_two_shards(flags, tmp_path):
+    common = [*flags("qwen3"), "--method", "full", "--lr", 1e-3, "--schedule", "constant", "--warmup", 0]
+    common += ["--eval-every", 2]
+    run_here(*common, "--steps", 6, "--output", tmp_path / "one")
+    common += ["--output", tmp_path / "mixed", "--resume"]
+    run_here(*common, "--steps", 2)
+    finish(start(*common, "--steps", 4, "--shard", "--batch-size", 2, processes=2))
+    run_here(*common, "--steps", 6)
+    assert_same_run(tmp_path / "mixed", tmp_path / "one")
+
+
+@pytest.mark.slow
+def test_the_router_loss_and_the_saved_dtype_do_not_depend_on_the_processes(flags, tmp_path):
+    common = [*flags("gpt_oss"), "--method", "full", "--dtype", "bfloat16", "--router-loss-weight", 0.5, "--steps", 1]
+    run_here(*common, "--batch-size", 1, "--grad-accum", 2, "--output", tmp_path / "one")
+    finish(start(*common, "--batch-size", 1, "--shard", "--output", tmp_path / "two", processes=2))
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+def assert_identical(actual, expected):
+    assert {path.name for path in actual.iterdir()} == {path.name for path in expected.iterdir()}
+    assert read_lines(actual / "metrics.jsonl") == read_lines(expected / "metrics.jsonl")
+    for path in (*expected.glob("*.safetensors"), expected / "held_out.jsonl"):
+        assert (actual / path.name).read_bytes() == path.read_bytes()
+
+
+def test_sigterm_saves_and_another_process_resumes_exactly(flags, tmp_path):
+    common = [*flags("qwen3"), "--dropout", 0.1, "--steps", 40, "--threads", 1]
+    run_here(*common, "--output", tmp_path / "whole")
+    process = start(*common, "--output", tmp_path / "out")
+    wait_for_step(process, tmp_path / "out", 3)
+    process.terminate()
+    assert "Stopped after step" in finish(process, 128 + signal.SIGTERM)
+    assert (tmp_path / "out/checkpoint.safetensors").exists()
+    run_here(*common, "--output", tmp_path / "out", "--resume")
+    assert_identical(tmp_path / "out", tmp_path / "whole")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["--dropout 0.1", "--method full --dtype bfloat16"])
+def test_a_run_killed_at_random_moments_always_resumes(flags, tmp_path, method):
+    """Each step is followed by a checkpoint, so many kills land inside a write. The last lands as the run ends."""
+    common = [*flags("gpt_oss"), *method.split(), "--steps", 90, "--batch-size", 1, "--save-every", 1, "--threads", 1]
+    run_here(*common, "--output", tmp_path / "whole")
+    draw, out = random.Random(0), tmp_path / "out"
+    for step in range(0, 91, 10):
+        process = start(*common, "--output", out, "--resume")
+        wait_for_step(process, out, step)
+        time.sleep(draw.uniform(0, 0.04))
+        process.kill()
+        errors = process.communicate()[1]
+        assert process.returncode in (0, -signal.SIGKILL), errors
+    run_here(*common, "--output", out, "--resume")
+    assert_identical(out, tmp_path / "whole")
