@@ -10,7 +10,8 @@ __all__ = ["AttentionSpec", "FFNSpec", "LayerSpec", "MoESpec", "NormSpec", "Spec
 Residual = Literal["pre", "post", "sandwich", "parallel"]
 MAX_LAYERS = 1024
 MAX_COUNT = 4096  # of heads, of a head's channels, and of experts
-MAX_SIZE = 2**24  # of a width or a vocabulary
+MAX_WIDTH, MAX_VOCABULARY = 2**20, 2**24
+_MAX_FLOAT = 3.4e38  # float32's
 
 
 class _Strict:
@@ -21,6 +22,11 @@ class _Strict:
             if not 1 <= getattr(self, name) <= most:
                 raise ValueError(f"{name} must be from 1 to {most:,}, not {getattr(self, name):,}")
 
+    def _check_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not 0 < value < _MAX_FLOAT:
+                raise ValueError(f"{name} must be positive and finite, not {value}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class NormSpec(_Strict):
@@ -29,6 +35,10 @@ class NormSpec(_Strict):
     eps: float = 1e-6
     offset: float = 0.0
     round_first: bool = False
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.eps < _MAX_FLOAT and abs(self.offset) < _MAX_FLOAT):
+            raise ValueError(f"a norm needs a finite eps >= 0 and a finite offset, not {self.eps} and {self.offset}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +61,9 @@ class AttentionSpec(_Strict):
             raise ValueError(f"{self.heads} query heads cannot share {self.kv_heads} key/value heads evenly")
         if self.window is not None:
             self._check_sizes(2**40, "window")
+        self._check_positive("softcap", "scale")
+        if self.rope is not None and self.rope.dim != self.head_dim:
+            raise ValueError(f"RoPE is for heads of {self.rope.dim} channels, but head_dim is {self.head_dim}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +75,8 @@ class FFNSpec(_Strict):
     limit: float = 7.0
 
     def __post_init__(self) -> None:
-        self._check_sizes(MAX_SIZE, "inner")
+        self._check_sizes(MAX_WIDTH, "inner")
+        self._check_positive("alpha", "limit")
         if self.activation not in get_args(Activation):
             raise ValueError(f"unknown activation {self.activation!r}: choose from {', '.join(get_args(Activation))}")
 
@@ -80,6 +94,8 @@ class MoESpec(_Strict):
     def __post_init__(self) -> None:
         self._check_sizes(MAX_COUNT, "experts")
         self._check_sizes(self.experts, "k")
+        if self.router_name not in ("gate", "router"):
+            raise ValueError(f"router_name must be gate or router, not {self.router_name!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +130,9 @@ class Spec(_Strict):
     padding_idx: int | None = None  # this row of the table gets no gradient from the lookup
 
     def __post_init__(self) -> None:
-        self._check_sizes(MAX_SIZE, "vocab_size", "width")
+        self._check_sizes(MAX_VOCABULARY, "vocab_size")
+        self._check_sizes(MAX_WIDTH, "width")
+        self._check_positive("embedding_scale", "logit_softcap")
         self._check_sizes(2**40, "context")
         if not 1 <= len(self.layers) <= MAX_LAYERS:
             raise ValueError(f"a model must have from 1 to {MAX_LAYERS:,} layers, not {len(self.layers):,}")

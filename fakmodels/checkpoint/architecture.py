@@ -10,7 +10,7 @@ import torch
 from ..decoder import Decoder
 from ..families import Config, family_of
 from ..families.config import with_old_rope_keys
-from ..spec import Spec
+from ..spec import MAX_LAYERS, MoESpec, Spec
 
 OWN_TYPE = "fakmodels"  # the model_type of what transformers would misread
 FORMAT_VERSION = 1
@@ -45,6 +45,8 @@ def read_architecture(config: dict[str, Any], *, strict: bool = False) -> Archit
     if method != "mxfp4":
         raise ValueError(f"unsupported quantization_config {method!r}: load the unquantised model, with quantize=")
     spec = family.read_config(reader)
+    if config.get("quantization_config") and not any(isinstance(layer.ffn, MoESpec) for layer in spec.layers):
+        raise ValueError("quantization_config says mxfp4, which is for experts, and this model has none")
     if strict:
         refuse_unknown(reader._unread(), reader._asked | _HARMLESS)
     return Architecture(family, spec, config)
@@ -63,8 +65,11 @@ def _read_own(config: dict[str, Any]) -> Architecture:
 
     if (version := config.get("format_version")) != FORMAT_VERSION:
         raise ValueError(f"format_version is {version!r}, and this release reads {FORMAT_VERSION}: upgrade fakmodels")
+    fields = Config(config).get("spec", dict)
+    if len(Config(fields, "spec.").get("layers", list)) > MAX_LAYERS:  # pydantic would first report on each of them
+        raise ValueError(f"a model may have at most {MAX_LAYERS:,} layers")
     try:
-        spec = pydantic.TypeAdapter(Spec).validate_python(config.get("spec"))
+        spec = pydantic.TypeAdapter(Spec).validate_python(fields)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, ('spec', *first['loc'])))}: {first['msg']}") from None

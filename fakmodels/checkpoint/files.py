@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-MAX_SETTINGS_BYTES = 2**25
+MAX_SETTINGS_BYTES = 2**22
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
     """A JSON object, or a TOML document if the name says so."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing")
-    if path.stat().st_size > MAX_SETTINGS_BYTES:
-        raise ValueError(f"{path} is larger than the limit of {MAX_SETTINGS_BYTES >> 20} MiB")
+    if path.stat().st_size > limit:
+        raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
     try:
         text = path.read_text(encoding="utf-8-sig")
         settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)

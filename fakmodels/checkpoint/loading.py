@@ -118,4 +118,4 @@ def _folder_architecture(folder: Path, name: str = "config.json") -> Architectur
     try:
         return read_architecture(config)
     except ValueError as error:
-        raise ValueError(f"{folder / name}: {error}") from None
+        raise ValueError(f"{folder / name}: {error!s:.250}") from None

@@ -2,7 +2,8 @@
 
 import json
 import mmap
-from pathlib import Path, PurePosixPath, PureWindowsPath
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 import safetensors.torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from .files import read_settings, written_aside
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+MAX_SHARDS, MAX_LISTING_BYTES = 1024, 2**25  # a listing of tensors is an index or a file's header
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
     **{"I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
@@ -48,13 +50,16 @@ def weight_files(folder: Path) -> list[str]:
     """The names of a checkpoint's safetensors files."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return [SINGLE]
-    shards = read_settings(folder / INDEX).get("weight_map")
+    shards = read_settings(folder / INDEX, MAX_LISTING_BYTES).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ValueError(f"{folder / INDEX} has no weight_map from tensors to files")
-    for name in set(shards.values()):
-        if not name == PurePosixPath(name).name == PureWindowsPath(name).name or not name.endswith(".safetensors"):
-            raise ValueError(f"{folder / INDEX} names {name!r}, which is not a safetensors file in its own folder")
-    return sorted(set(shards.values()))
+    names = sorted(set(shards.values()))
+    if len(names) > MAX_SHARDS:
+        raise ValueError(f"{folder / INDEX} names more than {MAX_SHARDS:,} files")
+    for name in names:
+        if not re.fullmatch(r"[\w .()+-]{1,200}\.safetensors", name):  # no path, and no pattern for the hub to expand
+            raise ValueError(f"{folder / INDEX} names {name!r:.80}, which is not a safetensors file in its own folder")
+    return names
 
 
 def open_tensors(folder: Path) -> dict[str, Stored]:
@@ -70,13 +75,15 @@ def open_tensors(folder: Path) -> dict[str, Stored]:
 def open_file(path: Path) -> dict[str, Stored]:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing (only safetensors weights are read)")
-    try:
-        safetensors.safe_open(path, "np")  # checks the header against the file's size
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is cut off or damaged; fetch it again ({error})") from None
     with path.open("rb") as file:
+        data = 8 + int.from_bytes(file.read(8), "little")
+        if MAX_LISTING_BYTES < data <= path.stat().st_size:
+            raise ValueError(f"the header of {path} is larger than the limit of {MAX_LISTING_BYTES >> 20} MiB")
+        try:
+            safetensors.safe_open(path, "np")  # checks the header against the file's size
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path} is cut off or damaged; fetch it again ({error!s:.200})") from None
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    data = 8 + int.from_bytes(mapping[:8], "little")
     header = json.loads(mapping[8:data])
     header.pop("__metadata__", None)
     return {

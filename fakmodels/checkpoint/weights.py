@@ -20,6 +20,7 @@ log = logging.getLogger("fakmodels")
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PIECE_BYTES = 2**24  # converted at a time
+_PACKED_BYTES = {"int8": 34 / 32, "int4": 18 / 32, "mxfp4": 17 / 32}  # per weight, scales included
 
 
 def by_our_names(cls: type[Decoder], tensors: dict[str, Stored]) -> dict[str, Stored]:
@@ -65,7 +66,9 @@ def fill(
     sources = _match(model, dict(tensors))
     floats = [stored for stored in tensors.values() if stored.dtype in _FLOATS]
     dtype = choose_dtype(dtype or max(floats, key=lambda stored: stored.stop - stored.start).dtype or "", device)
-    packing = _to_quantize(model, sources) if quantize else {}
+    packing, left = _to_quantize(model) if quantize else ({}, [])
+    if left:
+        log.warning("Not quantised, as their width is no multiple of 32: %d matrices, from %s", len(left), left[0])
     state = model.state_dict(keep_vars=True)
 
     def is_mapped(name: str) -> bool:
@@ -76,7 +79,7 @@ def fill(
     copied = [name for name in sources if not is_mapped(name)]
     dense = sum(state[name].numel() for name in copied if state[name].is_floating_point())
     packed = sum(state[name].nbytes for name in copied if not state[name].is_floating_point())
-    check_fits(packed + dense * {"int8": 34 / 32, "int4": 18 / 32}.get(quantize, dtype.itemsize), dense, device, packed)
+    check_fits(packed + dense * _PACKED_BYTES.get(quantize, dtype.itemsize), dense, device, packed)
 
     for name, parts in sources.items():
         path, _, leaf = name.rpartition(".")
@@ -133,21 +136,27 @@ def _match(model: Decoder, tensors: dict[str, Stored]) -> dict[str, list[Stored]
     return sources
 
 
-def _to_quantize(model: Decoder, sources: dict[str, list[Stored]]) -> dict[str, Matrices]:
-    """Every dense matrix but the routers, which are small and whose errors change which experts run."""
+def _to_quantize(model: Decoder) -> tuple[dict[str, Matrices], list[str]]:
+    """The dense matrices to pack, and those whose width forbids it. Routers stay: their errors change what runs."""
     routers = {getattr(module, module.spec.router_name) for module in model.modules() if isinstance(module, MoE)}
+    dense = {name for name, _ in model.named_parameters() if not (model.spec.tied and name == HEAD)}
     chosen, awkward = {}, []
     for path, module, name in named_matrices(model):
-        if f"{path}.{name}" in sources and module not in routers:
+        if f"{path}.{name}" in dense and module not in routers:
             if module.matrix(name).shape[-1] % 32:
                 awkward.append(f"{path}.{name}")
             else:
                 chosen[f"{path}.{name}"] = module
-    if awkward:
-        log.warning(
-            "Not quantised, as their width is no multiple of 32: %d matrices, from %s", len(awkward), awkward[0]
-        )
-    return chosen
+    return chosen, awkward
+
+
+def weight_bytes(model: Decoder, quantize: str | None) -> int:
+    """What a model built on the meta device would hold once loaded from a 16-bit or MXFP4 checkpoint."""
+    sizes = {name: _PACKED_BYTES[quantize] for name in _to_quantize(model)[0]} if quantize else {}
+    if (model._origin.config or {}).get("quantization_config"):
+        experts = (f"{path}.{name}" for path, module, name in named_matrices(model) if isinstance(module, Experts))
+        sizes |= dict.fromkeys(experts, _PACKED_BYTES["mxfp4"])
+    return round(sum(parameter.numel() * sizes.get(name, 2) for name, parameter in model.named_parameters()))
 
 
 def _pieces(*parts: Stored) -> Iterator[Tensor]:

@@ -138,14 +138,18 @@ class Config:
 
 def with_old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 writes `rope_parameters`, which 4 ignores. Both read `rope_theta` and `rope_scaling`."""
-    parameters = dict(Config(config).get("rope_parameters", dict, {}))
+    reader = Config(config)
+    new, old = dict(reader.get("rope_parameters", dict, {})), reader.get("rope_scaling", dict, {})
     config = {key: value for key, value in config.items() if key != "rope_parameters"}
-    if parameters and not config.get("rope_scaling"):
-        config["rope_scaling"] = None if parameters.keys() <= {"rope_theta"} else parameters
-    if "rope_theta" in parameters:
-        theta = parameters.pop("rope_theta")
-        if config["rope_scaling"] in (None, parameters) or "rope_theta" not in config:
-            config["rope_theta"] = theta
-    if config.get("rope_scaling") == {"rope_type": "default"}:
-        config["rope_scaling"] = None
-    return config
+    if not new:
+        return config
+    if "rope_theta" in new:
+        config["rope_theta"] = new.pop("rope_theta")
+    if old and _scaling(old) != _scaling(new):  # transformers would take rope_scaling, and forget the other's theta
+        raise ValueError("rope_parameters and rope_scaling disagree: put all of RoPE's settings in rope_parameters")
+    return config | {"rope_scaling": _scaling(new)}
+
+
+def _scaling(settings: dict[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in settings.items() if key not in ("type", "rope_theta")}
+    return {"rope_type": settings.get("type", "default")} | rest

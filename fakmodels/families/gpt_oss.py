@@ -1,5 +1,7 @@
 """gpt-oss: sinks, a short window in every other layer, YaRN, and experts with a clamped activation."""
 
+from typing import Any
+
 from ..spec import FFNSpec, LayerSpec, MoESpec, NormSpec, Spec
 from .config import Config
 from .family import Family
@@ -24,6 +26,10 @@ _DEFAULTS = {
 
 class GptOss(Family):
     model_types = ("gpt_oss",)
+
+    @classmethod
+    def respell_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in config.items() if value or key != "rope_scaling"}  # null means YaRN too
 
     @classmethod
     def read_config(cls, config: Config) -> Spec:

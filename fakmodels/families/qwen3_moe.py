@@ -41,7 +41,10 @@ class Qwen3Moe(Family):
             k=config.size("num_experts_per_tok"),
             renormalize=config.get("norm_topk_prob", bool, False),
         )
-        step, dense_layers = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", list, [])
+        step, listed = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", list, [])
+        if not all(type(index) is int for index in listed):
+            raise ValueError("mlp_only_layers must be a list of layer numbers")
+        dense_layers = set(listed)
         layers = [
             LayerSpec(attention=attention, ffn=dense if (index + 1) % step or index in dense_layers else mixture)
             for index in range(config.layer_count())
