@@ -1,0 +1,60 @@
+"""`fakmodels verify`: check a checkpoint on this device."""
+
+import itertools
+import logging
+from dataclasses import dataclass
+
+from .options import ModelOptions
+
+_TEXT = (
+    "The lighthouse keeper counted 214 steps each morning, and wrote the weather in a green book. "
+    "On the third of March she noted: wind from the north-west, two ships, no rain. "
+    "Why did the lamp turn more slowly in winter? The oil thickens in the cold, her brother said.\n"
+    "def mean(values):\n    return sum(values) / len(values)\n"
+)
+
+
+@dataclass(kw_only=True)
+class Options(ModelOptions):
+    """Compare a model with the plain reference, layer by layer: whole, through the cache, and in transformers."""
+
+    tokens: int = 160
+    """The length of the text. A sliding window is tested only by a text longer than it."""
+    transformers: bool = True
+    """Also run transformers, if it is installed and memory allows."""
+
+
+def run(options: Options) -> int:
+    from .. import ops
+    from ..checkpoint import load_tokenizer
+    from ..verification import MAX_TOKENS, MIN_TOKENS, verify
+
+    if not MIN_TOKENS <= options.tokens <= MAX_TOKENS:
+        raise ValueError(f"--tokens must be from {MIN_TOKENS} to {MAX_TOKENS}, not {options.tokens}")
+    model = options.load()
+    try:
+        ids = load_tokenizer(options.model, revision=options.revision).encode(_TEXT)
+    except FileNotFoundError:
+        logging.getLogger("fakmodels").warning("The model has no tokenizer: using the text's bytes as token ids")
+        ids = [byte % model.spec.vocab_size for byte in _TEXT.encode()]
+    ids = list(itertools.islice(itertools.cycle(ids), min(options.tokens, model.spec.context)))
+
+    weights = options.quantize or str(model.dtype).removeprefix("torch.")
+    print(f"{options.model}: {weights}, on {model.device}, {ops.backend(model.device)} back end, {len(ids)} tokens")
+    print(f"{'run':14}{'worst stage':13}{'error':9}limit", flush=True)
+    departures = []
+    for name, stages in verify(model, ids, transformers=options.transformers).items():
+        if isinstance(stages, str):
+            print(f"{name:14}skipped: {stages}")
+            continue
+        departed = [stage for stage in stages if not stage.agrees]
+        shown = departed[0] if departed else max(stages, key=lambda stage: stage.error / stage.limit)
+        print(f"{name:14}{shown.name:13}{shown.error:<9.1e}{shown.limit:<9.1e}{'MISMATCH' if departed else 'ok'}")
+        departures += [(stages.index(shown), f"{shown.name} ({name})")] if departed else []
+    if (window := max(layer.attention.window or 0 for layer in model.spec.layers)) >= len(ids):
+        print(f"The text is inside the window of {window}: --tokens {window + MIN_TOKENS} would test the sliding.")
+    if departures:
+        print(f"Mismatch. The first stage that departs from the reference is {min(departures, key=lambda d: d[0])[1]}.")
+        return 1
+    print("Every stage agrees with the reference.")
+    return 0

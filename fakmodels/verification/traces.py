@@ -1,0 +1,117 @@
+"""Run a model over a text and record what goes into and comes out of each layer."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..decoder import Decoder
+from ..devices import free_memory, gibibytes
+from ..layers.matrices import named_matrices
+
+STEPS = 16  # the last tokens: these are decoded one at a time, and their logits are kept
+
+
+@dataclass(kw_only=True)
+class Trace:
+    """One run, on the CPU in float32, and the roundings that the run was entitled to."""
+
+    states: list[Tensor]  # [tokens, width]: the embedding's output, then each layer's
+    experts: dict[int, Tensor]  # [tokens, k], for each layer that routes
+    logits: Tensor  # [STEPS, vocabulary]
+    weights: torch.dtype
+    activations: torch.dtype
+    cache: torch.dtype = torch.float32
+    integer_products: bool = False  # int8 and int4 matrices may meet inputs rounded to 8 bits
+
+
+def whole_text(model: Decoder, ids: Tensor) -> Trace:
+    """As training runs it: all at once, with autograd on."""
+    with torch.enable_grad():
+        return _record(model.model.layers, lambda: model(ids.to(model.device), logits_to_keep=STEPS), model.dtype)
+
+
+@torch.no_grad()
+def through_cache(model: Decoder, ids: Tensor) -> Trace:
+    """As generation runs it: the prompt in two chunks, then token by token."""
+    cache, prompt = model.new_cache(), ids.shape[1] - STEPS
+    chunks = ids.to(model.device).split([prompt - prompt // 3, prompt // 3, *[1] * STEPS], dim=1)
+
+    def run() -> Tensor:
+        return torch.cat([model(chunk, cache=cache, logits_to_keep=1) for chunk in chunks], dim=1)
+
+    trace = _record(model.model.layers, run, model.dtype)
+    trace.cache = cache._layers[0].keys.dtype
+    trace.integer_products = bool(_formats(model) & {"int8", "int4"})
+    return trace
+
+
+@torch.no_grad()
+def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
+    """The same folder in transformers, on the CPU in float32, or else the reason why that cannot be compared."""
+    from ..checkpoint.architecture import OWN_TYPE, config_to_save
+
+    matrices = [(module.matrix(name), module.adapter(name)) for _, module, name in named_matrices(model)]
+    if any(adapter for _, adapter in matrices):
+        return "it would not have the adapter"
+    if model._origin.folder is None or config_to_save(model, _formats(model))["model_type"] == OWN_TYPE:
+        return "it cannot hold this model (quantised, or with a changed architecture)"
+    if find_spec("transformers") is None:
+        return "it is not installed"
+    needed = 5 * sum(torch.Size(matrix.shape).numel() for matrix, _ in matrices)  # float32, and room to convert
+    if needed > (free := free_memory(torch.device("cpu"))):
+        return f"it needs {gibibytes(needed)}, and {gibibytes(free)} is free"
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    options: dict[str, Any] = {"trust_remote_code": False, "use_safetensors": True, "local_files_only": True}
+    options |= {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    if "mxfp4" in _formats(model):  # or it would fetch kernels from the hub
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    try:
+        other = transformers.AutoModelForCausalLM.from_pretrained(model._origin.folder, **options)
+    except Exception as error:  # each release fails in its own way on a model that it does not know
+        return f"it could not load the folder: {(str(error) or type(error).__name__).strip().splitlines()[0]}"
+    for parameter in other.parameters():
+        parameter.data = parameter.to(model.dtype).float()
+    return _record(other.get_decoder().layers, lambda: other(ids, logits_to_keep=STEPS).logits, torch.float32)
+
+
+def _formats(model: Decoder) -> set[str]:
+    matrices = (module.matrix(name) for _, module, name in named_matrices(model))
+    return {matrix.format for matrix in matrices if isinstance(matrix, ops.Packed)}
+
+
+def _record(layers: Iterable[Any], run: Callable[[], Tensor], weights: torch.dtype) -> Trace:
+    """Only layers and expert stacks are hooked: a hook on a projection would switch the fused kernels off."""
+    states: dict[int, list[Tensor]] = defaultdict(list)
+    experts: dict[int, list[Tensor]] = defaultdict(list)
+
+    def keep_states(index: int, layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+        if index == 0:
+            states[0].append(inputs[0][0].detach().cpu())
+        states[index + 1].append((output[0] if isinstance(output, tuple) else output)[0].detach().cpu())
+
+    def keep_experts(index: int, stack: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
+        experts[index] += [x.cpu().long() for x in (*inputs, *named.values()) if not x.is_floating_point()]
+
+    with ExitStack() as hooks:
+        for index, layer in enumerate(layers):
+            hooks.enter_context(layer.register_forward_hook(partial(keep_states, index)))
+            if isinstance(stack := getattr(layer.mlp, "experts", None), nn.Module):
+                hooks.enter_context(stack.register_forward_pre_hook(partial(keep_experts, index), with_kwargs=True))
+        logits = run()[0, -STEPS:].detach()
+    return Trace(
+        states=[torch.cat(parts).float() for parts in states.values()],
+        experts={index: torch.cat(parts) for index, parts in experts.items() if parts},
+        logits=logits.cpu().float(),
+        weights=weights,
+        activations=logits.dtype,
+    )
