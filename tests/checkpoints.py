@@ -1,5 +1,9 @@
 """Small random checkpoints of every family, written by transformers, with stand-in tokenizers."""
 
+import copy
+import json
+
+import safetensors.torch
 import torch
 
 from tests.standins import write_tokenizer
@@ -65,8 +69,6 @@ FAMILIES = {
 
 def write(folder, family, *, dtype=torch.float32, save_options=None, **changes):
     """Weights are drawn large (biases, norms and sinks too), so that a fault would move the output."""
-    import copy
-
     import transformers
 
     style, settings = FAMILIES[family]
@@ -82,12 +84,51 @@ def write(folder, family, *, dtype=torch.float32, save_options=None, **changes):
     return folder
 
 
+def edit_config(folder, *removed, **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in removed}))
+    return folder
+
+
+def edit_tensors(folder, edit):
+    """`edit` changes the dict of tensors in place."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    edit(tensors)
+    path.unlink()
+    safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    return folder
+
+
+def write_mxfp4(folder, **changes):
+    """gpt-oss as it is published: bfloat16, with experts in MXFP4."""
+
+    def pack(tensors):
+        generator = torch.Generator().manual_seed(2)
+        for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape = experts, outputs, inputs // 32
+            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), generator=generator).byte()
+            tensors[f"{name}_scales"] = torch.randint(121, 125, shape, generator=generator).byte()
+
+    write(folder, "gpt_oss", dtype=torch.bfloat16, **BLOCKS_OF_32 | changes)
+    unpacked = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    edit_config(folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": unpacked})
+    return edit_tensors(folder, pack)
+
+
 def oracle(folder, dtype=torch.float32):
-    """The same folder in transformers."""
+    """The same folder in transformers, which must find exactly the tensors that it expects."""
     import transformers
 
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}  # the grouped one refuses odd sizes
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **eager)
+    options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
+    if hasattr(transformers.AutoConfig.from_pretrained(folder), "quantization_config"):
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)  # or it would fetch kernels
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values()), report
+    for parameter in model.parameters():  # MXFP4 experts are unpacked to bfloat16, whatever was asked for
+        parameter.data = parameter.data.to(dtype)
+    return model
 
 
 def relative_error(actual, expected):

@@ -1,0 +1,210 @@
+"""Every family against transformers, on small checkpoints of awkward sizes."""
+
+import functools
+
+import pytest
+import torch
+
+import fakmodels
+from tests import checkpoints
+from tests.checkpoints import FAMILIES, GEMMA3_ROPE, YARN_ROPE, relative_error
+
+LIMIT = 1e-4
+IDS = torch.randint(419, (2, 40), generator=torch.Generator().manual_seed(3))
+IDS[:, 5] = 0  # Gemma's padding id, whose row gets no gradient from the lookup
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+VARIANTS = {family: (family, {}) for family in FAMILIES} | {
+    "llama-biases-gelu": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "llama-tied-linear": ("llama", {"tie_word_embeddings": True, "rope_parameters": GEMMA3_ROPE["full_attention"]}),
+    "qwen2-window": ("qwen2", QWEN_WINDOW),
+    "qwen2-window-off": ("qwen2", QWEN_WINDOW | {"use_sliding_window": False}),
+    "qwen3-window-biases": ("qwen3", QWEN_WINDOW | {"attention_bias": True, "tie_word_embeddings": False}),
+    "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
+    "qwen3-yarn-tuned": (
+        "qwen3",
+        {"rope_parameters": YARN | {"beta_fast": 8, "beta_slow": 2, "attention_factor": 0.8}},
+    ),
+    "qwen3_moe-unnormalised": ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": []}),
+    "qwen3_moe-stacked-window": ("qwen3_moe", QWEN_WINDOW | {"save_options": {"save_original_format": False}}),
+    "qwen3_moe-square": ("qwen3_moe", {"moe_intermediate_size": 72, "save_options": {"save_original_format": False}}),
+    "gemma2-uncapped": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    "gemma3-caps": ("gemma3_text", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0}),
+    "gemma3-layer-types": ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}),
+    "gpt_oss-square": ("gpt_oss", {"intermediate_size": 72, "rope_parameters": YARN_ROPE | {"truncate": True}}),
+    "gpt_oss-plain": (
+        "gpt_oss",
+        {"attention_bias": False, "pad_token_id": 0, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def variant(tmp_path_factory, checkpoint):
+    """variant(name) gives its folder, and transformers' model of it."""
+
+    @functools.cache
+    def find(name):
+        family, changes = VARIANTS[name]
+        folder = checkpoints.write(tmp_path_factory.mktemp(name), family, **changes) if changes else checkpoint(family)
+        return folder, checkpoints.oracle(folder)
+
+    return find
+
+
+def gradients(model, loss):
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+
+
+def assert_same_gradients(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    worst = max((relative_error(ours[name], theirs[name]), name) for name in ours)
+    assert worst[0] <= LIMIT, worst
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_logits_loss_and_every_gradient(name, variant, backend, device):
+    folder, theirs = variant(name)
+    model, labels = fakmodels.load(folder, device), IDS.masked_fill(IDS % 4 == 1, -100)
+    wanted, loss = theirs(IDS, labels=labels), model(IDS.to(device), labels=labels.to(device))
+    assert relative_error(model(IDS.to(device)), wanted.logits) <= LIMIT
+    assert relative_error(loss, wanted.loss) <= 1e-5
+    assert_same_gradients(gradients(model, loss), gradients(theirs, wanted.loss))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+@torch.no_grad()
+def test_cached_decoding_well_past_the_window(name, variant, backend, device):
+    folder, theirs = variant(name)
+    model, wanted = fakmodels.load(folder, device), theirs(IDS).logits
+    plans = [[7] + [1] * 33, [8, 1, 11, 2, 1, 17]] + ([[9, 1, 30], [20, 1, 19]] if name in FAMILIES else [])
+    for chunks in plans:
+        cache = model.new_cache(2)
+        logits = torch.cat([model(ids, cache=cache) for ids in IDS.to(device).split(chunks, 1)], 1)
+        assert relative_error(logits, wanted) <= LIMIT
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+@torch.no_grad()
+def test_what_is_saved_loads_in_transformers(name, variant, tmp_path):
+    folder, theirs = variant(name)
+    model = fakmodels.load(folder, "cpu")
+    fakmodels.save(model, tmp_path)
+    assert relative_error(checkpoints.oracle(tmp_path)(IDS).logits, theirs(IDS).logits) <= 1e-6
+    assert torch.equal(fakmodels.load(tmp_path, "cpu")(IDS), model(IDS))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_padded_rows_equal_their_solo_runs(family, variant, backend, device):
+    folder, theirs = variant(family)
+    model, ids, lengths = fakmodels.load(folder, device), IDS[:1].repeat(3, 1).to(device), (1, 5, 37)
+    mask = torch.stack([torch.arange(40) >= 37 - length for length in lengths]).long().to(device)
+    cache = model.new_cache(3)
+    cached = [
+        model(ids[:, a:b], attention_mask=mask[:, :b], cache=cache) for a, b in ((0, 20), (20, 37), (37, 38), (38, 40))
+    ]
+    for logits in (model(ids, attention_mask=mask), torch.cat(cached, 1)):
+        assert logits.isfinite().all()
+        for row, length in enumerate(lengths):
+            assert relative_error(logits[row, 37 - length :], theirs(IDS[:1, 37 - length :]).logits[0]) <= LIMIT
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_examples_equal_separate_ones(family, variant, backend, device):
+    folder, theirs = variant(family)
+    model, examples = fakmodels.load(folder, device), IDS[:1, :21].split([3, 5, 13], 1)
+    ids, positions = IDS[:1, :21].to(device), torch.cat([torch.arange(n) for n in (3, 5, 13)])[None].to(device)
+    outputs = [theirs(example, labels=example) for example in examples]
+    wanted = sum(out.loss * (example.numel() - 1) for out, example in zip(outputs, examples, strict=True)) / 18
+    loss, logits = model(ids, position_ids=positions, labels=ids), model(ids, position_ids=positions)
+    assert relative_error(logits, torch.cat([out.logits for out in outputs], 1)) <= LIMIT
+    assert relative_error(loss, wanted) <= 1e-5
+    assert_same_gradients(gradients(model, loss), gradients(theirs, wanted))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_balancing_loss(family, variant, backend, device):
+    folder, theirs = variant(family)
+    model, mask = fakmodels.load(folder, device), (torch.arange(40) < torch.tensor([[40], [25]])).long()
+    labels = IDS.masked_fill(mask == 0, -100)
+    out = theirs(IDS, attention_mask=mask, labels=labels, output_router_logits=True)
+    wanted = out.loss + (0.9 - theirs.router_aux_loss_coef) * out.aux_loss
+    loss = model(IDS.to(device), attention_mask=mask.to(device), labels=labels.to(device), router_loss_weight=0.9)
+    assert relative_error(loss, wanted) <= 1e-5
+    assert_same_gradients(gradients(model, loss), gradients(theirs, wanted))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt_oss"])
+@torch.no_grad()
+def test_sliding_layers_hold_only_their_window(family, checkpoint, backend, device):
+    model = fakmodels.load(checkpoint(family), device)
+    cache = model.new_cache()
+    cache.reserve(40)
+    for ids in IDS[:1].to(device).split([30, 1, 9], 1):
+        model(ids, cache=cache)
+        assert cache.nbytes == (8 + 40) * 2 * (2 * 14 * 4)  # positions, in keys and values of 2 heads of 14 floats
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_16_bit_modes_are_within_transformers_own_error(family, dtype, variant, backend, device):
+    """The median over tokens, since a token whose near-tied experts change has an error of another kind."""
+    folder, theirs = variant(family)
+    model, exact = fakmodels.load(folder, device, dtype), theirs(IDS).logits
+    cache = model.new_cache(2)
+    cached = torch.cat([model(ids, cache=cache) for ids in IDS.to(device).split([37, 1, 1, 1], 1)], 1)
+    runs = checkpoints.oracle(folder, dtype)(IDS).logits, model(IDS.to(device)), cached
+    their_error, *our_errors = ((logits.cpu() - exact).norm(dim=2).median() for logits in runs)
+    assert max(our_errors) <= their_error * (1 if device.type == "cpu" else 1.5)  # a GPU rounds as often as they do
+
+
+def test_gemma_rounds_its_embedding_scale_as_transformers_does(checkpoint, backend, device):
+    embedding = fakmodels.load(checkpoint("gemma"), device, "bfloat16").model.embed_tokens
+    wanted = checkpoints.oracle(checkpoint("gemma"), torch.bfloat16).model.embed_tokens(IDS)
+    assert torch.equal(embedding(IDS.to(device)).bfloat16().cpu(), wanted)
+
+
+@pytest.mark.parametrize("inner", [96, 160])
+def test_mxfp4_experts(inner, tmp_path, backend, device):
+    """Transformers unpacks them, and saves the stacked copy of the same weights. 96 makes the matrices square."""
+    folder = checkpoints.write_mxfp4(tmp_path / "packed", intermediate_size=inner)
+    theirs, model = checkpoints.oracle(folder), fakmodels.load(folder, device, "float32")
+    wanted, ids = theirs(IDS, labels=IDS), IDS.to(device)
+    assert model.model.layers[0].mlp.experts.matrix("down_proj").format == "mxfp4"
+    ours = gradients(model, model(ids, labels=ids))
+    assert_same_gradients(ours, {name: grad for name, grad in gradients(theirs, wanted.loss).items() if name in ours})
+    theirs.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    fakmodels.save(model, tmp_path / "saved")
+    with torch.no_grad():
+        cache = model.new_cache(2)
+        for logits in (
+            torch.cat([model(chunk, cache=cache) for chunk in ids.split([38, 1, 1], 1)], 1),
+            fakmodels.load(tmp_path / "stacked", device)(ids),
+            checkpoints.oracle(tmp_path / "saved")(IDS).logits,
+        ):
+            assert relative_error(logits, wanted.logits) <= LIMIT
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+@torch.no_grad()
+def test_the_text_model_inside_gemma_3s_image_text_checkpoints(original_names, checkpoint, tmp_path, backend, device):
+    import transformers
+
+    text = checkpoints.oracle(checkpoint("gemma3_text"))
+    text.config.final_logit_softcapping = 2.0  # which the image-text class does not apply
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text.config, vision_config=vision | {"image_size": 8, "patch_size": 4}, mm_tokens_per_image=1
+    )
+    theirs = transformers.Gemma3ForConditionalGeneration(config).eval()
+    theirs.model.language_model.load_state_dict(text.model.state_dict())
+    theirs.save_pretrained(tmp_path / "both", save_original_format=original_names)
+    prefix = b'"language_model.model.layers' if original_names else b'"model.language_model.layers'
+    assert prefix in (tmp_path / "both" / "model.safetensors").read_bytes()
+    model, wanted = fakmodels.load(tmp_path / "both", device), theirs(IDS).logits
+    assert relative_error(model(IDS.to(device)), wanted) <= LIMIT
+    fakmodels.save(model, tmp_path / "text")
+    assert relative_error(checkpoints.oracle(tmp_path / "text")(IDS).logits, wanted) <= LIMIT

@@ -1,0 +1,44 @@
+"""Real weights, against transformers."""
+
+import functools
+
+import pytest
+import torch
+
+import fakmodels
+from tests import checkpoints
+
+TEXT = (
+    "A tide is the rise and fall of the sea, caused by the pull of the Moon and the Sun. Most coasts see two high "
+    "tides a day, about twelve and a half hours apart. When the Sun and the Moon line up, their pulls add, and the "
+    "tide is at its largest; sailors call this a spring tide, although it has nothing to do with the season. A week "
+    "later they pull at right angles, and the range is small. Harbour masters print tables a year ahead, so that "
+    "ships with a deep keel know when they can cross the bar."
+)
+
+
+@functools.cache
+@torch.no_grad()
+def in_transformers(folder):
+    ids = torch.tensor([fakmodels.load_tokenizer(folder).encode(TEXT)])
+    return ids, checkpoints.oracle(folder)(ids).logits
+
+
+def perplexity(logits, ids):
+    return torch.nn.functional.cross_entropy(logits[0, :-1].float().cpu(), ids[0, 1:]).exp().item()
+
+
+@torch.no_grad()
+def test_float32_logits(smollm2, backend, device):
+    ids, wanted = in_transformers(smollm2)
+    assert checkpoints.relative_error(fakmodels.load(smollm2, device, "float32")(ids.to(device)), wanted) <= 1e-4
+
+
+@torch.no_grad()
+def test_perplexity_at_default_precision_on_a_cpu(smollm2, backend):
+    (ids, wanted), model = in_transformers(smollm2), fakmodels.load(smollm2, "cpu")
+    cache = model.new_cache()
+    cached = torch.cat([model(chunk, cache=cache) for chunk in ids.split([ids.shape[1] - 3, 1, 1, 1], 1)], 1)
+    assert model.dtype == torch.bfloat16 and perplexity(wanted, ids) < 30
+    for logits in (model(ids), cached):
+        assert perplexity(logits, ids) == pytest.approx(perplexity(wanted, ids), rel=1e-3)
