@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack, overload
 
-from ..cache import Cache
 from ..decoder import Decoder
 from ..text import Piece, Reply, ReplyReader, Tokenizer
 from ..text.messages import Messages, Tools
@@ -17,7 +16,6 @@ class TextOptions(Options, total=False):
     max_new_tokens: int | None  # by default, none: up to a stop token or a full context
     temperature: float | None
     stop: str | Sequence[str]  # the answer ends before the first of these
-    cache: Cache | None  # from `model.new_cache()`, to keep between the turns of one chat
 
 
 class ChatOptions(TextOptions, total=False):
@@ -80,7 +78,7 @@ class Stream(Iterator[Piece]):
         shared: bool = False,
     ) -> None:
         rest: Any = dict(options)
-        stop, cache = rest.pop("stop", ()), rest.pop("cache", None)
+        stop = rest.pop("stop", ())
         limit, temperature = rest.pop("max_new_tokens", None), rest.pop("temperature", None)
         switches = {} if raw else {key: rest.pop(key, None) for key in ("thinking", "reasoning_effort")}
         settings = settings_for(model, limit, temperature, rest, tokenizer.end_of_turn_ids)
@@ -90,7 +88,7 @@ class Stream(Iterator[Piece]):
                     f"the prompt has {size:,} characters, past the context of {model.spec.context:,} tokens"
                 )
         ids = [tokenizer.encode(one) if raw else tokenizer.encode_chat(one, tools=tools, **switches) for one in prompts]
-        self._generation = Generation(model, ids, settings, cache, shared)
+        self._generation = Generation(model, ids, settings, shared)
         self._readers = [ReplyReader(tokenizer, one, stop=stop, raw=raw, tools=bool(tools)) for one in ids]
         self._pieces = self._read()
 

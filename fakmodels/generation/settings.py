@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypedDict
 
+from ..cache import Cache
 from ..decoder import Decoder
 from ..families import Config
 
@@ -25,6 +26,7 @@ class Options(TypedDict, total=False):
     seed: int | None  # by default, drawn from torch's generator
     stop_ids: Collection[int] | None
     batch_size: int  # how many prompts are decoded together
+    cache: Cache | None  # from `model.new_cache()`, for one prompt: what it holds of that is not run again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class Settings:
     stop_ids: Collection[int]
     seed: int | None = None
     batch_size: int = 16
+    cache: Cache | None = None
 
     def __post_init__(self) -> None:
         limit = self.max_new_tokens

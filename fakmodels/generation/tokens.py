@@ -7,7 +7,6 @@ from typing import Any, Unpack
 
 import torch
 
-from ..cache import Cache
 from ..decoder import Decoder
 from ..text.reply import Finish
 from .sampling import Sampler
@@ -36,17 +35,12 @@ def generate(
 
 
 class Generation:
-    """Yields (a prompt's index, its next id) until every prompt has a `finish`, which the consumer may also set.
+    """Yields (a prompt's index, its next id) until every prompt has a `finish`, which the consumer may also set."""
 
-    A `cache` is for one prompt: what it holds of that prompt is not run again.
-    """
-
-    def __init__(
-        self, model: Decoder, prompts: Any, settings: Settings, cache: Cache | None = None, shared: bool = False
-    ) -> None:
-        self.model, self.settings, self.cache, self.shared = model, settings, cache, shared
+    def __init__(self, model: Decoder, prompts: Any, settings: Settings, shared: bool = False) -> None:
+        self.model, self.settings, self.shared = model, settings, shared
         self.prompts = [_checked(model, prompt) for prompt in prompts]
-        if cache is not None and not len(self.prompts) == len(cache.lengths) == 1:
+        if settings.cache and not len(self.prompts) == len(settings.cache.lengths) == 1:
             raise ValueError("a cache that is kept between calls serves one chat, and must have a batch of 1")
         self.finish: list[Finish | None] = ["length" if settings.max_new_tokens == 0 else None] * len(self.prompts)
         samples = settings.seed is None and settings.temperature > 0
@@ -61,7 +55,7 @@ class Generation:
     def _batch(self, indices: list[int]) -> Iterator[tuple[int, int]]:
         model, settings, prompts = self.model, self.settings, [self.prompts[index] for index in indices]
         samplers = [Sampler(settings, self.prompts[index], f"{self.seed}/{index}") for index in indices]
-        cache = self.cache or model.new_cache(len(indices))
+        cache = settings.cache or model.new_cache(len(indices))
         longest, context = max(map(len, prompts)), model.spec.context
         most = min(context, longest + (settings.max_new_tokens or context))
         cache.reserve(min(most, longest + _FIRST_ROOM))

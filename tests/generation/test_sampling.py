@@ -1,0 +1,85 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import fakmodels
+from fakmodels.generation.sampling import Sampler
+from fakmodels.generation.settings import Settings, settings_for
+
+OFF = {"max_new_tokens": 1, "temperature": 1.0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+
+
+def sampler(prompt=(), seed="0", **settings):
+    return Sampler(Settings(**OFF | settings, stop_ids=()), prompt, seed)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 0.7},
+        {"top_k": 5},
+        {"top_p": 0.6},
+        {"min_p": 0.2},
+        {"temperature": 1.3, "top_k": 30, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.5},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution_of_transformers_processors(settings):
+    logits, draws, given = torch.randn(2500) * 4, 4000, OFF | settings
+    prompt = [*logits.topk(3).indices.tolist(), int(logits.argmin())]
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(float(given["repetition_penalty"])),
+            transformers.TemperatureLogitsWarper(given["temperature"]),
+            transformers.TopKLogitsWarper(given["top_k"] or 2500),
+            transformers.TopPLogitsWarper(given["top_p"]),
+            transformers.MinPLogitsWarper(given["min_p"]),
+        ]
+    )
+    expected = processors(torch.tensor([prompt]), logits[None].clone())[0].softmax(dim=0).numpy()
+    counts = np.bincount([sampler(prompt, str(i), **settings)(logits.numpy()) for i in range(draws)], minlength=2500)
+    assert not counts[expected == 0].any()
+    assert (np.abs(counts - draws * expected) <= 4.5 * np.sqrt(draws * expected) + 2).all()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}, {"temperature": 1e-40}], ids=str
+)
+def test_the_extremes_are_greedy(settings):
+    draw = sampler(**settings)
+    for logits in torch.randn(30, 3000).numpy():
+        assert draw(logits) == logits.argmax()
+
+
+def test_a_filtered_token_is_never_drawn_from_a_large_vocabulary():
+    logits, draw = torch.randn(152_000), sampler(top_k=5)
+    assert {draw(logits.numpy()) for _ in range(2000)} == set(logits.topk(5).indices.tolist())
+
+
+def test_one_seed_gives_one_text(checkpoint):
+    model = fakmodels.load(checkpoint("qwen3"))
+
+    def text(seed):
+        return fakmodels.generate(model, [[1, 2], [1, 2]], 12, temperature=1.0, seed=seed, stop_ids=())
+
+    assert text(1) == text(1) != text(2)
+    assert text(1)[0] != text(1)[1]
+    unseeded = [(torch.manual_seed(seed), text(None))[1] for seed in (0, 0, 1)]
+    assert unseeded[0] == unseeded[1] != unseeded[2]
+
+
+def test_the_models_defaults_apply_unless_overridden(checkpoint, tmp_path, caplog):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    assert settings_for(fakmodels.load(folder), None, None, {}).temperature == 0
+    assert settings_for(fakmodels.load(folder), None, None, {"top_p": 0.5}).temperature == 1
+    published = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.05, "num_beams": 4}
+    (folder / "generation_config.json").write_text(json.dumps(published))
+    settings = settings_for(fakmodels.load(folder), None, None, {})
+    assert (settings.temperature, settings.top_p, settings.top_k, settings.repetition_penalty) == (0.6, 0.9, 50, 1.05)
+    assert "num_beams" in caplog.text
+    settings = settings_for(fakmodels.load(folder), None, 0.0, {"top_k": 0, "top_p": None})
+    assert (settings.temperature, settings.top_p, settings.top_k) == (0, 0.9, 0)

@@ -1,0 +1,51 @@
+"""A pytest plugin that sends every C launch to the driver named by KERNEL_DRIVER."""
+
+import ctypes
+import os
+import shlex
+import struct
+import subprocess
+
+import pytest
+import torch
+from fakmodels.ops.backends.cpu.launch import Kernels
+
+MOST_BYTES = 2**26
+launches = 0
+
+
+def pytest_configure():
+    command = shlex.split(os.environ["KERNEL_DRIVER"])
+    driver = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def launch(_, name, *arguments):
+        global launches
+        launches += 1
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor) and value.data_ptr()]
+        buffers = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+        if sum(buffers.values()) > MOST_BYTES:
+            pytest.skip("too large to send to the driver")
+        counts = torch.get_num_threads(), len(buffers), len(arguments)
+        message = [struct.pack("64sqqq", f"{name}_kernel".encode(), *counts)]
+        message += [struct.pack("q", size) + ctypes.string_at(address, size) for address, size in buffers.items()]
+        for value in arguments:
+            if isinstance(value, torch.Tensor) and value.data_ptr():
+                base = value.untyped_storage().data_ptr()
+                message.append(struct.pack("qq", list(buffers).index(base), value.data_ptr() - base))
+            elif isinstance(value, torch.Tensor):
+                message.append(struct.pack("qq", -1, 0))
+            else:
+                message.append(struct.pack("qd" if isinstance(value, float) else "qq", -1, value or 0))
+        driver.stdin.write(b"".join(message))
+        driver.stdin.flush()
+        results = [driver.stdout.read(size) for size in buffers.values()]
+        if driver.stdout.read(1) != b".":
+            pytest.exit(f"the driver died in {name}", returncode=1)
+        for address, result in zip(buffers, results, strict=True):
+            ctypes.memmove(address, result, len(result))
+
+    Kernels.launch = launch
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"{launches} launches went to the driver")

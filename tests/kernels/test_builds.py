@@ -1,0 +1,90 @@
+"""The ops' case list on the builds that this process does not load, and the choice of a build."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from fakmodels.ops.backends.cpu import build
+
+ROOT = Path(__file__).parents[2]
+ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+SANITIZERS = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+def need(*programs):
+    missing = [name for name in programs if not shutil.which(name)]
+    if (missing or platform.machine() != "x86_64") and not os.environ.get("CI"):
+        pytest.skip(f"needs x86-64 Linux with {', '.join(programs)}")
+
+
+def driver(folder, name, compiler, flags=()):
+    """Without OpenMP, so these also run the pthread form."""
+    sources = [*flags, "-rdynamic", "-D_GNU_SOURCE", str(Path(__file__).with_name("driver.c"))]
+    build.compile_kernels(folder / "driver", name, [compiler], sources)
+    return str(folder / "driver")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "compiler", "flags", "emulator"),
+    [
+        pytest.param("neon", "aarch64-linux-gnu-gcc", [], [*ARM, "-cpu", "neoverse-n1"], id="neon"),
+        pytest.param("scalar", "gcc", [], [], id="scalar"),
+        pytest.param("avx2", "gcc", SANITIZERS, [], id="sanitised"),
+    ],
+)
+def test_the_case_list_passes(tmp_path, name, compiler, flags, emulator):
+    need(compiler, *emulator[:1])
+    command = " ".join([*emulator, driver(tmp_path, name, compiler, flags)])
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qxs", "-p", "tests.kernels.remote", "tests/ops", "-k", "cpu"],
+        env=os.environ | {"KERNEL_DRIVER": command, "ASAN_OPTIONS": "detect_leaks=0"},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    assert int(re.search(r"(\d+) launches went", result.stdout)[1]) > 1000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("compiler", "emulator", "without", "with_vectors"),
+    [("gcc", ["qemu-x86_64"], "Nehalem", "Haswell"), ("aarch64-linux-gnu-gcc", ARM, "cortex-a53", "neoverse-n1")],
+)
+def test_the_vector_build_is_chosen_only_where_it_runs(tmp_path, compiler, emulator, without, with_vectors):
+    need(compiler, emulator[0])
+    program = driver(tmp_path, "scalar", compiler)
+    answers = [subprocess.check_output([*emulator, "-cpu", cpu, program, "ask"]) for cpu in (without, with_vectors)]
+    assert answers == [b"0\n", b"1\n"]
+
+
+def test_without_a_compiler_one_line_says_so_and_forcing_the_kernels_is_an_error(tmp_path):
+    for package in ("fakmodels", "ops"):
+        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("*.so", "tmp*"))
+    program = """
+import torch
+from fakmodels import ops
+print(ops.linear(torch.ones(2), torch.ones(1, 2)).item(), ops.backend(), ops.backend())
+try:
+    with ops.use_backend("cpu"):
+        ops.backend()
+except OSError as error:
+    print(error)
+"""
+    environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "FAKMODELS_BACKEND")}
+    result = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=tmp_path,
+        env=environment | {"CC": "no-such-cc"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout.startswith("2.0 portable portable\nno C compiler")
+    assert result.stderr.count("\n") == 1
+    assert "slower portable" in result.stderr
