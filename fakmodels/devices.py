@@ -29,6 +29,8 @@ def choose_dtype(dtype: torch.dtype | str, device: torch.device) -> torch.dtype:
     chosen = DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if not isinstance(chosen, torch.dtype) or chosen not in DTYPES.values():
         raise ValueError(f"unsupported dtype {dtype}: choose from float32, bfloat16, float16")
+    if chosen == torch.float64 and device.type == "mps":
+        raise ValueError("mps has no float64: choose float32, or device cpu")
     if chosen == torch.bfloat16 and not _has_bfloat16(device):
         log.warning("%s has no bfloat16: using float32", device)
         return torch.float32
@@ -55,6 +57,8 @@ def check_fits(needed: float, weights: int, device: torch.device, fixed: int = 0
     if device.type == "meta" or needed <= (free := free_memory(device)):
         return
     sizes = {option: fixed + weights * size for option, size in _BYTES_PER_WEIGHT.items()}
+    if not _has_bfloat16(device):
+        del sizes["dtype bfloat16"]
     options = [f"{option} ({gibibytes(size)})" for option, size in sizes.items() if size <= free]
     if device.type != "cpu" and needed <= free_memory(torch.device("cpu")):
         options.append("device cpu")

@@ -10,9 +10,9 @@ from itertools import pairwise
 from unittest import mock
 
 import torch
+from fakmodels.ops.backends.portable import fused, grouped
 
 from fakmodels import ops
-from fakmodels.ops.backends.portable import fused, grouped
 
 aten = torch.ops.aten
 cpu_flash = aten._scaled_dot_product_flash_attention_for_cpu
@@ -33,7 +33,7 @@ def _causal_bias(q, edges, longest, left, right):
         assert right == 0
         visible &= index >= index[:, None] - left
     if edges is not None:
-        assert edges.dtype == torch.int32 and longest == edges.diff().max()
+        assert edges.dtype == torch.int32 and longest >= edges.diff().max()
         visible &= torch.block_diag(*(torch.ones(b - a, b - a, dtype=torch.bool) for a, b in pairwise(edges.tolist())))
     return torch.zeros(visible.shape, dtype=q.dtype).masked_fill(~visible, -torch.inf)
 

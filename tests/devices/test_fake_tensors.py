@@ -10,13 +10,13 @@ import pytest
 import torch
 import torchgen
 import yaml
+from fakmodels.ops.backends.portable import fused
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.ops.backends.portable import fused
 from tests.devices.cases import CASES, FAMILIES, loss_and_gradients, pack_and_adapt, results, tiny
 
 

@@ -4,12 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
+from fakmodels.ops.backends.portable import fused, grouped
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from fakmodels import ops
-from fakmodels.ops.backends.portable import fused, grouped
 from tests.devices.cases import CASES, FAMILIES, assert_close, loss_and_gradients, normal, results, tiny
 from tests.devices.standins import cuda_paths
 

@@ -88,7 +88,8 @@ def _sequences(starts: Tensor | None, length: int) -> tuple[Tensor | None, Tenso
     if starts not in _boundaries:
         begins = (starts.cpu() == torch.arange(length, device="cpu")).flatten().nonzero().flatten()
         edges = [*begins.tolist(), starts.numel()]
-        _boundaries[starts] = starts.new_tensor(edges, dtype=torch.int32), max(b - a for a, b in pairwise(edges))
+        longest = max(2, *(b - a for a, b in pairwise(edges)))  # at 1, the kernel lays its results out for decoding
+        _boundaries[starts] = starts.new_tensor(edges, dtype=torch.int32), longest
     boundaries, longest = _boundaries[starts]
     return boundaries, boundaries, longest, longest
 

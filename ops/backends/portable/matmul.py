@@ -1,6 +1,5 @@
 """Products with matrices of any stored format, in torch. A matrix is converted a piece at a time."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 

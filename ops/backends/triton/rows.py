@@ -23,8 +23,9 @@ def gate(
         step = (1 + tl.erf(g * 0.7071067811865476)) / 2
         slope = tl.exp(-g * g / 2) * 0.3989422804014327  # 1 / sqrt(2 pi)
     elif ACTIVATION == "gelu_tanh":
-        step = tl.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))  # 2 sqrt(2 / pi)
-        slope = step * (1 - step) * 1.5957691216057308 * (1 + 3 * 0.044715 * g * g)
+        square = tl.minimum(g * g, 900.0)  # the step is flat long before, and its slope must stay finite
+        step = tl.sigmoid(1.5957691216057308 * g * (1 + 0.044715 * square))  # 2 sqrt(2 / pi)
+        slope = step * (1 - step) * 1.5957691216057308 * (1 + 3 * 0.044715 * square)
     else:
         step = tl.sigmoid(g)
         slope = step * (1 - step)
