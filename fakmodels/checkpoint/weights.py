@@ -152,7 +152,7 @@ def _to_quantize(model: Decoder) -> tuple[dict[str, Matrices], list[str]]:
 
 def weight_bytes(model: Decoder, quantize: str | None) -> int:
     """What a model built on the meta device would hold once loaded from a 16-bit or MXFP4 checkpoint."""
-    sizes = {name: _PACKED_BYTES[quantize] for name in _to_quantize(model)[0]} if quantize else {}
+    sizes = dict.fromkeys(_to_quantize(model)[0], _PACKED_BYTES[quantize]) if quantize else {}
     if (model._origin.config or {}).get("quantization_config"):
         experts = (f"{path}.{name}" for path, module, name in named_matrices(model) if isinstance(module, Experts))
         sizes |= dict.fromkeys(experts, _PACKED_BYTES["mxfp4"])

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..decoder import Decoder
 from .plain import Plain, tolerance
-from .traces import STEPS, Trace, in_transformers, through_cache, whole_text
+from .traces import STEPS, Trace, in_transformers, replayed, through_cache, whole_text
 
 MIN_TOKENS, MAX_TOKENS = 2 * STEPS, 8192
 
@@ -40,7 +40,10 @@ def verify(model: Decoder, ids: Sequence[int], *, transformers: bool = True) -> 
     traces = {name: run for name, run in runs.items() if isinstance(run, Trace)}
     with torch.no_grad():
         stages = dict(zip(traces, zip(*_stages(model, text, list(traces.values())), strict=True), strict=True))
-    return {name: run if isinstance(run, str) else list(stages[name]) for name, run in runs.items()}
+    results = {name: run if isinstance(run, str) else list(stages[name]) for name, run in runs.items()}
+    cached = traces["cached"]
+    error = _error(replayed(model, text), cached.logits, torch.zeros_like(cached.logits))
+    return results | {"replayed step": [Stage("logits", error, tolerance(cached))]}
 
 
 def _stages(model: Decoder, ids: Tensor, traces: list[Trace]) -> Iterator[list[Stage]]:

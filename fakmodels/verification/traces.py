@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..checkpoint.architecture import OWN_TYPE, config_to_save
 from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
+from ..generation.stepping import Stepper
 from ..layers.matrices import named_matrices
 
 STEPS = 16  # the last tokens: these are decoded one at a time, and their logits are kept
@@ -41,8 +43,8 @@ def whole_text(model: Decoder, ids: Tensor) -> Trace:
 @torch.no_grad()
 def through_cache(model: Decoder, ids: Tensor) -> Trace:
     """As generation runs it: the prompt in two chunks, then token by token."""
-    cache, prompt = model.new_cache(), ids.shape[1] - STEPS
-    chunks = ids.to(model.device).split([prompt - prompt // 3, prompt // 3, *[1] * STEPS], dim=1)
+    cache, chunks = model.new_cache(), _chunks(ids.to(model.device))
+    cache.reserve(ids.shape[1])
 
     def run() -> Tensor:
         return torch.cat([model(chunk, cache=cache, logits_to_keep=1) for chunk in chunks], dim=1)
@@ -54,10 +56,24 @@ def through_cache(model: Decoder, ids: Tensor) -> Trace:
 
 
 @torch.no_grad()
+def replayed(model: Decoder, ids: Tensor) -> Tensor:
+    """The logits of `through_cache` again, from generation's captured step. A replay runs no hooks."""
+    cache = model.new_cache()
+    cache.reserve(ids.shape[1])
+    for chunk in _chunks(ids.to(model.device))[:-STEPS]:
+        model(chunk, cache=cache, logits_to_keep=1)
+    step = Stepper(model, cache, shared=False)
+    return torch.cat([step({0: token}).to("cpu", torch.float32, copy=True) for token in ids[0, -STEPS:].tolist()])
+
+
+def _chunks(ids: Tensor) -> tuple[Tensor, ...]:
+    prompt = ids.shape[1] - STEPS
+    return ids.split([prompt - prompt // 3, prompt // 3, *[1] * STEPS], dim=1)
+
+
+@torch.no_grad()
 def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
     """The same folder in transformers, on the CPU in float32, or else the reason why that cannot be compared."""
-    from ..checkpoint.architecture import OWN_TYPE, config_to_save
-
     matrices = [(module.matrix(name), module.adapter(name)) for _, module, name in named_matrices(model)]
     if any(adapter for _, adapter in matrices):
         return "it would not have the adapter"

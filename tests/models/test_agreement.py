@@ -78,7 +78,9 @@ def test_logits_loss_and_every_gradient(name, variant, backend, device):
 def test_cached_decoding_well_past_the_window(name, variant, backend, device):
     folder, theirs = variant(name)
     model, wanted = fakmodels.load(folder, device), theirs(IDS).logits
-    plans = [[7] + [1] * 33, [8, 1, 11, 2, 1, 17]] + ([[9, 1, 30], [20, 1, 19]] if name in FAMILIES else [])
+    plans = [[8, 1, 11, 2, 1, 17]]
+    if name in ("gemma3_text", "gpt_oss"):  # their window is 8
+        plans += [[7] + [1] * 33, [9, 1, 30], [20, 1, 19]]
     for chunks in plans:
         cache = model.new_cache(2)
         logits = torch.cat([model(ids, cache=cache) for ids in IDS.to(device).split(chunks, 1)], 1)

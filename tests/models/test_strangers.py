@@ -148,7 +148,10 @@ def spoilt(value):
             yield changed
 
 
-@pytest.mark.parametrize(("family", "own"), [*((family, False) for family in FAMILIES), ("gpt_oss", True)])
+@pytest.mark.parametrize(
+    ("family", "own"),
+    [*((family, False) for family in FAMILIES), pytest.param("gpt_oss", True, marks=pytest.mark.slow)],
+)
 def test_junk_anywhere_in_a_config_is_refused_when_it_is_read(family, own, checkpoint):
     """Whatever is accepted, and has the shapes of the checkpoint, must then run."""
     model = fakmodels.load(checkpoint(family), "cpu")

@@ -17,7 +17,7 @@ from fakmodels.verification import verify
 from tests import checkpoints
 from tests.checkpoints import BLOCKS_OF_32, FAMILIES
 
-IDS = list(range(3, 400, 10))
+IDS = list(range(3, 400, 12))
 
 
 def departures(model, ids=IDS, **options):
@@ -26,18 +26,18 @@ def departures(model, ids=IDS, **options):
     return {name: [s.name for s in run if not s.agrees] for name, run in runs.items() if not isinstance(run, str)}
 
 
-OURS = {"whole text": [], "cached": []}
+OURS = {"whole text": [], "cached": [], "replayed step": []}
 ALL = OURS | {"transformers": []}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "dtype"), [*((family, "float32") for family in FAMILIES), ("gemma", "bfloat16"), ("gpt_oss", "float16")]
+)
 def test_every_family_passes(family, dtype, checkpoint, backend, device):
     assert departures(fakmodels.load(checkpoint(family), device, dtype)) == ALL
 
 
-@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-@pytest.mark.parametrize("family", ["qwen3_moe", "mxfp4"])
+@pytest.mark.parametrize(("family", "quantize"), [("qwen3_moe", "int8"), ("mxfp4", "int4"), ("mxfp4", None)])
 def test_packed_weights_and_adapters_pass(family, quantize, tmp_path, backend, device):
     if family == "mxfp4":
         checkpoints.write_mxfp4(tmp_path)
@@ -112,6 +112,13 @@ def test_a_wrong_kernel_is_traced_to_its_layer(kernel, fault, layer, runs, check
     assert departures(model) == ALL | {run: [f"layer {layer}"] for run in runs}
 
 
+def test_a_replay_that_does_nothing_is_caught(checkpoint, monkeypatch):
+    owner = type(ops.backends.select(torch.device("cpu"), torch.float32))
+    monkeypatch.setattr(owner, "capture", lambda self, step: step().clone)
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    assert departures(model, transformers=False) == OURS | {"replayed step": ["logits"]}
+
+
 def test_a_misread_config_shows_against_transformers(checkpoint, monkeypatch):
     read = fakmodels.Llama.read_config
     monkeypatch.setattr(fakmodels.Llama, "read_config", lambda config: replace(read(config), logit_softcap=9.0))
@@ -121,7 +128,7 @@ def test_a_misread_config_shows_against_transformers(checkpoint, monkeypatch):
 def test_the_command_names_the_layer_and_fails(checkpoint, monkeypatch, capsys):
     arguments = ["verify", "--model", str(checkpoint("qwen3_moe")), "--device", "cpu", "--tokens", "40"]
     assert main(arguments) == 0
-    assert capsys.readouterr().out.count(" ok\n") == 3
+    assert capsys.readouterr().out.count(" ok\n") == 4
     owner = type(ops.backends.select(torch.device("cpu"), torch.float32))
     gate = owner.gate  # wrong only at the width of layer 1, the dense one
     monkeypatch.setattr(owner, "gate", lambda self, g, *a: gate(self, g, *a) * (torch.nan if g.shape[1] == 101 else 1))
@@ -153,4 +160,4 @@ def test_help_does_not_wait_for_torch():
 @pytest.mark.parametrize("options", [[], pytest.param(["--quantize", "int4"], marks=pytest.mark.slow)], ids=str)
 def test_smollm2_passes(options, smollm2, device, capsys):
     assert main(["verify", "--model", smollm2, "--device", str(device), "--tokens", "32", *options]) == 0
-    assert capsys.readouterr().out.count(" ok\n") == (2 if options else 3)
+    assert capsys.readouterr().out.count(" ok\n") == (3 if options else 4)

@@ -3,6 +3,7 @@
 TINY is for gradcheck and for behaviour, SMALL is quick even in an interpreter, and LARGE crosses the tile sizes.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -356,5 +357,5 @@ def activation_dtype(build):
 
 
 def needs_speed(backend):
-    if backend not in ("portable", "cpu"):
+    if backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         pytest.skip("too large for an interpreter")
