@@ -1,4 +1,4 @@
-"""Compiles the C kernels while the package is built. Without a compiler the package is built all the same."""
+"""The build hook: compiles the C kernels if it can, and puts ops/ and configs/ inside the wheel's one package."""
 
 import runpy
 import sysconfig
@@ -8,7 +8,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class CompileKernels(BuildHookInterface):
+class BuildHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         build = runpy.run_path(str(root / "ops/backends/cpu/build.py"))
@@ -16,8 +16,16 @@ class CompileKernels(BuildHookInterface):
             libraries = [build["ensure_library"](name) for name in ("scalar", build["VECTOR_BUILD"]) if name]
         except OSError as error:
             self.app.display_warning(f"The slower portable back end will be used: {error}")
+            libraries = []
+        if version == "editable":
             return
-        if version == "standard":
-            build_data["artifacts"] += [f"/{library.relative_to(root).as_posix()}" for library in libraries]
+        for path in (
+            *root.glob("ops/**/*.py"),
+            *root.glob("ops/**/*.[ch]"),
+            *root.glob("configs/**/*.toml"),
+            *libraries,
+        ):
+            build_data["force_include"][str(path)] = f"fakmodels/{path.relative_to(root).as_posix()}"
+        if libraries:
             build_data["pure_python"] = False
             build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")

@@ -31,6 +31,13 @@ class Origin:
     folder: Path | None = None
 
 
+@dataclass
+class _PeftConfig:
+    model_type: str
+    vocab_size: int
+    tie_word_embeddings: bool
+
+
 class Trunk(nn.Module):
     """The decoder without its head: `model.model(ids)` gives the final hidden states."""
 
@@ -120,12 +127,15 @@ class Decoder(nn.Module):
         labels: Tensor | None = None,
         num_items: int | Tensor | None = None,
         router_loss_weight: float = 0.0,
+        **unset: None,  # PEFT passes transformers' output flags, as None
     ) -> Tensor:
         """Logits [batch, length, vocabulary], or only the last `logits_to_keep`; with `labels`, the loss.
 
         Labels are shifted here, and -100 is ignored. The loss is their mean, or their sum over `num_items`. The
         routers' balancing loss is added in the same proportion: it counts as much as these labels do.
         """
+        if unknown := [name for name, value in unset.items() if value is not None]:
+            raise TypeError(f"the model takes no argument {unknown[0]}; hooks give hidden states")
         routing: list[tuple[Tensor, Tensor]] | None = [] if router_loss_weight else None
         hidden = self.model(
             input_ids,
@@ -170,6 +180,14 @@ class Decoder(nn.Module):
     def dtype(self) -> torch.dtype:
         """How the dense weights are stored."""
         return self.model.norm.weight.dtype
+
+    @property
+    def config(self) -> "_PeftConfig":
+        """With the attribute below, what PEFT expects of a causal language model. `spec` describes this one."""
+        model_type = (self._origin.config or {}).get("model_type", "fakmodels")
+        return _PeftConfig(model_type, self.spec.vocab_size, self.spec.tied)
+
+    prepare_inputs_for_generation = None
 
     def checkpoint_activations(self, enabled: bool = True) -> Self:
         """Keep only each layer's input for the backward pass, and run the layer again there."""

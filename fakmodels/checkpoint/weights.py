@@ -90,7 +90,7 @@ def fill(
         wanted = dtype if like.is_floating_point() else like.dtype
         tensor = parts[0].map() if is_mapped(name) else _converted(parts, like, wanted, device)
         setattr(module, leaf, nn.Parameter(tensor) if isinstance(like, nn.Parameter) else tensor)
-    model.model.embed_tokens.like = torch.empty(0, dtype=dtype, device=device)
+    model.model.embed_tokens.model_dtype = dtype
     if model.spec.tied:
         model._tie()
 

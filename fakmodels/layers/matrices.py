@@ -1,8 +1,8 @@
 """Modules that hold matrices, each of which may be packed and may carry a LoRA pair."""
 
 import math
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterator
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -95,13 +95,15 @@ class Embedding(Matrices, nn.Embedding):
         # The scale is rounded to the weights' dtype, as the models that have one were trained.
         dtypes = torch.float16, torch.bfloat16, torch.float32, torch.float64
         self.scales = {dtype: _rounded(scale, dtype) for dtype in dtypes}
-        # Follows `Module.to`, and so knows the model's dtype when the table is packed.
-        self.like: Tensor
-        self.register_buffer("like", torch.empty(0), persistent=False)
+        self.model_dtype = self.weight.dtype  # which a packed table cannot tell
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.model_dtype = fn(torch.empty(0, dtype=self.model_dtype, device="cpu")).dtype  # follow `Module.to`
+        return super()._apply(fn, recurse)
 
     def forward(self, input: Tensor) -> Tensor:
         table = self.matrix()
-        stored = table.dtype if isinstance(table, Tensor) else self.like.dtype
+        stored = table.dtype if isinstance(table, Tensor) else self.model_dtype
         dtype = torch.float32 if input.is_cpu and stored != torch.float64 else stored
         return ops.embedding(input, table, scale=self.scales[stored], padding_idx=self.padding_idx, dtype=dtype)
 

@@ -64,6 +64,8 @@ class Cpu(Backend):
         if not isinstance(matrix, Packed) and 1 not in matrix.stride()[-2:] and offsets is not None:
             # No kernel reads such a view, and one expert at a time is copied rather than all.
             return super().matmul(x, matrix, offsets, bias=bias, scale=scale, into=into)
+        if not exact and into is None and offsets is None and matmul.suits_amx(x, matrix):
+            return super().matmul(x.bfloat16(), matrix, bias=bias, scale=scale).to(x.dtype)
         y = empty(x.shape[0], matrix.shape[-2]) if into is None else floats(into)
         matmul.matmul(self.kernels, x, matrix, offsets, bias, scale, y, into is not None, exact)
         if into is None:

@@ -10,6 +10,16 @@ from .launch import Kernels
 
 _FEW_TOKENS = 24  # up to here, reading the weights is the limit
 _STREAM_BYTES = 2**18  # of weights in such a task: long enough to stream, short enough to even out the threads
+_HAS_AMX = torch.cpu._is_amx_tile_supported()
+
+
+def suits_amx(x: Tensor, matrix: Matrix) -> bool:
+    """Whether to leave a product to torch, whose tile instructions have many times AVX2's peak.
+
+    They round x and the result to bfloat16, so they get only large products, and never a head's logits.
+    """
+    large = x.shape[0] >= 128 and matrix.shape[0] * matrix.shape[1] >= 2**21 and matrix.shape[0] < 2**15
+    return _HAS_AMX and large and isinstance(matrix, Tensor) and matrix.dtype == torch.bfloat16
 
 
 def matmul(

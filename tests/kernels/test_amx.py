@@ -1,0 +1,15 @@
+import torch
+from fakmodels.ops.backends.cpu import matmul
+
+from fakmodels import ops
+
+
+def test_with_amx_torch_takes_large_products_and_only_outside_autograd(monkeypatch):
+    monkeypatch.setattr(matmul, "_HAS_AMX", True)
+    x, weight = torch.randn(128, 1024), torch.randn(2048, 1024).bfloat16()
+    exact = (x.double() @ weight.double().T).float()
+    with ops.use_backend("cpu"):
+        torch.testing.assert_close(ops.linear(x, weight), exact, atol=1e-3, rtol=0)
+        with torch.no_grad():
+            torch.testing.assert_close(ops.linear(x[:127], weight), exact[:127], atol=1e-3, rtol=0)
+            assert torch.equal(ops.linear(x, weight), torch.nn.functional.linear(x.bfloat16(), weight).float())
