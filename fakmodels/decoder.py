@@ -1,6 +1,6 @@
 """The decoder that every family is: an embedding, layers as the spec describes them, a norm and a head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -198,6 +198,12 @@ class Decoder(nn.Module):
         """An empty key/value cache. On a CPU, 16-bit weights get float16, which is eight times finer than bfloat16."""
         dtype = torch.float16 if self.device.type == "cpu" and self.dtype.itemsize == 2 else self.dtype
         return Cache([layer.attention for layer in self.spec.layers], batch, self.device, dtype)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        result = super().load_state_dict(state_dict, strict, assign)
+        if assign and self.spec.tied:  # the head and the table each got a parameter of their own
+            self._tie()
+        return result
 
     def _tie(self) -> None:
         table = self.model.embed_tokens.matrix()
