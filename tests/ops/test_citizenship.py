@@ -17,7 +17,7 @@ from tests.ops.cases import TINY, assert_agrees, assert_identical, case, differe
         *(case(cases.ffn, 13, 33, 40, bias=bias) for bias in (False, True)),
         *(case(cases.moe, 13, 33, 40, bias=bias) for bias in (False, True)),
         *(case(cases.loss, 13, 33, 70, bias=bias) for bias in (False, True)),
-        case(cases.attention, 13, 16, window=5, extras="sinks"),
+        case(cases.attention, 13, 16, heads=(16, 4), window=5, extras="sinks"),  # four sinks are too few to average
         case(cases.norm, 13, 33),
     ],
 )
