@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from fakmodels import ops
 from tests import checkpoints
+from tests.devices import interpreter
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -22,7 +23,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-        config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton")  # numpy's, about masked lanes
+        config.addinivalue_line("filterwarnings", "ignore:::triton.runtime.interpreter")  # numpy's, as on masked lanes
 
 
 def pytest_generate_tests(metafunc):
@@ -40,6 +41,8 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def backend(request):
     """Runs the test once on each back end."""
+    if request.param == "triton":
+        interpreter.quicken()
     with ops.use_backend(request.param):
         yield request.param
 

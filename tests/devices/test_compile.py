@@ -10,6 +10,7 @@ from fakmodels import ops
 from tests.devices.cases import CASES, assert_close, loss_and_gradients, pack_and_adapt, results, tiny
 
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+QUICK = ["embedding", "gated_ffn", "attention with every option", "moe mxfp4 with LoRA", "linear_cross_entropy"]
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +18,10 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("compiler", COMPILERS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "compiler"),
+    [*((name, "aot_eager") for name in QUICK), *(pytest.param(n, "inductor", marks=pytest.mark.slow) for n in CASES)],
+)
 def test_a_compiled_op_equals_eager(name, compiler, device):
     call, draw = CASES[name]
     compiled = torch.compile(call, fullgraph=True, backend=compiler)

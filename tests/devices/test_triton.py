@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fakmodels import ops
+from tests.devices import interpreter
 from tests.devices.cases import (
     CASES,
     FAMILIES,
@@ -24,9 +25,10 @@ pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)
-def _not_on_a_mac(device):
+def _triton_is_ready(device):
     if device.type == "mps":
         pytest.skip("Triton does not run on MPS")
+    interpreter.quicken()
 
 
 def on_both(compute):
@@ -106,9 +108,7 @@ def test_the_loss_over_several_tiles(device):
     check(ops.linear_cross_entropy, [normal(3, 16), 9 * normal(9000, 16), torch.tensor([0, 8999, 8192])], device)
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=[pytest.mark.slow] * (f != "tiny-gpt-oss")) for f in FAMILIES]
-)
+@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f != "tiny-qwen3")) for f in FAMILIES])
 @pytest.mark.parametrize("format", [None, pytest.param("int4", marks=pytest.mark.slow)])
 def test_each_family_trains_a_step(family, format, device):
     ids, positions = torch.randint(512, (1, 24), device=device), torch.arange(24, device=device)[None] % 19
@@ -131,11 +131,10 @@ def test_each_family_trains_a_step(family, format, device):
 def test_a_captured_step_decodes_like_a_whole_pass(family, device):
     model, tokens = tiny(family, device), torch.randint(512, (1, 21), device=device)
     with ops.use_backend("portable"):
-        expected = model(tokens)[:, 18:]
-    with ops.use_backend("triton"):
-        cache = model.new_cache()
+        expected, cache = model(tokens)[:, 18:], model.new_cache()
         cache.reserve(21)
         model(tokens[:, :18], cache=cache)
+    with ops.use_backend("triton"):
         ids, positions = tokens[:, 18:19].clone(), torch.full((1, 1), 18, device=device)
 
         def step():

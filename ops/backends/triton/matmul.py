@@ -1,5 +1,8 @@
 """One kernel for x @ matrix.T: the matrix is dense or packed, transposed or not, alone or one of a stack of experts."""
 
+# Triton gives a meaning of its own to the annotations of a kernel.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import torch
 import triton
 import triton.language as tl

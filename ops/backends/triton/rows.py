@@ -1,5 +1,8 @@
 """Kernels that work a row at a time: gated activations, RMSNorm, RoPE, the loss, and sums and copies of rows."""
 
+# Triton gives a meaning of its own to the annotations of a kernel.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 
