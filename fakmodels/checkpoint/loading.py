@@ -78,8 +78,8 @@ def build(
         count = sum(parameter.numel() for parameter in model.parameters())
         check_fits(count * dtype.itemsize, 0, device, fixed=count * dtype.itemsize)
         for module in model.to_empty(device=device).modules():
-            if hasattr(module, "reset_parameters"):
-                module.reset_parameters()
+            if callable(reset := getattr(module, "reset_parameters", None)):
+                reset()
     return model
 
 
