@@ -17,7 +17,7 @@ _HARMLESS = {
     *("megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"),
 }
 # The other ways to initialise (PiSSA, OLoRA, LoftQ, CorDA...) change the base, so the adapter alone is not the model.
-_ALLOWED = {
+_ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "task_type": ["CAUSAL_LM"],
     "bias": ["none"],

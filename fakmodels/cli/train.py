@@ -107,7 +107,7 @@ def run(options: Options) -> None:
     from ..checkpoint.loading import find_architecture
     from ..training import batches, starting
     from ..training.folder import RunFolder
-    from ..training.processes import Processes, process_device, wants_sharding
+    from ..training.processes import Processes, launched_with_fsdp, process_device
     from ..training.stepper import held_out_loss
     from ..training.trainer import Run
 
@@ -133,13 +133,14 @@ def run(options: Options) -> None:
     if from_scratch:
         log.info("Starting from random weights, and training all of them")
         architecture, recipe = starting.fitted_to(tokenizer, architecture), replace(recipe, method="full")
+    recipe = replace(recipe, shard=(options.shard or launched_with_fsdp()) and not options.eval_only)
     examples, held_out = batches.prepare(options.data, options.eval_data, recipe, architecture.spec, lambda: tokenizer)
     if options.dry_run:
         model = starting.outline(architecture, options.dtype or ("float32" if from_scratch else None), options.quantize)
         return _show_plan(model, tokenizer, examples, held_out, recipe, device)
 
-    processes = Processes(replace(recipe, shard=False) if options.eval_only else recipe, device, folder and folder.path)
-    home = torch.device("cpu") if wants_sharding(recipe) else device  # sharding moves one layer at a time
+    processes = Processes(recipe, device, folder.path if folder else None)
+    home = torch.device("cpu") if recipe.shard else device  # sharding moves one layer at a time
     if from_scratch:
         model = starting.random_model(architecture, recipe.seed, home, options.dtype)
     else:
@@ -169,9 +170,9 @@ def _checked_recipe(options: Options) -> Recipe:
         raise ValueError(f"give {' and '.join(missing)}; --help lists the options")
     if options.eval_only and options.dry_run:
         raise ValueError("give --eval-only or --dry-run, not both")
-    settings = {field.name: getattr(options, field.name) for field in fields(Recipe)}
+    settings = {field.name: getattr(options, field.name) for field in fields(Recipe) if field.name != "shard"}
     settings["targets"] = tuple(name for target in options.targets for name in target.replace(",", " ").split())
-    return Recipe(**settings | ({"method": "full"} if options.from_scratch else {}))
+    return Recipe(**settings)
 
 
 def _show_plan(

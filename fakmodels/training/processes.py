@@ -23,8 +23,8 @@ def process_device(device: torch.device | str | None) -> torch.device:
     return chosen
 
 
-def wants_sharding(recipe: Recipe) -> bool:
-    return recipe.shard or _launched_with("USE_FSDP") == "true"
+def launched_with_fsdp() -> bool:
+    return _launched_with("USE_FSDP") == "true"
 
 
 def _launched_with(option: str) -> str:
@@ -48,11 +48,11 @@ class Processes:
             project_dir=folder,
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
         )
-        self.device, self.sharded = device, wants_sharding(recipe)
+        self.device, self.sharded = device, recipe.shard
         self.index: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
-        if self.sharded and (self.count == 1 or recipe.method != "full"):
-            raise ValueError("sharding is for full fine-tuning with several processes, under `accelerate launch`")
+        if self.sharded and self.count == 1:
+            raise ValueError("sharding needs several processes, under `accelerate launch`")
         self.mixed = recipe.mixed_precision or _launched_with("MIXED_PRECISION") == "bf16"
         if self.mixed and (device.type == "cpu" or choose_dtype(torch.bfloat16, device) != torch.bfloat16):
             log.warning("Mixed precision is not used on %s, where float32 is faster", device)

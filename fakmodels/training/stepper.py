@@ -43,10 +43,7 @@ class Stepper:
         self.recipe, self.processes, self.wrapped = recipe, processes, processes.wrap(model)
         trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
         self.optimizer = AdamW(trained, recipe.weight_decay)
-        for parameter in trained.values():
-            parameter.grad = None
-            if parameter.dtype == torch.bfloat16:  # a sum in bfloat16 would drop the smaller batches' gradients
-                parameter.grad_dtype = torch.float32 if recipe.grad_accum > 1 else torch.bfloat16
+        self.optimizer.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
         """Everything that a step changes."""
@@ -54,6 +51,18 @@ class Stepper:
 
     def step(self, number: int, examples: list[Example], lr: float) -> Measured:
         """If the loss or the gradient is not finite, nothing changes."""
+        narrow = [each for each in self.optimizer.parameters.values() if each.dtype == torch.bfloat16]
+        widened = narrow if self.recipe.grad_accum > 1 else []  # a sum in bfloat16 would drop its smaller terms
+        for parameter in widened:
+            parameter.grad_dtype = torch.float32
+        try:
+            return self._step(number, examples, lr)
+        finally:
+            self.optimizer.zero_grad()
+            for parameter in widened:
+                parameter.grad_dtype = parameter.dtype
+
+    def _step(self, number: int, examples: list[Example], lr: float) -> Measured:
         recipe, processes = self.recipe, self.processes
         torch.manual_seed(hash((recipe.seed, number, processes.index)))  # so dropout resumes with no saved state
         self.wrapped.train()
@@ -70,7 +79,6 @@ class Stepper:
         total, squared = processes.total(summed, self.optimizer.squared_grad_norm())
         norm = scale * math.sqrt(squared if processes.sharded else squared / processes.count)
         if not math.isfinite(total + norm):
-            self.optimizer.zero_grad()
             raise FloatingPointError(f"the {'gradient' if math.isfinite(total) else 'loss'} is not finite")
         self.optimizer.step(number, lr, scale * min(1.0, (recipe.clip_norm or math.inf) / (norm + 1e-6)))
         return Measured(total / labelled, norm)

@@ -3,12 +3,13 @@
 import hashlib
 import logging
 import math
+import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from .folder import CURVE, HELD_OUT, METRICS, RunFolder
 from .lora import has_adapter
 from .memory import estimate
 from .optimizer import local
-from .processes import Processes, gathered
+from .processes import Processes, gathered, launched_with_fsdp
 from .recipe import Recipe, rate_factor
 from .stepper import Stepper, mark_trainable
 
@@ -68,6 +69,7 @@ def train(
     if not isinstance(model, Decoder):
         raise TypeError(f"train takes a model from fakmodels.load or fakmodels.build, not a {type(model).__name__}")
     recipe = recipe or Recipe()
+    recipe = replace(recipe, shard=recipe.shard or launched_with_fsdp())
     folder = None if output is None else RunFolder(output, resume, overwrite, [model._origin.folder])
     examples, held_out = prepare(data, eval_data, recipe, model.spec, find_tokenizer)
     processes = Processes(recipe, model.device, folder.path if folder else None)
@@ -118,7 +120,9 @@ class Run:
             folder.check_same_run(fixed, adjustable)
         mark_trainable(model, recipe)
         memory = estimate(model, self.order.examples, recipe, processes.device)
-        checkpointing = processes.total(memory.wants_checkpointing(recipe, processes.device))[0] > 0
+        wanted = memory.wants_checkpointing(recipe, processes.device)
+        wanted |= model.model.checkpointing and recipe.activation_checkpointing == "auto"
+        checkpointing = processes.total(wanted)[0] > 0
         model.checkpoint_activations(checkpointing)
         log.info(
             "Training %s weights on %s for %s steps%s",
@@ -277,6 +281,8 @@ def _caught_signals(impatient: bool) -> Iterator[list[int]]:
     def note(number: int, _: object) -> None:
         if impatient and number == signal.SIGINT and number in caught:
             raise KeyboardInterrupt
+        if not caught:  # not through a stream, which the interrupted code may be in the middle of
+            os.write(2, b"\nStopping once this step is done and saved\n")
         caught.append(number)
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

@@ -264,14 +264,14 @@ def test_an_adapter_is_trained_further(command, tmp_path):
 
 @pytest.mark.parametrize("name", ["tiny-qwen3", "tiny-gpt-oss"])
 def test_from_random_weights_to_one_answer_that_stops(command, checkpoint, tmp_path, name):
-    source = shutil.copytree(checkpoint("qwen3"), tmp_path / "tokenizer")
+    source = shutil.copytree(checkpoint("qwen2"), tmp_path / "tokenizer")
     edit_json(source / "tokenizer_config.json", pad_token="<|im_end|>")  # the same as EOS
     rows = write_rows(tmp_path / "two.jsonl", 2)
     command("--model", name, "--tokenizer", source, "--data", rows, "--steps", 80, "--lr", 5e-3, "--no-packing")
     model, tokenizer = load(tmp_path / "out"), fakmodels.load_tokenizer(tmp_path / "out")
-    prompt = tokenizer.encode_chat([{"role": "user", "content": "What is 1 and 1?"}], thinking=False)
+    prompt = tokenizer.encode_chat([{"role": "user", "content": "What is 1 and 1?"}])
     (answer,) = fakmodels.generate(model, [prompt], max_new_tokens=60, temperature=0.0)
-    assert tokenizer.decode(answer).endswith("It is 2!")
+    assert tokenizer.decode(answer) == "It is 2!"
     assert relative_error(model(IDS), oracle(tmp_path / "out")(IDS).logits) < 1e-4
 
 
