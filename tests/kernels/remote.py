@@ -10,7 +10,7 @@ import pytest
 import torch
 from fakmodels.ops.backends.cpu.launch import Kernels
 
-MOST_BYTES = 2**26
+MOST_BYTES = 2**23
 launches = 0
 
 
