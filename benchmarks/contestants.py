@@ -65,7 +65,9 @@ def ours_after_a_long_prompt(folder: Path, format: str, new: int, repeats: int) 
 def transformers_generating(folder: Path, dtype: str, new: int, prompt: int) -> Figures:
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    packed = "quantization_config" in (folder / "config.json").read_text()
+    unpack = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if packed else {}  # or it fetches code
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **unpack)
 
     def run(length: int, count: int) -> float:
         ids = torch.tensor([random_ids(length)])

@@ -25,8 +25,10 @@ INLINE vec step_of(const int activation, vec g, float alpha, vec *slope) {
     if (activation == GELU_ERF) return normal_integral(g, slope);
     const float twice_root = 1.5957691216f, cubic = 0.044715f;  // (1 + tanh(u)) / 2 is sigmoid(2u)
     vec rate = splat(activation == CLAMPED_SWIGLU ? alpha : 1), rate_of_change = rate;
-    if (activation == GELU_TANH)
-        rate = twice_root + twice_root * cubic * g * g, rate_of_change = twice_root + 3 * twice_root * cubic * g * g;
+    if (activation == GELU_TANH) {
+        vec square = smaller(splat(900), g * g);  // the step is long flat by then, and the square could overflow
+        rate = twice_root + twice_root * cubic * square, rate_of_change = twice_root + 3 * twice_root * cubic * square;
+    }
     vec step = sigmoid(rate * g);
     *slope = step * (1 - step) * rate_of_change;
     return step;

@@ -11,13 +11,9 @@ typedef struct {
 } FloatMatmul;
 
 static void by_dots(const FloatMatmul *a, Part part) {
-    for (i64 i = 0; i < stream_length(part); i++) {
-        Row rows[STREAMS];
-        float dots[MOST_DOT_TOKENS][STREAMS];
-        stream_rows(&a->m, part, i, rows);
-        dot_rows(a->m.w.format, rows, a->x + part.token * a->x_row, a->x_row, part.tokens, a->m.inputs, dots);
-        write_dots(&a->m, part, i, dots);
-    }
+    Dots dots;
+    for (Streams s = streams_of(&a->m, part); s.step < s.length; advance(&a->m, part, &s, dots))
+        dot_rows(a->m.w.format, s.rows, a->x + part.token * a->x_row, a->x_row, part.tokens, a->m.inputs, dots);
 }
 
 static void prefetch_row(i64 format, Row row, i64 start, i64 count) {

@@ -42,10 +42,6 @@ static inline Part part_of(const Matmul *m, i64 task) {
     return (Part){expert, token, min(m->task_tokens, stop - token), output, min(m->task_outputs, m->outputs - output), stop - first};
 }
 
-INLINE float bias_of(const Matmul *m, i64 expert, i64 output) {
-    return m->bias.data ? element(m->bias, expert * m->outputs + output) : 0;
-}
-
 // For tiles, which add to y: put the bias there. Returns whether y now holds anything.
 static inline int start_with_bias(const Matmul *m, Part part) {
     for (i64 t = part.token; m->bias.data && t < part.token + part.tokens; t++) {
@@ -59,19 +55,34 @@ static inline int start_with_bias(const Matmul *m, Part part) {
     return m->accumulate || m->bias.data;
 }
 
-// For dot products: step i takes row i of each quarter of the part. Rows past its end repeat the last one.
+// For dot products: step i takes row i of each quarter of the part. A quarter that has run out stays on its last row.
 #define MOST_DOT_TOKENS 24
-INLINE i64 stream_length(Part part) { return ceil_div(part.outputs, STREAMS); }
+typedef float Dots[MOST_DOT_TOKENS][STREAMS];
 
-INLINE void stream_rows(const Matmul *m, Part part, i64 i, Row *rows) {
-    UNROLLED for (int r = 0; r < STREAMS; r++)
-        rows[r] = row_of(&m->w, part.expert, part.output + min(i + r * stream_length(part), part.outputs - 1));
+typedef struct {
+    i64 step, length;
+    Row rows[STREAMS];
+} Streams;
+
+INLINE Streams streams_of(const Matmul *m, Part part) {
+    Streams s = {.length = ceil_div(part.outputs, STREAMS)};
+    for (int r = 0; r < STREAMS; r++) s.rows[r] = row_of(&m->w, part.expert, part.output + min(r * s.length, part.outputs - 1));
+    return s;
 }
 
-INLINE void write_dots(const Matmul *m, Part part, i64 i, float (*dots)[STREAMS]) {
-    for (i64 t = 0; t < part.tokens; t++) {
-        float *y = m->y + (part.token + t) * m->outputs + part.output;
-        for (i64 r = 0, n = i; r < STREAMS && n < part.outputs; r++, n += stream_length(part))
-            y[n] = (float)m->scale * dots[t][r] + (bias_of(m, part.expert, part.output + n) + (m->accumulate ? y[n] : 0));
+// Writes this step's results, and moves on.
+INLINE void advance(const Matmul *m, Part part, Streams *s, Dots dots) {
+    const float scale = m->scale;
+    UNROLLED for (int r = 0; r < STREAMS; r++) {
+        i64 n = s->step + r * s->length;
+        if (n >= part.outputs) break;
+        float bias = m->bias.data ? element(m->bias, part.expert * m->outputs + part.output + n) : 0;
+        float *y = m->y + part.token * m->outputs + part.output + n;
+        _Pragma("GCC unroll 1") for (i64 t = 0; t < part.tokens; t++, y += m->outputs)
+            *y = scale * dots[t][r] + (m->accumulate ? *y + bias : bias);
+        if (n + 1 == part.outputs) break;
+        s->rows[r].data += m->w.row_stride;
+        if (m->w.scales) s->rows[r].scales += m->w.scales_row_stride;
     }
+    s->step++;
 }

@@ -50,64 +50,69 @@ typedef struct {
     Inputs x;
 } IntegerMatmul;
 
-// Few tokens. Lanes run along the inputs, and a vector of int4 weights spans LANES / 4 blocks.
+// Few tokens, one at a time: lanes run along the inputs.
 
-INLINE void dot_step(i64 format, const int tokens, const Inputs *x, i64 at, const Row *rows, i64 block,
-                     vec (*sums)[STREAMS]) {
-    UNROLLED for (int r = 0; r < STREAMS; r++) {
-        const char *data = rows[r].data + block * block_bytes(format);
-        const uint16_t *scales = (const uint16_t *)rows[r].scales + block;
-        __builtin_prefetch(data + PREFETCH_BYTES);
-        vec scale = format == INT8 ? splat_f16(*scales) : spread_f16(scales);
-        UNROLLED for (int t = 0; t < tokens; t++) {
-            i64 i = at + t * x->blocks + block;
-            const int8_t *codes = x->codes + i * BLOCK;
+INLINE void dot_int8(const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) {
+    vec sums[STREAMS] = {0};
+    for (i64 block = 0; block < blocks; block++) {
+        const int8_t *codes = x->codes + (at + block) * BLOCK;
+        UNROLLED for (int r = 0; r < STREAMS; r++) {
+            const char *data = rows[r].data + block * BLOCK;
+            __builtin_prefetch(data + PREFETCH_BYTES);
             ivec dots = {0};
-            if (format == INT8) {
-                UNROLLED for (int j = 0; j < BLOCK; j += BYTES) dots = dot_bytes(dots, (uvec)load(data + j), (uvec)load(codes + j));
-                sums[t][r] = madd(to_float(dots), scale * x->scales[i], sums[t][r]);
-            } else {
-                dots = dot_nibbles(dots, low_nibbles((uvec)load(data)), load_halves(codes));
-                dots = dot_nibbles(dots, high_nibbles((uvec)load(data)), load_halves(codes + BLOCK / 2));
-                vec x_scale = spread(x->scales + i), offset = spread(x->offsets + i) * x_scale * 0.25f;  // four lanes share it
-                sums[t][r] = madd(madd(to_float(widen_sum(dots)), x_scale, offset), scale, sums[t][r]);
-            }
+            for (int j = 0; j < BLOCK; j += BYTES) dots = dot_bytes(dots, (uvec)load(data + j), (uvec)load(codes + j));
+            vec scale = splat_f16(((const uint16_t *)rows[r].scales)[block]) * x->scales[at + block];
+            sums[r] = madd(to_float(dots), scale, sums[r]);
         }
     }
+    sum4(sums[0], sums[1], sums[2], sums[3], out);
 }
 
-INLINE void dot_tokens(i64 format, const int tokens, const IntegerMatmul *a, i64 token, const Row *rows,
-                       float (*out)[STREAMS]) {
-    const Inputs x = a->x;
-    vec sums[DOT_TOKENS][STREAMS] = {0};
-    i64 blocks = a->m.inputs / BLOCK, step = format == INT8 ? 1 : LANES / 4, block = 0;
-    for (; block + step <= blocks; block += step) dot_step(format, tokens, &x, token * x.blocks, rows, block, sums);
+// A vector of int4 weights spans LANES / 4 blocks. The four rows' sums meet in one vector before they are scaled:
+// lane 4b + r is row r's block b.
+INLINE vec int4_step(const Inputs *x, i64 at, const Row *rows, i64 block, vec sums) {
+    const int8_t *codes = x->codes + at * BLOCK;
+    const uvec evens = load_halves(codes), odds = load_halves(codes + BLOCK / 2);
+    const uint16_t *scales[STREAMS];
+    ivec dots[STREAMS];
+    UNROLLED for (int r = 0; r < STREAMS; r++) {
+        uvec w = (uvec)load(rows[r].data + block * (BLOCK / 2));
+        dots[r] = widen_sum(dot_nibbles(dot_nibbles((ivec){0}, low_nibbles(w), evens), high_nibbles(w), odds));
+        scales[r] = (const uint16_t *)rows[r].scales + block;
+    }
+    vec whole = to_float(add_pairs(add_pairs(dots[0], dots[1]), add_pairs(dots[2], dots[3]))) + spread(x->offsets + at);
+    return madd(whole, gather_f16(scales) * spread(x->scales + at), sums);
+}
+
+INLINE void dot_int4(const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) {
+    vec sums = {0};
+    i64 block = 0;
+    for (; block + LANES / 4 <= blocks; block += LANES / 4) {
+        UNROLLED for (int r = 0; r < STREAMS; r++) __builtin_prefetch(rows[r].data + block * (BLOCK / 2) + PREFETCH_BYTES);
+        sums = int4_step(x, at + block, rows, block, sums);
+    }
     if (block < blocks) {  // half a vector is left: read a padded copy
-        struct {
-            char data[BYTES];
-            uint16_t scales[2];
-        } padded[STREAMS] = {0};
+        char data[STREAMS][BYTES] = {0};
+        uint16_t scales[STREAMS][2] __attribute__((aligned(4))) = {0};
         Row copies[STREAMS];
         for (int r = 0; r < STREAMS; r++) {
-            memcpy(padded[r].data, rows[r].data + block * BLOCK / 2, BLOCK / 2);
-            memcpy(padded[r].scales, rows[r].scales + block * 2, 2);
-            copies[r] = (Row){padded[r].data, (const char *)padded[r].scales};
+            copies[r].data = memcpy(data[r], rows[r].data + block * (BLOCK / 2), BLOCK / 2);
+            copies[r].scales = memcpy(scales[r], rows[r].scales + block * 2, 2);
         }
-        dot_step(format, tokens, &x, token * x.blocks + block, copies, 0, sums);
+        sums = int4_step(x, at + block, copies, 0, sums);
     }
-    UNROLLED for (int t = 0; t < tokens; t++) sum4(sums[t][0], sums[t][1], sums[t][2], sums[t][3], out[t]);
+    for (int r = 0; r < STREAMS; r++) out[r] = LANES == 4 ? sums[r] : sums[r] + sums[(r + 4) % LANES];
 }
 
 INLINE void by_dots(i64 format, const IntegerMatmul *a, Part part) {
-    for (i64 i = 0; i < stream_length(part); i++) {
-        Row rows[STREAMS];
-        float dots[MOST_DOT_TOKENS][STREAMS];
-        stream_rows(&a->m, part, i, rows);
-        UNROLLED for (int r = 0; r < STREAMS; r++) __builtin_prefetch(rows[r].scales + 128);
-        i64 t = 0;
-        for (; t + 2 <= part.tokens; t += 2) dot_tokens(format, 2, a, part.token + t, rows, dots + t);
-        if (t < part.tokens) dot_tokens(format, 1, a, part.token + t, rows, dots + t);
-        write_dots(&a->m, part, i, dots);
+    const Inputs x = a->x;
+    Dots dots;
+    for (Streams s = streams_of(&a->m, part); s.step < s.length; advance(&a->m, part, &s, dots)) {
+        UNROLLED for (int r = 0; r < STREAMS; r++) __builtin_prefetch(s.rows[r].scales + 128);
+        for (i64 t = 0; t < part.tokens; t++) {
+            i64 at = (part.token + t) * x.blocks, blocks = a->m.inputs / BLOCK;
+            format == INT8 ? dot_int8(&x, at, blocks, s.rows, dots[t]) : dot_int4(&x, at, blocks, s.rows, dots[t]);
+        }
     }
 }
 

@@ -42,9 +42,21 @@ static void *work(void *shared) {
 }
 
 #ifdef _OPENMP  // shares torch's threads
+#include <omp.h>
+
+// OpenMP does wait for every thread, at both ends of a region. Beside a busy neighbour that can cost a time slice for
+// each small kernel. So after such a wait, use half the threads for twenty times as long.
 static void in_parallel(Team *team, i64 threads) {
-#pragma omp parallel num_threads(threads)
-    work(team);
+    static _Thread_local double crowded_until;
+    double start = omp_get_wtime(), working = 0;
+#pragma omp parallel num_threads(start < crowded_until ? threads / 2 : threads)
+    {
+        double arrived = omp_get_wtime();
+        work(team);
+        if (omp_get_thread_num() == 0) working = omp_get_wtime() - arrived;
+    }
+    double end = omp_get_wtime(), waited = end - start - working;
+    if (waited > 1e-3 && waited > working / 4) crowded_until = end + fmin(20 * waited, 0.25);
 }
 #else
 #include <pthread.h>

@@ -47,7 +47,10 @@ INLINE uvec high_nibbles(uvec v) { return v >> 4 & 0x0F0F0F0F; }
 //   dot_nibbles(sum, w, x)    the same for w in 0 to 15, into a narrow sum that holds eight calls;
 //   widen_sum(sum)            that sum as int32
 //   load_halves(p)            16 bytes from p, and (with eight lanes) 16 more from the next block of 32
-//   spread(p), spread_f16(p)  p[0] in four lanes, and (with eight lanes) p[1] in the next four
+//   add_pairs(a, b)           in each four lanes, a's neighbours added and then b's; all must fit in 16 bits
+//   spread(p)                 p[0] in four lanes, and (with eight lanes) p[1] in the next four
+//   gather_f16(p)             p[i][0] in lane i, and (with eight lanes) p[i][1] in lane 4 + i
+//   IN_ORDER(sum)             keeps the compiler from reordering a running integer sum
 //   relax()                   a hint inside a spinning loop
 #if defined(USE_AVX2)
 #include "vector_avx2.h"

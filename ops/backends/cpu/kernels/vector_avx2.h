@@ -59,6 +59,7 @@ INLINE ivec widen_sum(ivec sum) { return (ivec)_mm256_madd_epi16((__m256i)sum, _
 INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) {
     return (ivec)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
 }
+INLINE ivec add_pairs(ivec a, ivec b) { return widen_sum((ivec)_mm256_packs_epi32((__m256i)a, (__m256i)b)); }
 INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {  // the instruction wants one side unsigned: move w's sign to x
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w));
     return sum + widen_sum((ivec)pairs);
@@ -66,11 +67,12 @@ INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {  // the instruction wants one 
 
 INLINE uvec load_halves(const int8_t *p) { return (uvec)_mm256_loadu2_m128i((const void *)(p + 32), (const void *)p); }
 INLINE vec spread(const float *p) { return _mm256_blend_ps(splat(p[0]), splat(p[1]), 0xF0); }
-INLINE vec spread_f16(const void *p) {
-    const __m128i places = _mm_setr_epi16(0x100, 0x100, 0x100, 0x100, 0x302, 0x302, 0x302, 0x302);
-    int32_t both;
-    memcpy(&both, p, 4);
-    return _mm256_cvtph_ps(_mm_shuffle_epi8(_mm_set1_epi32(both), places));
+INLINE vec gather_f16(const uint16_t *const *p) {
+    const __m128i places = _mm_setr_epi16(0x100, 0x504, 0x908, 0xD0C, 0x302, 0x706, 0xB0A, 0xF0E);
+    __m128 pairs[4];
+    UNROLLED for (int i = 0; i < 4; i++) pairs[i] = _mm_broadcast_ss((const float *)p[i]);
+    __m128 all = _mm_blend_ps(_mm_blend_ps(pairs[0], pairs[1], 2), _mm_blend_ps(pairs[2], pairs[3], 8), 12);
+    return _mm256_cvtph_ps(_mm_shuffle_epi8((__m128i)all, places));
 }
 INLINE vec splat_f16(uint16_t bits) { return _mm256_cvtph_ps(_mm_set1_epi16(bits)); }
 

@@ -39,10 +39,11 @@ INLINE void load_nibbles(const void *p, const int8_t *table, vec *v) {
 INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) { return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
 INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x); }
 INLINE ivec widen_sum(ivec sum) { return sum; }
+INLINE ivec add_pairs(ivec a, ivec b) { return vpaddq_s32(a, b); }
 
 INLINE uvec load_halves(const int8_t *p) { return (uvec)load(p); }
 INLINE vec spread(const float *p) { return splat(*p); }
-INLINE vec spread_f16(const void *p) { return splat_f16(*(const uint16_t *)p); }
+INLINE vec gather_f16(const uint16_t *const *p) { return load_f16((uint16_t[]){*p[0], *p[1], *p[2], *p[3]}); }
 
 INLINE void relax(void) { __asm__ volatile("yield"); }
 #define IN_ORDER(sum)

@@ -62,10 +62,11 @@ static inline ivec dot_bytes(ivec sum, uvec w, uvec x) {
 }
 INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x); }
 INLINE ivec widen_sum(ivec sum) { return sum; }
+INLINE ivec add_pairs(ivec a, ivec b) { return (ivec){a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]}; }
 
 INLINE uvec load_halves(const int8_t *p) { return (uvec)load(p); }
 INLINE vec spread(const float *p) { return splat(*p); }
-INLINE vec spread_f16(const void *p) { return splat_f16(*(const uint16_t *)p); }
+INLINE vec gather_f16(const uint16_t *const *p) { return widen_f16((uvec){*p[0], *p[1], *p[2], *p[3]}); }
 
 INLINE void relax(void) {}
 #define IN_ORDER(sum)
