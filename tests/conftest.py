@@ -21,6 +21,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
     if config.getoption("device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
         config.addinivalue_line("filterwarnings", "ignore:::triton.runtime.interpreter")  # numpy's, as on masked lanes

@@ -9,7 +9,7 @@ from .arguments import empty, floats
 from .launch import Kernels
 
 _FEW_TOKENS = 24  # up to here, reading the weights is the limit
-_STREAM_BYTES = 2**18  # of weights in such a task: long enough to stream, short enough to even out the threads
+_STREAM_BYTES = 2**19  # of weights in such a task: long enough to stream, short enough to even out the threads
 _HAS_AMX = torch.cpu._is_amx_tile_supported()
 
 

@@ -57,7 +57,8 @@ INLINE float *partial_of(const Decode *a, i64 batch, i64 head, i64 split) {
 // out[head][from : from + vectors * LANES] = the sum over keys of weights[head][key] * values[key]
 INLINE void weigh_values(i64 format, const int heads, const int vectors, const char **values, i64 keys, i64 from,
                          i64 dim, float (*weights)[SPLIT], float *out, i64 out_stride) {
-    vec sums[2][VALUE_VECTORS] = {0};
+    vec sums[2][VALUE_VECTORS];
+    CLEAR(sums, heads, vectors);
     for (i64 j = 0; j < keys; j++) {
         UNROLLED for (int i = 0; i < vectors; i++) {
             vec value = load_dense_some(format, values[j], from + i * LANES, vectors > 1 ? LANES : dim - from);

@@ -52,8 +52,8 @@ typedef struct {
 
 // Few tokens, one at a time: lanes run along the inputs.
 
-INLINE void dot_int8(const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) {
-    vec sums[STREAMS] = {0};
+APART void dot_int8(const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) {
+    vec sums[STREAMS] = {splat(0), splat(0), splat(0), splat(0)};
     for (i64 block = 0; block < blocks; block++) {
         const int8_t *codes = x->codes + (at + block) * BLOCK;
         UNROLLED for (int r = 0; r < STREAMS; r++) {
@@ -84,7 +84,7 @@ INLINE vec int4_step(const Inputs *x, i64 at, const Row *rows, i64 block, vec su
     return madd(whole, gather_f16(scales) * spread(x->scales + at), sums);
 }
 
-INLINE void dot_int4(const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) {
+APART void dot_int4(const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) {
     vec sums = {0};
     i64 block = 0;
     for (; block + LANES / 4 <= blocks; block += LANES / 4) {
@@ -155,17 +155,19 @@ INLINE void pack_panel(i64 format, const Matmul *m, Part part, i64 output, i64 f
     }
 }
 
-INLINE void multiply_panel(i64 format, const int tokens, const Inputs *x, i64 at, const PanelBlock *panel, i64 blocks,
+INLINE void multiply_panel(i64 format, const int tokens, const Inputs *inputs, i64 at, const PanelBlock *panel, i64 blocks,
                            vec (*sums)[2]) {
+    const Inputs copy = *inputs, *x = &copy;  // which the stores to `sums` cannot change
     for (const PanelBlock *end = panel + blocks; panel < end; panel++, at++) {
-        ivec dots[PANEL_TOKENS][2] = {0};
+        ivec dots[PANEL_TOKENS][2];
+        CLEAR(dots, tokens, 2);
         UNROLLED for (int word = 0; word < BLOCK / 4; word++) {
             UNROLLED for (int t = 0; t < tokens; t++) {
                 uint32_t four;
                 memcpy(&four, x->codes + (at + t * x->blocks) * BLOCK + 4 * word, 4);
                 UNROLLED for (int half = 0; half < 2; half++) {
-                    uvec w = panel->codes[word][half], inputs = four + (uvec){0};
-                    dots[t][half] = format == INT8 ? dot_bytes(dots[t][half], w, inputs) : dot_nibbles(dots[t][half], w, inputs);
+                    uvec w = panel->codes[word][half], all = four + (uvec){0};
+                    dots[t][half] = format == INT8 ? dot_bytes(dots[t][half], w, all) : dot_nibbles(dots[t][half], w, all);
                     IN_ORDER(dots[t][half]);
                 }
             }
@@ -180,6 +182,14 @@ INLINE void multiply_panel(i64 format, const int tokens, const Inputs *x, i64 at
     }
 }
 
+APART void multiply_int8(const Inputs *x, i64 at, const PanelBlock *panel, i64 blocks, vec (*sums)[2]) {
+    multiply_panel(INT8, PANEL_TOKENS, x, at, panel, blocks, sums);
+}
+
+APART void multiply_int4(const Inputs *x, i64 at, const PanelBlock *panel, i64 blocks, vec (*sums)[2]) {
+    multiply_panel(INT4, PANEL_TOKENS, x, at, panel, blocks, sums);
+}
+
 INLINE void by_panels(i64 format, const IntegerMatmul *a, Part part, PanelBlock *panel) {
     const Matmul *m = &a->m;
     const Inputs x = a->x;
@@ -189,11 +199,12 @@ INLINE void by_panels(i64 format, const IntegerMatmul *a, Part part, PanelBlock 
         for (i64 output = part.output; output < last_output; output += PANEL_ROWS) {
             pack_panel(format, m, part, output, first, blocks, panel);
             for (i64 token = part.token, tokens; token < part.token + part.tokens; token += tokens) {
-                vec sums[PANEL_TOKENS][2] = {0};
+                vec sums[PANEL_TOKENS][2];
+                CLEAR(sums, PANEL_TOKENS, 2);
                 tokens = part.token + part.tokens - token >= PANEL_TOKENS ? PANEL_TOKENS : 1;
                 for (i64 t = 0; t < tokens; t++) __builtin_prefetch(m->y + (token + t) * m->outputs + output, 1);
                 if (tokens == 1) multiply_panel(format, 1, &x, token * x.blocks + first, panel, blocks, sums);
-                else multiply_panel(format, PANEL_TOKENS, &x, token * x.blocks + first, panel, blocks, sums);
+                else (format == INT8 ? multiply_int8 : multiply_int4)(&x, token * x.blocks + first, panel, blocks, sums);
                 for (i64 t = 0; t < tokens; t++) {
                     for (i64 half = 0, n = output; half < 2 && n < last_output; half++, n += LANES) {
                         float *y = m->y + (token + t) * m->outputs + n;

@@ -3,7 +3,8 @@
 #define TILE_VECTORS (TILE_COLUMNS / LANES)
 
 INLINE void multiply_tile(const int rows, const Product *p, const float *a, const float *b, float *c) {
-    vec sums[TILE_ROWS][TILE_VECTORS] = {0};
+    vec sums[TILE_ROWS][TILE_VECTORS];
+    CLEAR(sums, rows, TILE_VECTORS);
     const i64 a_row = p->a_row, a_step = p->a_step, b_row = p->b_row, c_row = p->c_row;
     UNROLLED for (int r = 0; r < rows; r++) {
         __builtin_prefetch(c + r * c_row, 1);
@@ -56,7 +57,8 @@ INLINE void dot_dense_step(i64 format, const int tokens, const Row *rows, const 
 
 INLINE void dot_dense(i64 format, const int tokens, const Row *rows, const float *x, i64 x_row, i64 width,
                       float (*out)[STREAMS]) {
-    vec sums[DOT_TOKENS][STREAMS] = {0};
+    vec sums[DOT_TOKENS][STREAMS];
+    CLEAR(sums, tokens, STREAMS);
     const i64 line = 64 / element_bytes(format);
     i64 i = 0;
     for (; i + line <= width; i += line) {
@@ -72,7 +74,8 @@ INLINE void dot_dense(i64 format, const int tokens, const Row *rows, const float
 
 INLINE void dot_blocks(i64 format, const int tokens, const Row *rows, const float *x, i64 x_row, i64 width,
                        float (*out)[STREAMS]) {
-    vec sums[DOT_TOKENS][STREAMS] = {0};
+    vec sums[DOT_TOKENS][STREAMS];
+    CLEAR(sums, tokens, STREAMS);
     for (i64 block = 0; block < width / BLOCK; block++, x += BLOCK) {
         UNROLLED for (int r = 0; r < STREAMS; r++) {
             __builtin_prefetch(rows[r].data + block * block_bytes(format) + PREFETCH_BYTES);

@@ -5,7 +5,11 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline))  // for a hot loop that needs every register
 #define UNROLLED _Pragma("GCC unroll 8")
+// For sums that live in registers. `= {0}` would become a slow string instruction, and put them in memory.
+#define CLEAR(sums, rows, columns) \
+    UNROLLED for (int r_ = 0; r_ < (rows); r_++) UNROLLED for (int c_ = 0; c_ < (columns); c_++) sums[r_][c_] = (__typeof__(sums[0][0])){0}
 typedef int64_t i64;
 
 #if defined(USE_AVX2)
