@@ -14,6 +14,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Triton's interpreter is slow, so it gets the ops and the block layouts. tests/devices/test_triton.py has whole models.
+INTERPRETED = ("tests.ops.", "tests.models.test_configs")
 
 
 def pytest_addoption(parser):
@@ -36,7 +38,7 @@ def pytest_generate_tests(metafunc):
         if importlib.util.find_spec("triton"):
             if kind == "cuda" and "device" in metafunc.fixturenames:
                 backends.append("triton")
-            elif kind == "cpu":  # the interpreter is slow: tests/devices/test_triton.py is its quick subset
+            elif kind == "cpu" and metafunc.module.__name__.startswith(INTERPRETED):
                 backends.append(pytest.param("triton", marks=pytest.mark.slow))
         metafunc.parametrize("backend", backends, indirect=True)
 

@@ -11,7 +11,7 @@ from ..decoder import Decoder, Origin
 from ..devices import check_fits, choose_device, choose_dtype
 from ..spec import Spec
 from ..text import TOKENIZER_FILES, Tokenizer
-from .adapter import ADAPTER_CONFIG, adapter_base, load_adapter
+from .adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, adapter_base, load_adapter
 from .architecture import Architecture, read_architecture
 from .catalog import config_file, read_entry
 from .files import read_settings
@@ -59,7 +59,7 @@ def load(
     generation_config = read_settings(generation) if generation.exists() else {}
     model._origin = Origin(architecture.config, generation_config, found.location, found.revision, folder)
     if adapter_source:
-        load_adapter(model, adapter_source.fetch("adapter_model.safetensors", optional=(ADAPTER_CONFIG,)))
+        load_adapter(model, adapter_source.fetch(ADAPTER_WEIGHTS, optional=(ADAPTER_CONFIG, ADAPTER_NOTES)))
     return model.eval()
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from ..cache import Cache
 from ..decoder import Decoder
@@ -74,14 +74,14 @@ def settings_for(
     if temperature is None:
         samples = model_samples or any(options.get(key) is not None for key in ("top_k", "top_p", "min_p"))
         temperature = config.get("temperature", float, 1.0) if samples else 0.0
-    defaults = {
+    defaults: dict[str, Any] = {
         "top_k": config.get("top_k", int, 50 if model_samples else 0),  # configs that omit it mean transformers' 50
         "top_p": config.get("top_p", float, 1.0),
         "min_p": config.get("min_p", float, 0.0),
         "repetition_penalty": config.get("repetition_penalty", float, 1.0),
         "stop_ids": {*_stop_ids(published), *_stop_ids(model._origin.config or {}), *more_stop_ids},
     }
-    given = {key: value for key, value in options.items() if value is not None}
+    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
     return Settings(max_new_tokens=max_new_tokens, temperature=temperature, **(defaults | given))
 
 

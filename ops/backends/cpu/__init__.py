@@ -182,7 +182,7 @@ class Cpu(Backend):
     ) -> tuple[Tensor, Tensor]:
         if max(q.shape[3], v.shape[3]) > self._most_channels:
             return super().attention(q, k, v, sinks, starts, mask, scoring)
-        out, lse = empty_heads(*q.shape[:3], v.shape[3]), empty(*q.shape[:3])
+        out, lse = empty_heads(*q.shape[:3] + v.shape[3:]), empty(*q.shape[:3])
         self.launch("attention", *_attention_arguments(q, k, v, out, scoring, sinks, None, starts, mask), lse)
         return out.to(q.dtype), lse
 

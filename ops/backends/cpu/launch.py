@@ -87,7 +87,10 @@ class Kernels:
 def _table(launches: Sequence[tuple[int, bytes]]) -> bytes:
     """C's array of launches. It points into the given bytes, which must outlive it."""
     return b"".join(
-        [struct.pack("qq", kernel, ctypes.cast(packed, ctypes.c_void_p).value) for kernel, packed in launches]
+        [
+            struct.pack("qq", kernel, ctypes.cast(ctypes.c_char_p(packed), ctypes.c_void_p).value)
+            for kernel, packed in launches
+        ]
     )
 
 
@@ -112,7 +115,7 @@ class Recording(TorchDispatchMode):
             raise _NotReplayable
         result = func(*args, **(kwargs or {}))
         # Under inference mode `reshape` and `to` arrive whole, and they may copy.
-        if func.is_view and isinstance(result, Tensor) and not torch._C._is_alias_of(result, args[0]):
+        if func.is_view and isinstance(result, Tensor) and result.untyped_storage() is not args[0].untyped_storage():
             raise _NotReplayable
         return result
 
