@@ -29,6 +29,8 @@ class Origin:
     source: str | None = None  # a hub id or an absolute path
     revision: str | None = None
     folder: Path | None = None
+    adapter: Path | None = None  # the folder of the adapter that it was loaded with
+    retrained: bool = False  # its weights are no longer the source's
 
 
 @dataclass

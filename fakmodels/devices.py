@@ -1,13 +1,15 @@
 """Choosing a device and a dtype, and saying so beforehand when a model will not fit."""
 
 import logging
+from pathlib import Path
 
 import psutil
 import torch
 
 log = logging.getLogger("fakmodels")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
-_BYTES_PER_WEIGHT = {"dtype bfloat16": 2.0, "quantize int8": 34 / 32, "quantize int4": 18 / 32}
+PACKED_BYTES = {"int8": 34 / 32, "int4": 18 / 32, "mxfp4": 17 / 32}  # per weight, scales included
+_BYTES_PER_WEIGHT = {"dtype bfloat16": 2.0} | {f"quantize {name}": PACKED_BYTES[name] for name in ("int8", "int4")}
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:
@@ -49,7 +51,20 @@ def free_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    return psutil.virtual_memory().available + psutil.swap_memory().free
+    return min(psutil.virtual_memory().available, _container_room()) + psutil.swap_memory().free
+
+
+def _container_room(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container's memory limit, less what this process holds. psutil sees only the host's memory."""
+    limits = [
+        path.read_text().strip()
+        for path in (cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")
+        if path.exists()
+    ]
+    if not limits or limits[0] == "max":
+        return 2**63
+    memory = psutil.Process().memory_info()
+    return int(limits[0]) - (memory.rss - memory.shared)  # mapped files can be dropped
 
 
 def check_fits(needed: float, weights: int, device: torch.device, fixed: int = 0) -> None:

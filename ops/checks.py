@@ -24,6 +24,8 @@ def _check_dtype(name: str, tensor: Tensor, allowed: tuple[torch.dtype, ...], wa
         raise TypeError(f"{name} must be {wanted}, not {getattr(tensor, 'dtype', type(tensor).__name__)}")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
+    if hasattr(tensor, "to_local"):  # it has no memory of its own for a kernel to read
+        raise TypeError(f"{name} is a sharded DTensor: call the module that FSDP wraps, so that it is gathered first")
     check_size(name, *tensor.shape)
 
 

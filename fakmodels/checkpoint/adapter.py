@@ -57,6 +57,8 @@ def load_adapter(model: Decoder, folder: Path) -> None:
     except ValueError as error:
         raise ValueError(f"the adapter in {folder}: {error}") from None
     notes = read_settings(folder / ADAPTER_NOTES) if (folder / ADAPTER_NOTES).exists() else {}
+    if (version := notes.get("format_version", NOTES_VERSION)) != NOTES_VERSION:
+        raise ValueError(f"the adapter in {folder} has format_version {version!r}; this release reads {NOTES_VERSION}")
     if (trained_on := notes.get("quantize")) and trained_on != quantization(model):
         log.warning("This adapter was trained on %s weights, and is used here on others", trained_on)
     model.requires_grad_(False)

@@ -88,9 +88,9 @@ def _endings(targets: dict[str, bool], short: bool) -> list[str]:
 
 
 def _base(model: Decoder) -> dict[str, Any]:
-    """A model that was built, or whose layers a config file changed, cannot be had again from its source alone."""
+    """A model that was built, retrained or changed by a config file cannot be had again from its source alone."""
     origin = model._origin
-    named = origin.source is not None and origin.folder is not None
+    named = origin.source is not None and origin.folder is not None and not origin.retrained
     if named and origin.folder and (origin.folder / "config.json").is_file():
         stored = read_architecture(read_settings(origin.folder / "config.json")).spec
         named = replace(stored, tied=model.spec.tied) == model.spec

@@ -44,7 +44,7 @@ def load(
         raise ValueError(f"{source} is an adapter already: give its base as the model to use another one")
     adapter_source = own_adapter or (find_source(adapter) if adapter else None)
 
-    folder = found.fetch("config.json", optional=("generation_config.json",))
+    folder = found.fetch("config.json")
     architecture = _folder_architecture(folder)
     if (path := config_file(source)) and path.is_file() and (entry := read_entry(path)).changed:
         architecture = entry.architecture
@@ -55,11 +55,14 @@ def load(
     model = architecture.on_meta()
     fill(model, tensors, device, dtype, quantize)
 
-    generation = folder / "generation_config.json"
+    # Asked for again, since fetching the weights may have been the first look at the hub's list of files.
+    generation = found.fetch("config.json", optional=("generation_config.json",)) / "generation_config.json"
     generation_config = read_settings(generation) if generation.exists() else {}
     model._origin = Origin(architecture.config, generation_config, found.location, found.revision, folder)
     if adapter_source:
-        load_adapter(model, adapter_source.fetch(ADAPTER_WEIGHTS, optional=(ADAPTER_CONFIG, ADAPTER_NOTES)))
+        others = (ADAPTER_CONFIG, ADAPTER_NOTES, *TOKENIZER_FILES)
+        model._origin.adapter = adapter_source.fetch(ADAPTER_WEIGHTS, optional=others)
+        load_adapter(model, model._origin.adapter)
     return model.eval()
 
 

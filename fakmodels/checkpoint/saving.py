@@ -18,9 +18,10 @@ from ..layers.matrices import Matrices, named_matrices
 from ..text import TOKENIZER_FILES, Tokenizer
 from .architecture import OWN_TYPE, config_to_save
 from .files import write_json
+from .peft_config import ADAPTER_CONFIG
 from .sources import Source
 from .tensors import INDEX, SINGLE, write_tensors
-from .weights import per_expert_names
+from .weights import HEAD, TABLE, per_expert_names
 
 log = logging.getLogger("fakmodels")
 SHARD_BYTES = 2**31  # a shard is held in memory while it is written
@@ -32,6 +33,8 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
     A packed matrix with an adapter is written dense, since packing it again could erase the adapter.
     """
     folder, origin = Path(folder).expanduser(), model._origin
+    if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it on top of the merged weights
+        raise FileExistsError(f"{folder} holds an adapter: save the whole model to a folder of its own")
     unpacked = _matrices_to_unpack(model)
     _check_ours(model)
     if unpacked:
@@ -52,9 +55,15 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
     write_json(folder / "config.json", config)
 
 
+def adapters_tokenizer(model: Decoder) -> Tokenizer | None:
+    """The one that came with the model's adapter, which was trained with it."""
+    folder = model._origin.adapter
+    return Tokenizer(folder) if folder and (folder / "tokenizer.json").exists() else None
+
+
 def own_tokenizer(model: Decoder) -> Tokenizer | None:
-    if model._origin.source is None:
-        return None
+    if (found := adapters_tokenizer(model)) or model._origin.source is None:
+        return found
     folder = Source(model._origin.source, model._origin.revision).fetch(
         "tokenizer.json", optional=tuple(TOKENIZER_FILES)
     )
@@ -65,10 +74,15 @@ def _check_ours(model: Decoder) -> None:
     """A wrapped or replaced module would be saved under names that nothing loads."""
     with torch.device("meta"):
         expected = {name: tensor.shape for name, tensor in Decoder(model.spec).state_dict().items()}
-    for name, tensor in model.state_dict().items():
-        dense_name = re.sub(r"_(blocks|scales|lora\.[ab])$", "", name)
+    state, missing = model.state_dict(keep_vars=True), set(expected)
+    for name, tensor in state.items():
+        missing.discard(dense_name := re.sub(r"_(blocks|scales|lora\.[ab])$", "", name))
         if dense_name not in expected or (name == dense_name and tensor.shape != expected[name]):
             raise ValueError(f"{name} is not as the model's spec has it: merge or remove wrappers before saving")
+    if missing:
+        raise ValueError(f"the model lacks {min(missing)}, which its spec has")
+    if model.spec.tied and HEAD in state and state[HEAD] is not state[TABLE] and not state[HEAD].equal(state[TABLE]):
+        raise ValueError("the spec ties the head to the embedding, but they differ: the head would be lost")
 
 
 def _matrices_to_unpack(model: Decoder) -> set[tuple[Matrices, str]]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..decoder import Decoder
-from ..devices import check_fits, choose_dtype
+from ..devices import PACKED_BYTES, check_fits, choose_dtype
 from ..families import Family
 from ..layers import MoE
 from ..layers.feed_forward import Experts
@@ -20,7 +20,6 @@ log = logging.getLogger("fakmodels")
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PIECE_BYTES = 2**24  # converted at a time
-_PACKED_BYTES = {"int8": 34 / 32, "int4": 18 / 32, "mxfp4": 17 / 32}  # per weight, scales included
 
 
 def by_our_names(cls: type[Decoder], tensors: dict[str, Stored]) -> dict[str, Stored]:
@@ -79,7 +78,7 @@ def fill(
     copied = [name for name in sources if not is_mapped(name)]
     dense = sum(state[name].numel() for name in copied if state[name].is_floating_point())
     packed = sum(state[name].nbytes for name in copied if not state[name].is_floating_point())
-    check_fits(packed + dense * _PACKED_BYTES.get(quantize, dtype.itemsize), dense, device, packed)
+    check_fits(packed + dense * PACKED_BYTES.get(quantize, dtype.itemsize), dense, device, packed)
 
     for name, parts in sources.items():
         path, _, leaf = name.rpartition(".")
@@ -150,12 +149,18 @@ def _to_quantize(model: Decoder) -> tuple[dict[str, Matrices], list[str]]:
     return chosen, awkward
 
 
-def weight_bytes(model: Decoder, quantize: str | None) -> int:
-    """What a model built on the meta device would hold once loaded from a 16-bit or MXFP4 checkpoint."""
-    sizes = dict.fromkeys(_to_quantize(model)[0], _PACKED_BYTES[quantize]) if quantize else {}
+def packed_formats(model: Decoder, quantize: str | None) -> dict[str, str]:
+    """Of a model built on the meta device, the matrices that would be packed once it is loaded."""
+    formats = dict.fromkeys(_to_quantize(model)[0], quantize) if quantize else {}
     if (model._origin.config or {}).get("quantization_config"):
         experts = (f"{path}.{name}" for path, module, name in named_matrices(model) if isinstance(module, Experts))
-        sizes |= dict.fromkeys(experts, _PACKED_BYTES["mxfp4"])
+        formats |= dict.fromkeys(experts, "mxfp4")
+    return formats
+
+
+def weight_bytes(model: Decoder, quantize: str | None) -> int:
+    """What such a model would hold, from a 16-bit or MXFP4 checkpoint."""
+    sizes = {name: PACKED_BYTES[format] for name, format in packed_formats(model, quantize).items()}
     return round(sum(parameter.numel() * sizes.get(name, 2) for name, parameter in model.named_parameters()))
 
 

@@ -46,8 +46,9 @@ class ModelOptions:
     def load_tokenizer(self) -> "Tokenizer":
         """The adapter's, if its folder has one: it is the one that the adapter was trained with."""
         from ..checkpoint import load_tokenizer
+        from ..checkpoint.sources import find_source
 
-        if self.adapter and (Path(self.adapter).expanduser() / "tokenizer.json").exists():
+        if self.adapter and (find_source(self.adapter).fetch("tokenizer.json") / "tokenizer.json").exists():
             return load_tokenizer(self.adapter)
         return load_tokenizer(self.model, revision=self.revision)
 

@@ -28,6 +28,12 @@ def _from_json(line: str, where: str) -> Prompt:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{where}: not valid JSON: {error}") from None
     match {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else row:
+        case {"tools": [_, *_]}:
+            raise ValueError(f"{where}: tools are taken only from Python, by fakmodels.chat")
+        case {"system": str(system), "messages": list(messages)} if system:
+            return [{"role": "system", "content": system}, *messages]
+        case {"system": str(system), "prompt": str(text)} if system:
+            return [{"role": "system", "content": system}, {"role": "user", "content": text}]
         case str(prompt) | {"messages": list(prompt)} | {"prompt": str(prompt)}:
             return prompt
     raise ValueError(f'{where}: expected {{"prompt": "..."}} or {{"messages": [...]}}')

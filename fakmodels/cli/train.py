@@ -107,16 +107,18 @@ def run(options: Options) -> None:
     from ..checkpoint.loading import find_architecture
     from ..training import batches, starting
     from ..training.folder import RunFolder
+    from ..training.learner import held_out_loss
     from ..training.processes import Processes, launched_with_fsdp, process_device
-    from ..training.stepper import held_out_loss
-    from ..training.trainer import Run
+    from ..training.trainer import Run, input_folders
 
     if os.environ.get("RANK", "0") != "0":
         log.setLevel(logging.ERROR)
     set_threads(options.threads)
     device, folder = process_device(options.device), None
     if options.output and not (options.dry_run or options.eval_only):
-        folder = RunFolder(options.output, options.resume, options.overwrite, (options.model, options.adapter))
+        config_folder = Path(options.model).parent if options.model.lower().endswith(".json") else None
+        inputs = options.model, options.adapter, options.tokenizer, config_folder
+        folder = RunFolder(options.output, options.resume, options.overwrite, inputs)
 
     config_only = starting.is_config_only(options.model)
     from_scratch = options.from_scratch or config_only
@@ -127,9 +129,7 @@ def run(options: Options) -> None:
     if from_scratch and (options.adapter or options.quantize):
         raise ValueError("training from scratch takes no --adapter or --quantize")
     architecture = find_architecture(options.model, options.revision)
-    tokenizer = load_tokenizer(
-        options.tokenizer or options.model, revision=None if options.tokenizer else options.revision
-    )
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else options.load_tokenizer()
     if from_scratch:
         log.info("Starting from random weights, and training all of them")
         architecture, recipe = starting.fitted_to(tokenizer, architecture), replace(recipe, method="full")
@@ -154,7 +154,7 @@ def run(options: Options) -> None:
             print(f"held-out loss {loss:.4f} on {batches.labelled_tokens(chosen):,} tokens of {len(chosen):,} examples")
     else:
         if folder:
-            check_output(folder.path, True, [model._origin.folder])
+            check_output(folder.path, True, input_folders(model, tokenizer))
         saved_tokenizer = tokenizer if options.tokenizer or recipe.method == "full" else None
         Run(model, examples, held_out, recipe, processes, folder, saved_tokenizer).run()
     processes.accelerator.state.destroy_process_group()
@@ -186,8 +186,8 @@ def _show_plan(
     from ..devices import free_memory, gibibytes
     from ..training.batches import Order, labelled_tokens
     from ..training.data import show
+    from ..training.learner import mark_trainable
     from ..training.memory import estimate
-    from ..training.stepper import mark_trainable
 
     mark_trainable(model, recipe)
     order = Order(examples, recipe, processes=1)

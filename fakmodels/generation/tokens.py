@@ -54,7 +54,7 @@ class Generation:
 
     def _batch(self, indices: list[int]) -> Iterator[tuple[int, int]]:
         model, settings, prompts = self.model, self.settings, [self.prompts[index] for index in indices]
-        samplers = [Sampler(settings, self.prompts[index], f"{self.seed}/{index}") for index in indices]
+        samplers = [Sampler(settings, self.prompts[index], str((self.seed or 0) + index)) for index in indices]
         cache = settings.cache or model.new_cache(len(indices))
         longest, context = max(map(len, prompts)), model.spec.context
         most = min(context, longest + (settings.max_new_tokens or context))

@@ -126,6 +126,8 @@ class Tokenizer:
             return bytes(_BYTE_OF[character] for character in token)
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
             return bytes.fromhex(token[3:5])
+        if self._backend.decoder is None:  # the library then joins tokens with spaces
+            return f" {token}".encode() if token else b""
         # Decoders drop the space that opens a text, so let another token go first.
         return str(self._backend.decoder.decode(["a", token]))[1:].encode()
 
@@ -184,10 +186,20 @@ class Tokenizer:
         return re.compile("|".join(re.escape(token) for token in (*closers, *_CALL_ENDS) if token in self._special))
 
 
+def _read_text(path: Path, most_mebibytes: int = 16) -> str:
+    if path.stat().st_size > most_mebibytes << 20:
+        raise ValueError(f"{path} is larger than the limit of {most_mebibytes} MiB")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     """The keys of an optional file, less those set to null."""
+    text = _read_text(path) if path.is_file() else ""
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
+        content = json.loads(text) if path.is_file() else {}
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
@@ -203,7 +215,7 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 def _template_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     if (path := folder / "chat_template.jinja").is_file():
-        return {"default": path.read_text(encoding="utf-8-sig")}
+        return {"default": _read_text(path)}
     given = config.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template", [])
     sources = {}
     for entry in given if isinstance(given, list) else [{"name": "default", "template": given}]:
@@ -218,8 +230,9 @@ def _template_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]
 def _read_backend(path: Path, named: Iterable[str]) -> tokenizers.Tokenizer:
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no tokenizer.json")
+    text = _read_text(path, 128)
     try:
-        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
         raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
     backend.no_truncation()

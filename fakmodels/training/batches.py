@@ -5,7 +5,7 @@ import logging
 import math
 import random
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -42,6 +42,9 @@ def prepare(
 
 
 def _examples(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callable[[], Tokenizer]) -> list[Example]:
+    if (recipe.max_length or 0) > spec.context:
+        log.warning("max_length %d is past the model's context of %d tokens", recipe.max_length, spec.context)
+    data = list(data) if isinstance(data, Iterator) else data
     examples = [] if isinstance(data, str | Path) else [each for each in data if isinstance(each, Example)]
     if not examples or len(examples) != len(data):  # type: ignore[arg-type]
         length = recipe.max_length or min(2048, spec.context)

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+_COUNTS = ("rank", "steps", "batch_size", "grad_accum", "eval_every", "save_every")
 _RANGES = {  # the least value, and the first that is too large
-    **dict.fromkeys(("rank", "steps", "batch_size", "grad_accum", "eval_every", "save_every"), (1, 2**31)),
+    **dict.fromkeys(_COUNTS, (1, 2**31)),
     **dict.fromkeys(("dropout", "eval_fraction", "warmup"), (0, 1)),
     **dict.fromkeys(("lr", "weight_decay", "clip_norm", "router_loss_weight"), (0, math.inf)),
     **dict.fromkeys(("alpha", "epochs"), (1e-9, 2**31)),
@@ -66,7 +67,7 @@ class Recipe:
     eval_fraction: float | None = None
     """The share of the data to hold out. By default a tenth, up to 100 examples."""
     eval_every: int | None = None
-    """Steps between held-out losses. By default a quarter of the run."""
+    """Steps between held-out losses. By default a quarter of the run, and at least 10."""
     save_every: int | None = None
     """Steps between checkpoints. By default one is written every five minutes."""
     trackers: tuple[str, ...] = ()
@@ -80,6 +81,9 @@ class Recipe:
                 lower = "above 0" if 0 < least < 1 else f"at least {least}"
                 upper = "finite" if beyond == math.inf else f"below {beyond:,}"
                 raise ValueError(f"{name} must be {lower} and {upper}, not {value}")
+        for name in (*_COUNTS, "max_length", "seed"):
+            if not isinstance(value := getattr(self, name), int | None):
+                raise ValueError(f"{name} must be a whole number, not {value!r}")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,10 +11,9 @@ from .. import ops
 from ..checkpoint import build
 from ..checkpoint.architecture import Architecture
 from ..checkpoint.catalog import config_file, read_entry
+from ..checkpoint.weights import packed_formats
 from ..decoder import Decoder
 from ..devices import DTYPES
-from ..layers.feed_forward import Experts
-from ..layers.matrices import named_matrices
 from ..text import Tokenizer
 
 log = logging.getLogger("fakmodels")
@@ -50,8 +50,10 @@ def outline(architecture: Architecture, dtype: str | None, quantize: str | None)
     config = architecture.config or {}
     stored = dtype or config.get("dtype") or config.get("torch_dtype") or ""
     model = architecture.on_meta().to(DTYPES.get(stored, torch.bfloat16))
-    for _, module, name in named_matrices(model):
-        format = "mxfp4" if isinstance(module, Experts) and config.get("quantization_config") else quantize
-        if format and (shape := module.matrix(name).shape)[-1] % 32 == 0:
-            module.pack(name, ops.Packed._empty(shape, format, torch.device("meta")))
+    for name, format in packed_formats(model, quantize).items():
+        path, _, leaf = name.rpartition(".")
+        module: Any = model.get_submodule(path)
+        module.pack(leaf, ops.Packed._empty(module.matrix(leaf).shape, format, torch.device("meta")))
+    if model.spec.tied:
+        model._tie()
     return model

@@ -17,19 +17,19 @@ from typing import Any
 import torch
 
 from ..checkpoint import save, save_adapter
-from ..checkpoint.saving import own_tokenizer
+from ..checkpoint.saving import adapters_tokenizer, own_tokenizer
 from ..decoder import Decoder
 from ..text import Tokenizer
 from .batches import Data, Order, fingerprints, prepare
 from .data import Example
 from .display import Display, loss_curve
 from .folder import CURVE, HELD_OUT, METRICS, RunFolder
+from .learner import Learner, mark_trainable
 from .lora import has_adapter
 from .memory import estimate
 from .optimizer import local
 from .processes import Processes, gathered, launched_with_fsdp
 from .recipe import Recipe, rate_factor
-from .stepper import Stepper, mark_trainable
 
 log = logging.getLogger("fakmodels")
 _SAVE_SECONDS = 300
@@ -57,7 +57,7 @@ def train(
 ) -> History:
     """Train the model in place, where it is, and leave it in eval mode. With no `output`, nothing is written.
 
-    `data` is a file, a list of rows or a list of `Example`s. The tokenizer is the model's own by default.
+    `data` is a file or a list of rows. The tokenizer is the model's own by default.
     """
 
     @cache
@@ -70,10 +70,15 @@ def train(
         raise TypeError(f"train takes a model from fakmodels.load or fakmodels.build, not a {type(model).__name__}")
     recipe = recipe or Recipe()
     recipe = replace(recipe, shard=recipe.shard or launched_with_fsdp())
-    folder = None if output is None else RunFolder(output, resume, overwrite, [model._origin.folder])
+    folder = None if output is None else RunFolder(output, resume, overwrite, input_folders(model, tokenizer))
     examples, held_out = prepare(data, eval_data, recipe, model.spec, find_tokenizer)
     processes = Processes(recipe, model.device, folder.path if folder else None)
     return Run(model, examples, held_out, recipe, processes, folder, tokenizer).run(progress)
+
+
+def input_folders(model: Decoder, tokenizer: Tokenizer | None) -> list[Path | None]:
+    """What a run reads from, and so must not write over."""
+    return [model._origin.folder, model._origin.adapter, tokenizer._folder if tokenizer else None]
 
 
 class Run:
@@ -119,6 +124,7 @@ class Run:
         if folder:
             folder.check_same_run(fixed, adjustable)
         mark_trainable(model, recipe)
+        model._origin.retrained |= recipe.method == "full"
         memory = estimate(model, self.order.examples, recipe, processes.device)
         wanted = memory.wants_checkpointing(recipe, processes.device)
         wanted |= model.model.checkpointing and recipe.activation_checkpointing == "auto"
@@ -133,9 +139,9 @@ class Run:
             f"{self.order.steps:,}",
             ", with activation checkpointing" * checkpointing,
         )
-        self.stepper = Stepper(model, recipe, processes)
+        self.learner = Learner(model, recipe, processes)
         if folder:
-            self.step = self.saved_step = folder.restore(self.stepper.state())
+            self.step = self.saved_step = folder.restore(self.learner.state())
             if self.step > self.order.steps:
                 raise ValueError(f"the run in {folder.path} is at step {self.step}, past {self.order.steps}")
             self.history = History(folder.lines(METRICS, self.step), folder.lines(HELD_OUT, self.step))
@@ -190,7 +196,7 @@ class Run:
     def _take_step(self) -> None:
         started, step = time.perf_counter(), self.step + 1
         examples, lr = self.order[step], self.lr * rate_factor(self.recipe, step, self.order.steps)
-        loss, grad_norm = self.stepper.step(step, examples, lr)
+        loss, grad_norm = self.learner.step(step, examples, lr)
         if self.processes.device.type != "cpu":
             torch.accelerator.synchronize(self.processes.device)
         tokens, seconds = sum(len(each.ids) for each in examples), time.perf_counter() - started
@@ -203,7 +209,7 @@ class Run:
         lines = self.history.held_out
         if not self.held_out or (lines and lines[-1]["step"] == self.step):
             return
-        if not math.isfinite(loss := self.stepper.held_out_loss(self.held_out)):
+        if not math.isfinite(loss := self.learner.held_out_loss(self.held_out)):
             raise FloatingPointError("the held-out loss is not finite")
         self._record(HELD_OUT, lines, {"step": self.step, "loss": loss}, "held_out")
         self.display.say(f"held-out loss {loss:.4f} at step {self.step}")
@@ -218,16 +224,21 @@ class Run:
         """An adapter is small, so one that can be used goes with each checkpoint."""
         if self.folder is None or self.step == self.saved_step:
             return
-        state = self.stepper.state()
-        if self.processes.total(sum(not _is_finite(each) for each in self.stepper.optimizer.parameters.values()))[0]:
+        state = self.learner.state()
+        if self.processes.total(sum(not _is_finite(each) for each in self.learner.optimizer.parameters.values()))[0]:
             raise FloatingPointError("the weights are not finite")
         tensors = gathered(state, keep=self.is_first) if self.is_first or self.processes.sharded else {}
         if self.is_first:
             self.folder.save(self.step, tensors)
             if self.recipe.method == "lora":
-                save_adapter(self.model, self.folder.path)
+                self._save_adapter(self.folder.path)
         self.processes.accelerator.wait_for_everyone()
         self.saved_step = self.step
+
+    def _save_adapter(self, path: Path) -> None:
+        if tokenizer := self.tokenizer or adapters_tokenizer(self.model):
+            tokenizer.save(path)
+        save_adapter(self.model, path)
 
     def _finish(self) -> None:
         if self.folder is None:
@@ -246,9 +257,7 @@ class Run:
             if self.recipe.method == "full":
                 save(model, path, tokenizer=self.tokenizer)
             else:
-                save_adapter(model, path)
-                if self.tokenizer:
-                    self.tokenizer.save(path)
+                self._save_adapter(path)
             (path / CURVE).write_text(loss_curve(self.history.metrics, self.history.held_out), encoding="utf-8")
             log.info(
                 "Saved the %s to %s, with its loss curve in %s",

@@ -150,3 +150,10 @@ def test_layers_work_on_their_own():
     for parameter in network.parameters():
         parameter.data.normal_(std=0.3)
     assert torch.autograd.gradcheck(network, torch.randn(1, 3, 16, dtype=torch.float64, requires_grad=True))
+
+
+def test_a_tensor_without_memory_is_refused():
+    x = torch.ones(2, 3)
+    x.untyped_storage().resize_(0)  # as FSDP leaves a weight
+    with fakmodels.ops.use_backend("cpu"), pytest.raises((TypeError, RuntimeError)):
+        fakmodels.ops.linear(torch.ones(3), x)

@@ -17,9 +17,9 @@ import fakmodels
 from fakmodels.cli import main
 from fakmodels.cli.train import parse
 from fakmodels.training.batches import prepare
+from fakmodels.training.learner import Learner, mark_trainable
 from fakmodels.training.memory import estimate
 from fakmodels.training.optimizer import AdamW
-from fakmodels.training.stepper import Stepper, mark_trainable
 from tests.checkpoints import oracle, relative_error
 from tests.training.helpers import IDS, ROOT, edit_json, examples, fit, load, read_lines, trained, write_rows
 
@@ -241,13 +241,13 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_state(checkpoint, tmp_pat
     good, model, data = load(checkpoint("llama")), load(checkpoint("llama")), examples(4, 5)
     settings = {"schedule": "constant", "warmup": 0.0}
     fit(good, data, steps=kept, **settings)
-    original = Stepper.step
+    original = Learner.step
 
     def poisoned(self, number, *arguments):
         model.model.norm.weight.data *= math.inf if number == 6 else 1
         return original(self, number, *arguments)
 
-    monkeypatch.setattr(Stepper, "step", poisoned)
+    monkeypatch.setattr(Learner, "step", poisoned)
     with pytest.raises(FloatingPointError, match=f"loss is not finite after step 5.*checkpoint of step {kept} is kept"):
         fit(model, data, tmp_path, steps=9, save_every=save_every, **settings)
     assert all(each.isfinite().all() for each in trained(model).values())

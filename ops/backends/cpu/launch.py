@@ -43,7 +43,12 @@ class Kernels:
     def launch(self, name: str, *arguments: Argument) -> None:
         """The arguments are the fields of the kernel's struct: a tensor is its address, and None a null pointer."""
         kernel, layout = self._known.get(name) or self._find(name, arguments)
-        packed = layout.pack(*[value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments])
+        packed = layout.pack(
+            *[
+                (value.data_ptr() or _no_address(value)) if isinstance(value, Tensor) else value or 0
+                for value in arguments
+            ]
+        )
         if recording := self._thread.recording:
             recording.launches.append((kernel, packed))
             recording.memory += [value.untyped_storage() for value in arguments if isinstance(value, Tensor)]
@@ -82,6 +87,12 @@ class Kernels:
             return result
 
         return replay
+
+
+def _no_address(tensor: Tensor) -> int:
+    if tensor.numel():
+        raise TypeError(f"the C kernels cannot read a {type(tensor).__name__} that has no memory of its own")
+    return 0
 
 
 def _table(launches: Sequence[tuple[int, bytes]]) -> bytes:

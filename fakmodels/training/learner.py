@@ -38,7 +38,7 @@ class Measured(NamedTuple):
     grad_norm: float  # before clipping
 
 
-class Stepper:
+class Learner:
     def __init__(self, model: Decoder, recipe: Recipe, processes: Processes) -> None:
         self.recipe, self.processes, self.wrapped = recipe, processes, processes.wrap(model)
         trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
