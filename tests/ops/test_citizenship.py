@@ -110,7 +110,7 @@ class LargestNewTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         out = function(*args, **(kwargs or {}))
-        if isinstance(out, torch.Tensor) and not function.is_view:
+        if isinstance(out, torch.Tensor) and not (function.is_view or function._schema.is_mutable):
             self.size = max(self.size, out.numel())
         return out
 
