@@ -52,7 +52,7 @@ class Source:
         except errors.RevisionNotFoundError:
             raise FileNotFoundError(f"{self.location} has no revision {self.revision!r}") from None
         except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            cause = str(error.__cause__ or error).strip().partition("\n")[0].removesuffix(": None.")
             raise ConnectionError(
                 f"{self.location} is not in the cache, and the hub did not send it: {cause}"
             ) from None

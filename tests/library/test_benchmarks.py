@@ -1,0 +1,26 @@
+"""The benchmarks' own arithmetic. Nothing here is timed."""
+
+import gguf
+import pytest
+import torch
+
+from benchmarks.harness import Row
+from benchmarks.kernels import ffn_operations
+from benchmarks.quality import from_gguf
+from fakmodels import ops
+
+
+def test_an_ffn_counts_three_products_and_three_operations_for_each_gated_element():
+    assert ffn_operations(tokens=6, width=5, inner=8) == 1584
+
+
+def test_a_row_gives_medians_their_spread_and_their_ratio():
+    row = Row("decode", "tokens/s", [30, 10, 20], "a peer", [8, 8, 9])
+    assert str(row) == "| decode | tokens/s | 20 (10–30) | 8 (8–9), a peer | **2.50** |  |"
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_the_peers_blocks_reach_our_kernels_without_loss(kind):
+    matrix, blocks = torch.randn(5, 96), gguf.GGMLQuantizationType[kind]
+    expected = gguf.quants.dequantize(gguf.quants.quantize(matrix.numpy(), blocks), blocks)
+    assert torch.equal(ops.linear(torch.eye(96), from_gguf(matrix, kind)).T, torch.from_numpy(expected))
