@@ -34,7 +34,7 @@ def ours_generating(folder: Path, format: str, new: int, prompt: int = PROMPT, b
     model, run = _ours(folder, format)
     figures = {"decode": new / (run([[1]], new + 1) - run([[1]], 1))}
     if prompt:
-        figures["prefill"] = prompt / run([random_ids(prompt)], 1)
+        figures["prefill"] = [prompt / run([random_ids(prompt)], 1) for _ in range(2)][-1]  # llama-bench warms up too
     figures["peak"] = peak_mib()
     if batch:
         prompts = [random_ids(1) for _ in range(batch)]
@@ -74,7 +74,7 @@ def transformers_generating(folder: Path, dtype: str, new: int, prompt: int) -> 
         return seconds(model.generate, ids, max_new_tokens=count, min_new_tokens=count, do_sample=False)
 
     with torch.inference_mode():
-        run(1, 3)
+        run(1, 3), run(prompt, 1)
         return {"decode": new / (run(1, new + 1) - run(1, 1)), "prefill": prompt / run(prompt, 1)}
 
 

@@ -12,7 +12,7 @@ from .contestants import LONG_PROMPT, PROMPT, ours_after_a_long_prompt, ours_gen
 from .harness import Figures, Row, by_turns, fresh, limits, seconds, share
 from .models import folder_of
 
-NEW_TOKENS = {"qwen3-0.6b": 64, "smollm2-135m": 128}
+NEW_TOKENS = {"qwen3-0.6b": 128, "smollm2-135m": 256}
 
 
 def against_llama_cpp(rounds: int) -> Iterator[Row]:

@@ -96,4 +96,5 @@ def limits() -> Figures:
 
 
 def share(rate: float, limit: list[float], what: str) -> str:
-    return f"{rate / max(limit):.0%} of {max(limit) / 1e9:.0f} {what}"
+    typical = statistics.median(limit)
+    return f"{rate / typical:.0%} of {typical / 1e9:.0f} {what}"

@@ -24,6 +24,9 @@ class Cpu(Backend):
         self.launch = self.kernels.launch
         self._most_channels = self.kernels.constant("most_channels")
         self._split_keys = self.kernels.constant("split_keys")
+        # glibc keeps freed memory up to twice the largest block it has yet freed (if under 32 MiB). Free a large one,
+        # or each layer's activations go back to the system, and the next layer spends a third of its time on faults.
+        empty(31 << 20, dtype=torch.uint8)
 
     def describe(self) -> str:
         return f"cpu ({self.kernels.build}, {torch.get_num_threads()} threads)"

@@ -6,22 +6,22 @@
 
 INLINE vec rounded(vec x) { return (x + ROUNDER) - ROUNDER; }
 
-// 0 below -87, where the result would be subnormal; at most e^88.
-INLINE vec exponential(vec x) {
+// e^x, for x held between -87 and 88, where the result is a normal number.
+INLINE vec bounded_exponential(vec x) {
     vec bounded = smaller(splat(88), larger(splat(-87), x));
-    vec shifted = bounded * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+    vec shifted = bounded * 1.44269504f + (ROUNDER + 127), n = shifted - (ROUNDER + 127);  // 127: the exponent's bias
     vec r = bounded - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact when times n
-    vec series = r * (1.f / 5040) + 1.f / 720;
-    series = ((((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * (r * r) + r + 1;
-    return choose(x < -87, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+    vec series = (((r * 0.00138144671f + 0.00836878055f) * r + 0.0416683942f) * r + 0.166665201f) * r + 0.499999934f;
+    return ((series * r + 1) * r + 1) * (vec)((uvec)shifted << 23);  // a minimax fit to e^r, within 4e-9
 }
 
-INLINE vec sigmoid(vec x) { return choose(x < -87, splat(0), 1 / (1 + exponential(-x))); }
+INLINE vec exponential(vec x) { return choose(x < -87, splat(0), bounded_exponential(x)); }
+INLINE vec sigmoid(vec x) { return choose(x < -87, splat(0), 1 / (1 + bounded_exponential(-x))); }
 
 INLINE vec hyperbolic_tangent(vec x) {
     vec s = x * x;  // near 0, the form with exp would cancel
     vec series = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835 + s * (-1382.f / 155925)))));
-    return choose(s < 0.1f, series, 1 - 2 / (1 + exponential(2 * x)));
+    return choose(s < 0.1f, series, 1 - 2 / (1 + bounded_exponential(2 * x)));
 }
 
 // The normal distribution's integral and density. Abramowitz and Stegun's formula 7.1.26, within 1e-7.

@@ -61,11 +61,13 @@ typedef float Dots[MOST_DOT_TOKENS][STREAMS];
 
 typedef struct {
     i64 step, length;
+    i64 plain_steps;  // decoding's usual case, worth a short cut: one token, nothing to add, and no quarter at its end
     Row rows[STREAMS];
 } Streams;
 
 INLINE Streams streams_of(const Matmul *m, Part part) {
     Streams s = {.length = ceil_div(part.outputs, STREAMS)};
+    if (part.tokens == 1 && !m->bias.data && !m->accumulate) s.plain_steps = part.outputs - (STREAMS - 1) * s.length - 1;
     for (int r = 0; r < STREAMS; r++) s.rows[r] = row_of(&m->w, part.expert, part.output + min(r * s.length, part.outputs - 1));
     return s;
 }
@@ -73,6 +75,16 @@ INLINE Streams streams_of(const Matmul *m, Part part) {
 // Writes this step's results, and moves on.
 INLINE void advance(const Matmul *m, Part part, Streams *s, Dots dots) {
     const float scale = m->scale;
+    if (s->step < s->plain_steps) {
+        float *y = m->y + part.token * m->outputs + part.output + s->step++;
+        const i64 stride = m->w.row_stride, scales_stride = m->w.scales_row_stride;
+        UNROLLED for (int r = 0; r < STREAMS; r++) {
+            y[r * s->length] = scale * dots[0][r];
+            s->rows[r].data += stride;
+            if (scales_stride) s->rows[r].scales += scales_stride;
+        }
+        return;
+    }
     UNROLLED for (int r = 0; r < STREAMS; r++) {
         i64 n = s->step + r * s->length;
         if (n >= part.outputs) break;

@@ -45,9 +45,10 @@ static void *work(void *shared) {
 #include <omp.h>
 
 // OpenMP does wait for every thread, at both ends of a region. Beside a busy neighbour that can cost a time slice for
-// each small kernel. So after such a wait, use half the threads for twenty times as long.
+// each small kernel. So after such a wait, use half the threads for twenty times as long. One wait alone is let pass:
+// virtual machines pause now and then.
 static void in_parallel(Team *team, i64 threads) {
-    static _Thread_local double crowded_until;
+    static _Thread_local double crowded_until, wary_until;
     double start = omp_get_wtime(), working = 0;
 #pragma omp parallel num_threads(start < crowded_until ? threads / 2 : threads)
     {
@@ -56,7 +57,9 @@ static void in_parallel(Team *team, i64 threads) {
         if (omp_get_thread_num() == 0) working = omp_get_wtime() - arrived;
     }
     double end = omp_get_wtime(), waited = end - start - working;
-    if (waited > 1e-3 && waited > working / 4) crowded_until = end + fmin(20 * waited, 0.25);
+    if (waited < 1e-3 || waited < working / 4) return;
+    if (start < wary_until) crowded_until = end + fmin(20 * waited, 0.25);
+    wary_until = fmax(end, crowded_until) + 0.05;
 }
 #else
 #include <pthread.h>
