@@ -15,8 +15,8 @@ from .precision import wide_dtype
 from .weight import Form, Projection, Weight, flatten
 
 IGNORED = -100
-# Logits held at once. A GPU needs more rows than a CPU to keep its matmul busy.
-_CPU_CHUNK, _GPU_CHUNK = 2**24, 2**27
+# Logits held at once. Each chunk reads the whole head twice, which takes hundreds of rows to repay; more on a GPU.
+_CPU_CHUNK, _GPU_CHUNK = 40 * 2**20, 2**27
 
 
 def linear_cross_entropy(

@@ -55,9 +55,10 @@ def test_replay_is_bit_identical_and_runs_no_python(tmp_path, python_calls, fami
         assert python_calls
 
 
-def test_replay_works_under_inference_mode(checkpoint, python_calls):
+def test_replay_works_under_inference_mode_and_with_large_buffers(checkpoint, python_calls, monkeypatch):
     model = fakmodels.load(checkpoint("gpt_oss"), "cpu")
     expected = logits_of_steps(model, python_calls)
+    monkeypatch.setattr(ops.backends.cpu.arguments, "_LARGE_BYTES", 1)
     with torch.inference_mode():
         assert torch.equal(logits_of_steps(model, python_calls), expected)
     assert not python_calls

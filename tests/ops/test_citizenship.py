@@ -110,7 +110,8 @@ class LargestNewTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         out = function(*args, **(kwargs or {}))
-        if isinstance(out, torch.Tensor) and not (function.is_view or function._schema.is_mutable):
+        from_numpy = function is torch.ops.aten.lift_fresh.default
+        if isinstance(out, torch.Tensor) and (from_numpy or not (function.is_view or function._schema.is_mutable)):
             self.size = max(self.size, out.numel())
         return out
 
@@ -180,3 +181,14 @@ def test_attention_never_makes_a_square_matrix(extras, backend, device):
 def test_empty_tensors(build, backend, device):
     example = build()
     assert_agrees(results(example, device), expected(example))
+
+
+@pytest.mark.parametrize("length", [4, 4096])
+def test_outputs_of_any_size_can_be_changed_in_place_on_the_cpu(length):
+    x = torch.randn(1, 2, length, 64, requires_grad=True)
+    for op in (lambda o: o.linear(x, torch.eye(64)), lambda o: o.rope(x, *torch.ones(2, 1, length, 32))):
+        with ops.use_backend("cpu"), LargestNewTensor() as largest:
+            out = op(ops).mul_(2)
+        assert largest.size >= x.numel()
+        actual, wanted = (torch.autograd.grad(y.sum(), x) for y in (out, op(ops.reference) * 2))
+        torch.testing.assert_close(actual, wanted)

@@ -1,5 +1,8 @@
 """Tensors as the kernels' structs want them. Each helper copies only if the layout or dtype demands it."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -8,16 +11,24 @@ from .launch import Argument
 
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "int8": 3, "int4": 4, "mxfp4": 5}
 Arguments = tuple[Argument, ...]
+_LARGE_BYTES = 2**20
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    """Large buffers come from numpy, which asks for huge pages, and whose freed blocks glibc can reuse whole.
+
+    Torch's aligned blocks never fit the holes that their twins leave, which costs a training step a third more memory.
+    """
+    size = 4 * math.prod(shape)
+    if size < _LARGE_BYTES or dtype != torch.float32:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    block = np.empty(size + 64, np.uint8)
+    return torch.from_numpy(np.ndarray(shape, np.float32, block, offset=-block.ctypes.data % 64))
 
 
 def empty_heads(batch: int, heads: int, length: int, dim: int) -> Tensor:
     """Stored position by position, so that merging the heads is free."""
-    strides = (length * heads * dim, dim, heads * dim, 1)
-    return torch.empty_strided((batch, heads, length, dim), strides, dtype=torch.float32, device="cpu")
+    return empty(batch, length, heads, dim).transpose(1, 2).detach()  # autograd lets nobody change a view
 
 
 def floats(x: Tensor) -> Tensor:

@@ -122,13 +122,10 @@ class Recording(TorchDispatchMode):
         return False  # the default imports the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (func.is_view or func in _ALLOCATIONS):
+        if not (func.is_view or func is torch.ops.aten.empty.memory_format):
             raise _NotReplayable
         result = func(*args, **(kwargs or {}))
         # Under inference mode `reshape` and `to` arrive whole, and they may copy.
         if func.is_view and isinstance(result, Tensor) and result.untyped_storage() is not args[0].untyped_storage():
             raise _NotReplayable
         return result
-
-
-_ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default)

@@ -75,7 +75,7 @@ def _divide(tokens: int, outputs: int, groups: int, row_bytes: int) -> tuple[int
         return 512, _round_up(max(1, -(-outputs // across)), BLOCK)
     # Tiles pay once per task for copying x's rows, and once for widening the weights: keep tasks large, but plentiful.
     task_tokens, task_outputs = 516, 256
-    while groups * -(-tokens // groups // task_tokens) * -(-outputs // task_outputs) < 6 * threads:
+    while groups * -(-tokens // groups // task_tokens) * -(-outputs // task_outputs) < 4 * threads:
         if task_outputs > 128 or (task_outputs > 64 and task_tokens <= 132):
             task_outputs //= 2
         elif task_tokens > 72:
