@@ -57,7 +57,7 @@ static void pack_panels(const Matmul *m, Part part, i64 input, i64 depth, float 
 // Rows of x are often 4 KiB apart, and would compete for the same few lines of L1: copy them side by side.
 static void pack_strip(const FloatMatmul *a, i64 token, i64 tokens, i64 input, i64 depth, float (*strip)[DEPTH]) {
     const float *x = a->x + token * a->x_row + input * a->x_step;
-    if (a->x_step == 1) {
+    if (a->x_step == 1 && depth) {  // an empty x has no address to copy from
         for (i64 t = 0; t < tokens; t++) {
             memcpy(strip[t], x + t * a->x_row, depth * sizeof(float));
             for (i64 k = 0; k < depth; k += 16) __builtin_prefetch(x + (t + TILE_ROWS) * a->x_row + k, 0, 2);
