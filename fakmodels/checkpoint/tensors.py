@@ -39,11 +39,9 @@ class Stored(NamedTuple):
         return (raw.clone() if self.start % dtype.itemsize else raw).view(dtype).view(self.shape)
 
     def release(self) -> None:
-        """Give back the pages that were read only to be converted or compared."""
-        first = -(-self.start // mmap.PAGESIZE) * mmap.PAGESIZE
-        last = self.stop // mmap.PAGESIZE * mmap.PAGESIZE
-        if last > first and hasattr(mmap, "MADV_DONTNEED"):
-            self.mapping.madvise(mmap.MADV_DONTNEED, first, last - first)
+        """Give back all of the file's pages, as a read maps its neighbours too. Only while none has been written to."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self.mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -19,7 +19,7 @@ from .tensors import Stored
 log = logging.getLogger("fakmodels")
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_PIECE_BYTES = 2**24  # converted at a time
+_PIECE_BYTES = 2**23  # converted at a time
 
 
 def by_our_names(cls: type[Decoder], tensors: dict[str, Stored]) -> dict[str, Stored]:

@@ -141,12 +141,7 @@ def test_a_chat_on_a_terminal_keeps_its_cache(smollm2):
 
 def test_ctrl_c_ends_in_a_short_message(smollm2):
     flags = ["--model", smollm2, "--raw", "--prompt", "1, 2, 3,"]
-    with subprocess.Popen(
-        [*GENERATE, *flags],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with subprocess.Popen([*GENERATE, *flags], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.read(1)  # so it streams
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=60)[1].strip() == b"Interrupted."

@@ -219,25 +219,24 @@ def test_a_model_too_large_is_refused_with_advice(checkpoint, monkeypatch):
 
 
 MEASURE = """
-import sys, torch, fakmodels
+import json, sys, torch, fakmodels
 def kibibytes(field):
     return int(next(line for line in open("/proc/self/status") if line.startswith(field)).split()[1])
 torch.set_grad_enabled(False)
 fakmodels.load(sys.argv[1], "cpu", "bfloat16")(torch.tensor([[1, 2]]))
-for options in ({}, {"dtype": "float16"}, {"quantize": "int8"}):
-    open("/proc/self/clear_refs", "w").write("5")  # forget the peak so far
-    before = kibibytes("VmRSS")
-    model = fakmodels.load(sys.argv[2], "cpu", **options)
-    model(torch.tensor([[1, 2]]))
-    held = {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}
-    print(1024 * (kibibytes("VmHWM") - before) - sum(held.values()))
-    del model
+open("/proc/self/clear_refs", "w").write("5")  # forget the peak so far
+before = kibibytes("VmRSS")
+model = fakmodels.load(sys.argv[2], "cpu", **json.loads(sys.argv[3]))
+model(torch.tensor([[1, 2]]))
+held = {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}
+print(1024 * (kibibytes("VmHWM") - before) - sum(held.values()))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_there_is_no_second_copy_of_the_weights(smollm2, checkpoint):
+@pytest.mark.parametrize("options", [{}, {"dtype": "float16"}, {"quantize": "int8"}], ids=str)
+def test_there_is_no_second_copy_of_the_weights(smollm2, checkpoint, options):
     """Mapped, converted or quantised, the peak is what the model holds and a little room to work in."""
-    command = [sys.executable, "-c", MEASURE, checkpoint("llama"), smollm2]
-    overheads = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split()
-    assert len(overheads) == 3 and max(map(int, overheads)) < (Path(smollm2) / "model.safetensors").stat().st_size / 3
+    command = [sys.executable, "-c", MEASURE, checkpoint("llama"), smollm2, json.dumps(options)]
+    overhead = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert int(overhead) < (Path(smollm2) / "model.safetensors").stat().st_size / 3
