@@ -13,7 +13,7 @@ from .packed import BLOCK, Packed
 def quantize(matrix: Tensor, format: Literal["int8", "int4"]) -> Packed:
     """Pack [out, in] or [experts, out, in]; `in` must be a multiple of 32.
 
-    int8 scales each block's largest magnitude to 127. int4 tries several scales and keeps the least squared error.
+    int8 scales each block's largest magnitude to 127. int4 tries several scales, and favours the large values.
     """
     check_float("matrix", matrix)
     if format not in ("int8", "int4"):

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.harness import Row
 from benchmarks.kernels import ffn_operations
-from benchmarks.quality import from_gguf
+from benchmarks.quality import against_gguf, from_gguf
 from fakmodels import ops
 
 
@@ -24,3 +24,11 @@ def test_the_peers_blocks_reach_our_kernels_without_loss(kind):
     matrix, blocks = torch.randn(5, 96), gguf.GGMLQuantizationType[kind]
     expected = gguf.quants.dequantize(gguf.quants.quantize(matrix.numpy(), blocks), blocks)
     assert torch.equal(ops.linear(torch.eye(96), from_gguf(matrix, kind)).T, torch.from_numpy(expected))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("smollm2")
+def test_quantising_moves_the_real_model_no_more_than_ggufs_quantisers():
+    int8, int4 = against_gguf(rounds=1)
+    assert int8.ratio < 1.05
+    assert int4.ratio < 1

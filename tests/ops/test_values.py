@@ -236,7 +236,9 @@ def test_quantising_is_no_worse_than_plain_rounding(format, divisor, low, high, 
     scales = (blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / divisor).half().float()
     plain = (blocks / scales).nan_to_num().round().clamp(low, high) * scales
     ours = ops.reference.unpack(ops.quantize(matrix.to(device), format), torch.float32).cpu().view(-1, 32)
-    assert (ours - blocks).norm() <= (1.001 if format == "int8" else 0.97) * (plain - blocks).norm()
+    assert (ours - blocks).norm() <= 1.001 * (plain - blocks).norm()
+    if format == "int4":  # which counts each error by its value
+        assert ((ours - blocks) * blocks).norm() <= 0.97 * ((plain - blocks) * blocks).norm()
     assert not ours[:3].any()
 
 

@@ -67,11 +67,11 @@ static float best_int4_scale(const Quantize *a, const vec *values, float extreme
         float tried = from_f16(to_f16(extreme / -a->reaches[try])), sums[4];
         vec overlap = {0}, squares = {0};
         UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) {
-            vec codes = nearest_codes(values[j], tried, -8, 7);
-            overlap += codes * values[j], squares += codes * codes;
+            vec codes = nearest_codes(values[j], tried, -8, 7), weighted = codes * values[j] * values[j];
+            overlap += weighted * values[j], squares += weighted * codes;
         }
         sum4(overlap, squares, overlap, squares, sums);
-        float fitted = sums[0] / (sums[1] > 1 ? sums[1] : 1);
+        float fitted = sums[0] / (sums[1] > 1e-30f ? sums[1] : 1e-30f);
         int better = fitted * sums[0] > best;
         best = better ? fitted * sums[0] : best, scale = better ? fitted : scale;
     }
