@@ -13,7 +13,7 @@ class BuildHook(BuildHookInterface):
         root = Path(self.root)
         build = runpy.run_path(str(root / "ops/backends/cpu/build.py"))
         try:
-            libraries = [build["ensure_library"](name) for name in ("scalar", build["VECTOR_BUILD"]) if name]
+            libraries = [build["ensure_library"](name) for name in build["BUILDS"]]
         except OSError as error:
             self.app.display_warning(f"The slower portable back end will be used: {error}")
             libraries = []

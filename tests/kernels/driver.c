@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 int run(const void *launches, int64_t count, int64_t threads, char *scratch);
-int runs_vector_build(void);
+int vector_builds(void);
 extern const int64_t scratch_bytes;
 
 static void receive(void *to, size_t size) {
@@ -20,7 +20,7 @@ static int64_t word(void) {
 }
 
 int main(int argc, char **argv) {
-    if (argc > 1) return printf("%d\n", runs_vector_build()) < 0;
+    if (argc > 1) return printf("%d\n", vector_builds()) < 0;
     char *scratch = aligned_alloc(4096, 64 * scratch_bytes);
     for (;;) {
         char name[64], *buffers[32];

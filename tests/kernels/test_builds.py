@@ -10,10 +10,14 @@ from pathlib import Path
 
 import pytest
 from fakmodels.ops.backends.cpu import build
+from fakmodels.ops.backends.cpu.launch import Kernels
 
 ROOT = Path(__file__).parents[2]
 ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 SANITIZERS = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+CPU_INFO = Path("/proc/cpuinfo")
+HAS_AVX512 = CPU_INFO.exists() and {"avx512vbmi", "avx512_vnni"} <= set(CPU_INFO.read_text().split())
+ON_AVX512 = pytest.mark.skipif(not HAS_AVX512, reason="needs AVX-512, which qemu does not emulate")
 
 
 def need(*programs):
@@ -35,7 +39,8 @@ def driver(folder, name, compiler, flags=()):
     [
         pytest.param("neon", "aarch64-linux-gnu-gcc", [], [*ARM, "-cpu", "neoverse-n1"], id="neon"),
         pytest.param("scalar", "gcc", [], [], id="scalar"),
-        pytest.param("avx2", "gcc", SANITIZERS, [], id="sanitised"),
+        pytest.param("avx2", "gcc", SANITIZERS, [], id="avx2 sanitised"),
+        pytest.param("avx512", "gcc", SANITIZERS, [], id="avx512 sanitised", marks=ON_AVX512),
     ],
 )
 def test_the_case_list_passes(tmp_path, name, compiler, flags, emulator):
@@ -62,6 +67,11 @@ def test_the_vector_build_is_chosen_only_where_it_runs(tmp_path, compiler, emula
     program = driver(tmp_path, "scalar", compiler)
     answers = [subprocess.check_output([*emulator, "-cpu", cpu, program, "ask"]) for cpu in (without, with_vectors)]
     assert answers == [b"0\n", b"1\n"]
+
+
+@ON_AVX512
+def test_avx512_is_chosen_where_it_runs():
+    assert Kernels().build == "avx512"
 
 
 def test_without_a_compiler_one_line_says_so_and_forcing_the_kernels_is_an_error(tmp_path):

@@ -15,9 +15,11 @@ FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-str
 BUILD_FLAGS = {
     "scalar": ("-O1",),  # only a fallback, and -O3 would take as long to compile as the rest of the install
     "avx2": ("-DUSE_AVX2", "-mavx2", "-mfma", "-mf16c"),
+    "avx512": ("-DUSE_AVX512", "-mfma", "-mf16c", *(f"-mavx512{part}" for part in ("bw", "dq", "vl", "vbmi", "vnni"))),
     "neon": ("-DUSE_NEON", "-march=armv8.2-a+dotprod"),
 }
-VECTOR_BUILD = {"x86_64": "avx2", "aarch64": "neon", "arm64": "neon"}.get(platform.machine())
+_VECTOR_BUILDS = {"x86_64": ("avx2", "avx512"), "aarch64": ("neon",), "arm64": ("neon",)}
+BUILDS = ("scalar", *_VECTOR_BUILDS.get(platform.machine(), ()))  # each asks more of the processor than the last
 
 
 def library_path(build: str) -> Path:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .build import VECTOR_BUILD, ensure_library
+from .build import BUILDS, ensure_library
 
 Argument = Tensor | int | float | None
 
@@ -25,9 +25,8 @@ class Kernels:
     """The best build for this processor."""
 
     def __init__(self) -> None:
-        self.build, self._library = "scalar", ctypes.CDLL(str(ensure_library("scalar")))
-        if VECTOR_BUILD and self._library.runs_vector_build():
-            self.build, self._library = VECTOR_BUILD, ctypes.CDLL(str(ensure_library(VECTOR_BUILD)))
+        self.build = BUILDS[ctypes.CDLL(str(ensure_library("scalar"))).vector_builds()]
+        self._library = ctypes.CDLL(str(ensure_library(self.build)))
         self._library.run.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
         self._scratch_bytes = self.constant("scratch_bytes")
         self._known: dict[str, tuple[int, struct.Struct]] = {}

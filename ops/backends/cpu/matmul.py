@@ -14,7 +14,7 @@ _HAS_AMX = torch.cpu._is_amx_tile_supported()
 
 
 def suits_amx(x: Tensor, matrix: Matrix) -> bool:
-    """Whether to leave a product to torch, whose tile instructions have many times AVX2's peak.
+    """Whether to leave a product to torch, whose tile instructions have many times the vector units' peak.
 
     They round x and the result to bfloat16, so they get only large products, and never a head's logits.
     """
@@ -60,7 +60,7 @@ def matmul(
         x = x.float()
         kernels.launch("matmul", *product, x, *x.stride())
         return
-    blocks = _round_up(inputs // BLOCK, 2)
+    blocks = _round_up(inputs // BLOCK, 4)
     rounded = empty(tokens, blocks, BLOCK, dtype=torch.int8), empty(tokens, blocks), empty(tokens, blocks), blocks
     kernels.launch("round_inputs", floats(x), tokens, inputs, arguments.FORMATS[matrix.format], *rounded)
     kernels.launch("integer_matmul", *product, *rounded)

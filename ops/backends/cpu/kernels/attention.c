@@ -73,14 +73,16 @@ static void read_tile(const Attention *a, const Block *b, const Heads *source, i
 // out[key, query] = scale * tile[key, :] · across[:, query]
 static void tile_times(const Block *b, const float *tile, i64 keys, i64 dim, float (*across)[PITCH], float scale,
                        float (*out)[PITCH]) {
-    for (i64 i = 0; i < b->columns; i += TILE_COLUMNS)
-        multiply(&(Product){keys, TILE_COLUMNS, dim, tile, dim, 1, across[0] + i, PITCH, 0, out[0] + i, PITCH, scale, 0});
+    for (i64 i = 0; i < b->columns; i += WIDE_COLUMNS)
+        multiply(&(Product){keys, min(WIDE_COLUMNS, b->columns - i), dim, tile, dim, 1, across[0] + i, PITCH, TILE_COLUMNS,
+                            out[0] + i, PITCH, scale, 0});
 }
 
 // out[:, query] += the sum over keys of weights[key, query] * tile[key, :]
 static void add_weighted(const Block *b, const float *tile, i64 keys, i64 dim, float (*weights)[PITCH], float (*out)[PITCH]) {
-    for (i64 i = 0; i < b->columns; i += TILE_COLUMNS)
-        multiply(&(Product){dim, TILE_COLUMNS, keys, tile, 1, dim, weights[0] + i, PITCH, 0, out[0] + i, PITCH, 1, 1});
+    for (i64 i = 0; i < b->columns; i += WIDE_COLUMNS)
+        multiply(&(Product){dim, min(WIDE_COLUMNS, b->columns - i), keys, tile, 1, dim, weights[0] + i, PITCH, TILE_COLUMNS,
+                            out[0] + i, PITCH, 1, 1});
 }
 
 // The scores, with -infinity where a query does not see the key.

@@ -46,8 +46,7 @@ INLINE vec load_dense(i64 format, const char *data, i64 i) {
 // As load_some: lanes from `count` on are zero.
 INLINE vec load_dense_some(i64 format, const char *data, i64 i, i64 count) {
     if (count >= LANES) return load_dense(format, data, i);
-    vec padded = {0};
-    memcpy(&padded, data + i * element_bytes(format), count * element_bytes(format));
+    vec padded = load_bytes(data + i * element_bytes(format), count * element_bytes(format));
     return load_dense(format, (const char *)&padded, 0);
 }
 

@@ -2,12 +2,12 @@
 #include "functions.h"
 #include "matmul.h"
 
-// x as blocks. A row has an even number of them; if that takes one more, it is zeros. To meet int4's nibbles, a
+// x as blocks. A row is padded with blocks of zeros to a multiple of four. To meet int4's nibbles, a
 // block's even inputs come first and its odd ones after.
 typedef struct {
     int8_t *codes;   // [tokens, blocks, 32]
     float *scales;   // [tokens, blocks]
-    float *offsets;  // [tokens, blocks]: the sum of the codes, times the -8 that int4's nibbles lack
+    float *offsets;  // [tokens, blocks]: the sum of the codes, times what the weights' codes lack: -8, or -BYTE_BIAS
     i64 blocks;
 } Inputs;
 
@@ -40,7 +40,7 @@ KERNEL(round_inputs, RoundInputs, row_tasks(a->tokens, a->width)) {
             else
                 for (int i = 0; i < BLOCK / 2; i++) out[i] = codes[2 * i], out[BLOCK / 2 + i] = codes[2 * i + 1];
             a->out.scales[at] = scale + sums[1];  // NaN if any input was not finite
-            a->out.offsets[at] = -8 * sums[0];
+            a->out.offsets[at] = -sums[0] * (a->format == INT8 ? BYTE_BIAS : 8);
         }
     }
 }
@@ -52,25 +52,24 @@ typedef struct {
 
 // Few tokens, one at a time: lanes run along the inputs.
 
-APART void dot_int8(const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) {
-    vec sums[STREAMS] = {splat(0), splat(0), splat(0), splat(0)};
-    for (i64 block = 0; block < blocks; block++) {
-        const int8_t *codes = x->codes + (at + block) * BLOCK;
-        UNROLLED for (int r = 0; r < STREAMS; r++) {
-            const char *data = rows[r].data + block * BLOCK;
-            __builtin_prefetch(data + PREFETCH_BYTES);
-            ivec dots = {0};
-            for (int j = 0; j < BLOCK; j += BYTES) dots = dot_bytes(dots, (uvec)load(data + j), (uvec)load(codes + j));
-            vec scale = splat_f16(((const uint16_t *)rows[r].scales)[block]) * x->scales[at + block];
-            sums[r] = madd(to_float(dots), scale, sums[r]);
-        }
+#define BIASES (BYTE_BIAS * 0x01010101u + (uvec){0})
+INLINE i64 blocks_per_step(i64 format) { return max(1, BYTES / block_bytes(format)); }
+
+INLINE void int8_step(const Inputs *x, i64 at, const Row *rows, i64 block, vec *sums) {
+    const int8_t *codes = x->codes + at * BLOCK;
+    const ivec excess = BYTE_BIAS ? dot_bytes((ivec){0}, BIASES, (uvec)load(codes)) : (ivec){0};
+    UNROLLED for (int r = 0; r < STREAMS; r++) {
+        const char *data = rows[r].data + block * BLOCK;
+        ivec dots = -excess;
+        for (int j = 0; j < BLOCK; j += BYTES) dots = dot_bytes(dots, (uvec)load(data + j) ^ BIASES, (uvec)load(codes + j));
+        vec scale = spread_wide_f16((const uint16_t *)rows[r].scales + block) * spread_wide(x->scales + at);
+        sums[r] = madd(to_float(dots), scale, sums[r]);
     }
-    sum4(sums[0], sums[1], sums[2], sums[3], out);
 }
 
 // A vector of int4 weights spans LANES / 4 blocks. The four rows' sums meet in one vector before they are scaled:
 // lane 4b + r is row r's block b.
-INLINE vec int4_step(const Inputs *x, i64 at, const Row *rows, i64 block, vec sums) {
+INLINE void int4_step(const Inputs *x, i64 at, const Row *rows, i64 block, vec *sums) {
     const int8_t *codes = x->codes + at * BLOCK;
     const uvec evens = load_halves(codes), odds = load_halves(codes + BLOCK / 2);
     const uint16_t *scales[STREAMS];
@@ -81,28 +80,35 @@ INLINE vec int4_step(const Inputs *x, i64 at, const Row *rows, i64 block, vec su
         scales[r] = (const uint16_t *)rows[r].scales + block;
     }
     vec whole = to_float(add_pairs(add_pairs(dots[0], dots[1]), add_pairs(dots[2], dots[3]))) + spread(x->offsets + at);
-    return madd(whole, gather_f16(scales) * spread(x->scales + at), sums);
+    *sums = madd(whole, gather_f16(scales) * spread(x->scales + at), *sums);
 }
 
-APART void dot_int4(const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) {
-    vec sums = {0};
+INLINE void dot_integers(i64 format, const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) {
+    const i64 step = blocks_per_step(format), bytes = block_bytes(format);
+    vec sums[STREAMS] = {splat(0), splat(0), splat(0), splat(0)};
     i64 block = 0;
-    for (; block + LANES / 4 <= blocks; block += LANES / 4) {
-        UNROLLED for (int r = 0; r < STREAMS; r++) __builtin_prefetch(rows[r].data + block * (BLOCK / 2) + PREFETCH_BYTES);
-        sums = int4_step(x, at + block, rows, block, sums);
+    for (; block + step <= blocks; block += step) {
+        UNROLLED for (int r = 0; r < STREAMS; r++) __builtin_prefetch(rows[r].data + block * bytes + PREFETCH_BYTES);
+        (format == INT8 ? int8_step : int4_step)(x, at + block, rows, block, sums);
     }
-    if (block < blocks) {  // half a vector is left: read a padded copy
-        char data[STREAMS][BYTES] = {0};
-        uint16_t scales[STREAMS][2] __attribute__((aligned(4))) = {0};
+    if (step > 1 && block < blocks) {  // part of a vector is left: read a padded copy
+        vec data[STREAMS], scales[STREAMS];
         Row copies[STREAMS];
-        for (int r = 0; r < STREAMS; r++) {
-            copies[r].data = memcpy(data[r], rows[r].data + block * (BLOCK / 2), BLOCK / 2);
-            copies[r].scales = memcpy(scales[r], rows[r].scales + block * 2, 2);
+        UNROLLED for (int r = 0; r < STREAMS; r++) {
+            const i64 left = step == 2 ? 1 : blocks - block;
+            data[r] = load_bytes(rows[r].data + block * bytes, left * bytes);
+            scales[r] = load_bytes(rows[r].scales + block * 2, left * 2);
+            copies[r] = (Row){(char *)&data[r], (char *)&scales[r]};
         }
-        sums = int4_step(x, at + block, copies, 0, sums);
+        (format == INT8 ? int8_step : int4_step)(x, at + block, copies, 0, sums);
     }
-    for (int r = 0; r < STREAMS; r++) out[r] = LANES == 4 ? sums[r] : sums[r] + sums[(r + 4) % LANES];
+    if (format == INT8) return sum4(sums[0], sums[1], sums[2], sums[3], out);
+    UNROLLED for (int r = 0; r < STREAMS; r++) out[r] = sums[0][r];
+    UNROLLED for (int i = STREAMS; i < LANES; i++) out[i % STREAMS] += sums[0][i];
 }
+
+APART void dot_int8(const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) { dot_integers(INT8, x, at, blocks, rows, out); }
+APART void dot_int4(const Inputs *x, i64 at, i64 blocks, const Row *rows, float *out) { dot_integers(INT4, x, at, blocks, rows, out); }
 
 INLINE void by_dots(i64 format, const IntegerMatmul *a, Part part) {
     const Inputs x = a->x;
@@ -140,9 +146,9 @@ INLINE void pack_panel(i64 format, const Matmul *m, Part part, i64 output, i64 f
                 square[r] = load_dense_some(F32, data, 0, (bytes - i) / 4);
             }
             transpose(square);
-            UNROLLED for (int j = 0; j < LANES; j++) {  // may spill into one block past the last, which has room
+            UNROLLED for (int j = 0; j < LANES; j++) {  // may spill into blocks past the last, which have room
                 uvec(*codes)[2] = panel[(i / 4 + j) / words].codes + (i / 4 + j) % words;
-                codes[0][half] = format == INT8 ? (uvec)square[j] : low_nibbles((uvec)square[j]);
+                codes[0][half] = format == INT8 ? (uvec)square[j] ^ BIASES : low_nibbles((uvec)square[j]);
                 if (format == INT4) codes[4][half] = high_nibbles((uvec)square[j]);
             }
         }
@@ -175,7 +181,8 @@ INLINE void multiply_panel(i64 format, const int tokens, const Inputs *inputs, i
         UNROLLED for (int t = 0; t < tokens; t++) {
             i64 i = at + t * x->blocks;
             UNROLLED for (int half = 0; half < 2; half++) {
-                vec whole = format == INT8 ? to_float(dots[t][half]) : to_float(widen_sum(dots[t][half])) + x->offsets[i];
+                vec whole = to_float(format == INT8 ? dots[t][half] : widen_sum(dots[t][half]));
+                if (format == INT4 || BYTE_BIAS) whole += x->offsets[i];
                 sums[t][half] = madd(whole, panel->scales[half] * x->scales[i], sums[t][half]);
             }
         }

@@ -84,14 +84,18 @@ EXPORT int run(const Launch *launches, i64 count, i64 threads, char *scratch) {
     return 1;
 }
 
-// Whether this processor runs the vector build of its architecture. Asked of the scalar build, which runs anywhere.
+// How many of its architecture's vector builds this processor runs. Asked of the scalar build, which runs anywhere.
 #if defined(__x86_64__)
-EXPORT int runs_vector_build(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+#define HAS(feature) __builtin_cpu_supports(feature)
+EXPORT int vector_builds(void) {
+    if (!HAS("avx2") || !HAS("fma")) return 0;
+    return HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vbmi") && HAS("avx512vnni") ? 2 : 1;
+}
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
-EXPORT int runs_vector_build(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+EXPORT int vector_builds(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 #elif defined(__aarch64__) && defined(__APPLE__)
-EXPORT int runs_vector_build(void) { return 1; }
+EXPORT int vector_builds(void) { return 1; }
 #else
-EXPORT int runs_vector_build(void) { return 0; }
+EXPORT int vector_builds(void) { return 0; }
 #endif

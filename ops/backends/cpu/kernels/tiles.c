@@ -1,47 +1,50 @@
 #include "tiles.h"
 
-#define TILE_VECTORS (TILE_COLUMNS / LANES)
-
-INLINE void multiply_tile(const int rows, const Product *p, const float *a, const float *b, float *c) {
-    vec sums[TILE_ROWS][TILE_VECTORS];
-    CLEAR(sums, rows, TILE_VECTORS);
-    const i64 a_row = p->a_row, a_step = p->a_step, b_row = p->b_row, c_row = p->c_row;
+INLINE void multiply_tile(const int rows, const int columns, const Product *p, const float *a, const float *b, float *c) {
+    const int vectors = columns / LANES;
+    vec sums[TILE_ROWS][WIDE_COLUMNS / LANES];
+    CLEAR(sums, rows, vectors);
+    const i64 a_row = p->a_row, a_step = p->a_step, b_row = p->b_row, b_panel = p->b_panel, c_row = p->c_row;
     UNROLLED for (int r = 0; r < rows; r++) {
-        __builtin_prefetch(c + r * c_row, 1);
-        __builtin_prefetch(c + r * c_row + TILE_COLUMNS - 1, 1);
+        UNROLLED for (int n = 0; n < columns; n += 16) __builtin_prefetch(c + r * c_row + n, 1);
+        __builtin_prefetch(c + r * c_row + columns - 1, 1);
     }
     _Pragma("GCC unroll 4") for (i64 k = p->depth; k > 0; k--, a += a_step, b += b_row) {
-        vec columns[TILE_VECTORS];
-        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) columns[j] = load(b + j * LANES);
+        vec across[WIDE_COLUMNS / LANES];
+        UNROLLED for (int n = 0; n < columns; n += LANES) across[n / LANES] = load(b + n / TILE_COLUMNS * b_panel + n % TILE_COLUMNS);
         UNROLLED for (int r = 0; r < rows; r++) {
             vec element = splat(a[r * a_row]);
-            UNROLLED for (int j = 0; j < TILE_VECTORS; j++) sums[r][j] = madd(element, columns[j], sums[r][j]);
+            UNROLLED for (int j = 0; j < vectors; j++) sums[r][j] = madd(element, across[j], sums[r][j]);
         }
     }
     const vec scale = splat(p->scale);
     const int accumulate = p->accumulate;
     UNROLLED for (int r = 0; r < rows; r++) {
-        UNROLLED for (int j = 0; j < TILE_VECTORS; j++) {
+        UNROLLED for (int j = 0; j < vectors; j++) {
             float *out = c + r * c_row + j * LANES;
             store(out, madd(sums[r][j], scale, accumulate ? load(out) : splat(0)));
         }
     }
 }
 
+INLINE void multiply_at(const int columns, const Product *p, i64 row, i64 column) {
+    const float *a = p->a + row * p->a_row, *b = p->b + column / TILE_COLUMNS * p->b_panel;
+    float *c = p->c + row * p->c_row + column;
+    switch (p->rows - row) {
+        case 1: return multiply_tile(1, columns, p, a, b, c);
+        case 2: return multiply_tile(2, columns, p, a, b, c);
+        case 3: return multiply_tile(3, columns, p, a, b, c);
+        case 4: return multiply_tile(4, columns, p, a, b, c);
+        case 5: return multiply_tile(5, columns, p, a, b, c);
+        default: return multiply_tile(6, columns, p, a, b, c);
+    }
+}
+
 void multiply(const Product *p) {
     for (i64 row = 0; row < p->rows; row += TILE_ROWS) {
-        const float *a = p->a + row * p->a_row, *b = p->b;
-        for (i64 column = 0; column < p->columns; column += TILE_COLUMNS, b += p->b_panel) {
-            float *c = p->c + row * p->c_row + column;
-            switch (p->rows - row) {
-                case 1: multiply_tile(1, p, a, b, c); break;
-                case 2: multiply_tile(2, p, a, b, c); break;
-                case 3: multiply_tile(3, p, a, b, c); break;
-                case 4: multiply_tile(4, p, a, b, c); break;
-                case 5: multiply_tile(5, p, a, b, c); break;
-                default: multiply_tile(6, p, a, b, c);
-            }
-        }
+        i64 column = 0;
+        for (; column + WIDE_COLUMNS <= p->columns; column += WIDE_COLUMNS) multiply_at(WIDE_COLUMNS, p, row, column);
+        for (; WIDE_COLUMNS > TILE_COLUMNS && column < p->columns; column += TILE_COLUMNS) multiply_at(TILE_COLUMNS, p, row, column);
     }
 }
 

@@ -5,6 +5,7 @@
 // Many rows: a tile of the output stays in registers, and each element of A is broadcast against a row of B.
 #define TILE_ROWS 6
 #define TILE_COLUMNS 16
+#define WIDE_COLUMNS (LANES == 16 ? 64 : TILE_COLUMNS)  // AVX-512 has registers for four tiles side by side
 
 // C[rows, columns] = scale * A[rows, depth] @ B[depth, columns], plus C if `accumulate`. Strides are in floats.
 typedef struct {

@@ -6,13 +6,16 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define APART static __attribute__((noinline))  // for a hot loop that needs every register
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16")
 // For sums that live in registers. `= {0}` would become a slow string instruction, and put them in memory.
 #define CLEAR(sums, rows, columns) \
     UNROLLED for (int r_ = 0; r_ < (rows); r_++) UNROLLED for (int c_ = 0; c_ < (columns); c_++) sums[r_][c_] = (__typeof__(sums[0][0])){0}
 typedef int64_t i64;
 
-#if defined(USE_AVX2)
+#if defined(USE_AVX512)
+#include <immintrin.h>
+#define LANES 16
+#elif defined(USE_AVX2)
 #include <immintrin.h>
 #define LANES 8
 #elif defined(USE_NEON)
@@ -47,21 +50,36 @@ INLINE uvec high_nibbles(uvec v) { return v >> 4 & 0x0F0F0F0F; }
 //   transpose(v)              LANES vectors, in place
 //   load_bf16, load_f16, load_i8, store_f16, from_f16, to_f16, splat_f16
 //   load_nibbles(p, table, v) the 32 values table[code] / NIBBLE_UNIT of a 4-bit block
-//   dot_bytes(sum, w, x)      each lane gains its four products of signed bytes
+//   dot_bytes(sum, w, x)      each lane gains its four products of bytes: x is signed, and w signed plus BYTE_BIAS
 //   dot_nibbles(sum, w, x)    the same for w in 0 to 15, into a narrow sum that holds eight calls;
 //   widen_sum(sum)            that sum as int32
-//   load_halves(p)            16 bytes from p, and (with eight lanes) 16 more from the next block of 32
+//   load_halves(p)            in each four lanes, the first 16 of the next 32 bytes
 //   add_pairs(a, b)           in each four lanes, a's neighbours added and then b's; all must fit in 16 bits
-//   spread(p)                 p[0] in four lanes, and (with eight lanes) p[1] in the next four
-//   gather_f16(p)             p[i][0] in lane i, and (with eight lanes) p[i][1] in lane 4 + i
+//   spread(p)                 p[j] in the four lanes from 4j
+//   gather_f16(p)             p[i][j] in lane 4j + i
 //   IN_ORDER(sum)             keeps the compiler from reordering a running integer sum
 //   relax()                   a hint inside a spinning loop
-#if defined(USE_AVX2)
+#if defined(USE_AVX512)
+#include "vector_avx512.h"
+#elif defined(USE_AVX2)
 #include "vector_avx2.h"
 #elif defined(USE_NEON)
 #include "vector_neon.h"
 #else
 #include "vector_scalar.h"
+#endif
+
+#if LANES < 16  // what AVX-512 alone does otherwise
+#define BYTE_BIAS 0u
+// p[j] in the eight lanes from 8j.
+INLINE vec spread_wide(const float *p) { return splat(*p); }
+INLINE vec spread_wide_f16(const uint16_t *p) { return splat_f16(*p); }
+// Fewer than BYTES, and then zeros.
+INLINE vec load_bytes(const void *p, i64 count) {
+    vec padded = {0};
+    memcpy(&padded, p, count);
+    return padded;
+}
 #endif
 
 INLINE float sum(vec v) {
