@@ -72,8 +72,9 @@ def fill(
 
     def is_mapped(name: str) -> bool:
         first, *others = sources[name]
-        wanted = dtype if state[name].is_floating_point() else first.dtype
-        return device.type == "cpu" and name not in packing and not others and first.dtype == wanted
+        # Among quantised matrices even a norm's weight is copied: reading it would map megabytes of its neighbours.
+        as_stored = not state[name].is_floating_point() or (first.dtype == dtype and not packing)
+        return device.type == "cpu" and not others and as_stored
 
     copied = [name for name in sources if not is_mapped(name)]
     dense = sum(state[name].numel() for name in copied if state[name].is_floating_point())
