@@ -29,12 +29,16 @@ def _ours(folder: Path, format: str) -> Any:
     return model, run
 
 
-def ours_generating(folder: Path, format: str, new: int, prompt: int = PROMPT, batch: int = 0) -> Figures:
+def ours_generating(
+    folder: Path, format: str, new: int, prompt: int = PROMPT, batch: int = 0, again: bool = False
+) -> Figures:
     """Decoding is the extra time for `new` more tokens, which includes recording the step and sampling."""
     model, run = _ours(folder, format)
     figures = {"decode": new / (run([[1]], new + 1) - run([[1]], 1))}
     if prompt:
         figures["prefill"] = [prompt / run([random_ids(prompt)], 1) for _ in range(2)][-1]  # llama-bench warms up too
+    if again:  # by now most experts have been paged in
+        figures["again"] = new / (run([[1]], new + 1) - run([[1]], 1))
     figures["peak"] = peak_mib()
     if batch:
         prompts = [random_ids(1) for _ in range(batch)]

@@ -81,10 +81,11 @@ def experts(rounds: int) -> Iterator[Row]:
 def whole_gpt_oss(rounds: int) -> Iterator[Row]:
     """Writes a 13.8 GB checkpoint."""
     folder = folder_of("gpt-oss-20b")
-    contestants = {"fakmodels": partial(fresh, ours_generating, folder, "mxfp4", 24, 128), "machine": limits}
+    contestants = {"fakmodels": partial(fresh, ours_generating, folder, "mxfp4", 24, 128, 0, True), "machine": limits}
     ours, machine = by_turns(rounds, contestants).values()
-    note = share(median(ours["decode"]) * ours["read"][0], machine["bandwidth"], "GB/s")
-    yield Row("gpt-oss-20b, mxfp4: decode", "tokens/s", ours["decode"], note=note)
+    for key, what in (("decode", "decode, first 24 tokens"), ("again", "decode, after the prefills")):
+        note = share(median(ours[key]) * ours["read"][0], machine["bandwidth"], "GB/s")
+        yield Row(f"gpt-oss-20b, mxfp4: {what}", "tokens/s", ours[key], note=note)
     yield Row("gpt-oss-20b, mxfp4: prefill 128", "tokens/s", ours["prefill"])
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 2**20
     yield Row("gpt-oss-20b, mxfp4: peak memory", "MiB", ours["peak"], "its files", [size])
