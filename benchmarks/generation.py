@@ -1,5 +1,6 @@
 """Generation against llama.cpp and transformers."""
 
+import compileall
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -93,19 +94,10 @@ def whole_gpt_oss(rounds: int) -> Iterator[Row]:
 
 def against_transformers(rounds: int) -> Iterator[Row]:
     yield from _against_transformers("qwen3-0.6b", "bf16", rounds, PROMPT)
-    folder = folder_of("smollm2-135m")
-    ours = [
-        sys.executable,
-        "generate.py",
-        "--model",
-        folder,
-        "--device",
-        "cpu",
-        "--prompt",
-        "Hi",
-        "--max-new-tokens",
-        "1",
-    ]
+    folder, flags = folder_of("smollm2-135m"), ["--device", "cpu", "--prompt", "Hi", "--max-new-tokens", "1"]
+    for package in ("fakmodels", "ops"):  # as pip has compiled the peer
+        compileall.compile_dir(package, quiet=1)
+    ours = [sys.executable, "generate.py", "--model", folder, *flags]
     commands = {"fakmodels": ours, "transformers": [sys.executable, "-c", _FIRST_TOKEN, folder]}
     ours, peer = by_turns(rounds, {name: partial(_timed, command) for name, command in commands.items()}).values()
     yield Row("smollm2-135m: command to first token", "s", ours["seconds"], "transformers", peer["seconds"])
