@@ -123,11 +123,13 @@ def _timed(command: list) -> Figures:
 
 
 def _against_transformers(name: str, format: str, rounds: int, prompt: int) -> Iterator[Row]:
-    """Each figure is set against transformers' better dtype for it. Its bfloat16 prefill is slow, and is kept short."""
+    """Each figure is set against transformers' better dtype for it."""
+    # Without bfloat16 instructions the peer's prefill in that dtype takes minutes, so it is kept short.
+    has_bfloat16 = "bf16" in Path("/proc/cpuinfo").read_text()
     folder, dtypes = folder_of(name), ("bfloat16", "float32")
     contestants = {"fakmodels": partial(fresh, ours_generating, folder, format, 64, prompt)}
     for dtype in dtypes:
-        length = prompt if dtype == "float32" else prompt // 8
+        length = prompt if dtype == "float32" or has_bfloat16 else prompt // 8
         contestants[dtype] = partial(fresh, transformers_generating, folder, dtype, 16, length)
     samples = by_turns(rounds, contestants)
     for key, what, unit, best in (
