@@ -1,5 +1,6 @@
 """What runs in the fresh processes. Each imports only its own library, so that peak memory is its own."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,20 +30,23 @@ def _ours(folder: Path, format: str) -> Any:
     return model, run
 
 
+def _decode_rate(run: Callable[..., float], prompts: list[list[int]], new: int, **options: Any) -> float:
+    """Tokens/s from the extra time for `new` more tokens, which includes recording the step and sampling."""
+    return len(prompts) * new / (run(prompts, new + 1, **options) - run(prompts, 1, **options))
+
+
 def ours_generating(
     folder: Path, format: str, new: int, prompt: int = PROMPT, batch: int = 0, again: bool = False
 ) -> Figures:
-    """Decoding is the extra time for `new` more tokens, which includes recording the step and sampling."""
     model, run = _ours(folder, format)
-    figures = {"decode": new / (run([[1]], new + 1) - run([[1]], 1))}
+    figures = {"decode": _decode_rate(run, [[1]], new)}
     if prompt:
         figures["prefill"] = [prompt / run([random_ids(prompt)], 1) for _ in range(2)][-1]  # llama-bench warms up too
     if again:  # by now most experts have been paged in
-        figures["again"] = new / (run([[1]], new + 1) - run([[1]], 1))
+        figures["again"] = _decode_rate(run, [[1]], new)
     figures["peak"] = peak_mib()
     if batch:
-        prompts = [random_ids(1) for _ in range(batch)]
-        figures["batch"] = batch * new / (run(prompts, new + 1) - run(prompts, 1))
+        figures["batch"] = _decode_rate(run, [random_ids(1) for _ in range(batch)], new)
 
     cache = model.new_cache()
     cache.reserve(max(prompt, new))
@@ -63,7 +67,7 @@ def ours_after_a_long_prompt(folder: Path, format: str, new: int, repeats: int) 
     ids, cache = [random_ids(LONG_PROMPT)], model.new_cache()
     cache.reserve(LONG_PROMPT + new + 1)
     run(ids, 1, cache=cache)
-    return {f"decode {i}": new / (run(ids, new + 1, cache=cache) - run(ids, 1, cache=cache)) for i in range(repeats)}
+    return {f"decode {i}": _decode_rate(run, ids, new, cache=cache) for i in range(repeats)}
 
 
 def transformers_generating(folder: Path, dtype: str, new: int, prompt: int) -> Figures:

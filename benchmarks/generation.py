@@ -82,8 +82,8 @@ def experts(rounds: int) -> Iterator[Row]:
 def whole_gpt_oss(rounds: int) -> Iterator[Row]:
     """Writes a 13.8 GB checkpoint."""
     folder = folder_of("gpt-oss-20b")
-    contestants = {"fakmodels": partial(fresh, ours_generating, folder, "mxfp4", 24, 128, 0, True), "machine": limits}
-    ours, machine = by_turns(rounds, contestants).values()
+    generating = partial(ours_generating, folder, "mxfp4", new=24, prompt=128, again=True)
+    ours, machine = by_turns(rounds, {"fakmodels": partial(fresh, generating), "machine": limits}).values()
     for key, what in (("decode", "decode, first 24 tokens"), ("again", "decode, after the prefills")):
         note = share(median(ours[key]) * ours["read"][0], machine["bandwidth"], "GB/s")
         yield Row(f"gpt-oss-20b, mxfp4: {what}", "tokens/s", ours[key], note=note)
