@@ -72,7 +72,7 @@ class Bench:
         import peft
         import transformers
 
-        settings = {key: value for key, value in self.shape._origin.config.items() if key != "quantization_config"}
+        settings = {key: value for key, value in self.shape.origin.config.items() if key != "quantization_config"}
         with self.device:
             config = transformers.AutoConfig.for_model(**settings)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -114,7 +114,7 @@ def with_mxfp4_experts(model: fakmodels.Decoder, device: torch.device) -> fakmod
     """Fill a meta model as gpt-oss is published, without ever holding its experts dense."""
     stacks = [(module, name) for _, module, name in named_matrices(model) if name != "weight"]
     for module, name in stacks:
-        module.pack(name, ops.Packed._empty(module.matrix(name).shape, "mxfp4", torch.device("meta")))
+        module.pack(name, ops.Packed.empty(module.matrix(name).shape, "mxfp4", torch.device("meta")))
     for module in model.to_empty(device=device).modules():
         if hasattr(module, "reset_parameters"):
             module.reset_parameters()

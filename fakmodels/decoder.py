@@ -1,8 +1,7 @@
 """The decoder that every family is: an embedding, layers as the spec describes them, a norm and a head."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -15,22 +14,10 @@ from .layers import Block, Embedding, Linear, RMSNorm
 from .layers.context import Context
 from .layers.feed_forward import balancing_loss
 from .layers.matrices import fusable_weight
+from .origin import Origin
 from .spec import Spec
 
 IGNORED = -100
-
-
-@dataclass
-class Origin:
-    """Where a model came from, and what came with its weights."""
-
-    config: dict[str, Any] | None = None  # config.json
-    generation_config: dict[str, Any] = field(default_factory=dict)
-    source: str | None = None  # a hub id or an absolute path
-    revision: str | None = None
-    folder: Path | None = None
-    adapter: Path | None = None  # the folder of the adapter that it was loaded with
-    retrained: bool = False  # its weights are no longer the source's
 
 
 @dataclass
@@ -110,12 +97,14 @@ class Decoder(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        self.spec, self._origin = spec, Origin()
+        self.spec = spec
+        self.origin = Origin()
+        self.retrained = False  # whether the weights are no longer those of the origin
         self.model = Trunk(spec)
         with torch.device("meta" if spec.tied else torch.get_default_device()):
             self.lm_head = Linear(spec.width, spec.vocab_size, bias=False)
         if spec.tied:
-            self._tie()
+            self.tie_weights()
 
     def forward(
         self,
@@ -186,7 +175,7 @@ class Decoder(nn.Module):
     @property
     def config(self) -> "_PeftConfig":
         """With the attribute below, what PEFT expects of a causal language model. `spec` describes this one."""
-        model_type = (self._origin.config or {}).get("model_type", "fakmodels")
+        model_type = (self.origin.config or {}).get("model_type", "fakmodels")
         return _PeftConfig(model_type, self.spec.vocab_size, self.spec.tied)
 
     prepare_inputs_for_generation = None
@@ -204,10 +193,10 @@ class Decoder(nn.Module):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         result = super().load_state_dict(state_dict, strict, assign)
         if assign and self.spec.tied:  # the head and the table each got a parameter of their own
-            self._tie()
+            self.tie_weights()
         return result
 
-    def _tie(self) -> None:
+    def tie_weights(self) -> None:
         table = self.model.embed_tokens.matrix()
         if isinstance(table, ops.Packed):
             self.lm_head.pack("weight", table)
@@ -221,5 +210,5 @@ class Decoder(nn.Module):
         del head, table
         super()._apply(fn, recurse)
         if tied:
-            self._tie()
+            self.tie_weights()
         return self

@@ -8,8 +8,8 @@ from torch import Tensor
 from . import backends
 from .backends import Backend
 from .checks import check_devices, check_float, check_integer, check_shape
+from .dtypes import widen
 from .function import Gradients, autocast_input, by_hand, run
-from .precision import widen
 from .scoring import Scoring, checked_scoring
 from .sparse_attention import sparse_attention, sparse_attention_backward
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from . import backends
 from .backends import Backend
 from .checks import as_rows, check_devices, check_integer, check_positive, check_shape
+from .dtypes import wide_dtype
 from .function import Gradients, autocast_input, by_hand, run
 from .packed import Matrix
-from .precision import wide_dtype
 from .weight import Form, Projection, Weight, flatten
 
 IGNORED = -100
@@ -37,7 +37,7 @@ def linear_cross_entropy(
     check_devices(x, labels)
     check_positive("softcap", softcap)
     form, tensors = flatten("weight", weight, rows, "vocabulary", x.shape[-1])
-    total = run(LinearCrossEntropy, rows, labels.reshape(-1).long(), softcap, form, *tensors)
+    total = run(LinearCrossEntropy, rows, labels.reshape(-1).long(), softcap, torch.is_grad_enabled(), form, *tensors)
     count = (labels != IGNORED).sum() if num_items is None else num_items
     return total / (count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
 
@@ -52,13 +52,15 @@ class LinearCrossEntropy(torch.autograd.Function):
         x: Tensor,
         labels: Tensor,
         softcap: float | None,
+        training: bool,
         form: Form,
         *tensors: Tensor | None,
     ) -> Tensor:
-        training = form.exact  # that is, autograd is on
-        ctx.wanted = [training and wanted for wanted in (ctx.needs_input_grad[1], *ctx.needs_input_grad[5:])]
+        ctx.wanted = [training and wanted for wanted in (ctx.needs_input_grad[1], *ctx.needs_input_grad[6:])]
         if torch.compiler.is_compiling():
-            results = _opaque_loss(x, labels, softcap, [*tensors], [*form.shape], form.lora_scale, training, ctx.wanted)
+            results = _opaque_loss(
+                x, labels, softcap, [*tensors], [*form.shape], form.lora_scale, form.exact, ctx.wanted
+            )
         else:
             results = _loss(backend, x, labels, softcap, form, tensors, ctx.wanted)
         ctx.save_for_backward(*results[1:])
@@ -69,7 +71,7 @@ class LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         saved = iter(ctx.saved_tensors)
         dx, *totals = [next(saved) * grad if wanted else None for wanted in ctx.wanted]
-        return None, dx, None, None, None, *totals
+        return None, dx, None, None, None, None, *totals
 
 
 def _zeros(x: Tensor, tensors: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:

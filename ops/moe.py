@@ -10,10 +10,10 @@ from . import backends
 from .activation import ALPHA, LIMIT, Activation, Gating
 from .backends import Backend
 from .checks import as_rows, check_devices, check_float, check_integer, check_shape, check_size
+from .dtypes import widen
 from .function import Gradients, autocast_input, by_hand, run
 from .gated_ffn import FFN, flatten_ffn
 from .packed import Matrix, Packed
-from .precision import widen
 from .weight import Form, Weight, projections
 
 Experts = Weight | Matrix | Sequence[Weight | Matrix]

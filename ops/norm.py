@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .backends import Backend
 from .checks import as_rows, check_devices, check_float, check_shape
+from .dtypes import widen
 from .function import Gradients, by_hand, run
-from .precision import widen
 
 
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, offset: float = 0.0, round_first: bool = False) -> Tensor:

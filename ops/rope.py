@@ -10,8 +10,8 @@ from torch import Tensor
 from . import backends
 from .backends import Backend
 from .checks import check_devices, check_float, check_integer, check_positive, check_shape
+from .dtypes import wide_dtype
 from .function import Gradients, by_hand, run
-from .precision import wide_dtype
 
 Scaling = Literal["default", "linear", "llama3", "yarn"]
 

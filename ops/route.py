@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .backends import Backend
 from .checks import check_float, check_shape
+from .dtypes import widen
 from .function import Gradients, by_hand, run
-from .precision import widen
 
 
 def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_float
-from .precision import wide_dtype, widen
+from .dtypes import wide_dtype, widen
 from .scoring import Scoring
 from .softmax import in_view, tile_backward, tile_weights
 

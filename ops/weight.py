@@ -15,6 +15,7 @@ from .backends import Backend
 from .checks import check_devices, check_float, check_shape, check_size
 from .function import is_autocast
 from .packed import Matrix, Packed, matrix_from, storage_of
+from .precision import current_precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,12 @@ def flatten(name: str, weight: Weight | Matrix, x: Tensor, *sizes: int | str) ->
         check_shape(f"LoRA B of {name}", weight.lora[1].shape, *stack, outputs, weight.lora[0].shape[-2])
     tensors = [weight.bias, a, b, *(tensor for matrix in matrices for tensor in storage_of(matrix))]
     check_devices(x, *tensors)
-    return Form(shape, listed, float(scale[0]) if scale else 1.0, torch.is_grad_enabled()), tensors
+    return Form(shape, listed, float(scale[0]) if scale else 1.0, _is_exact()), tensors
+
+
+def _is_exact() -> bool:
+    chosen = "auto" if torch.compiler.is_compiling() else current_precision()
+    return torch.is_grad_enabled() if chosen == "auto" else chosen == "exact"
 
 
 def _check_base(name: str, matrix: Matrix, x: Tensor) -> None:

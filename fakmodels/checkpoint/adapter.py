@@ -13,11 +13,11 @@ from torch import Tensor
 from .. import ops
 from ..decoder import Decoder
 from ..families import Config, Family
+from ..files import read_settings
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Linear, LoRA, Matrices, named_matrices
-from .files import read_settings
 from .peft_config import ADAPTER_CONFIG, PeftConfig
-from .tensors import open_file
+from .safetensors_io import open_file
 
 log = logging.getLogger("fakmodels")
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

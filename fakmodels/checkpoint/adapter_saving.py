@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ..decoder import Decoder
+from ..files import read_settings, write_json
 from ..layers.feed_forward import Experts
 from ..layers.matrices import named_matrices
 from .adapter import ADAPTER_NOTES, ADAPTER_WEIGHTS, NOTES_VERSION, PREFIX, quantization
 from .architecture import read_architecture
-from .files import read_settings, write_json
 from .peft_config import ADAPTER_CONFIG
-from .tensors import write_tensors
+from .safetensors_io import write_tensors
 
 
 def save_adapter(model: Decoder, folder: str | Path) -> None:
@@ -65,8 +65,8 @@ def save_adapter(model: Decoder, folder: str | Path) -> None:
 
 def _trunk_name(model: Decoder) -> str:
     """transformers opens an image-text base whole, with the text model one level down."""
-    path = (model._origin.folder or Path()) / "config.json"
-    nested = model._origin.folder and path.is_file() and "text_config" in read_settings(path)
+    path = (model.origin.folder or Path()) / "config.json"
+    nested = model.origin.folder and path.is_file() and "text_config" in read_settings(path)
     return "model.language_model." if nested else "model."
 
 
@@ -89,8 +89,8 @@ def _endings(targets: dict[str, bool], short: bool) -> list[str]:
 
 def _base(model: Decoder) -> dict[str, Any]:
     """A model that was built, retrained or changed by a config file cannot be had again from its source alone."""
-    origin = model._origin
-    named = origin.source is not None and origin.folder is not None and not origin.retrained
+    origin = model.origin
+    named = origin.source is not None and origin.folder is not None and not model.retrained
     if named and origin.folder and (origin.folder / "config.json").is_file():
         stored = read_architecture(read_settings(origin.folder / "config.json")).spec
         named = replace(stored, tied=model.spec.tied) == model.spec

@@ -1,8 +1,6 @@
 """From a config.json, ours or a published one, to a class and a spec, and back."""
 
 import dataclasses
-import difflib
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +8,9 @@ import torch
 from ..decoder import Decoder
 from ..families import Config, family_of
 from ..families.config import with_old_rope_keys
+from ..origin import Origin
 from ..spec import MAX_LAYERS, MoESpec, Spec
+from ..validation import refuse_unknown
 
 OWN_TYPE = "fakmodels"  # the model_type of what transformers would misread
 FORMAT_VERSION = 1
@@ -29,7 +29,7 @@ class Architecture(NamedTuple):
     def on_meta(self) -> Decoder:
         with torch.device("meta"):
             model = self.cls(self.spec)
-        model._origin.config = self.config
+        model.origin = Origin(self.config)
         return model
 
 
@@ -52,14 +52,6 @@ def read_architecture(config: dict[str, Any], *, strict: bool = False) -> Archit
     return Architecture(family, spec, config)
 
 
-def refuse_unknown(keys: Iterable[str], known: Iterable[str]) -> None:
-    known = sorted(known)
-    for key in keys:
-        if key not in known:
-            nearest = difflib.get_close_matches(key.lower(), known, n=1)
-            raise ValueError(f"unknown key {key!r}" + "".join(f": did you mean {name!r}?" for name in nearest))
-
-
 def _read_own(config: dict[str, Any]) -> Architecture:
     import pydantic  # slow to import, and rarely needed
 
@@ -79,7 +71,7 @@ def _read_own(config: dict[str, Any]) -> Architecture:
 
 def config_to_save(model: Decoder, packed_formats: set[str]) -> dict[str, Any]:
     """The published config if it describes this model, and otherwise one of our own."""
-    published = model._origin.config
+    published = model.origin.config
     if published is not None:
         dtype = str(model.dtype).removeprefix("torch.")
         published = published | {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": model.spec.tied}

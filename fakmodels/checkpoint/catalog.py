@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from .. import ops
 from ..families import Config
+from ..files import read_settings
 from ..spec import LayerSpec, MoESpec
-from .architecture import Architecture, read_architecture, refuse_unknown
-from .files import read_settings
+from ..validation import refuse_unknown
+from .architecture import Architecture, read_architecture
 
 CONFIGS = Path(ops.__file__).parents[1] / "configs"  # beside ops/, in a checkout and in the wheel
 _CHANGES = {"residual": str, "activation": str, "qkv_bias": bool, "out_bias": bool, "ffn_bias": bool}

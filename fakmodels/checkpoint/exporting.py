@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..decoder import Decoder
 from ..layers.matrices import LoRA
-from .folders import check_output, remove_model
 from .loading import find_base, load
+from .output_dir import check_output, remove_model
 from .saving import own_tokenizer, save
 
 log = logging.getLogger("fakmodels")

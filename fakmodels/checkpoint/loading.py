@@ -7,17 +7,18 @@ from typing import Literal
 
 import torch
 
-from ..decoder import Decoder, Origin
+from ..decoder import Decoder
 from ..devices import check_fits, choose_device, choose_dtype
+from ..files import read_settings
+from ..origin import Origin
 from ..spec import Spec
 from ..text import TOKENIZER_FILES, Tokenizer
 from .adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, adapter_base, load_adapter
 from .architecture import Architecture, read_architecture
 from .catalog import config_file, read_entry
-from .files import read_settings
+from .load_weights import by_our_names, drop_repeated_head, fill
+from .safetensors_io import open_tensors
 from .sources import Source, find_source
-from .tensors import open_tensors
-from .weights import by_our_names, drop_repeated_head, fill
 
 log = logging.getLogger("fakmodels")
 
@@ -58,11 +59,14 @@ def load(
     # Asked for again, since fetching the weights may have been the first look at the hub's list of files.
     generation = found.fetch("config.json", optional=("generation_config.json",)) / "generation_config.json"
     generation_config = read_settings(generation) if generation.exists() else {}
-    model._origin = Origin(architecture.config, generation_config, found.location, found.revision, folder)
+    adapter_folder = None
     if adapter_source:
         others = (ADAPTER_CONFIG, ADAPTER_NOTES, *TOKENIZER_FILES)
-        model._origin.adapter = adapter_source.fetch(ADAPTER_WEIGHTS, optional=others)
-        load_adapter(model, model._origin.adapter)
+        adapter_folder = adapter_source.fetch(ADAPTER_WEIGHTS, optional=others)
+        load_adapter(model, adapter_folder)
+    model.origin = Origin(
+        architecture.config, generation_config, found.location, found.revision, folder, adapter_folder
+    )
     return model.eval()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..families import Config
-from .files import read_settings
+from ..files import read_settings
 
 ADAPTER_CONFIG = "adapter_config.json"
 _READ = {"peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"}

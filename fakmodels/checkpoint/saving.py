@@ -13,15 +13,15 @@ from torch import Tensor
 from .. import ops
 from ..decoder import Decoder
 from ..devices import gibibytes
+from ..files import write_json
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, named_matrices
 from ..text import TOKENIZER_FILES, Tokenizer
 from .architecture import OWN_TYPE, config_to_save
-from .files import write_json
+from .load_weights import HEAD, TABLE, per_expert_names
 from .peft_config import ADAPTER_CONFIG
+from .safetensors_io import INDEX, SINGLE, write_tensors
 from .sources import Source
-from .tensors import INDEX, SINGLE, write_tensors
-from .weights import HEAD, TABLE, per_expert_names
 
 log = logging.getLogger("fakmodels")
 SHARD_BYTES = 2**31  # a shard is held in memory while it is written
@@ -32,7 +32,7 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
 
     A packed matrix with an adapter is written dense, since packing it again could erase the adapter.
     """
-    folder, origin = Path(folder).expanduser(), model._origin
+    folder, origin = Path(folder).expanduser(), model.origin
     if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it on top of the merged weights
         raise FileExistsError(f"{folder} holds an adapter: save the whole model to a folder of its own")
     unpacked = _matrices_to_unpack(model)
@@ -57,16 +57,14 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
 
 def adapters_tokenizer(model: Decoder) -> Tokenizer | None:
     """The one that came with the model's adapter, which was trained with it."""
-    folder = model._origin.adapter
+    folder = model.origin.adapter
     return Tokenizer(folder) if folder and (folder / "tokenizer.json").exists() else None
 
 
 def own_tokenizer(model: Decoder) -> Tokenizer | None:
-    if (found := adapters_tokenizer(model)) or model._origin.source is None:
+    if (found := adapters_tokenizer(model)) or model.origin.source is None:
         return found
-    folder = Source(model._origin.source, model._origin.revision).fetch(
-        "tokenizer.json", optional=tuple(TOKENIZER_FILES)
-    )
+    folder = Source(model.origin.source, model.origin.revision).fetch("tokenizer.json", optional=tuple(TOKENIZER_FILES))
     return Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
 
 

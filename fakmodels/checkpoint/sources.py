@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .catalog import config_file, read_entry, unknown_model
-from .tensors import INDEX, SINGLE, weight_files
+from .safetensors_io import INDEX, SINGLE, weight_files
 
 
 @dataclass(frozen=True)

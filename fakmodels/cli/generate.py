@@ -60,12 +60,12 @@ def run(options: Options) -> None:
         if not piped.strip():
             print(f"No prompt was given, so asking: {prompt}", file=sys.stderr)
 
-    from .speaker import Speaker
+    from .chat_session import ChatSession
 
-    speaker = Speaker(options)
+    session = ChatSession(options)
     if prompts is not None:
-        speaker.answer_all(prompts)
+        session.answer_all(prompts)
     elif prompt is not None:
-        speaker.answer(prompt)
+        session.answer(prompt)
     else:
-        speaker.converse()
+        session.converse()

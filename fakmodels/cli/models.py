@@ -10,7 +10,7 @@ class Options:
 
 def run(options: Options) -> None:
     from ..checkpoint.catalog import CONFIGS, model_names, read_entry
-    from ..checkpoint.weights import weight_bytes
+    from ..checkpoint.load_weights import weight_bytes
     from ..devices import gibibytes
 
     line = "{:15}{:37}{:>16}{:>11}{:>10}{:>10}"

@@ -71,9 +71,9 @@ def parse(arguments: Sequence[str]) -> Options:
 def _read_recipe(name: str) -> dict[str, Any]:
     import pydantic
 
-    from ..checkpoint.architecture import refuse_unknown
     from ..checkpoint.catalog import CONFIGS
-    from ..checkpoint.files import read_settings
+    from ..files import read_settings
+    from ..validation import refuse_unknown
 
     shipped = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.toml"))}
     path = shipped.get(name.lower(), Path(name).expanduser())
@@ -103,12 +103,12 @@ def run(options: Options) -> None:
     import torch
 
     from ..checkpoint import load_tokenizer
-    from ..checkpoint.folders import check_output
     from ..checkpoint.loading import find_architecture
-    from ..training import batches, starting
-    from ..training.folder import RunFolder
-    from ..training.learner import held_out_loss
-    from ..training.processes import Processes, launched_with_fsdp, process_device
+    from ..checkpoint.output_dir import check_output
+    from ..training import batches, init_model
+    from ..training.distributed import Processes, launched_with_fsdp, process_device
+    from ..training.run_dir import RunFolder
+    from ..training.train_step import held_out_loss
     from ..training.trainer import Run, input_folders
 
     if os.environ.get("RANK", "0") != "0":
@@ -120,7 +120,7 @@ def run(options: Options) -> None:
         inputs = options.model, options.adapter, options.tokenizer, config_folder
         folder = RunFolder(options.output, options.resume, options.overwrite, inputs)
 
-    config_only = starting.is_config_only(options.model)
+    config_only = init_model.is_config_only(options.model)
     from_scratch = options.from_scratch or config_only
     if config_only and not options.tokenizer:
         raise ValueError(
@@ -132,17 +132,19 @@ def run(options: Options) -> None:
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else options.load_tokenizer()
     if from_scratch:
         log.info("Starting from random weights, and training all of them")
-        architecture, recipe = starting.fitted_to(tokenizer, architecture), replace(recipe, method="full")
+        architecture, recipe = init_model.fitted_to(tokenizer, architecture), replace(recipe, method="full")
     recipe = replace(recipe, shard=(options.shard or launched_with_fsdp()) and not options.eval_only)
     examples, held_out = batches.prepare(options.data, options.eval_data, recipe, architecture.spec, lambda: tokenizer)
     if options.dry_run:
-        model = starting.outline(architecture, options.dtype or ("float32" if from_scratch else None), options.quantize)
+        model = init_model.outline(
+            architecture, options.dtype or ("float32" if from_scratch else None), options.quantize
+        )
         return _show_plan(model, tokenizer, examples, held_out, recipe, device)
 
     processes = Processes(recipe, device, folder.path if folder else None)
     home = torch.device("cpu") if recipe.shard else device  # sharding moves one layer at a time
     if from_scratch:
-        model = starting.random_model(architecture, recipe.seed, home, options.dtype)
+        model = init_model.random_model(architecture, recipe.seed, home, options.dtype)
     else:
         model = replace(options, device=str(home)).load()
     if options.eval_only:
@@ -186,8 +188,8 @@ def _show_plan(
     from ..devices import free_memory, gibibytes
     from ..training.batches import Order, labelled_tokens
     from ..training.data import show
-    from ..training.learner import mark_trainable
     from ..training.memory import estimate
+    from ..training.train_step import mark_trainable
 
     mark_trainable(model, recipe)
     order = Order(examples, recipe, processes=1)

@@ -1,6 +1,6 @@
 """From prompts to new tokens, and from chats to replies."""
 
-from .replies import chat, complete, stream_chat
-from .tokens import generate
+from .chat import chat, complete, stream_chat
+from .engine import generate
 
 __all__ = ["chat", "complete", "generate", "stream_chat"]

@@ -66,7 +66,7 @@ def settings_for(
 ) -> Settings:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unknown option {min(unknown)!r}: choose from {', '.join(sorted(Options.__optional_keys__))}")
-    published = model._origin.generation_config
+    published = model.origin.generation_config
     if ignored := [key for key, off in _UNIMPLEMENTED.items() if published.get(key) and published[key] != off]:
         log.warning("Not implemented, and so left out, from generation_config.json: %s", ", ".join(ignored))
     config = Config(published, "generation_config.json: ")
@@ -79,7 +79,7 @@ def settings_for(
         "top_p": config.get("top_p", float, 1.0),
         "min_p": config.get("min_p", float, 0.0),
         "repetition_penalty": config.get("repetition_penalty", float, 1.0),
-        "stop_ids": {*_stop_ids(published), *_stop_ids(model._origin.config or {}), *more_stop_ids},
+        "stop_ids": {*_stop_ids(published), *_stop_ids(model.origin.config or {}), *more_stop_ids},
     }
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
     return Settings(max_new_tokens=max_new_tokens, temperature=temperature, **(defaults | given))

@@ -41,7 +41,7 @@ class Tokenizer:
     """Turns text and chats into token ids, and ids into text."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder = Path(folder)
+        self.folder = folder = Path(folder)
         config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
         self._named = _named_tokens(config)
         self._sources = _template_sources(folder, config)
@@ -134,14 +134,14 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         """Copy the tokenizer's files unchanged, in place of any other tokenizer's in `folder`."""
         folder = Path(folder)
-        if not (self._folder / "tokenizer.json").is_file():
-            raise FileNotFoundError(f"cannot copy the tokenizer: {self._folder / 'tokenizer.json'} is gone")
+        if not (self.folder / "tokenizer.json").is_file():
+            raise FileNotFoundError(f"cannot copy the tokenizer: {self.folder / 'tokenizer.json'} is gone")
         folder.mkdir(parents=True, exist_ok=True)
-        if folder.samefile(self._folder):
+        if folder.samefile(self.folder):
             return
         for name in TOKENIZER_FILES:
-            if (self._folder / name).is_file():
-                os.replace(shutil.copyfile(self._folder / name, folder / f".{name}.partial"), folder / name)
+            if (self.folder / name).is_file():
+                os.replace(shutil.copyfile(self.folder / name, folder / f".{name}.partial"), folder / name)
             else:  # a stale chat_template.jinja would override this tokenizer's template
                 (folder / name).unlink(missing_ok=True)
 

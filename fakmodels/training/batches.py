@@ -15,7 +15,7 @@ from ..spec import Spec
 from ..text import Tokenizer
 from .data import Example, load_examples
 from .data.example import UNLABELLED
-from .data.rows import Source
+from .data.readers import Source
 from .recipe import Recipe
 
 log = logging.getLogger("fakmodels")

@@ -23,13 +23,13 @@ from ..text import Tokenizer
 from .batches import Data, Order, fingerprints, prepare
 from .data import Example
 from .display import Display, loss_curve
-from .folder import CURVE, HELD_OUT, METRICS, RunFolder
-from .learner import Learner, mark_trainable
+from .distributed import Processes, gathered, launched_with_fsdp
 from .lora import has_adapter
 from .memory import estimate
 from .optimizer import local
-from .processes import Processes, gathered, launched_with_fsdp
 from .recipe import Recipe, rate_factor
+from .run_dir import CURVE, HELD_OUT, METRICS, RunFolder
+from .train_step import Learner, mark_trainable
 
 log = logging.getLogger("fakmodels")
 _SAVE_SECONDS = 300
@@ -78,7 +78,7 @@ def train(
 
 def input_folders(model: Decoder, tokenizer: Tokenizer | None) -> list[Path | None]:
     """What a run reads from, and so must not write over."""
-    return [model._origin.folder, model._origin.adapter, tokenizer._folder if tokenizer else None]
+    return [model.origin.folder, model.origin.adapter, tokenizer.folder if tokenizer else None]
 
 
 class Run:
@@ -95,7 +95,7 @@ class Run:
         self.model, self.held_out, self.recipe, self.processes = model, held_out, recipe, processes
         self.folder, self.tokenizer, self.dtype = folder, tokenizer, model.dtype
         self.order, self.history = Order(examples, recipe, processes.count), History()
-        default_lr = 3e-4 if recipe.method == "lora" else 2e-5 if model._origin.source else 1e-3
+        default_lr = 3e-4 if recipe.method == "lora" else 2e-5 if model.origin.source else 1e-3
         self.lr = default_lr if recipe.lr is None else recipe.lr
         self.step = self.saved_step = 0
         self.is_first = processes.index == 0
@@ -124,7 +124,7 @@ class Run:
         if folder:
             folder.check_same_run(fixed, adjustable)
         mark_trainable(model, recipe)
-        model._origin.retrained |= recipe.method == "full"
+        model.retrained |= recipe.method == "full"
         memory = estimate(model, self.order.examples, recipe, processes.device)
         wanted = memory.wants_checkpointing(recipe, processes.device)
         wanted |= model.model.checkpointing and recipe.activation_checkpointing == "auto"
@@ -252,7 +252,7 @@ class Run:
             model.load_state_dict(
                 {key: each.to(self.dtype) for key, each in weights.items()}, self.is_first, assign=True
             )
-            model._origin = self.model._origin
+            model.origin = self.model.origin
         if self.is_first:
             if self.recipe.method == "full":
                 save(model, path, tokenizer=self.tokenizer)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..decoder import Decoder
-from .plain import Plain, tolerance
+from .reference_model import Plain, tolerance
 from .traces import STEPS, Trace, in_transformers, replayed, through_cache, whole_text
 
 MIN_TOKENS, MAX_TOKENS = 2 * STEPS, 8192

@@ -15,7 +15,7 @@ from .. import ops
 from ..checkpoint.architecture import OWN_TYPE, config_to_save
 from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
-from ..generation.stepping import Stepper
+from ..generation.runner import Stepper
 from ..layers.matrices import named_matrices
 
 STEPS = 16  # the last tokens: these are decoded one at a time, and their logits are kept
@@ -77,7 +77,7 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
     matrices = [(module.matrix(name), module.adapter(name)) for _, module, name in named_matrices(model)]
     if any(adapter for _, adapter in matrices):
         return "it would not have the adapter"
-    if model._origin.folder is None or config_to_save(model, _formats(model))["model_type"] == OWN_TYPE:
+    if model.origin.folder is None or config_to_save(model, _formats(model))["model_type"] == OWN_TYPE:
         return "it cannot hold this model (quantised, or with a changed architecture)"
     if find_spec("transformers") is None:
         return "it is not installed"
@@ -92,7 +92,7 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
     if "mxfp4" in _formats(model):  # or it would fetch kernels from the hub
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     try:
-        other = transformers.AutoModelForCausalLM.from_pretrained(model._origin.folder, **options)
+        other = transformers.AutoModelForCausalLM.from_pretrained(model.origin.folder, **options)
     except Exception as error:  # each release fails in its own way on a model that it does not know
         return f"it could not load the folder: {(str(error) or type(error).__name__).strip().splitlines()[0]}"
     for parameter in other.parameters():

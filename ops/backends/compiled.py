@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
+from ..dtypes import wide_dtype
 from ..packed import Matrix, Packed, storage_of
-from ..precision import wide_dtype
 from ..scoring import Scoring
 from . import Backend, running
 

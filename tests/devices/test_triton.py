@@ -140,13 +140,18 @@ def test_a_captured_step_decodes_like_a_whole_pass(family, device):
         def step():
             return model(ids, cache=cache._at(positions))
 
-        replay = ops.backends.select(model.device, model.dtype).capture(step)
-        assert (replay is None) == (device.type == "cpu")
+        backend = ops.backends.select(model.device, model.dtype)
+        if device.type == "cpu":
+            with pytest.raises(ops.backends.NotReplayable, match="interpreter"):
+                backend.capture(step)
+            replay = step
+        else:
+            replay = backend.capture(step)
         logits = []
         for position in range(18, 21):
             ids.copy_(tokens[:, position, None])
             positions.fill_(position)
-            logits.append((replay or step)().clone())
+            logits.append(replay().clone())
     assert_close([torch.cat(logits, dim=1)], [expected])
 
 

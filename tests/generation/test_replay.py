@@ -5,7 +5,7 @@ import torch
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.generation.stepping import Stepper, prefill
+from fakmodels.generation.runner import Stepper, prefill
 from fakmodels.layers import RMSNorm
 from tests import checkpoints
 from tests.checkpoints import BLOCKS_OF_32, FAMILIES
@@ -68,9 +68,12 @@ def test_replay_works_under_inference_mode_and_with_large_buffers(checkpoint, py
 def test_recording_notices_a_torch_call(mode):
     x, backend = torch.ones(3, 2), ops.backends.select(torch.device("cpu"), torch.float32)
     with mode():
-        assert backend.capture(lambda: ops.add(x, x) * 2) is None
-        assert backend.capture(lambda: ops.add(x, x).mul_(2)) is None
-        assert backend.capture(lambda: ops.add(x.T, x.T)) is None  # a copy, to make it contiguous
+        with pytest.raises(ops.backends.NotReplayable, match="calls torch"):
+            backend.capture(lambda: ops.add(x, x) * 2)
+        with pytest.raises(ops.backends.NotReplayable, match="calls torch"):
+            backend.capture(lambda: ops.add(x, x).mul_(2))
+        with pytest.raises(ops.backends.NotReplayable, match="calls torch"):
+            backend.capture(lambda: ops.add(x.T, x.T))  # a copy, to make it contiguous
         replay = backend.capture(lambda: ops.add(x, x))
         x += 1
         assert replay().tolist() == [[4, 4]] * 3

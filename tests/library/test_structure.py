@@ -1,4 +1,4 @@
-"""Imports run one way, and the public surface changes only on purpose."""
+"""Imports run one way."""
 
 import ast
 from importlib.util import resolve_name
@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # A part may import those on earlier lines.
 LEVELS = [
-    ("ops",),
+    ("ops", "files", "origin", "validation"),
     ("spec", "text", "devices"),
     ("cache",),
     ("layers",),

@@ -86,7 +86,7 @@ def hub(sharded, tmp_path, monkeypatch):
 def assert_loads(folder):
     model, wanted, ids = fakmodels.load("qwen3-0.6b", "cpu"), fakmodels.load(folder, "cpu"), torch.arange(5)[None]
     assert torch.equal(model(ids), wanted(ids))
-    assert model._origin.generation_config == wanted._origin.generation_config != {}
+    assert model.origin.generation_config == wanted.origin.generation_config != {}
     assert fakmodels.load_tokenizer("qwen3-0.6b").has_chat_template
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from fakmodels.text import Tokenizer
 
 from .example import UNLABELLED, Example
-from .rows import Source, read_rows
-from .shapes import Chat, recognize
+from .formats import Chat, recognize
+from .readers import Source, read_rows
 
 
 @dataclass

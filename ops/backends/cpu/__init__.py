@@ -31,7 +31,7 @@ class Cpu(Backend):
     def describe(self) -> str:
         return f"cpu ({self.kernels.build}, {torch.get_num_threads()} threads)"
 
-    def capture(self, step: Step) -> Step | None:
+    def capture(self, step: Step) -> Step:
         return self.kernels.record(step)
 
     # Rows
@@ -87,7 +87,7 @@ class Cpu(Backend):
         return total
 
     def quantize(self, blocks: Tensor, format: str) -> tuple[Tensor, Tensor]:
-        packed = Packed._empty(blocks.shape, format, blocks.device)
+        packed = Packed.empty(blocks.shape, format, blocks.device)
         reaches = torch.tensor(INT4_REACHES, dtype=torch.float32, device="cpu")
         settings = len(blocks), arguments.FORMATS[format], reaches, len(reaches)
         self.launch("quantize", *dense(blocks), *settings, packed.blocks, packed.scales)

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..portable import NotReplayable
 from .build import BUILDS, ensure_library
 
 Argument = Tensor | int | float | None
@@ -69,14 +71,12 @@ class Kernels:
         if not self._library.run(table, len(table) // 16, threads, thread.scratch):
             raise MemoryError("no memory is left to run a kernel")
 
-    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
-        """Note the step's launches without running them. None if it does anything else that a replay would miss."""
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Note the step's launches without running them. It must do nothing else that a replay would miss."""
         recording = self._thread.recording = Recording()
         try:
-            with recording:
+            with recording, _NoHostReads():
                 result = step()
-        except _NotReplayable:
-            return None
         finally:
             self._thread.recording = None
         table = _table(recording.launches)
@@ -104,8 +104,13 @@ def _table(launches: Sequence[tuple[int, bytes]]) -> bytes:
     )
 
 
-class _NotReplayable(Exception):
-    pass
+class _NoHostReads(TorchFunctionMode):
+    """These hand a tensor's values to Python without dispatching, so a replay would freeze them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
+            raise NotReplayable(f"the step reads a tensor with {func.__name__}()")
+        return func(*args, **(kwargs or {}))
 
 
 class Recording(TorchDispatchMode):
@@ -122,9 +127,9 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (func.is_view or func is torch.ops.aten.empty.memory_format):
-            raise _NotReplayable
+            raise NotReplayable(f"the step calls torch's {func.overloadpacket.__name__}")
         result = func(*args, **(kwargs or {}))
         # Under inference mode `reshape` and `to` arrive whole, and they may copy.
         if func.is_view and isinstance(result, Tensor) and result.untyped_storage() is not args[0].untyped_storage():
-            raise _NotReplayable
+            raise NotReplayable(f"the step calls torch's {func.overloadpacket.__name__}")
         return result

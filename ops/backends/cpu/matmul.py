@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...packed import BLOCK, Matrix, Packed
+from ...formats import BLOCK
+from ...packed import Matrix, Packed
 from . import arguments
 from .arguments import empty, floats
 from .launch import Kernels

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...precision import wide_dtype, widen
+from ...dtypes import wide_dtype, widen
 from ...scoring import Scoring
 from ...softmax import in_view, tile_backward, tile_weights
 from . import fused

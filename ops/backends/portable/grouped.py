@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...dtypes import wide_dtype, widen
 from ...packed import Matrix, Packed
-from ...precision import wide_dtype, widen
 from .matmul import dense, piece_elements
 
 

@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...dtypes import wide_dtype
 from ...packed import Matrix, Packed
-from ...precision import wide_dtype
 
 
 def piece_elements(x: Tensor) -> int:

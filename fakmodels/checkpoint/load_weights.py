@@ -14,7 +14,7 @@ from ..families import Family
 from ..layers import MoE
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, named_matrices
-from .tensors import Stored
+from .safetensors_io import Stored
 
 log = logging.getLogger("fakmodels")
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
@@ -92,7 +92,7 @@ def fill(
         setattr(module, leaf, nn.Parameter(tensor) if isinstance(like, nn.Parameter) else tensor)
     model.model.embed_tokens.model_dtype = dtype
     if model.spec.tied:
-        model._tie()
+        model.tie_weights()
 
 
 def _adopt_packed(model: Decoder, tensors: dict[str, Stored], quantize: str | None) -> None:
@@ -108,7 +108,7 @@ def _adopt_packed(model: Decoder, tensors: dict[str, Stored], quantize: str | No
             raise ValueError(f"this model is already {format}: make {quantize} from the original weights")
         if (shape := module.matrix(name).shape)[-1] % 32:
             raise ValueError(f"{path}.{name} is packed, but its width of {shape[-1]} is no multiple of 32")
-        module.pack(name, ops.Packed._empty(shape, format, torch.device("meta")))
+        module.pack(name, ops.Packed.empty(shape, format, torch.device("meta")))
 
 
 def _match(model: Decoder, tensors: dict[str, Stored]) -> dict[str, list[Stored]]:
@@ -153,7 +153,7 @@ def _to_quantize(model: Decoder) -> tuple[dict[str, Matrices], list[str]]:
 def packed_formats(model: Decoder, quantize: str | None) -> dict[str, str]:
     """Of a model built on the meta device, the matrices that would be packed once it is loaded."""
     formats = dict.fromkeys(_to_quantize(model)[0], quantize) if quantize else {}
-    if (model._origin.config or {}).get("quantization_config"):
+    if (model.origin.config or {}).get("quantization_config"):
         experts = (f"{path}.{name}" for path, module, name in named_matrices(model) if isinstance(module, Experts))
         formats |= dict.fromkeys(experts, "mxfp4")
     return formats
@@ -186,7 +186,7 @@ def _converted(parts: list[Stored], like: Tensor, dtype: torch.dtype, device: to
 def _quantized(
     name: str, parts: list[Stored], like: Tensor, inputs_first: bool, format: Any, device: torch.device
 ) -> ops.Packed:
-    result = ops.Packed._empty((like.mT if inputs_first else like).shape, format, device)
+    result = ops.Packed.empty((like.mT if inputs_first else like).shape, format, device)
     blocks, scales = result.blocks, result.scales
     start = 0
     for piece in _pieces(*parts):

@@ -11,9 +11,10 @@ from .. import ops
 from ..checkpoint import build
 from ..checkpoint.architecture import Architecture
 from ..checkpoint.catalog import config_file, read_entry
-from ..checkpoint.weights import packed_formats
+from ..checkpoint.load_weights import packed_formats
 from ..decoder import Decoder
 from ..devices import DTYPES
+from ..origin import Origin
 from ..text import Tokenizer
 
 log = logging.getLogger("fakmodels")
@@ -41,7 +42,7 @@ def fitted_to(tokenizer: Tokenizer, architecture: Architecture) -> Architecture:
 def random_model(architecture: Architecture, seed: int, device: torch.device, dtype: str | None) -> Decoder:
     torch.manual_seed(seed)
     model = build(architecture.spec, dtype=dtype).to(device)
-    model._origin.config = architecture.config
+    model.origin = Origin(architecture.config)
     return model
 
 
@@ -53,7 +54,7 @@ def outline(architecture: Architecture, dtype: str | None, quantize: str | None)
     for name, format in packed_formats(model, quantize).items():
         path, _, leaf = name.rpartition(".")
         module: Any = model.get_submodule(path)
-        module.pack(leaf, ops.Packed._empty(module.matrix(leaf).shape, format, torch.device("meta")))
+        module.pack(leaf, ops.Packed.empty(module.matrix(leaf).shape, format, torch.device("meta")))
     if model.spec.tied:
-        model._tie()
+        model.tie_weights()
     return model

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .files import read_settings, written_aside
+from ..files import read_settings, written_aside
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_SHARDS, MAX_LISTING_BYTES = 1024, 2**25  # a listing of tensors is an index or a file's header

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..text import TOKENIZER_FILES
 from .adapter import ADAPTER_NOTES, ADAPTER_WEIGHTS
 from .peft_config import ADAPTER_CONFIG
-from .tensors import INDEX, SINGLE
+from .safetensors_io import INDEX, SINGLE
 
 _MODEL_FILES = (
     *("config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_NOTES),

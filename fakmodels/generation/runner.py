@@ -59,7 +59,10 @@ class Stepper:
             return model(ids, cache=view)[:, 0]
 
         backend = ops.backends.select(model.device, model.dtype)
-        self.step = (all(map(_is_plain, model.modules())) and backend.capture(step)) or step
+        try:
+            self.step = backend.capture(step) if all(map(_is_plain, model.modules())) else step
+        except ops.backends.NotReplayable:
+            self.step = step
         self.capacity, self.snapshot = self.cache._capacity, Snapshot(model) if self.shared else None
 
 

@@ -69,11 +69,11 @@ def _message(given: Any) -> Message:
         raise ValueError("a message's weight is not supported: every reply is learnt")
     if "from" not in turn:
         return turn
-    speaker = key_of(turn.pop("from"))
-    if speaker == "function_call":
+    session = key_of(turn.pop("from"))
+    if session == "function_call":
         calls = _parsed(turn, "value")
         return {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
-    turn["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+    turn["role"] = _SHAREGPT_ROLES.get(session, session)
     return {"content" if key == "value" else key: value for key, value in turn.items()}
 
 

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .shapes import EXPECTED_KEYS, key_of, shapes_of
+from .formats import EXPECTED_KEYS, key_of, shapes_of
 
 Source = str | Path | Sequence[Mapping[str, Any]]
 Rows = Iterator[tuple[str, Any]]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .. import ops
-from ..generation.replies import Stream
+from ..generation.chat import Stream
 from ..text import Reply
 from .prompts import Prompt
 
@@ -20,7 +20,7 @@ def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-class Speaker:
+class ChatSession:
     def __init__(self, options: "Options") -> None:
         self.options, self.model = options, options.load()
         self.tokenizer = options.load_tokenizer()

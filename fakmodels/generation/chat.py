@@ -6,8 +6,8 @@ from typing import Any, Unpack, overload
 from ..decoder import Decoder
 from ..text import Piece, Reply, ReplyReader, Tokenizer
 from ..text.messages import Messages, Tools
+from .engine import Generation
 from .settings import Options, settings_for
-from .tokens import Generation
 
 _MOST_CHARACTERS_PER_TOKEN = 64  # text longer than this times the context is refused without being tokenised
 

@@ -9,9 +9,9 @@ import torch
 
 from ..decoder import Decoder
 from ..text.reply import Finish
+from .runner import Stepper, prefill
 from .sampling import Sampler
 from .settings import Options, Settings, settings_for
-from .stepping import Stepper, prefill
 
 _FIRST_ROOM = 1024  # for new tokens; the cache then grows by half at a time
 

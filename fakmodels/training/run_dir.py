@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint.files import read_settings, write_json, written_aside
-from ..checkpoint.folders import check_output, remove_model
+from ..checkpoint.output_dir import check_output, remove_model
 from ..checkpoint.peft_config import ADAPTER_CONFIG
-from ..checkpoint.tensors import open_file, write_tensors
-from .processes import assign
+from ..checkpoint.safetensors_io import open_file, write_tensors
+from ..files import read_settings, write_json, written_aside
+from .distributed import assign
 
 log = logging.getLogger("fakmodels")
 FORMAT_VERSION = 1
