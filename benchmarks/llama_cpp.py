@@ -28,7 +28,8 @@ def program(name: str) -> Path:
             _run(sys.executable, "-m", "pip", *download, "-d", WORK)
             with tarfile.open(WORK / f"{source.name}.tar.gz") as archive:
                 archive.extractall(WORK, filter="data")
-        off = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER")]
+        unwanted = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
+        off = [f"-DLLAMA_{part}=OFF" for part in unwanted]
         _run(
             "cmake",
             "-S",
