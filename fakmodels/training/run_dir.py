@@ -40,6 +40,14 @@ class RunFolder:
         if resume and not self.has_checkpoint:
             log.warning("There is no checkpoint in %s yet: starting from the first step", self.path)
 
+    def precision(self) -> Any:
+        """That of the run being resumed, or the default for a new one."""
+        return (
+            read_settings(self.path / RUN).get("settings", {}).get("precision", "auto")
+            if self.has_checkpoint
+            else "fast"
+        )
+
     def check_same_run(self, fixed: dict[str, Any], adjustable: dict[str, Any]) -> None:
         if not self.has_checkpoint:
             return

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from .. import ops
 from ..checkpoint import save, save_adapter
 from ..checkpoint.saving import adapters_tokenizer, own_tokenizer
 from ..decoder import Decoder
@@ -54,6 +55,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
+    precision: ops.Precision | None = None,
 ) -> History:
     """Train the model in place, where it is, and leave it in eval mode. With no `output`, nothing is written.
 
@@ -69,7 +71,7 @@ def train(
     if not isinstance(model, Decoder):
         raise TypeError(f"train takes a model from fakmodels.load or fakmodels.build, not a {type(model).__name__}")
     recipe = recipe or Recipe()
-    recipe = replace(recipe, shard=recipe.shard or launched_with_fsdp())
+    recipe = replace(recipe, shard=recipe.shard or launched_with_fsdp(), precision=precision or recipe.precision)
     folder = None if output is None else RunFolder(output, resume, overwrite, input_folders(model, tokenizer))
     examples, held_out = prepare(data, eval_data, recipe, model.spec, find_tokenizer)
     processes = Processes(recipe, model.device, folder.path if folder else None)
@@ -97,6 +99,7 @@ class Run:
         self.order, self.history = Order(examples, recipe, processes.count), History()
         default_lr = 3e-4 if recipe.method == "lora" else 2e-5 if model.origin.source else 1e-3
         self.lr = default_lr if recipe.lr is None else recipe.lr
+        self.precision = recipe.precision or ops.current_precision(folder.precision() if folder else "fast")
         self.step = self.saved_step = 0
         self.is_first = processes.index == 0
 
@@ -107,7 +110,10 @@ class Run:
             self._begin()
             try:
                 with _caught_signals(impatient=self.processes.count == 1) as signals, torch.enable_grad():
-                    with Display(self.order.steps, progress and self.is_first) as self.display:
+                    with (
+                        Display(self.order.steps, progress and self.is_first) as self.display,
+                        ops.precision(self.precision),
+                    ):
                         self._loop(signals)
                     self._finish()
             finally:
@@ -167,7 +173,13 @@ class Run:
         adjustable = {
             name: given[name] for name in ("warmup", "schedule", "weight_decay", "clip_norm", "router_loss_weight")
         }
-        return fixed, {"steps": self.order.steps, "lr": self.lr, "prompt_text": prompt_text, **adjustable}
+        return fixed, {
+            "steps": self.order.steps,
+            "lr": self.lr,
+            "precision": self.precision,
+            "prompt_text": prompt_text,
+            **adjustable,
+        }
 
     def _loop(self, signals: list[int]) -> None:
         recipe, steps, saved_at = self.recipe, self.order.steps, time.monotonic()
