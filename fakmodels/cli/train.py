@@ -105,7 +105,8 @@ def run(options: Options) -> None:
     from ..checkpoint import load_tokenizer
     from ..checkpoint.loading import find_architecture
     from ..checkpoint.output_dir import check_output
-    from ..training import batches, init_model
+    from ..training import init_model, splits
+    from ..training.data import labelled_tokens
     from ..training.distributed import Processes, launched_with_fsdp, process_device
     from ..training.run_dir import RunFolder
     from ..training.train_step import held_out_loss
@@ -134,7 +135,7 @@ def run(options: Options) -> None:
         log.info("Starting from random weights, and training all of them")
         architecture, recipe = init_model.fitted_to(tokenizer, architecture), replace(recipe, method="full")
     recipe = replace(recipe, shard=(options.shard or launched_with_fsdp()) and not options.eval_only)
-    examples, held_out = batches.prepare(options.data, options.eval_data, recipe, architecture.spec, lambda: tokenizer)
+    examples, held_out = splits.prepare(options.data, options.eval_data, recipe, architecture.spec, lambda: tokenizer)
     if options.dry_run:
         model = init_model.outline(
             architecture, options.dtype or ("float32" if from_scratch else None), options.quantize
@@ -153,7 +154,7 @@ def run(options: Options) -> None:
         if not math.isfinite(loss):
             raise FloatingPointError("the held-out loss is not finite")
         if processes.index == 0:
-            print(f"held-out loss {loss:.4f} on {batches.labelled_tokens(chosen):,} tokens of {len(chosen):,} examples")
+            print(f"held-out loss {loss:.4f} on {labelled_tokens(chosen):,} tokens of {len(chosen):,} examples")
     else:
         if folder:
             check_output(folder.path, True, input_folders(model, tokenizer))
@@ -186,9 +187,9 @@ def _show_plan(
     device: "torch.device",
 ) -> None:
     from ..devices import free_memory, gibibytes
-    from ..training.batches import Order, labelled_tokens
-    from ..training.data import show
+    from ..training.data import labelled_tokens, show
     from ..training.memory import estimate
+    from ..training.order import Order
     from ..training.train_step import mark_trainable
 
     mark_trainable(model, recipe)

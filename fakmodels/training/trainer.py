@@ -21,15 +21,17 @@ from ..checkpoint import save, save_adapter
 from ..checkpoint.saving import adapters_tokenizer, own_tokenizer
 from ..decoder import Decoder
 from ..text import Tokenizer
-from .batches import Data, Order, fingerprints, prepare
 from .data import Example
 from .display import Display, loss_curve
 from .distributed import Processes, gathered, launched_with_fsdp
+from .fingerprints import fingerprints
 from .lora import has_adapter
 from .memory import estimate
 from .optimizer import local
+from .order import Order
 from .recipe import Recipe, rate_factor
 from .run_dir import CURVE, HELD_OUT, METRICS, RunFolder
+from .splits import Data, prepare
 from .train_step import Learner, mark_trainable
 
 log = logging.getLogger("fakmodels")

@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 import fakmodels
 from fakmodels.cli import main
 from fakmodels.cli.train import parse
-from fakmodels.training.batches import prepare
 from fakmodels.training.memory import estimate
 from fakmodels.training.optimizer import AdamW
+from fakmodels.training.splits import prepare
 from fakmodels.training.train_step import Learner, mark_trainable
 from tests.checkpoints import oracle, relative_error
 from tests.training.helpers import IDS, ROOT, edit_json, examples, fit, load, read_lines, trained, write_rows

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels.training.batches import Order, collate
+from fakmodels.training.batches import collate
 from fakmodels.training.data import Example
 from fakmodels.training.optimizer import AdamW
+from fakmodels.training.order import Order
 from fakmodels.training.recipe import Recipe, rate_factor
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, oracle, relative_error

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fakmodels.ops import IGNORED
 from fakmodels.text import Tokenizer
 
-from .example import UNLABELLED, Example
+from .example import Example
 from .formats import Chat, recognize
 from .readers import Source, read_rows
 
@@ -34,7 +35,7 @@ class Dataset:
 
     @property
     def labelled_tokens(self) -> int:
-        return self.tokens - sum(example.labels.count(UNLABELLED) for example in self.examples)
+        return self.tokens - sum(example.labels.count(IGNORED) for example in self.examples)
 
     def summary(self) -> str:
         """One line of totals, and a second if any row did not go in whole."""
@@ -91,7 +92,7 @@ def _add_text(dataset: Dataset, text: str, tokenizer: Tokenizer) -> None:
     starts = range(1, len(ids), dataset.max_length - 1)
     for start in starts:
         learnt = ids[start : start + dataset.max_length - 1]
-        dataset.examples.append(Example((bos or [ids[start - 1]]) + learnt, [UNLABELLED, *learnt]))
+        dataset.examples.append(Example((bos or [ids[start - 1]]) + learnt, [IGNORED, *learnt]))
     dataset.split += len(starts) > 1
     dataset.empty += not starts
 
@@ -101,9 +102,9 @@ def _add_chat(dataset: Dataset, chat: Chat, tokenizer: Tokenizer) -> None:
         ids, in_reply = tokenizer.encode_replies(chat.messages, tools=chat.tools)
     else:
         ids, in_reply = _join_plainly(chat, tokenizer)
-    labels = [UNLABELLED] + [ids[at] if in_reply[at] else UNLABELLED for at in range(1, len(ids))]
+    labels = [IGNORED] + [ids[at] if in_reply[at] else IGNORED for at in range(1, len(ids))]
     example = Example(ids[: dataset.max_length], labels[: dataset.max_length])
-    if set(example.labels) == {UNLABELLED}:
+    if set(example.labels) == {IGNORED}:
         dataset.too_long += 1
         return
     dataset.examples.append(example)

@@ -1,0 +1,32 @@
+"""Hashes of the examples, by which a resumed run knows that its data is the same."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..ops import IGNORED
+from .data import Example
+
+# Goes up with each release that turns some unchanged file into other examples.
+READING_VERSION = 2
+
+
+class Fingerprints(NamedTuple):
+    """Two hashes, because some templates write today's date into the prompt."""
+
+    labelled: str
+    unlabelled: str
+
+
+def fingerprints(examples: Sequence[Example]) -> Fingerprints:
+    """Runs store these, so the bytes that are hashed must never change."""
+    labelled = hashlib.sha256()
+    unlabelled = hashlib.sha256()
+    for example in examples:
+        labels = example.labels
+        learnt = [label for label in labels if label != IGNORED]
+        given = [token for token, label in zip(example.ids, labels, strict=True) if label != token]
+        labelled.update(array("i", [*learnt, IGNORED]))  # the last one parts an example from the next
+        unlabelled.update(array("i", given))
+    return Fingerprints(labelled.hexdigest(), unlabelled.hexdigest())

@@ -1,0 +1,36 @@
+"""Which examples make up each step. It follows from the seed alone, so a checkpoint stores nothing of it."""
+
+import math
+import random
+
+from .data import Example
+from .recipe import Recipe
+
+_DEFAULT_EPOCHS = 3
+
+
+class Order:
+    """The examples of each step, counted from 1. Every epoch is shuffled anew, and its last step may be short."""
+
+    def __init__(self, examples: list[Example], recipe: Recipe, processes: int) -> None:
+        self.examples = examples
+        self.seed = recipe.seed
+        self.per_step = recipe.batch_size * recipe.grad_accum * processes
+        self.per_epoch = math.ceil(len(examples) / self.per_step)
+        self.steps = recipe.steps or math.ceil((recipe.epochs or _DEFAULT_EPOCHS) * self.per_epoch)
+        self._epoch: int | None = None
+        self._permutation: list[int] = []  # of that epoch
+
+    def __getitem__(self, step: int) -> list[Example]:
+        epoch, step_in_epoch = divmod(step - 1, self.per_epoch)
+        if epoch != self._epoch:
+            self._permutation = shuffled(len(self.examples), f"{self.seed} epoch {epoch}")
+            self._epoch = epoch
+        start = step_in_epoch * self.per_step
+        return [self.examples[index] for index in self._permutation[start : start + self.per_step]]
+
+
+def shuffled(count: int, seed: str) -> list[int]:
+    """The numbers below `count`, in an order that is the same in every version of Python."""
+    draw = random.Random(seed).random  # Python promises to keep this sequence, and not that of `shuffle`
+    return sorted(range(count), key=lambda _: draw())
