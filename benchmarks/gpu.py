@@ -72,7 +72,8 @@ class Bench:
         import peft
         import transformers
 
-        settings = {key: value for key, value in self.shape.origin.config.items() if key != "quantization_config"}
+        settings = json.loads(json.dumps(self.shape.origin.config))  # a copy that transformers may change
+        settings.pop("quantization_config", None)
         with self.device:
             config = transformers.AutoConfig.for_model(**settings)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

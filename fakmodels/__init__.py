@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .decoder import Decoder
     from .families import Config, Family, Gemma, GptOss, Llama, Qwen3, Qwen3Moe
     from .generation import chat, complete, generate, stream_chat
+    from .origin import Origin
     from .text import Piece, Reply, Tokenizer
     from .training.lora import add_lora
     from .training.recipe import Recipe
@@ -23,6 +24,7 @@ __all__ = [
     "Gemma",
     "GptOss",
     "Llama",
+    "Origin",
     "Piece",
     "Qwen3",
     "Qwen3Moe",
@@ -52,6 +54,7 @@ _HOMES = {
     "decoder": ("Decoder",),
     "families": ("Config", "Family", "Gemma", "GptOss", "Llama", "Qwen3", "Qwen3Moe"),
     "generation": ("chat", "complete", "generate", "stream_chat"),
+    "origin": ("Origin",),
     "text": ("Piece", "Reply", "Tokenizer"),
     "training.lora": ("add_lora",),
     "training.recipe": ("Recipe",),

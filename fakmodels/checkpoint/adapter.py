@@ -1,7 +1,6 @@
 """Reading LoRA adapters in PEFT's format. Every tensor is accounted for, and a refused adapter changes nothing."""
 
 import logging
-import os
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -12,11 +11,11 @@ from torch import Tensor
 
 from .. import ops
 from ..decoder import Decoder
-from ..families import Config, Family
+from ..families import Family
 from ..files import read_settings
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Linear, LoRA, Matrices, named_matrices
-from .peft_config import ADAPTER_CONFIG, PeftConfig
+from .peft_config import PeftConfig
 from .safetensors_io import open_file
 
 log = logging.getLogger("fakmodels")
@@ -30,17 +29,6 @@ class Pair(NamedTuple):
     name: str  # of the module, as PEFT spells it
     a: Tensor
     b: Tensor
-
-
-def adapter_base(folder: Path) -> tuple[str, str | None]:
-    """The source and revision of the model that an adapter was trained on."""
-    config = Config(read_settings(folder / ADAPTER_CONFIG))
-    source, advice = config.get("base_model_name_or_path", str, ""), "give the base as the model, and this as adapter"
-    if not source:
-        raise ValueError(f"the adapter in {folder} does not name its base: {advice}")
-    if (os.path.isabs(source) or source.startswith(".")) and not os.path.isdir(source):
-        raise FileNotFoundError(f"the adapter in {folder} was trained on {source}, which is not there: {advice}")
-    return source, config.get("revision", str, None)
 
 
 def quantization(model: Decoder) -> str | None:

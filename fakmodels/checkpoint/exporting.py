@@ -10,9 +10,11 @@ from torch import Tensor
 
 from ..decoder import Decoder
 from ..layers.matrices import LoRA
-from .loading import find_base, load
+from .loading import load
 from .output_dir import check_output, remove_model
-from .saving import own_tokenizer, save
+from .saving import save
+from .sources import find_base
+from .tokenizer_choice import own_tokenizer
 
 log = logging.getLogger("fakmodels")
 _PROBE = (

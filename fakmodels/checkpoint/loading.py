@@ -12,13 +12,14 @@ from ..devices import check_fits, choose_device, choose_dtype
 from ..files import read_settings
 from ..origin import Origin
 from ..spec import Spec
-from ..text import TOKENIZER_FILES, Tokenizer
-from .adapter import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, adapter_base, load_adapter
+from ..text import TOKENIZER_FILES
+from .adapter import ADAPTER_NOTES, ADAPTER_WEIGHTS, load_adapter
 from .architecture import Architecture, read_architecture
 from .catalog import config_file, read_entry
 from .load_weights import by_our_names, drop_repeated_head, fill
+from .peft_config import ADAPTER_CONFIG
 from .safetensors_io import open_tensors
-from .sources import Source, find_source
+from .sources import find_base, find_model
 
 log = logging.getLogger("fakmodels")
 
@@ -40,10 +41,7 @@ def load(
     dtype = None if dtype is None else choose_dtype(dtype, device)
     if quantize not in (None, "int8", "int4"):
         raise ValueError(f"unknown quantisation {quantize!r}: choose int8 or int4")
-    found, own_adapter = find_base(source, revision)
-    if own_adapter and adapter:
-        raise ValueError(f"{source} is an adapter already: give its base as the model to use another one")
-    adapter_source = own_adapter or (find_source(adapter) if adapter else None)
+    found, adapter_source = find_model(source, adapter, revision)
 
     folder = found.fetch("config.json")
     architecture = _folder_architecture(folder)
@@ -88,24 +86,6 @@ def build(
             if callable(reset := getattr(module, "reset_parameters", None)):
                 reset()
     return model
-
-
-def load_tokenizer(source: str | Path, *, revision: str | None = None) -> Tokenizer:
-    """A model's tokenizer and chat template. An adapter's folder that has none gives its base's."""
-    found = find_source(source, revision)
-    folder = found.fetch("tokenizer.json", ADAPTER_CONFIG, optional=tuple(TOKENIZER_FILES))
-    if not (folder / "tokenizer.json").exists() and (folder / ADAPTER_CONFIG).exists():
-        folder = find_base(source, revision)[0].fetch("tokenizer.json", optional=tuple(TOKENIZER_FILES))
-    return Tokenizer(folder)
-
-
-def find_base(source: str | Path, revision: str | None = None) -> tuple[Source, Source | None]:
-    """Where the weights are, and the adapter if the source is one."""
-    found = find_source(source, revision)
-    folder = found.fetch("config.json", ADAPTER_CONFIG)
-    if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
-        return find_source(*adapter_base(folder)), found
-    return found, None
 
 
 def find_architecture(config: str | Path | Spec, revision: str | None = None) -> Architecture:

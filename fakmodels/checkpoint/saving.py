@@ -16,12 +16,12 @@ from ..devices import gibibytes
 from ..files import write_json
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, named_matrices
-from ..text import TOKENIZER_FILES, Tokenizer
+from ..text import Tokenizer
 from .architecture import OWN_TYPE, config_to_save
 from .load_weights import HEAD, TABLE, per_expert_names
 from .peft_config import ADAPTER_CONFIG
 from .safetensors_io import INDEX, SINGLE, write_tensors
-from .sources import Source
+from .tokenizer_choice import own_tokenizer
 
 log = logging.getLogger("fakmodels")
 SHARD_BYTES = 2**31  # a shard is held in memory while it is written
@@ -53,19 +53,6 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
     else:
         (folder / "generation_config.json").unlink(missing_ok=True)
     write_json(folder / "config.json", config)
-
-
-def adapters_tokenizer(model: Decoder) -> Tokenizer | None:
-    """The one that came with the model's adapter, which was trained with it."""
-    folder = model.origin.adapter
-    return Tokenizer(folder) if folder and (folder / "tokenizer.json").exists() else None
-
-
-def own_tokenizer(model: Decoder) -> Tokenizer | None:
-    if (found := adapters_tokenizer(model)) or model.origin.source is None:
-        return found
-    folder = Source(model.origin.source, model.origin.revision).fetch("tokenizer.json", optional=tuple(TOKENIZER_FILES))
-    return Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
 
 
 def _check_ours(model: Decoder) -> None:

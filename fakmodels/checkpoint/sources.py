@@ -6,7 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..families import Config
+from ..files import read_settings
 from .catalog import config_file, read_entry, unknown_model
+from .peft_config import ADAPTER_CONFIG
 from .safetensors_io import INDEX, SINGLE, weight_files
 
 
@@ -83,3 +86,30 @@ def find_source(source: str | Path, revision: str | None = None) -> Source:
     if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         return Source(source, revision)
     raise unknown_model(source)
+
+
+def find_base(source: str | Path, revision: str | None = None) -> tuple[Source, Source | None]:
+    """Where the weights are, and the adapter if the source is one."""
+    found = find_source(source, revision)
+    folder = found.fetch("config.json", ADAPTER_CONFIG)
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+        return find_source(*adapter_base(folder)), found
+    return found, None
+
+
+def find_model(source: str | Path, adapter: str | Path | None, revision: str | None) -> tuple[Source, Source | None]:
+    base, own_adapter = find_base(source, revision)
+    if own_adapter and adapter:
+        raise ValueError(f"{source} is an adapter already: give its base as the model to use another one")
+    return base, own_adapter or (find_source(adapter) if adapter else None)
+
+
+def adapter_base(folder: Path) -> tuple[str, str | None]:
+    """The source and revision of the model that an adapter was trained on."""
+    config = Config(read_settings(folder / ADAPTER_CONFIG))
+    source, advice = config.get("base_model_name_or_path", str, ""), "give the base as the model, and this as adapter"
+    if not source:
+        raise ValueError(f"the adapter in {folder} does not name its base: {advice}")
+    if (os.path.isabs(source) or source.startswith(".")) and not os.path.isdir(source):
+        raise FileNotFoundError(f"the adapter in {folder} was trained on {source}, which is not there: {advice}")
+    return source, config.get("revision", str, None)

@@ -44,13 +44,9 @@ class ModelOptions:
         return load(self.model, self.device, self.dtype, self.quantize, self.adapter, revision=self.revision)
 
     def load_tokenizer(self) -> "Tokenizer":
-        """The adapter's, if its folder has one: it is the one that the adapter was trained with."""
         from ..checkpoint import load_tokenizer
-        from ..checkpoint.sources import find_source
 
-        if self.adapter and (find_source(self.adapter).fetch("tokenizer.json") / "tokenizer.json").exists():
-            return load_tokenizer(self.adapter)
-        return load_tokenizer(self.model, revision=self.revision)
+        return load_tokenizer(self.model, adapter=self.adapter, revision=self.revision)
 
 
 def set_threads(threads: int | None) -> None:

@@ -26,14 +26,13 @@ class Options(ModelOptions):
 
 def run(options: Options) -> int:
     from .. import ops
-    from ..checkpoint import load_tokenizer
     from ..verification import MAX_TOKENS, MIN_TOKENS, verify
 
     if not MIN_TOKENS <= options.tokens <= MAX_TOKENS:
         raise ValueError(f"--tokens must be from {MIN_TOKENS} to {MAX_TOKENS}, not {options.tokens}")
     model = options.load()
     try:
-        ids = load_tokenizer(options.model, revision=options.revision).encode(_TEXT)
+        ids = options.load_tokenizer().encode(_TEXT)
     except FileNotFoundError:
         logging.getLogger("fakmodels").warning("The model has no tokenizer: using the text's bytes as token ids")
         ids = [byte % model.spec.vocab_size for byte in _TEXT.encode()]

@@ -44,7 +44,7 @@ class Config:
             return default
         if kind in (int, float) and type(value) in (int, float) and abs(value) < 2**63 and kind(value) == value:
             return kind(value)
-        if type(value) is not kind or kind is float:
+        if not isinstance(value, kind) or kind in (int, float):
             raise ValueError(f"{self._within}{key} must be of type {kind.__name__}, not {value!r:.60}")
         return value
 

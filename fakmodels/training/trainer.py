@@ -17,8 +17,7 @@ from typing import Any
 import torch
 
 from .. import ops
-from ..checkpoint import save, save_adapter
-from ..checkpoint.saving import adapters_tokenizer, own_tokenizer
+from ..checkpoint import adapters_tokenizer, own_tokenizer, save, save_adapter
 from ..decoder import Decoder
 from ..text import Tokenizer
 from .data import Example
