@@ -19,6 +19,7 @@ def cached_attention(
     values: Tensor,
     positions: Tensor,
     *,
+    rows: Tensor | None = None,
     sinks: Tensor | None = None,
     window: int | None = None,
     softcap: float | None = None,
@@ -29,23 +30,29 @@ def cached_attention(
     keys and values are contiguous rings [batch, kv_heads, capacity, dim] that start as zeros: position p is in slot
     p % capacity. positions [batch, length] rise by one along a row; -1 marks padding, which is not stored and gives
     zeros. The ring must be large enough that no write replaces a key which one of these queries sees.
+
+    With rows [batch], entry i uses row rows[i] of the rings, which may have any number of rows. Entries may share a
+    row, since all are stored before any attends.
     """
     q, k, v = autocast_input(q), autocast_input(k), autocast_input(v)
     scoring = checked_scoring(q, k, v, sinks, scale, softcap, window)
     batch, _, length, dim = q.shape
     check_shape("v", v.shape, batch, "kv_heads", length, dim)
     check_float("keys", keys)
-    check_shape("keys", keys.shape, batch, k.shape[1], "capacity", dim)
+    check_shape("keys", keys.shape, batch if rows is None else "rows", k.shape[1], "capacity", dim)
     check_shape("values", values.shape, *keys.shape)
     check_same_dtype(keys=keys, values=values)
     check_integer("positions", positions)
     check_shape("positions", positions.shape, batch, length)
-    check_devices(q, keys, values, positions)
+    if rows is not None:
+        check_integer("rows", rows)
+        check_shape("rows", rows.shape, batch)
+    check_devices(q, keys, values, positions, rows)
     if not (keys.is_contiguous() and values.is_contiguous()) or keys.shape[2] < max(length, 1):
         raise ValueError(f"the cache must be contiguous, with room for the {length} new positions")
     if keys.element_size() > q.element_size() and keys.dtype == torch.float64:
         raise TypeError(f"a float64 cache needs float64 queries, not {q.dtype}")
-    return run(CachedAttention, q, k, v, keys, values, positions, sinks, scoring)
+    return run(CachedAttention, q, k, v, keys, values, positions, rows, sinks, scoring)
 
 
 class CachedAttention(torch.autograd.Function):
@@ -59,11 +66,14 @@ class CachedAttention(torch.autograd.Function):
         keys: Tensor,
         values: Tensor,
         positions: Tensor,
+        rows: Tensor | None,
         sinks: Tensor | None,
         scoring: Scoring,
     ) -> Tensor:
-        backend.store(k, v, keys, values, positions)
-        return backend.cached_attention(q, keys, values, positions, sinks, scoring)
+        if rows is not None:
+            rows = backend.checked_indices(rows, keys.shape[0], "cache row")
+        backend.store(k, v, keys, values, positions, rows)
+        return backend.cached_attention(q, keys, values, positions, rows, sinks, scoring)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:

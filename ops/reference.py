@@ -182,17 +182,26 @@ def attention(
 
 
 def cached_attention(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    *,
+    rows: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     """One token at a time: store it, then attend to what the ring holds."""
     out, capacity = torch.zeros_like(q), keys.shape[2]
-    for row, column in (positions >= 0).nonzero().tolist():
-        position = int(positions[row, column])
-        keys[row, :, position % capacity] = k[row, :, column]
-        values[row, :, position % capacity] = v[row, :, column]
+    for entry, column in (positions >= 0).nonzero().tolist():
+        row = entry if rows is None else int(rows[entry])
+        position = int(positions[entry, column])
+        keys[row, :, position % capacity] = k[entry, :, column]
+        values[row, :, position % capacity] = v[entry, :, column]
         slots = [earlier % capacity for earlier in range(max(0, position + 1 - capacity), position + 1)]
         held = (ring[row, None][:, :, slots].to(q.dtype) for ring in (keys, values))
-        out[row, :, column] = attention(q[row, None, :, column, None], *held, **options)[0, :, 0]
+        out[entry, :, column] = attention(q[entry, None, :, column, None], *held, **options)[0, :, 0]
     return out
 
 

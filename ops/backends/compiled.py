@@ -71,13 +71,20 @@ class Compiled(Backend):
     ) -> tuple[Tensor, Tensor, Tensor]:
         return _attention_backward(grad, q, k, v, out, lse, starts, mask, *scoring)
 
-    def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> None:
-        _store(k, v, keys, values, positions)
+    def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
+        _store(k, v, keys, values, positions, rows)
 
     def cached_attention(
-        self, q: Tensor, keys: Tensor, values: Tensor, positions: Tensor, sinks: Tensor | None, scoring: Scoring
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        positions: Tensor,
+        rows: Tensor | None,
+        sinks: Tensor | None,
+        scoring: Scoring,
     ) -> Tensor:
-        return _cached_attention(q, keys, values, positions, sinks, *scoring)
+        return _cached_attention(q, keys, values, positions, rows, sinks, *scoring)
 
 
 COMPILED = Compiled()
@@ -166,8 +173,8 @@ def _attention_backward(
 
 
 @custom_op("fakmodels::store", mutates_args=("keys", "values"))
-def _store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> None:
-    _real(k).store(k, v, keys, values, positions)
+def _store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
+    _real(k).store(k, v, keys, values, positions, rows)
 
 
 @custom_op("fakmodels::cached_attention", mutates_args=())
@@ -176,12 +183,14 @@ def _cached_attention(
     keys: Tensor,
     values: Tensor,
     positions: Tensor,
+    rows: Tensor | None,
     sinks: Tensor | None,
     scale: float,
     softcap: float | None,
     window: int | None,
 ) -> Tensor:
-    return _real(q).cached_attention(q, keys, values, positions, sinks, Scoring(scale, softcap, window)).contiguous()
+    scoring = Scoring(scale, softcap, window)
+    return _real(q).cached_attention(q, keys, values, positions, rows, sinks, scoring).contiguous()
 
 
 @_matmul.register_fake

@@ -147,6 +147,28 @@ def test_rings_hold_the_rounded_keys_and_no_padding(dtype, cache_dtype, backend,
     assert relative_error(out, wanted) <= cases.tolerance(dtype, dtype)
 
 
+@pytest.mark.parametrize("window", [None, 3])
+def test_entries_may_share_the_rows_of_a_cache_in_any_order(window, backend, device):
+    """Row 2 reads a prompt. Then one step holds three of its tokens, padding, and the first two of row 0."""
+    q, k, v = qkv(device)
+    rings = [q.new_zeros(3, k.shape[1], 6 if window else 9, k.shape[3]) for _ in "kv"]
+
+    def attend(new, positions, rows):
+        positions, rows = torch.tensor(positions, device=device), torch.tensor(rows, device=device)
+        return ops.cached_attention(*new, *rings, positions, rows=rows, window=window)
+
+    attend([x[:1, :, :6] for x in (q, k, v)], [list(range(6))], [2])
+    texts, tokens = [0, 1, 0, 0, 1, 0], [6, 0, 7, 0, 1, 8]
+    step = [x[texts, :, tokens][:, :, None] for x in (q, k, v)]
+    out = attend(step, [[6], [0], [7], [-1], [1], [8]], [2, 0, 2, 2, 0, 2])
+    wanted = ops.reference.attention(*(x.cpu().double() for x in (q, k, v)), window=window)[texts, :, tokens]
+    wanted[3] = 0
+    assert relative_error(out[:, :, 0], wanted) <= 1e-5
+    assert not rings[0][1].any()
+    with pytest.raises(IndexError, match="cache row 3"):
+        attend(step, [[0]] * 6, [3] * 6)
+
+
 @pytest.mark.parametrize("keys", [38, 1023, 1024, 1025])
 def test_one_bfloat16_query_against_many_keys(keys, backend, device):
     cases.needs_speed(backend)

@@ -214,20 +214,27 @@ class Cpu(Backend):
         dk, dv = (functools.reduce(torch.add, d[..., : x.shape[3]].unbind(2)) for d, x in ((dk, k), (dv, v)))
         return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
 
-    def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> None:
-        if keys.dtype == torch.bfloat16:
-            return super().store(k, v, keys, values, positions)
+    def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
         tensors = *heads(k.float()), *heads(v.float()), *heads(keys), *heads(values)
-        return self.launch("store", *tensors, integers(positions), *k.shape[:3], *keys.shape[2:])
+        return self.launch(
+            "store", *tensors, integers(positions), integers(rows), keys.shape[0], *k.shape[:3], *keys.shape[2:]
+        )
 
     def cached_attention(
-        self, q: Tensor, keys: Tensor, values: Tensor, positions: Tensor, sinks: Tensor | None, scoring: Scoring
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        positions: Tensor,
+        rows: Tensor | None,
+        sinks: Tensor | None,
+        scoring: Scoring,
     ) -> Tensor:
         batch, query_heads, length, dim = q.shape
         if length != 1 and dim > self._most_channels:
-            return super().cached_attention(q, keys, values, positions, sinks, scoring)
+            return super().cached_attention(q, keys, values, positions, rows, sinks, scoring)
         out = empty_heads(*q.shape)
-        shared = _attention_arguments(q, keys, values, out, scoring, sinks, positions, None, None)
+        shared = _attention_arguments(q, keys, values, out, scoring, sinks, positions, None, None, rows)
         if length == 1:
             splits = -(-keys.shape[2] // self._split_keys)
             partials = empty(batch, query_heads, splits, dim + 2)
@@ -256,6 +263,7 @@ def _attention_arguments(
     positions: Tensor | None,
     starts: Tensor | None,
     mask: Tensor | None,
+    rows: Tensor | None = None,
 ) -> Arguments:
     batch, query_heads, length, dim = q.shape
     return (
@@ -263,4 +271,5 @@ def _attention_arguments(
         *(batch, query_heads, k.shape[1], length, k.shape[2], dim, v.shape[3]),
         *(float(scoring.scale), float(scoring.softcap or 0), scoring.window, *dense(sinks)),
         *(integers(positions), integers(starts), None if mask is None else mask.contiguous()),
+        *(integers(rows), k.shape[0]),
     )

@@ -107,19 +107,33 @@ def backward(
     return dq, dk.to(q.dtype), dv.to(q.dtype)
 
 
-def store(new: Tensor, ring: Tensor, positions: Tensor) -> None:
-    # Selecting the real tokens would make the host wait. Instead each padding token takes a slot of its own, after
-    # the row's last, and writes back what was there.
-    padding = positions < 0
-    spare = positions.amax(dim=1, keepdim=True) + padding.cumsum(dim=1)
-    slots = (torch.where(padding, spare, positions) % ring.shape[2])[:, None, :, None].expand(new.shape)
-    ring.scatter_(2, slots, torch.where(padding[:, None, :, None], ring.gather(2, slots), new.to(ring.dtype)))
+def store(new: Tensor, ring: Tensor, positions: Tensor, rows: Tensor | None) -> None:
+    if not new.numel():
+        return
+    batch, length = positions.shape
+    real = positions.flatten() >= 0
+    # Selecting the real tokens would make the host wait. Instead each padding token repeats the first real one.
+    tokens = torch.where(real, torch.arange(batch * length, device=new.device), real.int().argmax())
+    entries = tokens // length
+    columns = tokens % length
+    ring_rows = entries if rows is None else rows[entries]
+    slots = positions[entries, columns] % ring.shape[2]
+    written = new[entries, :, columns].to(ring.dtype)  # [tokens, kv_heads, dim]
+    ring[ring_rows, :, slots] = torch.where(real.any(), written, ring[ring_rows, :, slots])
 
 
 def cached(
-    q: Tensor, keys: Tensor, values: Tensor, positions: Tensor, sinks: Tensor | None, scoring: Scoring
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    rows: Tensor | None,
+    sinks: Tensor | None,
+    scoring: Scoring,
 ) -> Tensor:
-    capacity, out = keys.shape[2], torch.empty_like(q)
+    capacity = keys.shape[2]
+    out = torch.empty_like(q)
+    used = slice(None) if rows is None else rows
     if not q.numel():
         return out
     newest = positions.amax(dim=1, keepdim=True)
@@ -129,6 +143,6 @@ def cached(
         slots = slice(max(0, int(positions[:, queries].max())) + 1 if q.is_cpu else None)
         visible = in_view(held[..., slots], positions[:, None, queries, None], None, scoring) & (held[..., slots] >= 0)
         out[:, :, queries], _ = _attend(
-            q[:, :, queries], keys[:, :, slots], values[:, :, slots], visible, sinks, scoring
+            q[:, :, queries], keys[used, :, slots], values[used, :, slots], visible, sinks, scoring
         )
     return out

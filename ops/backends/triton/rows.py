@@ -128,15 +128,3 @@ def sum_rows(rows, rs, order, offsets, weights, out, width, each, BLOCK: tl.cons
             term *= tl.load(weights + place).to(tl.float32)
         total += term
     put(out + row * width + columns, total, columns < width)
-
-
-@triton.jit
-def store(k, ks, v, vs, positions, ps, keys, values, rs, length, capacity, dim, BLOCK: tl.constexpr):
-    batch, token, head, channels = program(0) // length, program(0) % length, program(1), span(0, BLOCK)
-    position = tl.load(positions + batch * ps[0] + token * ps[1]).to(tl.int64)
-    if position < 0:
-        return
-    real = channels < dim
-    slot = batch * rs[0] + head * rs[1] + position % capacity * rs[2] + channels
-    put(keys + slot, get(k + batch * ks[0] + head * ks[1] + token * ks[2] + channels * ks[3], real), real)
-    put(values + slot, get(v + batch * vs[0] + head * vs[1] + token * vs[2] + channels * vs[3], real), real)

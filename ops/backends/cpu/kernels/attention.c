@@ -63,7 +63,7 @@ INLINE int is_padding(const Attention *a, i64 batch, i64 key) { return a->mask &
 
 static void read_tile(const Attention *a, const Block *b, const Heads *source, i64 dim, i64 key, i64 keys, float *tile) {
     for (i64 j = 0, slot = key % a->keys; j < keys; j++, slot = slot + 1 == a->keys ? 0 : slot + 1) {
-        const char *row = head_at(source, b->batch, b->kv_head, slot);
+        const char *row = head_at(source, ring_row(a, b->batch), b->kv_head, slot);
         for (i64 i = 0; i < dim * element_bytes(source->format); i += 64) __builtin_prefetch(row + 8 * source->position_stride + i);
         if (is_padding(a, b->batch, slot)) memset(tile + j * dim, 0, dim * sizeof(float));
         else widen_row(source->format, (Row){row, NULL}, 0, dim, tile + j * dim);

@@ -25,7 +25,11 @@ typedef struct {
     const i64 *positions;  // [batch, length], with -1 for padding; NULL if the queries are the last keys
     const i64 *starts;     // [batch, length], or NULL
     const uint8_t *mask;   // [batch, keys], or NULL
+    const i64 *rows;
+    i64 ring_rows;
 } Attention;
+
+INLINE i64 ring_row(const Attention *a, i64 batch) { return a->rows ? min(max(a->rows[batch], 0), a->ring_rows - 1) : batch; }
 
 typedef struct {
     i64 first, last;  // empty if first > last

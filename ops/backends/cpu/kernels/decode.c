@@ -12,12 +12,18 @@ EXPORT const i64 split_keys = SPLIT;
 
 typedef struct {
     Heads k, v, keys, values;
-    const i64 *positions;
-    i64 batch, kv_heads, length, capacity, dim;
+    const i64 *positions, *rows;
+    i64 ring_rows, batch, kv_heads, length, capacity, dim;
 } Store;
 
 static void narrow(const float *from, i64 dim, i64 format, char *to) {
     if (format == F32) return (void)memcpy(to, from, dim * sizeof(float));
+    for (i64 i = 0; format == BF16 && i < dim; i++) {
+        uint32_t bits;
+        memcpy(&bits, from + i, 4);
+        ((uint16_t *)to)[i] = isnan(from[i]) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    }
+    if (format == BF16) return;
     i64 i = 0;
     for (; i + LANES <= dim; i += LANES) store_f16(to + 2 * i, load(from + i));
     for (; i < dim; i++) ((uint16_t *)to)[i] = to_f16(from[i]);
@@ -26,9 +32,10 @@ static void narrow(const float *from, i64 dim, i64 format, char *to) {
 KERNEL(store, Store, row_tasks(a->batch * a->length, a->kv_heads * a->dim)) {
     EACH_ROW(token, a->batch * a->length, a->kv_heads * a->dim) {
         i64 batch = token / a->length, i = token % a->length, slot = a->positions[token] % a->capacity;
+        i64 row = a->rows ? min(max(a->rows[batch], 0), a->ring_rows - 1) : batch;
         for (i64 head = 0; a->positions[token] >= 0 && head < a->kv_heads; head++) {
-            narrow(head_at(&a->k, batch, head, i), a->dim, a->keys.format, head_at(&a->keys, batch, head, slot));
-            narrow(head_at(&a->v, batch, head, i), a->dim, a->values.format, head_at(&a->values, batch, head, slot));
+            narrow(head_at(&a->k, batch, head, i), a->dim, a->keys.format, head_at(&a->keys, row, head, slot));
+            narrow(head_at(&a->v, batch, head, i), a->dim, a->values.format, head_at(&a->values, row, head, slot));
         }
     }
 }
@@ -84,7 +91,7 @@ static void attend_split(const Decode *a, i64 batch, i64 head, i64 heads, i64 sp
     const i64 kv_head = head / (at->heads / at->kv_heads), format = at->k.format, quarter = ceil_div(keys, STREAMS);
     const char *key_rows[SPLIT], *value_rows[SPLIT];
     for (i64 j = 0, slot = first % at->keys; j < keys; j++, slot = slot + 1 == at->keys ? 0 : slot + 1)
-        key_rows[j] = head_at(&at->k, batch, kv_head, slot), value_rows[j] = head_at(&at->v, batch, kv_head, slot);
+        key_rows[j] = head_at(&at->k, ring_row(at, batch), kv_head, slot), value_rows[j] = head_at(&at->v, ring_row(at, batch), kv_head, slot);
 
     float weights[HEADS_AT_ONCE][SPLIT], dots[HEADS_AT_ONCE][STREAMS];
     for (i64 i = 0; i < quarter; i++) {
