@@ -1,0 +1,136 @@
+"""Whatever the model would like to say, a constrained reply reads back as JSON that fits. pydantic is the oracle."""
+
+import json
+from typing import Annotated, Literal
+
+import numpy as np
+import pydantic
+import pytest
+
+from fakmodels.generation.constraint import MAX_SCHEMA_CHARACTERS, Constraint
+from fakmodels.text import ReplyReader, Tokenizer
+from tests.standins import STYLES, write_tokenizer
+
+PADDED = 448  # a model's vocabulary is often larger than its tokenizer's
+
+
+class Place(pydantic.BaseModel, extra="forbid", strict=True):
+    city: Annotated[str, pydantic.Field(max_length=5)]
+    floor: Annotated[int, pydantic.Field(ge=-3, le=40)]
+
+
+class Trip(pydantic.BaseModel, extra="forbid", strict=True):
+    by: Literal["train", "Fähre", "<|im_end|>"]
+    stops: Annotated[list[Place], pydantic.Field(min_length=1, max_length=2)]
+
+
+TOOLS = [
+    {"type": "function", "function": {"name": "book", "parameters": Trip.model_json_schema()}},
+    {"type": "function", "function": {"name": "now"}},
+]
+CHAT = [{"role": "user", "content": "Plan it."}]
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    folders = {style: tmp_path_factory.mktemp("tokenizer") for style in STYLES}
+    for style, folder in folders.items():
+        write_tokenizer(folder, style)
+    return {style: Tokenizer(folder) for style, folder in folders.items()}
+
+
+def babble(tokenizer, constraint, prompt, seed, tools=None):
+    """The reply of a model with random logits, which likes markup so that its reasoning ends."""
+    random = np.random.default_rng(seed)
+    reader = ReplyReader(tokenizer, prompt, tools=tools or False)
+    markup = [token for token in range(tokenizer.vocab_size) if tokenizer.token_bytes(token).endswith((b"|>", b"k>"))]
+    for _ in range(3000):
+        logits = random.gumbel(size=PADDED).astype(np.float32)
+        logits[markup] += 2
+        token = int(constraint.mask(logits).argmax())
+        assert constraint.allows(token)
+        constraint.accept(token)
+        if token in tokenizer.end_of_turn_ids:
+            return reader.reply("stop")
+        reader.feed(token)
+    raise AssertionError("the reply did not end")
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_reply_fits_its_schema(tokenizers, style):
+    tokenizer = tokenizers[style]
+    prompt = tokenizer.encode_chat(CHAT)
+    constraint = Constraint.for_schema(tokenizer, Trip.model_json_schema(), prompt, tokenizer.end_of_turn_ids)
+    replies = [babble(tokenizer, constraint.copy(), prompt, seed) for seed in range(20)]
+    trips = [Trip.model_validate_json(reply) for reply in replies]
+    assert len({trip.by for trip in trips}) == 3
+    assert any(reply.reasoning for reply in replies) == (style in ("qwen3", "gpt-oss"))
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_required_call_is_made_and_fits_its_tool(tokenizers, style, parallel):
+    tokenizer = tokenizers[style]
+    prompt = tokenizer.encode_chat(CHAT, tools=None if style in ("gemma", "gpt-oss") else TOOLS)
+    constraint = Constraint.for_call(tokenizer, TOOLS, prompt, tokenizer.end_of_turn_ids, parallel=parallel)
+    replies = [babble(tokenizer, constraint.copy(), prompt, seed, TOOLS) for seed in range(30)]
+    assert all(reply.tool_calls and not reply.text for reply in replies)
+    assert any(len(reply.tool_calls) > 1 for reply in replies) == (parallel and style.startswith("qwen"))
+    calls = [call["function"] for reply in replies for call in reply.tool_calls]
+    assert {call["name"] for call in calls} == {"book", "now"}
+    for call in calls:
+        assert Trip.model_validate(call["arguments"]) if call["name"] == "book" else call["arguments"] == {}
+
+
+def test_with_tools_and_a_schema_either_may_come(tokenizers):
+    tokenizer = tokenizers["qwen2.5"]
+    prompt = tokenizer.encode_chat(CHAT, tools=TOOLS)
+    constraint = Constraint.for_schema(tokenizer, {"enum": [1, 2]}, prompt, tokenizer.end_of_turn_ids, tools=TOOLS)
+    replies = [babble(tokenizer, constraint.copy(), prompt, seed, TOOLS) for seed in range(20)]
+    assert {"call" if reply.tool_calls else reply.text for reply in replies} == {"1", "2", "call"}
+
+
+@pytest.mark.parametrize(("prompt_end", "reasons"), [("<think>\n", True), ("<think>\n\n</think>\n\n", False)])
+def test_the_prompt_may_have_opened_or_closed_the_reasoning(tokenizers, prompt_end, reasons):
+    tokenizer = tokenizers["qwen3"]
+    prompt = tokenizer.encode_chat(CHAT) + tokenizer.encode(prompt_end)
+    constraint = Constraint.for_schema(tokenizer, {"type": "boolean"}, prompt, tokenizer.end_of_turn_ids)
+    assert constraint.allows(tokenizer.token_id("x")) == constraint.allows(tokenizer.token_id("<think>")) == reasons
+    assert json.loads(babble(tokenizer, constraint, prompt, 0)) in (True, False)
+
+
+def test_rewinding_restores_the_mask_even_from_past_the_end(tokenizers):
+    tokenizer = tokenizers["llama3"]
+    stop = tokenizer.eos_id
+    constraint = Constraint.for_schema(tokenizer, {"type": "array"}, [], [stop], raw=True)
+    tokens = [*tokenizer.encode('[1, "a"]', add_special_tokens=False), stop]
+    logits = np.zeros(PADDED, np.float32)
+    masks = []
+    for token in tokens:
+        masks.append(constraint.mask(logits))
+        constraint.accept(token)
+    assert np.flatnonzero(masks[-1] == 0).tolist() == [stop]
+    assert not any(mask[stop] == 0 for mask in masks[:-1])
+    for count in range(1, len(tokens) + 1):
+        constraint.rewind(count)
+        assert np.array_equal(constraint.mask(logits), masks[-count])
+        for token in tokens[-count:]:
+            constraint.accept(token)
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ([1], "must be a JSON object"),
+        ({"type": "text"}, "text"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
+        ({"$ref": "#/$defs/absent"}, "absent"),
+        ({"$ref": "other.json"}, "other.json"),
+        ({"description": "x" * MAX_SCHEMA_CHARACTERS}, "past the limit"),
+    ],
+)
+def test_a_schema_that_cannot_be_kept_is_refused_in_one_line(tokenizers, schema, cause):
+    with pytest.raises(ValueError, match=cause) as refusal:
+        Constraint.for_schema(tokenizers["qwen3"], schema, [], [0])
+    assert "\n" not in str(refusal.value)
