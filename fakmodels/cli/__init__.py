@@ -1,12 +1,18 @@
 """The commands. Each module has an `Options` dataclass and a `run`, and imports torch only once it runs."""
 
+import contextlib
+import dataclasses
+import difflib
 import importlib
-import logging
+import importlib.metadata
+import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from types import ModuleType
 
 from .options import parse_options
+from .terminal import note, note_error, show_notices
 
 COMMANDS = {
     "generate": "answer a prompt, or chat",
@@ -21,22 +27,25 @@ _USER_ERRORS = (ValueError, OSError, MemoryError, IndexError, FloatingPointError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command == "--version" or rest[:1] == ["--version"]:
+        print(f"fakmodels {_version()}")
+        return 0
+    if command in ("-h", "--help"):
+        print(_usage())
+        return 0
     if command not in COMMANDS:
-        wants_help = command in ("-h", "--help")
-        lines = [] if wants_help else [f"error: unknown command {command!r}"]
-        lines += ["usage: fakmodels COMMAND [--help]", *(f"  {name:10}{what}" for name, what in COMMANDS.items())]
-        print("\n".join(lines), file=sys.stdout if wants_help else sys.stderr)
-        return 0 if wants_help else 2
+        note_error(f"unknown command {command!r}{_suggestion(command, [*COMMANDS, '--help', '--version'])}")
+        note(_usage())
+        return 2
+
     module = importlib.import_module(f".{command}", __name__)
-    parse = getattr(module, "parse", None) or (lambda rest: parse_options(module.Options, command, rest))
-    logger = logging.getLogger("fakmodels")
-    logger.handlers, logger.level = [logging.StreamHandler()], logging.INFO
+    show_notices()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        return module.run(parse(rest)) or 0
+        return module.run(_parse(module, command, rest)) or 0
     except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
+        note("\nInterrupted.")
         return 130
     except BrokenPipeError:  # as with `| head`; Python would report it again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -44,5 +53,53 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if not isinstance(error, _USER_ERRORS) and type(error).__name__ != "OutOfMemoryError":  # torch's
             raise
-        print(f"error: {error}", file=sys.stderr)
+        note_error(error)
         return 1
+
+
+def _usage() -> str:
+    lines = [f"  {name:10}{purpose}" for name, purpose in COMMANDS.items()]
+    return "\n".join(["usage: fakmodels [--version] COMMAND [--help]", *lines])
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("fakmodels")
+    except importlib.metadata.PackageNotFoundError:
+        return "(a checkout that is not installed)"
+
+
+def _parse(module: ModuleType, command: str, arguments: list[str]) -> object:
+    """The command's options. A mistyped flag is named in one line, in place of the parser's complaint."""
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            if hasattr(module, "parse"):
+                return module.parse(arguments)
+            return parse_options(module.Options, command, arguments)
+    except SystemExit as refusal:
+        if refusal.code and (mistake := _mistyped_flag(module.Options, arguments)):
+            note_error(mistake)
+        else:
+            sys.stderr.write(complaint.getvalue())
+        raise
+
+
+def _mistyped_flag(options: type, arguments: list[str]) -> str | None:
+    flags = ["--help", *(f"--{field.name}".replace("_", "-") for field in dataclasses.fields(options))]
+    for argument in arguments:
+        given = argument.partition("=")[0]
+        spelt = given.replace("_", "-")
+        is_unknown = given.startswith("--") and spelt not in flags and spelt.replace("--no-", "--") not in flags
+        if is_unknown and (suggestion := _suggestion(spelt, flags)):
+            return f"unknown flag {given}{suggestion}"
+    return None
+
+
+def _suggestion(given: str, known: Iterable[str]) -> str:
+    """The end of a sentence that names what was probably meant; or nothing."""
+    names = {name.lstrip("-"): name for name in known}
+    word = given.lstrip("-").lower()
+    longer = [name for name in names if word and name.startswith(word)]
+    nearest = longer or difflib.get_close_matches(word, names, n=1)
+    return f": did you mean {names[nearest[0]]}?" if nearest else ""
