@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .text import Piece, Reply, Tokenizer
     from .training.lora import add_lora
     from .training.recipe import Recipe
-    from .training.trainer import train
+    from .training.run import train
 
 __all__ = [
     "Cache",
@@ -58,7 +58,7 @@ _HOMES = {
     "text": ("Piece", "Reply", "Tokenizer"),
     "training.lora": ("add_lora",),
     "training.recipe": ("Recipe",),
-    "training.trainer": ("train",),
+    "training.run": ("train",),
 }
 
 

@@ -1,25 +1,26 @@
 """`fakmodels train`."""
 
 import logging
-import math
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 from ..training.recipe import Recipe
+from ..validation import refuse_unknown, validated
 from .options import ModelOptions, parse_options, set_threads
 
 if TYPE_CHECKING:
     import torch
 
+    from ..checkpoint.architecture import Architecture
     from ..decoder import Decoder
-    from ..text import Tokenizer
-    from ..training.data import Example
+    from ..training.run import ModelSource
 
 log = logging.getLogger("fakmodels")
-_EITHER = (("steps", "epochs"), ("eval_data", "eval_fraction"))
+_ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_fraction"))  # a flag of a pair drops both from a recipe file
 
 
 @dataclass(kw_only=True)
@@ -37,7 +38,7 @@ class Job:
     from_scratch: bool = False
     """Train every weight, from random ones. A config file that names no weights implies it."""
     eval_only: bool = False
-    """Print the held-out loss, and train nothing."""
+    """Print the loss on the held-out part of --data, or on all of --eval-data, and train nothing."""
     dry_run: bool = False
     """Show an example, the token counts and a memory estimate, and load no weights."""
     resume: bool = False
@@ -62,68 +63,113 @@ def parse(arguments: Sequence[str]) -> Options:
     if flags.recipe is None:
         return flags
     settings = _read_recipe(flags.recipe)
-    for pair in _EITHER:
-        if any(getattr(flags, name) is not None for name in pair):
-            settings = {key: value for key, value in settings.items() if key not in pair}
+    for alternatives in _ALTERNATIVES:
+        if any(getattr(flags, name) is not None for name in alternatives):
+            settings = {key: value for key, value in settings.items() if key not in alternatives}
     return parse_options(Options, "train", arguments, default=Options(**settings))
 
 
 def _read_recipe(name: str) -> dict[str, Any]:
-    import pydantic
-
+    """A recipe file's settings, by the names of the fields of `Options`."""
     from ..checkpoint.catalog import CONFIGS
     from ..files import read_settings
-    from ..validation import refuse_unknown
 
     shipped = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.toml"))}
     path = shipped.get(name.lower(), Path(name).expanduser())
     if not path.is_file() or path.suffix.lower() != ".toml":
         raise FileNotFoundError(f"the recipe {name} is neither a .toml file nor one of {', '.join(shipped)}")
-    kinds, settings = get_type_hints(Options), {}
+    kinds = get_type_hints(Options)
     del kinds["recipe"]
+    settings = {}
     for written, value in read_settings(path).items():
         key = written.lower().replace("-", "_")
         try:
             refuse_unknown([key], kinds)
             if key in settings:
                 raise ValueError(f"{key} is set twice")
-            listed = tuple(value) if isinstance(value, list) else value
-            settings[key] = pydantic.TypeAdapter(kinds[key]).validate_python(listed, strict=True)
-        except pydantic.ValidationError as error:
-            reason = error.errors()[0]["msg"].replace("tuple", "list")
-            raise ValueError(f"{path}: {written} = {value!r}: {reason}") from None
+            settings[key] = _recipe_value(kinds[key], value, written)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
     return settings
 
 
+def _recipe_value(kind: Any, value: Any, key: str) -> Any:
+    """TOML has types of its own, so none is converted: `rank = true` is a mistake, and not a rank of 1."""
+    name = f"{key} = {value!r:.60}: the value"
+    if kind == tuple[str, ...]:
+        return tuple(validated(list[str], value, name, strict=True))
+    return validated(kind, value, name, strict=True)
+
+
 def run(options: Options) -> None:
-    recipe = _checked_recipe(options)
+    _check_flags(options)
+    recipe = _recipe_of(options)
 
-    import torch
+    from ..training.distributed import leave_process_group
+    from ..training.run import run_training
 
-    from ..checkpoint import load_tokenizer
-    from ..checkpoint.loading import find_architecture
-    from ..checkpoint.output_dir import check_output
-    from ..training import init_model, splits
-    from ..training.data import labelled_tokens
-    from ..training.distributed import Processes, launched_with_fsdp, process_device
-    from ..training.run_dir import RunFolder
-    from ..training.train_step import held_out_loss
-    from ..training.trainer import Run, input_folders
-
-    if os.environ.get("RANK", "0") != "0":
+    if os.environ.get("RANK", "0") != "0":  # under `accelerate launch`, the first process speaks for all
         log.setLevel(logging.ERROR)
     set_threads(options.threads)
-    device, folder = process_device(options.device), None
-    if options.output and not (options.dry_run or options.eval_only):
-        config_folder = Path(options.model).parent if options.model.lower().endswith(".json") else None
-        inputs = options.model, options.adapter, options.tokenizer, config_folder
-        folder = RunFolder(options.output, options.resume, options.overwrite, inputs)
+    architecture, source = _find_model(options, recipe.seed)
+    if _from_scratch(options):
+        recipe = replace(recipe, method="full")
+    recipe = replace(recipe, shard=options.shard and not options.eval_only)
 
-    config_only = init_model.is_config_only(options.model)
-    from_scratch = options.from_scratch or config_only
-    if config_only and not options.tokenizer:
+    if options.dry_run:
+        _show_plan(options, recipe, architecture, source)
+    elif options.eval_only:
+        _show_loss(options, recipe, source)
+    else:
+        run_training(
+            source,
+            options.data,
+            options.output,
+            recipe,
+            eval_data=options.eval_data,
+            resume=options.resume,
+            overwrite=options.overwrite,
+        )
+    leave_process_group()
+
+
+def _check_flags(options: Options) -> None:
+    satisfied = {
+        "--model": options.model,
+        "--data": options.data or (options.eval_only and options.eval_data),
+        "--output": options.output or options.eval_only or options.dry_run,
+    }
+    missing = [flag for flag, given in satisfied.items() if not given]
+    if missing:
+        raise ValueError(f"give {' and '.join(missing)}; --help lists the options")
+    if options.eval_only and options.dry_run:
+        raise ValueError("give --eval-only or --dry-run, not both")
+
+
+def _recipe_of(options: Options) -> Recipe:
+    settings = {field.name: getattr(options, field.name) for field in fields(Recipe)}
+    settings["targets"] = tuple(name for target in options.targets for name in target.replace(",", " ").split())
+    del settings["shard"]  # it needs the method "full", which the model may yet imply
+    return Recipe(**settings)
+
+
+def _from_scratch(options: Options) -> bool:
+    from ..training.init_model import is_config_only
+
+    return options.from_scratch or is_config_only(options.model)
+
+
+def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSource"]:
+    """All that can be known of the model without its weights."""
+    from ..checkpoint import load_tokenizer
+    from ..checkpoint.loading import find_architecture
+    from ..training import init_model
+    from ..training.distributed import process_device
+    from ..training.run import ModelSource
+
+    device = process_device(options.device)
+    from_scratch = _from_scratch(options)
+    if init_model.is_config_only(options.model) and not options.tokenizer:
         raise ValueError(
             f"{options.model} has no weights or tokenizer: to train it from scratch, add --tokenizer MODEL"
         )
@@ -133,71 +179,67 @@ def run(options: Options) -> None:
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else options.load_tokenizer()
     if from_scratch:
         log.info("Starting from random weights, and training all of them")
-        architecture, recipe = init_model.fitted_to(tokenizer, architecture), replace(recipe, method="full")
-    recipe = replace(recipe, shard=(options.shard or launched_with_fsdp()) and not options.eval_only)
-    examples, held_out = splits.prepare(options.data, options.eval_data, recipe, architecture.spec, lambda: tokenizer)
-    if options.dry_run:
-        model = init_model.outline(
-            architecture, options.dtype or ("float32" if from_scratch else None), options.quantize
-        )
-        return _show_plan(model, tokenizer, examples, held_out, recipe, device)
+        architecture = init_model.fitted_to(tokenizer, architecture)
 
-    processes = Processes(recipe, device, folder.path if folder else None)
-    home = torch.device("cpu") if recipe.shard else device  # sharding moves one layer at a time
-    if from_scratch:
-        model = init_model.random_model(architecture, recipe.seed, home, options.dtype)
-    else:
-        model = replace(options, device=str(home)).load()
-    if options.eval_only:
-        chosen = held_out or examples
-        loss = held_out_loss(model, chosen, recipe, processes)
-        if not math.isfinite(loss):
-            raise FloatingPointError("the held-out loss is not finite")
-        if processes.index == 0:
-            print(f"held-out loss {loss:.4f} on {labelled_tokens(chosen):,} tokens of {len(chosen):,} examples")
-    else:
-        if folder:
-            check_output(folder.path, True, input_folders(model, tokenizer))
-        saved_tokenizer = tokenizer if options.tokenizer or recipe.method == "full" else None
-        Run(model, examples, held_out, recipe, processes, folder, saved_tokenizer).run()
-    processes.accelerator.state.destroy_process_group()
+    def load(device: "torch.device") -> "Decoder":
+        if from_scratch:
+            return init_model.random_model(architecture, seed, device, options.dtype)
+        return replace(options, device=str(device)).load()
+
+    config_folder = Path(options.model).parent if options.model.lower().endswith(".json") else None
+    return architecture, ModelSource(
+        spec=architecture.spec,
+        device=device,
+        folders=[options.model, options.adapter, options.tokenizer, config_folder],
+        load=load,
+        own_tokenizer=lambda: tokenizer,
+        given_tokenizer=tokenizer if options.tokenizer or from_scratch else None,  # random weights have none
+    )
 
 
-def _checked_recipe(options: Options) -> Recipe:
-    needed = {
-        "model": options.model,
-        "data": options.data or (options.eval_only and options.eval_data),
-        "output": options.output or options.eval_only or options.dry_run,
-    }
-    if missing := [f"--{name}" for name, given in needed.items() if not given]:
-        raise ValueError(f"give {' and '.join(missing)}; --help lists the options")
-    if options.eval_only and options.dry_run:
-        raise ValueError("give --eval-only or --dry-run, not both")
-    settings = {field.name: getattr(options, field.name) for field in fields(Recipe) if field.name != "shard"}
-    settings["targets"] = tuple(name for target in options.targets for name in target.replace(",", " ").split())
-    return Recipe(**settings)
+def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
+    from .. import ops
+    from ..training.data import labelled_tokens
+    from ..training.distributed import Processes
+    from ..training.run_settings import choose_precision
+    from ..training.splits import prepare
+    from ..training.train_step import held_out_loss
+
+    examples, held_out = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
+    scored = held_out or examples
+    processes = Processes(recipe, source.device, None)
+    model = source.load(source.device)
+    with ops.precision(choose_precision(recipe)):
+        loss = held_out_loss(model, scored, recipe, processes)
+    if processes.is_first:
+        print(f"held-out loss {loss:.4f} on {labelled_tokens(scored):,} tokens of {len(scored):,} examples")
+        if held_out and options.eval_data is None:
+            print(
+                f"That is {len(held_out):,} of the {len(examples) + len(held_out):,} examples in the data: those that "
+                f"training holds out. --eval-data {shlex.quote(str(options.data))} scores them all."
+            )
 
 
-def _show_plan(
-    model: "Decoder",
-    tokenizer: "Tokenizer",
-    examples: list["Example"],
-    held_out: list["Example"],
-    recipe: Recipe,
-    device: "torch.device",
-) -> None:
+def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", source: "ModelSource") -> None:
     from ..devices import free_memory, gibibytes
+    from ..training import init_model
     from ..training.data import labelled_tokens, show
     from ..training.memory import estimate
     from ..training.order import Order
-    from ..training.train_step import mark_trainable
+    from ..training.splits import prepare
+    from ..training.trainable import mark_trainable, trained_parameters
 
+    examples, held_out = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
+    dtype = options.dtype or ("float32" if _from_scratch(options) else None)
+    model = init_model.outline(architecture, dtype, options.quantize)
     mark_trainable(model, recipe)
+    trained = sum(parameter.numel() for parameter in trained_parameters(model).values())
     order = Order(examples, recipe, processes=1)
-    print(f"The first example, with what is learnt between [[ and ]]:\n\n{show(examples[0], tokenizer)}\n")
+    device = source.device
+
+    print(f"The first example, with what is learnt between [[ and ]]:\n\n{show(examples[0], source.tokenizer())}\n")
     for title, part in (("Training", examples), ("Held out", held_out)):
-        tokens = sum(len(each.ids) for each in part)
+        tokens = sum(len(example.ids) for example in part)
         print(f"{title}: {len(part):,} examples, {tokens:,} tokens ({labelled_tokens(part):,} labelled)")
-    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     print(f"Plan: {order.steps:,} steps of {order.per_step:,} examples, training {trained:,} weights")
     print(f"Memory: {estimate(model, examples, recipe, device)}; {device} has {gibibytes(free_memory(device))} free")

@@ -31,13 +31,27 @@ def _launched_with(option: str) -> str:
     return os.environ.get(f"ACCELERATE_{option}", "").lower()
 
 
-class Processes:
-    def __init__(self, recipe: Recipe, device: torch.device, folder: os.PathLike[str] | None) -> None:
-        from accelerate import Accelerator, DistributedDataParallelKwargs, tracking
+def leave_process_group() -> None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
-        available = [str(name) for name in tracking.get_available_trackers()] if recipe.trackers else []
-        if missing := [name for name in recipe.trackers if name not in available]:
-            raise ValueError(f"the tracker {missing[0]!r} is not installed; here are: {', '.join(available) or 'none'}")
+
+def _check_trackers(names: tuple[str, ...]) -> None:
+    from accelerate import tracking
+
+    for name in names:
+        installed = [str(each) for each in tracking.get_available_trackers()]
+        if name not in installed:
+            raise ValueError(f"the tracker {name!r} is not installed; here are: {', '.join(installed) or 'none'}")
+
+
+class Processes:
+    """The processes of a run, as one of them sees them."""
+
+    def __init__(self, recipe: Recipe, device: torch.device, folder: os.PathLike[str] | None) -> None:
+        from accelerate import Accelerator, DistributedDataParallelKwargs
+
+        _check_trackers(recipe.trackers)
         if _launched_with("USE_DEEPSPEED") == "true" or _launched_with("MIXED_PRECISION") not in ("", "no", "bf16"):
             raise ValueError("DeepSpeed, and mixed precision other than bf16, are not implemented")
         self.accelerator = Accelerator(
@@ -48,15 +62,22 @@ class Processes:
             project_dir=folder,
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
         )
-        self.device, self.sharded = device, recipe.shard
+        self.device = device
+        self.sharded = recipe.shard
         self.index: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
+        self.is_first = self.index == 0  # which alone writes and prints
         if self.sharded and self.count == 1:
             raise ValueError("sharding needs several processes, under `accelerate launch`")
         self.mixed = recipe.mixed_precision or _launched_with("MIXED_PRECISION") == "bf16"
         if self.mixed and (device.type == "cpu" or choose_dtype(torch.bfloat16, device) != torch.bfloat16):
-            log.warning("Mixed precision is not used on %s, where float32 is faster", device)
+            log.warning("Mixed precision is not used on %s, where it would not be faster", device)
             self.mixed = False
+
+    def __str__(self) -> str:
+        if self.count == 1:
+            return str(self.device)
+        return f"{self.count} {'shards' if self.sharded else 'replicas'}"
 
     def wrap(self, model: Decoder) -> nn.Module:
         """What to call for the loss. Gradients are summed between processes in float32, so trained weights widen."""
@@ -65,14 +86,18 @@ class Processes:
         if any(each.requires_grad and each.dtype == torch.bfloat16 for each in model.parameters()):
             log.info("Several processes keep the weights in float32; they are saved in bfloat16")
             self.mixed = self.device.type != "cpu"
-        if not self.sharded:
-            return self.accelerator.prepare_model(model.float() if model.model.norm.weight.requires_grad else model)
+        if self.sharded:
+            return self._shard(model)
+        trains_every_weight = model.model.norm.weight.requires_grad
+        return self.accelerator.prepare_model(model.float() if trains_every_weight else model)
+
+    def _shard(self, model: Decoder) -> Decoder:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         # accelerate would not shard on CPUs, and would part the head from the module that computes the loss.
         mesh = init_device_mesh(self.device.type, (self.count,))
-        policy = MixedPrecisionPolicy(torch.bfloat16 if self.mixed else None, torch.float32)
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if self.mixed else None, reduce_dtype=torch.float32)
         for module in (*model.model.layers, model):
             fully_shard(module.float(), mesh=mesh, mp_policy=policy)
         return model
@@ -89,11 +114,28 @@ class Processes:
         mine = torch.stack([torch.as_tensor(value, dtype=torch.float32, device=self.device) for value in values])
         return self.accelerator.reduce(mine, "sum").tolist()
 
+    def any(self, holds_here: bool) -> bool:
+        """Whether something holds in any process."""
+        (count,) = self.total(holds_here)
+        return count > 0
+
+    def wait_for_all(self) -> None:
+        self.accelerator.wait_for_everyone()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's part of a tensor that may be sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
 
 def gathered(tensors: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
     """Whole and on the CPU. Every process must call this, and one will `keep` the result."""
-    wholes = ((name, each.full_tensor() if hasattr(each, "full_tensor") else each) for name, each in tensors.items())
-    return {name: whole.detach().cpu() for name, whole in wholes if keep}
+    kept = {}
+    for name, tensor in tensors.items():
+        whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        if keep:
+            kept[name] = whole.detach().cpu()
+    return kept
 
 
 @torch.no_grad()

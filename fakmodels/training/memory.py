@@ -24,9 +24,8 @@ class Estimate:
     activations: int
     checkpointed: int  # the activations, if only each layer's input is kept
 
-    def wants_checkpointing(self, recipe: Recipe, device: torch.device) -> bool:
-        if recipe.activation_checkpointing != "auto":
-            return recipe.activation_checkpointing == "on"
+    def is_short_on(self, device: torch.device) -> bool:
+        """Whether a step that keeps all of its activations would come near the end of the free memory."""
         mapped = self.weights if device.type == "cpu" else 0  # the system counts a mapped file's pages as free
         return mapped + self.training + self.activations > 0.8 * free_memory(device)
 

@@ -1,10 +1,11 @@
 """How to train. Each field is also a flag of `train.py` and a key of a recipe file."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ..validation import MustBe, check_fields
+from ..validation import MustBe, check_fields, validated
 
 Count = Annotated[int, MustBe("at least 1 and a whole number below 2**31", ge=1, lt=2**31)]
 Length = Annotated[int, MustBe("at least 2 and a whole number below 2**31", ge=2, lt=2**31)]
@@ -78,13 +79,19 @@ class Recipe:
     """Of the new weights, the held-out part, the order of the data and dropout."""
 
     def __post_init__(self) -> None:
-        if self.targets is None or isinstance(self.targets, str):  # as `add_lora` takes them
-            self.targets = (self.targets,) if self.targets else ()
+        self.targets = as_targets(self.targets)
         check_fields(self)
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give steps or epochs, not both")
         if self.shard and self.method != "full":
             raise ValueError("only full fine-tuning can be sharded")
+
+
+def as_targets(targets: Iterable[str] | str | None) -> tuple[str, ...]:
+    """From any form that `add_lora` takes."""
+    if not targets:
+        return ()
+    return validated(tuple[str, ...], [targets] if isinstance(targets, str) else targets, "targets")
 
 
 def rate_factor(recipe: Recipe, step: int, steps: int) -> float:

@@ -5,8 +5,9 @@ import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import filelock
 import torch
 from torch import Tensor
 
@@ -14,79 +15,99 @@ from ..checkpoint.output_dir import check_output, remove_model
 from ..checkpoint.peft_config import ADAPTER_CONFIG
 from ..checkpoint.safetensors_io import open_file, write_tensors
 from ..files import read_settings, write_json, written_aside
+from ..validation import validated
 from .distributed import assign
+from .recipe import as_targets
 
 log = logging.getLogger("fakmodels")
 FORMAT_VERSION = 1
-RUN, CHECKPOINT, CURVE = "run.json", "checkpoint.safetensors", "loss.svg"
-METRICS, HELD_OUT = "metrics.jsonl", "held_out.jsonl"
+RUN = "run.json"
+CHECKPOINT = "checkpoint.safetensors"
+CURVE = "loss.svg"
+METRICS = "metrics.jsonl"
+HELD_OUT = "held_out.jsonl"
+LOCK = ".lock"
 _HEADER = "header"  # the checkpoint's own JSON, as a tensor of bytes
+_UNRECORDED = {"precision": "auto", "reading_version": 1}  # what a run had if its run.json does not say
+
+Line = dict[str, Any]  # of METRICS or HELD_OUT
+
+
+class StoppedRun(NamedTuple):
+    """The run whose checkpoint is in the folder."""
+
+    step: int
+    settings: dict[str, Any]
 
 
 class RunFolder:
-    """Every process reads it, and only the first writes."""
+    """Every process of a run reads it. One is its writer, and locks it against other runs until `close`."""
 
-    def __init__(self, path: str | Path, resume: bool, overwrite: bool, inputs: Iterable[str | Path | None]) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: Path, resume: bool, overwrite: bool, is_writer: bool) -> None:
         if resume and overwrite:
             raise ValueError("give --resume or --overwrite, not both")
+        self.path = path
+        self.resume = resume
+        self.overwrite = overwrite
+        self.is_writer = is_writer
+        self.stopped: StoppedRun | None = None  # the run to resume
+        self._lock: filelock.BaseFileLock | None = None
+
+    def open(self, inputs: Iterable[str | Path | None]) -> None:
+        """Refuse a folder that this run may not use, and find what it resumes. `inputs` are the folders it reads."""
+        self.check_not_among(inputs)
         has_run = (self.path / RUN).is_file()
-        self.resuming = resume and has_run
-        check_output(self.path, overwrite or self.resuming, inputs, "--resume or " * has_run)
-        self.has_checkpoint = self.resuming and (self.path / CHECKPOINT).exists()
-        has_result = any((self.path / name).exists() for name in (ADAPTER_CONFIG, "config.json"))
-        if self.resuming and has_result and not self.has_checkpoint:
+        if has_run and self.is_writer:
+            self._take_lock()
+        resuming = self.resume and has_run
+        check_output(self.path, self.overwrite or resuming, (), "--resume or " if has_run else "")
+        if resuming and (self.path / CHECKPOINT).exists():
+            self.stopped = StoppedRun(self._read_step(), self._read_settings())
+        elif resuming and any((self.path / name).exists() for name in (ADAPTER_CONFIG, "config.json")):
             raise FileNotFoundError(f"{self.path} holds a finished run, but no {CHECKPOINT} to resume from")
-        if resume and not self.has_checkpoint:
+        elif self.resume:
             log.warning("There is no checkpoint in %s yet: starting from the first step", self.path)
 
-    def precision(self) -> Any:
-        """That of the run being resumed, or the default for a new one."""
-        return (
-            read_settings(self.path / RUN).get("settings", {}).get("precision", "auto")
-            if self.has_checkpoint
-            else "fast"
-        )
+    def check_not_among(self, inputs: Iterable[str | Path | None]) -> None:
+        check_output(self.path, True, inputs)
 
-    def check_same_run(self, fixed: dict[str, Any], adjustable: dict[str, Any]) -> None:
-        if not self.has_checkpoint:
-            return
-        before = _versioned(read_settings(self.path / RUN), self.path / RUN)
-        for name, value in json.loads(json.dumps(fixed | adjustable)).items():
-            if (old := before.get("settings", {}).get(name, value)) == value:
-                continue
-            change = "has changed" if name in ("data", "prompt_text", "base_model") else f"was {old} and is now {value}"
-            if name in fixed:
-                raise ValueError(f"cannot resume the run in {self.path}: its {name.replace('_', ' ')} {change}")
-            log.warning("The run's %s %s, so it does not continue as it would have", name.replace("_", " "), change)
+    def close(self) -> None:
+        if self._lock:
+            self._lock.release()
 
-    def begin(self, settings: dict[str, Any], step: int) -> None:
-        """Leave nothing in the folder that is later than `step`."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        if not self.has_checkpoint:
+    def begin(self, settings: dict[str, Any]) -> None:
+        """The first write. It leaves nothing in the folder that is later than the checkpoint."""
+        if self._lock is None:  # no run was here when it was opened, but one may have come while the weights loaded
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._take_lock()
+            check_output(self.path, self.overwrite, ())
+        if self.stopped is None:
             remove_model(self.path)
             for name in (CHECKPOINT, CURVE, METRICS, HELD_OUT):
                 (self.path / name).unlink(missing_ok=True)
-        if self.resuming:  # what a killed write left: ours, and safetensors' own
+        if (self.path / RUN).exists():  # what a killed write left: ours, and safetensors' own
             for path in (*self.path.glob(".*.partial"), *self.path.glob(".tmp??????")):
                 if path.is_file():
                     path.unlink()
         write_json(self.path / RUN, {"format_version": FORMAT_VERSION, "settings": settings})
         for name in (METRICS, HELD_OUT):
-            lines = "".join(json.dumps(line) + "\n" for line in self.lines(name, step))
+            text = "".join(json.dumps(line) + "\n" for line in self.lines(name))
             with written_aside(self.path / name) as aside:
-                aside.write_text(lines, encoding="utf-8")
+                aside.write_text(text, encoding="utf-8")
 
-    def lines(self, name: str, step: int) -> list[dict[str, Any]]:
-        """Those up to `step`. What follows the last newline was cut off by a kill."""
+    def lines(self, name: str) -> list[Line]:
+        """Those up to the step that is resumed."""
         path = self.path / name
-        texts = path.read_text(encoding="utf-8-sig").split("\n")[:-1] if self.has_checkpoint and path.exists() else []
+        if self.stopped is None or not path.exists():
+            return []
         try:
-            return [line for line in map(json.loads, filter(str.strip, texts)) if line["step"] <= step]
+            *texts, _cut_off_by_a_kill = path.read_text(encoding="utf-8-sig").split("\n")
+            lines = [json.loads(text) for text in texts if text.strip()]
+            return [line for line in lines if line["step"] <= self.stopped.step]
         except (ValueError, KeyError, TypeError):
             raise ValueError(f"{path} is damaged: delete it to resume without it") from None
 
-    def append(self, name: str, line: dict[str, Any]) -> None:
+    def append(self, name: str, line: Line) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
@@ -97,26 +118,48 @@ class RunFolder:
         header = json.dumps({"format_version": FORMAT_VERSION, "step": step}).encode()
         write_tensors(self.path / CHECKPOINT, tensors | {_HEADER: torch.tensor(list(header), dtype=torch.uint8)})
 
-    def restore(self, tensors: dict[str, Tensor]) -> int:
-        """Fill `tensors` from the checkpoint, if there is one, and return its step."""
-        if not self.has_checkpoint:
-            return 0
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        """Fill `tensors` from the checkpoint."""
+        path = self.path / CHECKPOINT
+        stored = open_file(path)
+        found = {(name, each.shape, each.dtype) for name, each in stored.items() if name != _HEADER}
+        wanted = {(name, tuple(each.shape), each.dtype) for name, each in tensors.items()}
+        if found != wanted:
+            first = min(name for name, _, _ in found ^ wanted)
+            raise ValueError(f"{path} does not fit this run: it differs at {first}")
+        for name, tensor in tensors.items():
+            assign(tensor, stored[name].map())
+            stored[name].release()
+
+    def _take_lock(self) -> None:
+        """The system lets go of it when the process ends, however that happens."""
+        lock = filelock.FileLock(self.path / LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise BlockingIOError(f"another run is using {self.path}: stop it, or choose another folder") from None
+        self._lock = lock
+
+    def _read_step(self) -> int:
         path = self.path / CHECKPOINT
         stored = open_file(path)
         if _HEADER not in stored:
             raise ValueError(f"{path} is not a training checkpoint")
-        header = _versioned(json.loads(stored.pop(_HEADER).map().numpy().tobytes()), path)
-        found = {name: (each.shape, each.dtype) for name, each in stored.items()}
-        wanted = {name: (tuple(each.shape), each.dtype) for name, each in tensors.items()}
-        if found != wanted:
-            raise ValueError(f"{path} does not fit this run: it differs at {min(dict(found.items() ^ wanted.items()))}")
-        for name, tensor in tensors.items():
-            assign(tensor, stored[name].map())
-            stored[name].release()
+        header = json.loads(stored[_HEADER].map().numpy().tobytes())
+        _check_version(header, path)
         return int(header["step"])
 
+    def _read_settings(self) -> dict[str, Any]:
+        path = self.path / RUN
+        document = read_settings(path)
+        _check_version(document, path)
+        settings = _UNRECORDED | validated(dict[str, Any], document.get("settings", {}), f"{path}: settings")
+        if "targets" in settings:
+            settings["targets"] = as_targets(settings["targets"])
+        return settings
 
-def _versioned(settings: dict[str, Any], path: Path) -> dict[str, Any]:
-    if (version := settings.get("format_version")) != FORMAT_VERSION:
+
+def _check_version(document: dict[str, Any], path: Path) -> None:
+    version = document.get("format_version")
+    if version != FORMAT_VERSION:
         raise ValueError(f"{path} has format_version {version!r}, and this release reads {FORMAT_VERSION}")
-    return settings

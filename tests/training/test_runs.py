@@ -17,9 +17,9 @@ import fakmodels
 from fakmodels.cli import main
 from fakmodels.cli.train import parse
 from fakmodels.training.memory import estimate
-from fakmodels.training.optimizer import AdamW
 from fakmodels.training.splits import prepare
-from fakmodels.training.train_step import Learner, mark_trainable
+from fakmodels.training.train_step import TrainStep
+from fakmodels.training.trainable import mark_trainable
 from tests.checkpoints import oracle, relative_error
 from tests.training.helpers import IDS, ROOT, edit_json, examples, fit, load, read_lines, trained, write_rows
 
@@ -173,15 +173,19 @@ def test_other_work_is_never_overwritten_unasked(command, tmp_path):
     assert len(read_lines(out / "metrics.jsonl")) == 1
 
 
+def during_step(monkeypatch, step, action):
+    original = TrainStep.take
+
+    def take(self, *arguments):
+        if self.optimizer.steps_taken + 1 == step:
+            action()
+        return original(self, *arguments)
+
+    monkeypatch.setattr(TrainStep, "take", take)
+
+
 def signal_at(monkeypatch, step, number):
-    original = AdamW.step
-
-    def interrupted(self, at, *arguments):
-        if at == step:
-            signal.raise_signal(number)
-        original(self, at, *arguments)
-
-    monkeypatch.setattr(AdamW, "step", interrupted)
+    during_step(monkeypatch, step, lambda: signal.raise_signal(number))
 
 
 @pytest.mark.parametrize("stop", [5, 7])
@@ -241,13 +245,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_state(checkpoint, tmp_pat
     good, model, data = load(checkpoint("llama")), load(checkpoint("llama")), examples(4, 5)
     settings = {"schedule": "constant", "warmup": 0.0}
     fit(good, data, steps=kept, **settings)
-    original = Learner.step
-
-    def poisoned(self, number, *arguments):
-        model.model.norm.weight.data *= math.inf if number == 6 else 1
-        return original(self, number, *arguments)
-
-    monkeypatch.setattr(Learner, "step", poisoned)
+    during_step(monkeypatch, 6, lambda: model.model.norm.weight.data.mul_(math.inf))
     with pytest.raises(FloatingPointError, match=f"loss is not finite after step 5.*checkpoint of step {kept} is kept"):
         fit(model, data, tmp_path, steps=9, save_every=save_every, **settings)
     assert all(each.isfinite().all() for each in trained(model).values())

@@ -64,8 +64,9 @@ def one_step(monkeypatch):
     def run(model, data, **settings):
         grads = {}
 
-        def note(self, number, lr, scale):
-            grads.update({name: each.grad.float() * scale for name, each in self.parameters.items()})
+        def note(self, grad_scale):
+            grads.update({name: each.grad.float() * grad_scale for name, each in self.parameters.items()})
+            self.steps_taken += 1
 
         monkeypatch.setattr(AdamW, "step", note)
         (line,) = fit(model, data, steps=1, clip_norm=0.0, **settings).metrics
@@ -164,10 +165,10 @@ def test_lora_reaches_the_experts_and_the_base_stays_as_stored(checkpoint, tmp_p
 
 def test_bfloat16_adamw_keeps_small_updates():
     weight = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
-    optimizer = AdamW({"weight": weight})
-    for step in range(1, 1001):
+    optimizer = AdamW({"weight": weight}, lr=1e-5)
+    for _ in range(1000):
         weight.grad = torch.ones_like(weight)
-        optimizer.step(step, 1e-5)
+        optimizer.step()
     assert torch.equal(weight, torch.full_like(weight, 0.99))
 
 
@@ -176,11 +177,11 @@ def test_bfloat16_adamw_follows_float32_as_gradients_shrink(monkeypatch):
     monkeypatch.setattr("fakmodels.training.optimizer._CPU_CHUNK", 100)
     start = torch.randn(16, 16).bfloat16()
     ours, theirs = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float())
-    optimizer, reference = AdamW({"weight": ours}, 0.1), torch.optim.AdamW([theirs], 1e-3, weight_decay=0.1)
+    optimizer, reference = AdamW({"weight": ours}, 1e-3, 0.1), torch.optim.AdamW([theirs], 1e-3, weight_decay=0.1)
     for step in range(1, 1501):
         ours.grad = ((torch.randn(16, 16) + 1) * (1 if step < 200 else 0.2)).bfloat16()
         theirs.grad = ours.grad.float() / 3
-        optimizer.step(step, 1e-3, 1 / 3)
+        optimizer.step(grad_scale=1 / 3)
         reference.step()
     assert relative_error(ours.float() - start, theirs - start) < 0.03
 

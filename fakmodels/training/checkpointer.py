@@ -1,0 +1,127 @@
+"""When and what a run saves: its checkpoints, and at the end its adapter or model."""
+
+import logging
+import math
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import adapters_tokenizer, save, save_adapter
+from ..decoder import Decoder
+from ..files import written_aside
+from ..text import Tokenizer
+from .distributed import gathered, local
+from .loss_curve import loss_curve
+from .metrics import History
+from .run_dir import CURVE, HELD_OUT, METRICS, RunFolder
+from .run_settings import RunSettings
+from .train_step import TrainStep
+
+log = logging.getLogger("fakmodels")
+_SAVE_SECONDS = 300
+
+
+class Checkpointer:
+    """With no folder it saves nothing. Every process of a run must make the same calls."""
+
+    def __init__(
+        self,
+        folder: RunFolder | None,
+        model: Decoder,
+        train_step: TrainStep,
+        settings: RunSettings,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.folder = folder
+        self.model = model
+        self.train_step = train_step
+        self.settings = settings
+        self.tokenizer = tokenizer  # if it is not the model's own
+        self.recipe = train_step.recipe
+        self.processes = train_step.processes
+        self.saved_step = 0
+        self.saved_at = time.monotonic()
+
+    def begin(self) -> History:
+        """Restore the checkpoint if the run is resumed, and return what was measured up to it."""
+        folder = self.folder
+        if folder is None:
+            return History()
+        if folder.stopped:
+            folder.restore(self.train_step.state())
+            self.saved_step = folder.stopped.step
+            self.train_step.optimizer.steps_taken = self.saved_step
+            log.info("Resuming after step %d", self.saved_step)
+        history = History(folder.lines(METRICS), folder.lines(HELD_OUT))
+        self.processes.wait_for_all()
+        if self.processes.is_first:
+            folder.begin(self.settings.as_stored())
+        self.saved_at = time.monotonic()
+        return history
+
+    def is_due(self, step: int) -> bool:
+        """By this process's clock, unless the recipe counts steps."""
+        if self.recipe.save_every:
+            return step % self.recipe.save_every == 0
+        return time.monotonic() > self.saved_at + _SAVE_SECONDS
+
+    def save(self, step: int) -> None:
+        """An adapter is small, so one that can be used goes with each checkpoint."""
+        if self.folder is None or step == self.saved_step:
+            return
+        processes = self.processes
+        weights = self.train_step.optimizer.parameters.values()
+        if processes.any(not all(map(_is_finite, weights))):
+            raise FloatingPointError("the weights are not finite")
+        tensors = gathered(self.train_step.state(), keep=processes.is_first)
+        if processes.is_first:
+            self.folder.save(step, tensors)
+            if self.recipe.method == "lora":
+                self._save_adapter(self.folder.path)
+        processes.wait_for_all()
+        self.saved_step = step
+        self.saved_at = time.monotonic()
+
+    def finish(self, step: int, history: History) -> None:
+        """Write the last checkpoint, the result and the loss curve."""
+        if self.folder is None:
+            return
+        self.save(step)
+        path = self.folder.path
+        if self.recipe.method == "full":
+            self._save_model(path)
+        elif self.processes.is_first:
+            self._save_adapter(path)
+        if self.processes.is_first:
+            with written_aside(path / CURVE) as aside:
+                aside.write_text(loss_curve(history), encoding="utf-8")
+            result = "model" if self.recipe.method == "full" else "adapter"
+            log.info("Saved the %s to %s, with its loss curve in %s", result, path, CURVE)
+        self.processes.wait_for_all()
+
+    def _save_adapter(self, path: Path) -> None:
+        tokenizer = self.tokenizer or adapters_tokenizer(self.model)
+        if tokenizer:
+            tokenizer.save(path)
+        save_adapter(self.model, path)
+
+    def _save_model(self, path: Path) -> None:
+        if self.processes.count == 1:
+            save(self.model, path, tokenizer=self.tokenizer)
+            return
+        # Several processes hold float32 weights, perhaps in shards. What is saved is whole, and of the first dtype.
+        weights = gathered(self.model.state_dict(), keep=self.processes.is_first)
+        if self.processes.is_first:
+            dtype = getattr(torch, self.settings.fixed["dtype"])
+            with torch.device("meta"):
+                whole = Decoder(self.model.spec)
+            whole.origin = self.model.origin
+            whole.load_state_dict({name: weight.to(dtype) for name, weight in weights.items()}, assign=True)
+            save(whole, path, tokenizer=self.tokenizer)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    part = local(tensor.detach())
+    return part.numel() == 0 or all(map(math.isfinite, part.aminmax()))

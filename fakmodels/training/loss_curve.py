@@ -1,0 +1,63 @@
+"""A run's losses as an SVG chart."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from .metrics import History
+
+_MAX_POINTS = 500
+# The edges of the plot, in a picture of 640 by 370.
+_LEFT = 60
+_RIGHT = 610
+_TOP = 40
+_BOTTOM = 320
+_OPENING = """\
+<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 370"
+     font-family="sans-serif" font-size="13" text-anchor="middle">
+<rect width="640" height="370" fill="white"/>
+<text x="320" y="360">step</text>"""
+
+
+class Point(NamedTuple):
+    step: int
+    loss: float
+
+
+class Series(NamedTuple):
+    name: str
+    colour: str
+    points: list[Point]
+
+
+def loss_curve(history: History) -> str:
+    training = _averaged([Point(line["step"], line["loss"]) for line in history.metrics])
+    held_out = [Point(line["step"], line["loss"]) for line in history.held_out]
+    last_step = max([1, *(point.step for point in training + held_out)])
+    top_loss = max([1e-9, *(point.loss for point in training + held_out)])
+
+    def x(step: int) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * step / last_step, 1)
+
+    def y(loss: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * loss / top_loss, 1)
+
+    parts = [_OPENING]
+    for quarter in range(5):
+        step = round(last_step * quarter / 4)
+        loss = top_loss * quarter / 4
+        parts.append(f'<path d="M{_LEFT} {y(loss)}H{_RIGHT}" stroke="#ddd"/>')
+        parts.append(f'<text x="{x(step)}" y="340">{step}</text>')
+        parts.append(f'<text x="32" y="{y(loss) + 4}">{loss:.3g}</text>')
+    both = [Series("training", "#2166ac", training), Series("held out", "#d6600d", held_out)]
+    for index, series in enumerate(each for each in both if each.points):
+        path = " ".join(f"{x(point.step)},{y(point.loss)}" for point in series.points)
+        parts.append(f'<polyline points="{path}" fill="none" stroke="{series.colour}" stroke-width="2"/>')
+        parts.append(f'<text x="{260 + 130 * index}" y="24" fill="{series.colour}">{series.name} loss</text>')
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def _averaged(points: list[Point]) -> list[Point]:
+    """A long run's steps, in at most `_MAX_POINTS` groups."""
+    size = len(points) // _MAX_POINTS + 1
+    groups = [points[start : start + size] for start in range(0, len(points), size)]
+    return [Point(group[-1].step, fmean(point.loss for point in group)) for group in groups]

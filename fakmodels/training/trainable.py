@@ -1,0 +1,78 @@
+"""Makes a model ready to train: which weights learn, where they lie, and which activations are kept."""
+
+import logging
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from ..decoder import Decoder
+from ..layers.matrices import LoRA
+from .data import Example
+from .distributed import Processes
+from .lora import add_lora, has_adapter
+from .memory import estimate
+from .recipe import Recipe
+from .run_settings import RunSettings
+
+log = logging.getLogger("fakmodels")
+
+
+def make_ready(
+    model: Decoder, examples: list[Example], recipe: Recipe, settings: RunSettings, processes: Processes
+) -> None:
+    if recipe.method == "lora" and has_adapter(model):
+        log.info("Training the model's adapter further, with its own rank, alpha, targets and dropout")
+    mark_trainable(model, recipe)
+    if recipe.method == "full":
+        model.retrained = True
+
+    if recipe.activation_checkpointing == "auto":
+        memory = estimate(model, examples, recipe, processes.device)
+        checkpointing = processes.any(model.model.checkpointing or memory.is_short_on(processes.device))
+    else:
+        checkpointing = recipe.activation_checkpointing == "on"
+    model.checkpoint_activations(checkpointing)
+
+    trained = trained_parameters(model).values()
+    if not processes.sharded:  # sharding makes copies of its own
+        _leave_mapping(trained)
+    log.info(
+        "Training %s weights on %s for %s steps%s",
+        f"{sum(parameter.numel() for parameter in trained):,}",
+        processes,
+        f"{settings.steps:,}",
+        ", with activation checkpointing" if checkpointing else "",
+    )
+
+
+def mark_trainable(model: Decoder, recipe: Recipe) -> None:
+    """An adapter that the model has already is trained further, in place of a new one."""
+    if recipe.method == "full":
+        _check_fully_trainable(model)
+        model.requires_grad_(True)
+    elif has_adapter(model):
+        for module in model.modules():
+            module.requires_grad_(isinstance(module, LoRA))
+    else:
+        add_lora(model, rank=recipe.rank, alpha=recipe.alpha, targets=recipe.targets, dropout=recipe.dropout)
+
+
+def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def _check_fully_trainable(model: Decoder) -> None:
+    if has_adapter(model):
+        raise ValueError("full fine-tuning takes no adapter: merge it first, with `fakmodels export`")
+    if any(name.endswith("_blocks") for name, _ in model.named_buffers()):
+        raise ValueError("packed weights (int8, int4 or MXFP4) cannot be fully fine-tuned: use LoRA")
+    if model.dtype == torch.float16:
+        raise ValueError("float16 weights cannot be fully fine-tuned: choose the dtype bfloat16 or float32")
+
+
+def _leave_mapping(parameters: Iterable[nn.Parameter]) -> None:
+    """Whatever is written to a file's private mapping is dropped as soon as anything writes that file anew."""
+    for parameter in parameters:
+        if not parameter.untyped_storage().resizable():  # the memory is not torch's own
+            parameter.data = parameter.data.clone()
