@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from . import ops
 from .cache import Cache
@@ -63,7 +62,7 @@ class Trunk(nn.Module):
         context.routing = _routing
         for index, layer in enumerate(self.layers):
             if self.checkpointing and cache is None and torch.is_grad_enabled():
-                x = checkpoint(layer, x, context, use_reentrant=False)
+                x = ops.checkpoint(layer, x, context)
             else:
                 x = layer(x, context, None if cache is None else cache._layers[index])
         return self.norm(x)

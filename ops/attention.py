@@ -8,10 +8,11 @@ from torch import Tensor
 from . import backends
 from .backends import Backend
 from .checks import check_devices, check_float, check_integer, check_shape
-from .dtypes import widen
-from .function import Gradients, autocast_input, by_hand, run
+from .function import Gradients, apply, autocast_input, manual_backward, needs_grad
+from .precision import Rounding, resolve_rounding, saved_dtype
 from .scoring import Scoring, checked_scoring
-from .sparse_attention import sparse_attention, sparse_attention_backward
+from .softmax import sink_gradient
+from .sparse_attention import SparseAttention
 
 
 class Segments:
@@ -21,8 +22,8 @@ class Segments:
         check_integer("segments", segments)
         check_shape("segments", segments.shape, "batch", "keys")
         positions = torch.arange(segments.shape[1], device=segments.device)
-        # For each position, where its run of equal values begins.
-        self._starts = (positions * (segments != segments.roll(1, dims=1))).cummax(dim=1).values
+        begins = segments != segments.roll(1, dims=1)
+        self.starts = (positions * begins).cummax(dim=1).values  # for each position, where its example begins
 
 
 def attention(
@@ -37,6 +38,7 @@ def attention(
     indices: Tensor | None = None,
     mask: Tensor | None = None,
     segments: Tensor | Segments | None = None,
+    allow_rounding: bool = False,
 ) -> Tensor:
     """q is [batch, heads, length, dim]; k and v may have fewer heads, and more positions: q lines up with the last.
 
@@ -46,7 +48,8 @@ def attention(
     mask      [batch, keys], bool: False marks padding, which no query sees
     segments  [batch, keys], integers: each run of equal values is one packed example, and sees only itself
 
-    A query that sees no key gives zeros.
+    A query that sees no key gives zeros. `allow_rounding` says that q, k and v came from bfloat16 or packed weights:
+    only then does the "fast" precision round them to bfloat16.
     """
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_float(name, tensor)
@@ -56,7 +59,7 @@ def attention(
     keys = k.shape[2]
     starts = None
     if segments is not None:
-        starts = (segments if isinstance(segments, Segments) else Segments(segments))._starts
+        starts = (segments if isinstance(segments, Segments) else Segments(segments)).starts
         check_shape("segments", starts.shape, batch, keys)
         starts = starts if length == keys else starts[:, keys - length :]
     check_devices(q, indices, mask, starts)
@@ -64,14 +67,25 @@ def attention(
         check_shape("mask", mask.shape, batch, keys)
         if mask.dtype != torch.bool:
             raise TypeError(f"mask must be a bool tensor, not {mask.dtype}")
-    if indices is not None:
-        check_integer("indices", indices)
-        check_shape("indices", indices.shape, batch, *([heads] if indices.dim() == 4 else []), length, "k")
-        indices = backends.select(q.device, q.dtype).checked_indices(indices, keys, "key index", lowest=-1)
-    return run(Attention, q, k, v, sinks, starts, mask, indices, scoring)
+    if indices is None:
+        rounding = resolve_rounding(allow_rounding)
+        return apply(Attention, q, k, v, sinks, starts, mask, scoring, rounding, needs_grad(q, k, v, sinks))
+    check_integer("indices", indices)
+    if indices.dim() == 4:
+        check_shape("indices", indices.shape, batch, heads, length, "k")
+    else:
+        check_shape("indices", indices.shape, batch, length, "k")
+    indices = backends.select(q.device, q.dtype).checked_indices(indices, keys, "key index", lowest=-1)
+    return apply(SparseAttention, q, k, v, sinks, starts, mask, indices, scoring)
 
 
 class Attention(torch.autograd.Function):
+    """out = P v with P = exp(S - lse), S = scale * q kᵀ where visible, and lse = log(Σ exp(S) + exp(sink)).
+
+    q is [batch, heads, length, dim], and k and v are [batch, kv_heads, keys, dim]. The backward pass finds P again
+    from lse, a tile at a time: dv = Pᵀ g, dS = P * (g vᵀ - g · out), dq = scale * dS k and dk = scale * dSᵀ q.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -82,29 +96,33 @@ class Attention(torch.autograd.Function):
         sinks: Tensor | None,
         starts: Tensor | None,
         mask: Tensor | None,
-        indices: Tensor | None,
         scoring: Scoring,
+        rounding: Rounding,
+        differentiated: bool,
     ) -> Tensor:
-        if indices is None:
-            out, lse = backend.attention(q, k, v, sinks, starts, mask, scoring)
-        else:
-            out, lse = sparse_attention(q, k, v, sinks, starts, mask, indices, scoring)
-        ctx.backend, ctx.scoring = backend, scoring
-        ctx.starts = starts  # this very tensor: a back end may remember what it read from it
-        ctx.save_for_backward(q, k, v, sinks, mask, indices, out, lse)
+        # Both passes must read the same q, k and v, or the rows of P would no longer sum to 1. So what is to be saved
+        # in bfloat16 is rounded first, with or without autograd.
+        dtype = q.dtype
+        saved_as = saved_dtype(q, rounding)
+        q, k, v = [backend.cast(x, saved_as) for x in (q, k, v)]
+        out, lse = backend.attention(backend.cast(q, dtype), k, v, sinks, starts, mask, scoring, rounding)
+        if differentiated:
+            ctx.backend = backend
+            ctx.scoring = scoring
+            ctx.rounding = rounding
+            ctx.starts = starts  # this very tensor: a back end may remember what it read from it
+            ctx.save_for_backward(q, k, v, sinks, mask, backend.cast(out, saved_as), lse)
         return out
 
     @staticmethod
-    @by_hand
+    @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        (q, k, v, sinks, mask, indices, out, lse), starts = ctx.saved_tensors, ctx.starts
+        q, k, v, sinks, mask, out, lse = ctx.saved_tensors
+        _backend, _q, _k, _v, needs_dsinks, *_ = ctx.needs_input_grad
+        backend: Backend = ctx.backend
+        q = backend.cast(q, grad.dtype)
+        out = backend.cast(out, grad.dtype)
         # The log-sum-exp includes the sink, so the usual backward pass needs to know nothing of it.
-        if indices is None:
-            grads = ctx.backend.attention_backward(grad, q, k, v, out, lse, starts, mask, ctx.scoring)
-        else:
-            grads = sparse_attention_backward(grad, q, k, v, out, lse, starts, mask, indices, ctx.scoring)
-        dsinks = None
-        if ctx.needs_input_grad[4]:
-            sink_weights = (sinks[:, None] - lse).exp()
-            dsinks = -(sink_weights * (widen(grad) * out).sum(dim=3)).sum(dim=(0, 2))
-        return None, *grads, dsinks, None, None, None, None
+        dq, dk, dv = backend.attention_backward(grad, q, k, v, out, lse, ctx.starts, mask, ctx.scoring, ctx.rounding)
+        dsinks = sink_gradient(grad, sinks, out, lse) if needs_dsinks else None
+        return None, dq, dk, dv, dsinks, None, None, None, None, None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .backends import Backend
 from .checks import check_devices, check_float, check_integer, check_same_dtype, check_shape
-from .function import Gradients, autocast_input, run
+from .function import Gradients, apply, autocast_input
 from .scoring import Scoring, checked_scoring
 
 
@@ -52,7 +52,7 @@ def cached_attention(
         raise ValueError(f"the cache must be contiguous, with room for the {length} new positions")
     if keys.element_size() > q.element_size() and keys.dtype == torch.float64:
         raise TypeError(f"a float64 cache needs float64 queries, not {q.dtype}")
-    return run(CachedAttention, q, k, v, keys, values, positions, rows, sinks, scoring)
+    return apply(CachedAttention, q, k, v, keys, values, positions, rows, sinks, scoring)
 
 
 class CachedAttention(torch.autograd.Function):

@@ -11,15 +11,15 @@ INTEGERS = (torch.int32, torch.int64)
 MAX_ELEMENTS = 2**60  # at eight bytes each, the most that a signed 64-bit offset can reach
 
 
-def check_float(name: str, tensor: Tensor) -> None:
-    _check_dtype(name, tensor, FLOATS, "a floating-point tensor")
+def check_float(name: str, tensor: object) -> Tensor:
+    return _check_dtype(name, tensor, FLOATS, "a floating-point tensor")
 
 
 def check_integer(name: str, tensor: Tensor) -> None:
     _check_dtype(name, tensor, INTEGERS, "an int32 or int64 tensor")
 
 
-def _check_dtype(name: str, tensor: Tensor, allowed: tuple[torch.dtype, ...], wanted: str) -> None:
+def _check_dtype(name: str, tensor: object, allowed: tuple[torch.dtype, ...], wanted: str) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.dtype not in allowed:
         raise TypeError(f"{name} must be {wanted}, not {getattr(tensor, 'dtype', type(tensor).__name__)}")
     if tensor.layout != torch.strided:
@@ -27,6 +27,7 @@ def _check_dtype(name: str, tensor: Tensor, allowed: tuple[torch.dtype, ...], wa
     if hasattr(tensor, "to_local"):  # it has no memory of its own for a kernel to read
         raise TypeError(f"{name} is a sharded DTensor: call the module that FSDP wraps, so that it is gathered first")
     check_size(name, *tensor.shape)
+    return tensor
 
 
 def check_same_dtype(**tensors: Tensor) -> None:

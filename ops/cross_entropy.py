@@ -10,13 +10,17 @@ from . import backends
 from .backends import Backend
 from .checks import as_rows, check_devices, check_integer, check_positive, check_shape
 from .dtypes import wide_dtype
-from .function import Gradients, autocast_input, by_hand, run
+from .function import Gradients, apply, autocast_input, manual_backward, needs_grad
 from .packed import Matrix
-from .weight import Form, Projection, Weight, flatten
+from .precision import as_rounding
+from .projection import Projection
+from .weight import NeedsGrad, Weight, WeightMeta, WeightTensors, flatten
 
-IGNORED = -100
+IGNORED = -100  # the label of a row that the loss skips
 # Logits held at once. Each chunk reads the whole head twice, which takes hundreds of rows to repay; more on a GPU.
-_CPU_CHUNK, _GPU_CHUNK = 40 * 2**20, 2**27
+_CPU_CHUNK = 40 * 2**20
+_GPU_CHUNK = 2**27
+_SCALED_ROWS = 128  # of a gradient, few enough to stay in the processor's cache
 
 
 def linear_cross_entropy(
@@ -36,14 +40,18 @@ def linear_cross_entropy(
     check_shape("labels", labels.shape, *x.shape[:-1])
     check_devices(x, labels)
     check_positive("softcap", softcap)
-    form, tensors = flatten("weight", weight, rows, "vocabulary", x.shape[-1])
-    total = run(LinearCrossEntropy, rows, labels.reshape(-1).long(), softcap, torch.is_grad_enabled(), form, *tensors)
+    meta, tensors = flatten("weight", weight, rows, "vocabulary", x.shape[-1])
+    total = apply(LinearCrossEntropy, rows, labels.reshape(-1).long(), softcap, needs_grad(rows), meta, *tensors)
     count = (labels != IGNORED).sum() if num_items is None else num_items
     return total / (count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
 
 
 class LinearCrossEntropy(torch.autograd.Function):
-    """The summed loss. Its gradients are found in the forward pass, while each chunk of logits is at hand."""
+    """loss = Σ (logsumexp(z) - z[label]) over the labelled rows of the logits z = x Wᵀ [rows, vocabulary].
+
+    dz = softmax(z) - onehot(label), dx = dz W and dW = dzᵀ x. These are found in the forward pass, while each chunk of
+    logits is at hand, and the backward pass only scales them.
+    """
 
     @staticmethod
     def forward(
@@ -52,78 +60,97 @@ class LinearCrossEntropy(torch.autograd.Function):
         x: Tensor,
         labels: Tensor,
         softcap: float | None,
-        training: bool,
-        form: Form,
+        needs_dx: bool,
+        meta: WeightMeta,
         *tensors: Tensor | None,
     ) -> Tensor:
-        ctx.wanted = [training and wanted for wanted in (ctx.needs_input_grad[1], *ctx.needs_input_grad[6:])]
+        needed = zip((x, *tensors), (needs_dx, *meta.needs_grad), strict=True)
+        ctx.grad_dtypes = [tensor.dtype if is_needed and tensor is not None else None for tensor, is_needed in needed]
         if torch.compiler.is_compiling():
-            results = _opaque_loss(
-                x, labels, softcap, [*tensors], [*form.shape], form.lora_scale, form.exact, ctx.wanted
-            )
+            meta_fields = list(meta.shape), meta.lora_scale, meta.rounding, list(meta.needs_grad)
+            loss, *grads = _opaque_loss(x, list(tensors), needs_dx, labels, softcap, *meta_fields)
         else:
-            results = _loss(backend, x, labels, softcap, form, tensors, ctx.wanted)
-        ctx.save_for_backward(*results[1:])
-        return results[0]
+            head = Projection(backend, meta, WeightTensors(*tensors))
+            loss, *grads = _loss_and_grads(head, x, needs_dx, labels, softcap)
+        ctx.save_for_backward(*grads)
+        return loss
 
     @staticmethod
-    @by_hand
+    @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         saved = iter(ctx.saved_tensors)
-        dx, *totals = [next(saved) * grad if wanted else None for wanted in ctx.wanted]
-        return None, dx, None, None, None, None, *totals
+        dx, *weight_grads = [None if dtype is None else _scaled(next(saved), grad, dtype) for dtype in ctx.grad_dtypes]
+        return None, dx, None, None, None, None, *weight_grads
 
 
-def _zeros(x: Tensor, tensors: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
-    """Where the loss, dx and the gradient of each tensor are summed. None for a gradient that is not wanted."""
+def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """total * factor in `dtype`. A head's gradient is large, so it is narrowed with no second copy in float32."""
+    if total.dtype == dtype or not total.is_cpu or torch.compiler.is_compiling():
+        return (total * factor).to(dtype)
+    scaled = torch.empty_like(total, dtype=dtype)
+    for source, target in zip(total.split(_SCALED_ROWS), scaled.split(_SCALED_ROWS), strict=True):
+        target.copy_(source * factor)
+    return scaled
+
+
+def _zeroed_sums(
+    x: Tensor, tensors: Sequence[Tensor | None], needs_dx: bool, needs_grad: Sequence[bool]
+) -> tuple[Tensor, Tensor | None, WeightTensors]:
+    """Where the loss, dx and the weight's gradients are summed. None for a gradient that is not needed."""
     wide = wide_dtype(x.dtype)
-    totals = [x.new_zeros(t.shape, dtype=wide) if w else None for t, w in zip(tensors, wanted[1:], strict=True)]
-    return [x.new_zeros((), dtype=wide), x.new_zeros(x.shape) if wanted[0] else None, *totals]
+    weight_grads = [
+        x.new_zeros(tensor.shape, dtype=wide) if needed and tensor is not None else None
+        for tensor, needed in zip(tensors, needs_grad, strict=True)
+    ]
+    dx = x.new_zeros(x.shape) if needs_dx else None
+    return x.new_zeros((), dtype=wide), dx, WeightTensors(*weight_grads)
 
 
-def _loss(
-    backend: Backend,
-    x: Tensor,
-    labels: Tensor,
-    softcap: float | None,
-    form: Form,
-    tensors: Sequence[Tensor | None],
-    wanted: Sequence[bool],
-) -> list[Tensor]:
-    """The summed loss, and then the wanted gradients."""
-    head, vocabulary = Projection(backend, form, tensors, wanted[1:]), form.shape[0]
+def _without_nones(loss: Tensor, dx: Tensor | None, weight_grads: WeightTensors) -> list[Tensor]:
+    return [tensor for tensor in (loss, dx, *weight_grads) if tensor is not None]
+
+
+def _loss_and_grads(head: Projection, x: Tensor, needs_dx: bool, labels: Tensor, softcap: float | None) -> list[Tensor]:
+    """The summed loss, and then the gradients that are needed."""
+    backend = head.backend
+    vocabulary, _ = head.meta.shape
     backend.checked_indices(labels.masked_fill(labels == IGNORED, 0), vocabulary, "label")
-    loss, dx, *totals = _zeros(x, tensors, wanted)
+    loss, dx, totals = _zeroed_sums(x, head.tensors, needs_dx, head.meta.needs_grad)
     labelled = torch.empty_like(labels) if labels.is_meta else (labels != IGNORED).nonzero().squeeze(1)
-    for rows in labelled.split(max(1, (_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // max(vocabulary, 1))):
+    chunk_logits = _CPU_CHUNK if x.is_cpu else _GPU_CHUNK
+    for rows in labelled.split(max(1, chunk_logits // max(vocabulary, 1))):
         hidden = x[rows]
         logits = head.forward(hidden)
-        loss += backend.cross_entropy(logits, labels[rows], softcap).sum()  # logits become their own gradient
-        if dx is not None:
-            dx[rows] = head.input_grad(logits)
-        for total, part in zip(totals, head.parameter_grads(logits, hidden, base_total=totals[3]), strict=True):
-            if part is not None and part is not total:
+        loss += backend.cross_entropy(logits, labels[rows], softcap).sum()  # the logits become their own gradient
+        dhidden, parts = head.backward(logits, hidden, needs_dx=needs_dx, dbase=totals.base)
+        if dx is not None and dhidden is not None:
+            dx[rows] = dhidden
+        for total, part in zip(totals, parts, strict=True):
+            if total is not None and part is not None and part is not total:  # the base's was added in place
                 total += part
         del logits
-    return [result for result in (loss, dx, *totals) if result is not None]
+    return _without_nones(loss, dx, totals)
 
 
 @torch.library.custom_op("fakmodels::linear_cross_entropy", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _opaque_loss(
     x: Tensor,
+    tensors: list[Tensor | None],
+    needs_dx: bool,
     labels: Tensor,
     softcap: float | None,
-    tensors: list[Tensor | None],
     shape: list[int],
     lora_scale: float,
-    exact: bool,
-    wanted: list[bool],
+    rounding: str,
+    needs_grad: list[bool],
 ) -> list[Tensor]:
-    """`_loss` for torch.compile, which cannot trace a loop whose length depends on the labels."""
-    form = Form(tuple(shape), False, lora_scale, exact)
-    return _loss(backends.running(x.device, x.dtype), x, labels, softcap, form, tensors, wanted)
+    """`_loss_and_grads` for torch.compile, which cannot trace a loop whose length depends on the labels."""
+    meta = WeightMeta(tuple(shape), lora_scale, as_rounding(rounding), NeedsGrad(*needs_grad))
+    head = Projection(backends.running(x.device, x.dtype), meta, WeightTensors(*tensors))
+    return _loss_and_grads(head, x, needs_dx, labels, softcap)
 
 
 @_opaque_loss.register_fake
-def _(x: Tensor, labels: Tensor, softcap: float | None, tensors: list[Tensor | None], *others: Any) -> list[Tensor]:
-    return [result for result in _zeros(x, tensors, wanted=others[-1]) if result is not None]
+def _(x: Tensor, tensors: list[Tensor | None], needs_dx: bool, *others: Any) -> list[Tensor]:
+    *_, needs_grad = others
+    return _without_nones(*_zeroed_sums(x, tensors, needs_dx, needs_grad))

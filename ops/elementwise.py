@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .backends import Backend
 from .checks import check_devices, check_float, check_positive, check_shape
-from .function import Gradients, by_hand, run
+from .function import Gradients, apply, manual_backward
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
@@ -17,14 +17,14 @@ def add(x: Tensor, y: Tensor) -> Tensor:
     check_shape("y", y.shape, *x.shape)
     check_devices(x, y)
     dtype = x.dtype if x.dtype == y.dtype else torch.promote_types(x.dtype, y.dtype)
-    return run(Add, x.to(dtype), y.to(dtype))
+    return apply(Add, x.to(dtype), y.to(dtype))
 
 
 def softcap(x: Tensor, cap: float) -> Tensor:
     """cap * tanh(x / cap)."""
     check_float("x", x)
     check_positive("cap", cap)
-    return run(Softcap, x, cap)
+    return apply(Softcap, x, cap)
 
 
 class Add(torch.autograd.Function):
@@ -46,7 +46,7 @@ class Softcap(torch.autograd.Function):
         return capped
 
     @staticmethod
-    @by_hand
+    @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (capped,) = ctx.saved_tensors
         return None, grad * (1 - (capped / ctx.cap).square()), None

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import backends
 from .backends import Backend
 from .checks import FLOATS, check_devices, check_float, check_integer, check_shape, check_size
-from .function import Gradients, by_hand
+from .function import Gradients, manual_backward
 from .packed import Matrix, Packed, matrix_from, storage_of
 
 
@@ -62,7 +62,7 @@ class Embedding(torch.autograd.Function):
         return backend.gather_rows(matrix_from(data, scales), ids, dtype, scale)
 
     @staticmethod
-    @by_hand
+    @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (ids,) = ctx.saved_tensors
         table_grad = ctx.backend.scatter_rows(grad * ctx.scale, ids, ctx.rows, ctx.dtype)

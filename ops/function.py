@@ -18,6 +18,11 @@ def is_autocast(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
+def needs_grad(*tensors: Tensor | None) -> bool:
+    """Whether autograd will ask for the gradient of any of these. Inside a Function it is off, so ask before."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def autocast_input(x: Tensor) -> Tensor:
     """x in the dtype that torch's own matmul would take it in."""
     if is_autocast(x) and x.dtype != torch.float64:
@@ -29,13 +34,13 @@ def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else nullcontext()
 
 
-def run(function: type[torch.autograd.Function], x: Tensor, *arguments: Any) -> Any:
-    """Apply a Function on x's back end. Back ends choose their own precision, so autocast stays outside."""
+def apply(function: type[torch.autograd.Function], x: Tensor, *arguments: Any) -> Any:
+    """Apply a Function, whose first argument is x's back end. That chooses its own dtypes: autocast stays outside."""
     with _without_autocast(x):
         return function.apply(backends.select(x.device, x.dtype), x, *arguments)
 
 
-def by_hand(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+def manual_backward(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
     """Marks a backward pass that autograd cannot see into: a second derivative is an error, not a wrong number."""
 
     @once_differentiable

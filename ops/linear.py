@@ -1,5 +1,6 @@
-"""x @ weight.T, for any `Weight`."""
+"""x @ weight.T, for any `Weight`, or for several at once."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,29 +8,47 @@ from torch import Tensor
 
 from .backends import Backend
 from .checks import as_rows
-from .function import Gradients, autocast_input, by_hand, run
+from .function import Gradients, apply, autocast_input, manual_backward
 from .packed import Matrix
-from .weight import Form, Weight, flatten, projections
+from .projection import project, project_backward, restore, save, saved_input, unflatten
+from .weight import Weight, WeightMeta, as_arguments, flatten
 
 
 def linear(x: Tensor, weight: Weight | Matrix) -> Tensor:
     """[..., in] to [..., out], in x's dtype. The weight is [out, in] and may be narrower than x."""
+    (y,) = multi_linear(x, [weight])
+    return y
+
+
+def multi_linear(x: Tensor, weights: Sequence[Weight | Matrix]) -> list[Tensor]:
+    """`linear` with each weight, as for q, k and v. x is rounded once, saved once, and gets one gradient."""
     rows = autocast_input(as_rows("x", x))
-    form, tensors = flatten("weight", weight, rows, "out", x.shape[-1])
-    return run(Linear, rows, form, *tensors).view(*x.shape[:-1], form.shape[0])
+    if not weights:
+        raise ValueError("multi_linear needs at least one weight")
+    metas, tensors = as_arguments([flatten("weight", weight, rows, "out", x.shape[-1]) for weight in weights])
+    outputs = apply(Linear, rows, metas, *tensors)
+    return [y.view(*x.shape[:-1], y.shape[-1]) for y in outputs]
 
 
 class Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, backend: Backend, x: Tensor, form: Form, *tensors: Tensor | None) -> Tensor:
-        ctx.backend, ctx.forms = backend, [form]
-        ctx.save_for_backward(x, *tensors)
-        return projections(ctx, tensors)[0].forward(x)
+    """yᵢ = x Wᵢᵀ for x [rows, in] and each weight Wᵢ [outᵢ, in], and so dx = Σ gᵢ Wᵢ and dWᵢ = gᵢᵀ x.
+
+    `Projection` adds the bias and LoRA. x is saved only if a weight trains.
+    """
 
     @staticmethod
-    @by_hand
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        x, *tensors = ctx.saved_tensors
-        (weight,) = projections(ctx, tensors)
-        dx = weight.input_grad(grad) if ctx.needs_input_grad[1] else None
-        return None, dx, None, *weight.parameter_grads(grad, x)
+    def forward(
+        ctx: Any, backend: Backend, x: Tensor, metas: list[WeightMeta], *tensors: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        projections = unflatten(backend, metas, tensors)
+        outputs = project(projections, x)
+        save(ctx, projections, saved_input(projections, x))
+        return tuple(outputs)
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        projections, (x,) = restore(ctx)
+        _backend, needs_dx, *_ = ctx.needs_input_grad
+        dx, weight_grads = project_backward(projections, grads, x, needs_dx=needs_dx)
+        return None, dx, None, *weight_grads

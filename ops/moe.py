@@ -10,13 +10,13 @@ from . import backends
 from .activation import ALPHA, LIMIT, Activation, Gating
 from .backends import Backend
 from .checks import as_rows, check_devices, check_float, check_integer, check_shape, check_size
-from .dtypes import widen
-from .function import Gradients, autocast_input, by_hand, run
+from .combine import combine_backward
+from .function import Gradients, apply, autocast_input, manual_backward, needs_grad
 from .gated_ffn import FFN, flatten_ffn
-from .packed import Matrix, Packed
-from .weight import Form, Weight, projections
-
-Experts = Weight | Matrix | Sequence[Weight | Matrix]
+from .listed_experts import Experts, is_listed, listed_moe, stacked
+from .packed import Matrix
+from .projection import narrowed, restore, save, saved_input, unflatten
+from .weight import Weight, WeightMeta, as_arguments
 
 
 def moe(
@@ -48,41 +48,40 @@ def moe(
     check_devices(x, weights, experts)
     if interleaved and up is not None:
         raise ValueError("interleaved describes one matrix that holds both gate and up: pass up=None")
-    forms, tensors = flatten_ffn(rows, _joined(gate), None if up is None else _joined(up), _joined(down), "experts")
-    check_size("the experts' work", experts.numel(), max(size for form in forms for size in form.shape))
+    routing_shape = rows.shape[0], experts.shape[-1]  # [tokens, k]
+    weights = weights.reshape(routing_shape)
+    experts = experts.reshape(routing_shape)
+    if any(is_listed(matrices) for matrices in (gate, up, down)) and not torch.compiler.is_compiling():
+        y = listed_moe(rows, weights, experts, gate, up, down, gating, interleaved, check_experts)
+        return y.view(*x.shape[:-1], y.shape[-1])
+
+    up_stack = None if up is None else _as_stack("up", up)
+    flat = flatten_ffn(rows, _as_stack("gate", gate), up_stack, _as_stack("down", down), "experts")
+    metas, tensors = as_arguments(flat)
+    check_size("the experts' work", experts.numel(), max(size for meta in metas for size in meta.shape))
     if check_experts:
-        experts = backends.select(rows.device, rows.dtype).checked_indices(experts, forms[0].shape[0], "expert")
-    routing = rows.shape[0], experts.shape[-1]
-    y = run(MoE, rows, weights.reshape(routing), experts.reshape(routing), gating, interleaved, forms, *tensors)
+        experts = backends.select(rows.device, rows.dtype).checked_indices(experts, _expert_count(metas), "expert")
+    differentiated = needs_grad(rows, weights, *tensors)
+    y = apply(MoE, rows, weights, experts, gating, interleaved, differentiated, metas, *tensors)
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-def _joined(experts: Experts) -> Weight | Matrix:
-    """A list of experts as one Weight. Biases and LoRA pairs are small, and are stacked; the bases stay apart."""
-    if not isinstance(experts, Sequence):
-        return experts
-    each: list[Any] = [expert if isinstance(expert, Weight) else Weight(expert) for expert in experts]
-    parts = [(one.bias, *(one.lora or ())) for one in each]
-    kinds = {tuple((t.shape, t.dtype, t.device) if isinstance(t, Tensor) else t for t in one) for one in parts}
-    if len(kinds) != 1:
-        raise ValueError("a list of experts must not be empty, and they must agree in bias, LoRA rank and LoRA scale")
-    bias = None if each[0].bias is None else torch.stack([one.bias for one in each])
-    lora = each[0].lora and (*(torch.stack([one.lora[i] for one in each]) for i in (0, 1)), *each[0].lora[2:])
-    bases = [one.base for one in each]
-    return Weight(_stacked(bases) if torch.compiler.is_compiling() else bases, bias=bias, lora=lora)
+def _as_stack(name: str, experts: Experts) -> Weight | Matrix:
+    return stacked(name, experts) if isinstance(experts, Sequence) or is_listed(experts) else experts
 
 
-def _stacked(bases: list[Any]) -> Matrix:
-    """For torch.compile, which cannot split rows at offsets that it does not know."""
-    if len({base.format if isinstance(base, Packed) else "dense" for base in bases}) > 1:
-        raise ValueError("under torch.compile, a list of experts must be stored in one format")
-    if not isinstance(bases[0], Packed):
-        return torch.stack(bases)
-    blocks, scales = torch.stack([base.blocks for base in bases]), torch.stack([base.scales for base in bases])
-    return Packed(blocks, scales, bases[0].transposed)
+def _expert_count(metas: list[WeightMeta]) -> int:
+    count, _outputs, _inputs = metas[0].shape
+    return count
 
 
 class MoE(torch.autograd.Function):
+    """y[t] = Σⱼ weights[t, j] * FFNₑ(x[t]) with e = experts[t, j], for x [tokens, width] and weights [tokens, k].
+
+    The tokens * k choices are sorted by expert, so that each expert's rows lie together for one matmul. The gradient
+    of a weight is g[t] · FFNₑ(x[t]), and each expert's FFN gets the gradient weights[t, j] * g[t].
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -92,28 +91,36 @@ class MoE(torch.autograd.Function):
         experts: Tensor,
         gating: Gating,
         interleaved: bool,
-        forms: list[Form],
+        differentiated: bool,
+        metas: list[WeightMeta],
         *tensors: Tensor | None,
     ) -> Tensor:
-        ctx.backend, ctx.gating, ctx.interleaved, ctx.forms = backend, gating, interleaved, forms
         # Sorted row r is token tokens[r]; choice j of token t is sorted row slots[t, j].
-        tokens, slots, offsets = backend.group(experts, forms[0].shape[0])
-        ffn = FFN(backend, gating, projections(ctx, tensors), interleaved, offsets)
-        outputs, gate, up = ffn.forward(backend.gather_rows(x, tokens, x.dtype))
-        ctx.save_for_backward(x, weights, tokens, slots, offsets, outputs, gate, up, *tensors)
+        tokens, slots, offsets = backend.group(experts, _expert_count(metas))
+        ffn = FFN(backend, gating, unflatten(backend, metas, tensors), interleaved, offsets)
+        hidden, gate, up = ffn.hidden(backend.gather_rows(x, tokens, x.dtype))
+        outputs = ffn.down.forward(hidden, offsets)
+        del hidden
+        if differentiated:
+            ctx.gating = gating
+            ctx.interleaved = interleaved
+            _backend, _x, needs_dweights, *_ = ctx.needs_input_grad
+            saved_outputs = narrowed([ffn.down], outputs) if needs_dweights else None
+            inputs = ffn.gate_and_up
+            activations = saved_input(inputs, x), narrowed(inputs, gate), narrowed(inputs, up), saved_outputs
+            save(ctx, ffn.projections, *activations, weights, tokens, slots, offsets)
         return backend.combine(outputs, slots, weights)
 
     @staticmethod
-    @by_hand
+    @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        x, weights, tokens, slots, offsets, outputs, gate, up, *tensors = ctx.saved_tensors
+        projections, (x, gate, up, outputs, weights, tokens, slots, offsets) = restore(ctx)
+        _backend, needs_dx, *_ = ctx.needs_input_grad
         backend: Backend = ctx.backend
-        sorted_grad = backend.gather_rows(grad, tokens, grad.dtype)
-        dweights = (widen(sorted_grad) * outputs).sum(dim=1)[slots] if ctx.needs_input_grad[2] else None
-        sorted_grad *= weights.new_empty(tokens.shape).scatter_(0, slots.flatten(), weights.flatten())[:, None]
-        ffn = FFN(backend, ctx.gating, projections(ctx, tensors), ctx.interleaved, offsets)
-        sorted_x = backend.gather_rows(x, tokens, x.dtype)
-        dx, *weight_grads = ffn.backward(sorted_grad, sorted_x, gate, up, ctx.needs_input_grad[1])
+        sorted_grad, dweights = combine_backward(backend, grad, outputs, weights, tokens, slots)
+        sorted_x = None if x is None else backend.gather_rows(x, tokens, x.dtype)
+        ffn = FFN(backend, ctx.gating, projections, ctx.interleaved, offsets)
+        dx, weight_grads = ffn.backward(sorted_grad, sorted_x, gate, up, needs_dx)
         if dx is not None:
             dx = backend.combine(dx, slots, torch.ones_like(weights))
-        return None, dx, dweights, None, None, None, None, *weight_grads
+        return None, dx, dweights, None, None, None, None, None, *weight_grads

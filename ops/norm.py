@@ -8,7 +8,8 @@ from torch import Tensor
 from .backends import Backend
 from .checks import as_rows, check_devices, check_float, check_shape
 from .dtypes import widen
-from .function import Gradients, by_hand, run
+from .function import Gradients, apply, manual_backward, needs_grad
+from .precision import allows_rounding, resolve_rounding, saved_dtype
 
 
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, offset: float = 0.0, round_first: bool = False) -> Tensor:
@@ -22,26 +23,45 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, offset: float = 0.
     check_devices(x, weight)
     if not eps >= 0:
         raise ValueError(f"eps must not be negative, not {eps}")
-    return run(RMSNorm, rows, weight, eps, offset, round_first).view(x.shape)
+    rounding = resolve_rounding(allows_rounding(weight))
+    saved_as = saved_dtype(x, rounding) if needs_grad(x, weight) else x.dtype
+    return apply(RMSNorm, rows, weight, eps, offset, round_first, saved_as).view(x.shape)
 
 
 class RMSNorm(torch.autograd.Function):
+    """y = w * n with n = x / r, r = sqrt(mean(x²) + eps) and w = offset + weight, for x [rows, width].
+
+    dx = (g w - n mean(g w n)) / r, and dweight is the sum of g n over the rows.
+    """
+
     @staticmethod
     def forward(
-        ctx: Any, backend: Backend, x: Tensor, weight: Tensor, eps: float, offset: float, round_first: bool
+        ctx: Any,
+        backend: Backend,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        offset: float,
+        round_first: bool,
+        saved_as: torch.dtype,
     ) -> Tensor:
-        ctx.backend, ctx.eps, ctx.offset = backend, eps, offset
-        ctx.save_for_backward(x, weight)
+        ctx.backend = backend
+        ctx.eps = eps
+        ctx.offset = offset
+        ctx.save_for_backward(backend.cast(x, saved_as), weight)
         return backend.rms_norm(x, weight, eps, offset, round_first)
 
     @staticmethod
-    @by_hand
+    @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, weight = ctx.saved_tensors
+        _backend, needs_dx, needs_dweight, *_ = ctx.needs_input_grad
+        backend: Backend = ctx.backend
+        x = backend.cast(x, grad.dtype)
         dx = dweight = None
-        if ctx.needs_input_grad[1]:
-            dx = ctx.backend.rms_norm_backward(grad, x, weight, ctx.eps, ctx.offset)
-        if ctx.needs_input_grad[2]:
-            terms = grad * ctx.backend.rms_norm(widen(x), torch.ones_like(weight), ctx.eps, 0.0, False)
-            dweight = ctx.backend.outer(terms.new_ones(terms.shape[0], 1), terms).squeeze(0)  # a sum in fixed order
-        return None, dx, dweight, None, None, None
+        if needs_dx:
+            dx = backend.rms_norm_backward(grad, x, weight, ctx.eps, ctx.offset)
+        if needs_dweight:
+            terms = grad * backend.rms_norm(widen(x), torch.ones_like(weight), ctx.eps, 0.0, False)
+            dweight = backend.outer(terms.new_ones(terms.shape[0], 1), terms).squeeze(0)  # a sum in a fixed order
+        return None, dx, dweight, None, None, None, None

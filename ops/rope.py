@@ -11,7 +11,7 @@ from . import backends
 from .backends import Backend
 from .checks import check_devices, check_float, check_integer, check_positive, check_shape
 from .dtypes import wide_dtype
-from .function import Gradients, by_hand, run
+from .function import Gradients, apply, manual_backward
 
 Scaling = Literal["default", "linear", "llama3", "yarn"]
 
@@ -95,7 +95,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     check_devices(x, cos, sin)
     if cos.requires_grad or sin.requires_grad:
         raise ValueError("rope has no gradient for cos and sin: detach them")
-    return run(Rotation, x, cos, sin)
+    return apply(Rotation, x, cos, sin)
 
 
 class Rotation(torch.autograd.Function):
@@ -106,7 +106,7 @@ class Rotation(torch.autograd.Function):
         return backend.rotate(x, cos, sin)
 
     @staticmethod
-    @by_hand
+    @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         cos, sin = ctx.saved_tensors
         return None, ctx.backend.rotate(grad, cos, -sin), None, None  # the transpose turns the other way

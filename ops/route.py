@@ -8,7 +8,7 @@ from torch import Tensor
 from .backends import Backend
 from .checks import check_float, check_shape
 from .dtypes import widen
-from .function import Gradients, by_hand, run
+from .function import Gradients, apply, manual_backward
 
 
 def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -20,7 +20,7 @@ def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]
     check_shape("logits", logits.shape, "tokens", "experts")
     if not isinstance(k, int) or not 1 <= k <= logits.shape[1]:
         raise ValueError(f"k must be a whole number from 1 to the {logits.shape[1]} experts, not {k}")
-    return run(Route, logits, k, renormalize)
+    return apply(Route, logits, k, renormalize)
 
 
 class Route(torch.autograd.Function):
@@ -33,7 +33,7 @@ class Route(torch.autograd.Function):
         return weights, experts
 
     @staticmethod
-    @by_hand
+    @manual_backward
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> Gradients:
         logits, weights, experts = ctx.saved_tensors
         logits, weights = widen(logits), widen(weights)

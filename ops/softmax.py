@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .dtypes import widen
 from .scoring import Scoring
 
 
@@ -28,6 +29,12 @@ def tile_backward(
     if scoring.softcap is not None:
         grads = grads * (1 - (scores / scoring.softcap).square())
     return weights, grads.masked_fill(~visible, 0)
+
+
+def sink_gradient(grad: Tensor, sinks: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+    """[heads]. A sink is a key whose value is 0, so its score's gradient is -(its weight) * (grad · out)."""
+    sink_weights = (sinks[:, None] - lse).exp()
+    return -(sink_weights * (widen(grad) * out).sum(dim=3)).sum(dim=(0, 2))
 
 
 def _scores(products: Tensor, scoring: Scoring) -> Tensor:

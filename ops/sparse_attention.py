@@ -4,15 +4,17 @@ It is gathers and small products, in torch on every back end.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .backends import Backend
 from .checks import check_float
 from .dtypes import wide_dtype, widen
+from .function import Gradients, manual_backward
 from .scoring import Scoring
-from .softmax import in_view, tile_backward, tile_weights
+from .softmax import in_view, sink_gradient, tile_backward, tile_weights
 
 _TILE_ELEMENTS = 2**22  # gathered at once
 
@@ -64,46 +66,58 @@ def _tiles(
         yield _Tile(queries, first_rows + listed, visible)
 
 
-def sparse_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    starts: Tensor | None,
-    mask: Tensor | None,
-    indices: Tensor,
-    scoring: Scoring,
-) -> tuple[Tensor, Tensor]:
-    out, lse = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype))
-    all_keys, all_values = widen(k).flatten(0, 2), widen(v).flatten(0, 2)
-    for queries, rows, visible in _tiles(q, k, starts, mask, indices, scoring):
-        products = torch.einsum("bhqd,bhqkd->bhqk", widen(q[:, :, queries]), all_keys[rows])
-        weights, lse[:, :, queries] = tile_weights(products, visible, sinks, scoring)
-        out[:, :, queries] = torch.einsum("bhqk,bhqkd->bhqd", weights, all_values[rows])
-    return out, lse
+class SparseAttention(torch.autograd.Function):
+    """`Attention`, where each query's softmax runs over the keys in indices [batch, (heads,) length, k] alone.
 
+    Keys and values are gathered for a tile of queries at a time, and their gradients are added back by index.
+    """
 
-def sparse_attention_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    starts: Tensor | None,
-    mask: Tensor | None,
-    indices: Tensor,
-    scoring: Scoring,
-) -> tuple[Tensor, Tensor, Tensor]:
-    all_keys, all_values = widen(k).flatten(0, 2), widen(v).flatten(0, 2)
-    dq, dk, dv = torch.empty_like(q), all_keys.new_zeros(all_keys.shape), all_values.new_zeros(all_values.shape)
-    for queries, rows, visible in _tiles(q, k, starts, mask, indices, scoring):
-        query, dout, keys = widen(q[:, :, queries]), widen(grad[:, :, queries]), all_keys[rows]
-        products = torch.einsum("bhqd,bhqkd->bhqk", query, keys)
-        weight_grads = torch.einsum("bhqd,bhqkd->bhqk", dout, all_values[rows])
-        delta = (dout * out[:, :, queries]).sum(dim=3)
-        weights, dproducts = tile_backward(products, visible, lse[:, :, queries], weight_grads, delta, scoring)
-        dq[:, :, queries] = torch.einsum("bhqk,bhqkd->bhqd", dproducts, keys)
-        dk.index_add_(0, rows.flatten(), (dproducts[..., None] * query[..., None, :]).flatten(0, 3))
-        dv.index_add_(0, rows.flatten(), (weights[..., None] * dout[..., None, :]).flatten(0, 3))
-    return dq, dk.view(k.shape), dv.view(v.shape)
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: Backend,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        starts: Tensor | None,
+        mask: Tensor | None,
+        indices: Tensor,
+        scoring: Scoring,
+    ) -> Tensor:
+        out = q.new_empty(*q.shape[:3], v.shape[3])
+        lse = q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype))
+        all_keys = widen(k).flatten(0, 2)
+        all_values = widen(v).flatten(0, 2)
+        for queries, rows, visible in _tiles(q, k, starts, mask, indices, scoring):
+            products = torch.einsum("bhqd,bhqkd->bhqk", widen(q[:, :, queries]), all_keys[rows])
+            weights, lse[:, :, queries] = tile_weights(products, visible, sinks, scoring)
+            out[:, :, queries] = torch.einsum("bhqk,bhqkd->bhqd", weights, all_values[rows])
+        ctx.scoring = scoring
+        ctx.save_for_backward(q, k, v, sinks, starts, mask, indices, out, lse)
+        return out
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        q, k, v, sinks, starts, mask, indices, out, lse = ctx.saved_tensors
+        _backend, _q, _k, _v, needs_dsinks, *_ = ctx.needs_input_grad
+        scoring = ctx.scoring
+        all_keys = widen(k).flatten(0, 2)
+        all_values = widen(v).flatten(0, 2)
+        dq = torch.empty_like(q)
+        dk = all_keys.new_zeros(all_keys.shape)
+        dv = all_values.new_zeros(all_values.shape)
+        for queries, rows, visible in _tiles(q, k, starts, mask, indices, scoring):
+            query = widen(q[:, :, queries])
+            dout = widen(grad[:, :, queries])
+            keys = all_keys[rows]
+            products = torch.einsum("bhqd,bhqkd->bhqk", query, keys)
+            weight_grads = torch.einsum("bhqd,bhqkd->bhqk", dout, all_values[rows])
+            delta = (dout * out[:, :, queries]).sum(dim=3)
+            weights, dproducts = tile_backward(products, visible, lse[:, :, queries], weight_grads, delta, scoring)
+            dq[:, :, queries] = torch.einsum("bhqk,bhqkd->bhqd", dproducts, keys)
+            dk.index_add_(0, rows.flatten(), (dproducts[..., None] * query[..., None, :]).flatten(0, 3))
+            dv.index_add_(0, rows.flatten(), (weights[..., None] * dout[..., None, :]).flatten(0, 3))
+        dsinks = sink_gradient(grad, sinks, out, lse) if needs_dsinks else None
+        return None, dq, dk.view(k.shape), dv.view(v.shape), dsinks, None, None, None, None

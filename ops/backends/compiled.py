@@ -10,6 +10,7 @@ from torch.library import custom_op
 
 from ..dtypes import wide_dtype
 from ..packed import Matrix, Packed, storage_of
+from ..precision import Rounding, as_rounding
 from ..scoring import Scoring
 from . import Backend, running
 
@@ -30,17 +31,29 @@ class Compiled(Backend):
         bias: Tensor | None = None,
         scale: float = 1.0,
         into: Tensor | None = None,
-        exact: bool = True,
+        rounding: Rounding = "none",
     ) -> Tensor:
-        if offsets is None and isinstance(matrix, Tensor) and matrix.element_size() >= x.element_size():
+        plain = offsets is None and not _is_rounded(x, rounding)
+        if plain and isinstance(matrix, Tensor) and matrix.element_size() >= x.element_size():
             y = super().matmul(x, matrix.to(x.dtype), bias=bias, scale=scale)
         else:
             transposed = isinstance(matrix, Packed) and matrix.transposed
-            y = _matmul(x, *storage_of(matrix), transposed, offsets, bias, scale, exact)
+            y = _matmul(x, *storage_of(matrix), transposed, offsets, bias, scale, rounding)
         return y if into is None else into + y
 
-    def outer(self, grad: Tensor, x: Tensor, offsets: Tensor | None = None, *, into: Tensor | None = None) -> Tensor:
-        return super().outer(grad, x, into=into) if offsets is None else _grouped_outer(grad, x, offsets)
+    def outer(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        offsets: Tensor | None = None,
+        *,
+        into: Tensor | None = None,
+        rounding: Rounding = "none",
+    ) -> Tensor:
+        if offsets is None and not _is_rounded(grad, rounding):
+            return super().outer(grad, x, into=into)
+        total = _outer(grad, x, offsets, rounding)
+        return total if into is None else into + total
 
     def group(self, experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
         return _group(experts, count)
@@ -54,8 +67,9 @@ class Compiled(Backend):
         starts: Tensor | None,
         mask: Tensor | None,
         scoring: Scoring,
+        rounding: Rounding = "none",
     ) -> tuple[Tensor, Tensor]:
-        return _attention(q, k, v, sinks, starts, mask, *scoring)
+        return _attention(q, k, v, sinks, starts, mask, *scoring, rounding)
 
     def attention_backward(
         self,
@@ -68,8 +82,9 @@ class Compiled(Backend):
         starts: Tensor | None,
         mask: Tensor | None,
         scoring: Scoring,
+        rounding: Rounding = "none",
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return _attention_backward(grad, q, k, v, out, lse, starts, mask, *scoring)
+        return _attention_backward(grad, q, k, v, out, lse, starts, mask, *scoring, rounding)
 
     def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
         _store(k, v, keys, values, positions, rows)
@@ -92,6 +107,11 @@ COMPILED = Compiled()
 
 def _real(x: Tensor) -> Backend:
     return running(x.device, x.dtype)
+
+
+def _is_rounded(x: Tensor, rounding: Rounding) -> bool:
+    """Whether the real back end may round a plain matmul's input, which torch's operator would not."""
+    return rounding == "fast" and x.is_cpu
 
 
 def _own(starts: Tensor | None) -> Tensor | None:
@@ -121,15 +141,15 @@ def _matmul(
     offsets: Tensor | None,
     bias: Tensor | None,
     scale: float,
-    exact: bool,
+    rounding: str,
 ) -> Tensor:
     matrix = data if scales is None else Packed(data, scales, transposed)
-    return _real(x).matmul(x, matrix, offsets, bias=bias, scale=scale, exact=exact).contiguous()
+    return _real(x).matmul(x, matrix, offsets, bias=bias, scale=scale, rounding=as_rounding(rounding)).contiguous()
 
 
-@custom_op("fakmodels::grouped_outer", mutates_args=())
-def _grouped_outer(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    return _real(x).outer(grad, x, offsets).to(x.dtype).contiguous()
+@custom_op("fakmodels::outer", mutates_args=())
+def _outer(grad: Tensor, x: Tensor, offsets: Tensor | None, rounding: str) -> Tensor:
+    return _real(grad).outer(grad, x, offsets, rounding=as_rounding(rounding)).to(grad.dtype).contiguous()
 
 
 @custom_op("fakmodels::group", mutates_args=())
@@ -148,8 +168,10 @@ def _attention(
     scale: float,
     softcap: float | None,
     window: int | None,
+    rounding: str,
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _real(q).attention(q, k, v, sinks, _own(starts), mask, Scoring(scale, softcap, window))
+    scoring = Scoring(scale, softcap, window)
+    out, lse = _real(q).attention(q, k, v, sinks, _own(starts), mask, scoring, as_rounding(rounding))
     return out.contiguous(), lse.contiguous()
 
 
@@ -166,9 +188,12 @@ def _attention_backward(
     scale: float,
     softcap: float | None,
     window: int | None,
+    rounding: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     scoring = Scoring(scale, softcap, window)
-    dq, dk, dv = _real(q).attention_backward(grad, q, k, v, out, lse, _own(starts), mask, scoring)
+    dq, dk, dv = _real(q).attention_backward(
+        grad, q, k, v, out, lse, _own(starts), mask, scoring, as_rounding(rounding)
+    )
     return dq.to(q.dtype).contiguous(), dk.to(q.dtype).contiguous(), dv.to(q.dtype).contiguous()
 
 
@@ -198,12 +223,17 @@ def _(x: Tensor, data: Tensor, scales: Tensor | None, transposed: bool, *_: obje
     return x.new_empty(x.shape[0], (data if scales is None else Packed(data, scales, transposed)).shape[-2])
 
 
+@_outer.register_fake
+def _(grad: Tensor, x: Tensor, offsets: Tensor | None, rounding: str) -> Tensor:
+    stack = () if offsets is None else (offsets.shape[0] - 1,)
+    return grad.new_empty(*stack, grad.shape[1], x.shape[1])
+
+
 _checked_indices.register_fake(lambda indices, *_: indices.new_empty(indices.shape))
 _scatter_rows.register_fake(lambda grad, ids, rows, dtype: grad.new_empty(rows, grad.shape[1], dtype=dtype))
-_grouped_outer.register_fake(lambda grad, x, offsets: x.new_empty(offsets.shape[0] - 1, grad.shape[1], x.shape[1]))
 _group.register_fake(Backend().group)
 _attention.register_fake(
     lambda q, k, v, *_: (q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype)))
 )
-_attention_backward.register_fake(lambda grad, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+_attention_backward.register_fake(lambda grad, q, k, v, *_: tuple(q.new_empty(x.shape) for x in (q, k, v)))
 _cached_attention.register_fake(lambda q, *_: q.new_empty(q.shape))

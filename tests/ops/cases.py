@@ -67,6 +67,21 @@ def linear(rows, inputs, outputs, dtype=FP32, **kind):
     return Case(lambda o, t: o.linear(t["x"], weight(t, "w")), tensors)
 
 
+def multi_linear(rows, inputs, widths, dtype=FP32, **kind):
+    """The outputs, one after another."""
+    names = [f"w{index}" for index in range(len(widths))]
+    tensors = {"x": torch.randn(rows, inputs).to(dtype)}
+    for name, outputs in zip(names, widths, strict=True):
+        tensors |= projection(name, outputs, inputs, **kind)
+
+    def call(o, t):
+        weights = [weight(t, name) for name in names]
+        each = o.multi_linear(t["x"], weights) if o is ops else [o.linear(t["x"], one) for one in weights]
+        return torch.cat([y.flatten() for y in each])
+
+    return Case(call, tensors)
+
+
 def norm(*shape, dtype=FP32, stored=FP32, **options):
     tensors = {"x": torch.randn(shape).to(dtype), "w": torch.randn(shape[-1]).to(stored)}
     return Case(lambda o, t: o.rms_norm(t["x"], t["w"], eps=1e-2, **options), tensors)
@@ -184,6 +199,7 @@ TINY = [
     case(embedding, 4, 5, 3, scale=1.7),
     case(linear, 3, 5, 4),
     case(linear, 3, 5, 4, **ALL),
+    case(multi_linear, 3, 5, (4, 2, 2), **ALL),
     case(norm, 3, 5),
     case(norm, 2, 2, 2, 6, offset=1.0),
     case(rope, 3, 4),
@@ -215,6 +231,7 @@ SMALL = [
     *(case(gate, 7, 33, activation=name, dtype=dtype) for name in ACTIVATIONS for dtype in (FP32, BF16, FP16)),
     *(case(embedding, 7, 11, 96, scale=1.7, **precision) for precision in PRECISIONS),
     *(case(linear, rows, 96, 33, **ALL, **precision) for precision in PRECISIONS for rows in (1, 13)),
+    *(case(multi_linear, 7, 96, (33, 5, 5), **ALL, **precision) for precision in PRECISIONS),
     *(case(ffn, 7, 32, 96, **ALL, **precision) for precision in PRECISIONS),
     *(case(moe, 7, 32, 64, layout="interleaved", **ALL, **precision) for precision in PRECISIONS),
     *(case(loss, 7, 32, 70, softcap=3.0, **precision) for precision in PRECISIONS),

@@ -19,7 +19,11 @@ def test_spoiling_any_one_argument_is_refused(build, backend, device):
         if name in ("x", "gate", "q") and build.func is not cases.rope and len(tensors) > 1:
             spoilt.append(tensor[..., :-1])
         for wrong in spoilt:
-            if name == "x" and wrong.dim() > tensor.dim() and build.func in (cases.linear, cases.ffn):
+            if (
+                name == "x"
+                and wrong.dim() > tensor.dim()
+                and build.func in (cases.linear, cases.multi_linear, cases.ffn)
+            ):
                 continue  # these take any leading axes
             with pytest.raises((ValueError, TypeError)) as refusal:
                 case.call(ops, tensors | {name: wrong})

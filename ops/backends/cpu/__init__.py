@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...activation import ACTIVATIONS, Gating
 from ...packed import Matrix, Packed
+from ...precision import Rounding
 from ...scoring import Scoring
 from ..portable import Backend, Step
 from ..portable.quantize import INT4_REACHES
@@ -62,11 +63,12 @@ class Cpu(Backend):
         bias: Tensor | None = None,
         scale: float = 1.0,
         into: Tensor | None = None,
-        exact: bool = True,
+        rounding: Rounding = "none",
     ) -> Tensor:
         if not isinstance(matrix, Packed) and 1 not in matrix.stride()[-2:] and offsets is not None:
             # No kernel reads such a view, and one expert at a time is copied rather than all.
             return super().matmul(x, matrix, offsets, bias=bias, scale=scale, into=into)
+        exact = rounding == "none"
         if not exact and into is None and offsets is None and matmul.suits_amx(x, matrix):
             return super().matmul(x.bfloat16(), matrix, bias=bias, scale=scale).to(x.dtype)
         y = empty(x.shape[0], matrix.shape[-2]) if into is None else floats(into)
@@ -75,7 +77,15 @@ class Cpu(Backend):
             return y.to(x.dtype)
         return into if y is into else into.copy_(y)
 
-    def outer(self, grad: Tensor, x: Tensor, offsets: Tensor | None = None, *, into: Tensor | None = None) -> Tensor:
+    def outer(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        offsets: Tensor | None = None,
+        *,
+        into: Tensor | None = None,
+        rounding: Rounding = "none",
+    ) -> Tensor:
         if offsets is None:
             if into is None and x.shape[1] <= 32 < grad.shape[1]:  # LoRA's B: let the long side run along the lanes
                 return self.matmul(x.float().mT, grad.mT).mT.contiguous()
@@ -182,6 +192,7 @@ class Cpu(Backend):
         starts: Tensor | None,
         mask: Tensor | None,
         scoring: Scoring,
+        rounding: Rounding = "none",
     ) -> tuple[Tensor, Tensor]:
         if max(q.shape[3], v.shape[3]) > self._most_channels:
             return super().attention(q, k, v, sinks, starts, mask, scoring)
@@ -200,6 +211,7 @@ class Cpu(Backend):
         starts: Tensor | None,
         mask: Tensor | None,
         scoring: Scoring,
+        rounding: Rounding = "none",
     ) -> tuple[Tensor, Tensor, Tensor]:
         if max(q.shape[3], v.shape[3]) > self._most_channels:
             return super().attention_backward(grad, q, k, v, out, lse, starts, mask, scoring)
