@@ -32,6 +32,12 @@ def test_a_missing_device_is_named_with_those_that_are_here(name):
         fakmodels.build("tiny-llama", device=name)
 
 
+def test_a_containers_memory_limit_counts(tmp_path):
+    assert devices._container_room(tmp_path) == 2**63
+    (tmp_path / "memory.max").write_text(f"{2**36}\n")
+    assert 2**35 < devices._container_room(tmp_path) < 2**36
+
+
 def test_a_card_is_the_default_and_a_second_one_is_refused(one_card):
     assert devices.choose_device(None) == one_card
     for name in ("cuda:1", "mps"):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import fakmodels
 from fakmodels.layers.matrices import LoRA
 from fakmodels.training.data import Example
+from fakmodels.training.train_step import TrainStep
 from tests import checkpoints
 
 ROOT = Path(__file__).parents[2]
@@ -41,6 +42,23 @@ def adapted(folder, *, std=0.05, quantize=None, **options):
 def fit(model, data, output=None, *, resume=False, overwrite=False, **settings):
     recipe = fakmodels.Recipe(**{"eval_fraction": 0.0} | settings)
     return fakmodels.train(model, data, output, recipe, resume=resume, overwrite=overwrite, progress=False)
+
+
+def train_once(model, output=None, method="lora", **options):
+    """One step on one row of text."""
+    rows = iter([{"prompt": "Hi", "completion": "Ahoy"}])
+    return fakmodels.train(model, rows, output, fakmodels.Recipe(steps=1, method=method), progress=False, **options)
+
+
+def during_step(monkeypatch, step, action):
+    original = TrainStep.take
+
+    def take(self, *arguments):
+        if self.optimizer.steps_taken + 1 == step:
+            action()
+        return original(self, *arguments)
+
+    monkeypatch.setattr(TrainStep, "take", take)
 
 
 def trained(model):
@@ -75,7 +93,7 @@ def read_lines(path, without=("seconds",)):
     return [{key: value for key, value in line.items() if key not in without} for line in lines]
 
 
-def start(*flags, processes=1):
+def start(*flags, processes=1, **options):
     """train.py in a process of its own, or several under `accelerate launch`."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     command = [sys.executable]
@@ -85,7 +103,7 @@ def start(*flags, processes=1):
         command += ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", str(processes)]
         command += ["--main_process_port", str(_free_port())]
     command += [str(ROOT / "train.py"), "--device", "cpu", *map(str, flags)]
-    return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, env=environment, text=True, **{"stderr": subprocess.PIPE} | options)
 
 
 def finish(process, status=0):

@@ -13,7 +13,7 @@ import fakmodels
 from fakmodels.layers.matrices import named_matrices
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, oracle, relative_error
-from tests.training.helpers import IDS, adapted, edit_json, load
+from tests.training.helpers import IDS, adapted, edit_json, load, train_once
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -53,6 +53,13 @@ def test_a_new_adapter_changes_nothing_and_only_it_trains(checkpoint):
         is_lora = "_lora." in name
         assert (parameter.requires_grad, parameter.dtype) == (is_lora, torch.float32 if is_lora else torch.bfloat16)
     assert len(adapted_names(model)) == 3 * 4 + 3 + 2 * 2  # attention, the dense FFN and two mixtures
+
+
+def test_an_adapter_from_a_later_release_is_refused(checkpoint, tmp_path):
+    train_once(fakmodels.load(checkpoint("qwen3")), tmp_path)
+    (tmp_path / "adapter_notes.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="format_version 2"):
+        fakmodels.load(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from fakmodels.checkpoint import saving
 from fakmodels.cli import main
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, oracle, relative_error
-from tests.training.helpers import IDS, adapted, edit_json, load, write_mxfp4
+from tests.training.helpers import IDS, adapted, edit_json, load, train_once, write_mxfp4
 
 
 @pytest.fixture
@@ -44,6 +44,18 @@ def test_a_merged_model_is_base_plus_adapter_in_transformers(export, checkpoint,
     assert relative_error(merged, oracle(checkpoint(family))(IDS).logits) > 0.01
     expected = peft.PeftModel.from_pretrained(oracle(checkpoint(family)), tmp_path / "adapter")(input_ids=IDS).logits
     assert relative_error(merged, expected) < 5e-5
+
+
+def test_save_refuses_what_would_not_load_as_it_was(checkpoint, tmp_path):
+    train_once(model := fakmodels.load(checkpoint("qwen3")), tmp_path / "adapter")
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        fakmodels.save(model, tmp_path / "adapter")
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight * 2)
+    with pytest.raises(ValueError, match="head would be lost"):
+        fakmodels.save(model, tmp_path / "untied")
+    del model.model.layers[-1]
+    with pytest.raises(ValueError, match=r"lacks model\.layers\.1"):
+        fakmodels.save(model, tmp_path / "shorter")
 
 
 @pytest.mark.parametrize("targets", [["experts"], ["layers.0.mlp.down_proj"]])

@@ -1,5 +1,6 @@
 """Runs in processes of their own: two at once, and ones that are killed."""
 
+import os
 import random
 import signal
 import time
@@ -94,6 +95,30 @@ def test_sigterm_saves_and_another_process_resumes_exactly(flags, tmp_path):
     assert (tmp_path / "out/checkpoint.safetensors").exists()
     run_here(*common, "--output", tmp_path / "out", "--resume")
     assert_identical(tmp_path / "out", tmp_path / "whole")
+
+
+@pytest.mark.slow
+def test_closing_the_terminal_saves_and_frees_the_folder(flags, tmp_path, capsys):
+    common = [*flags("qwen3"), "--output", tmp_path / "out", "--steps", 10**6, "--threads", 1]
+    terminal, its_device = os.openpty()
+    name = os.ttyname(its_device)
+
+    def take_the_terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        os.close(os.open(name, os.O_RDWR))  # the first that a new session opens is its own
+
+    process = start(*common, stderr=its_device, start_new_session=True, preexec_fn=take_the_terminal)
+    os.close(its_device)
+    try:
+        wait_for_step(process, tmp_path / "out", 3)
+        assert main(["train", *map(str, common), "--resume", "--steps", "1"]) == 1
+        assert "another run is using" in capsys.readouterr().err
+    finally:
+        os.close(terminal)
+        finish(process, 128 + signal.SIGHUP)
+    steps = len(read_lines(tmp_path / "out/metrics.jsonl"))
+    run_here(*common, "--resume", "--steps", steps + 1)
+    assert f"Resuming after step {steps}" in capsys.readouterr().err
 
 
 @pytest.mark.slow

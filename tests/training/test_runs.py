@@ -18,10 +18,21 @@ from fakmodels.cli import main
 from fakmodels.cli.train import parse
 from fakmodels.training.memory import estimate
 from fakmodels.training.splits import prepare
-from fakmodels.training.train_step import TrainStep
 from fakmodels.training.trainable import mark_trainable
 from tests.checkpoints import oracle, relative_error
-from tests.training.helpers import IDS, ROOT, edit_json, examples, fit, load, read_lines, trained, write_rows
+from tests.training.helpers import (
+    IDS,
+    ROOT,
+    during_step,
+    edit_json,
+    examples,
+    fit,
+    load,
+    read_lines,
+    train_once,
+    trained,
+    write_rows,
+)
 
 ADAPTER = "adapter_model.safetensors"
 
@@ -65,6 +76,14 @@ def test_eval_only_gives_transformers_loss(command, checkpoint, tmp_path):
     expected = oracle(checkpoint("qwen3"))(torch.tensor([example.ids]), labels=torch.tensor([example.labels])).loss
     assert float(command("--eval-only", "--eval-data", rows).out.split()[2]) == pytest.approx(expected.item(), abs=2e-4)
     assert not (tmp_path / "out").exists()
+
+
+def test_eval_only_says_when_it_scored_part_of_the_data(command, tmp_path):
+    part = command("--eval-only").out
+    assert "2 of the 22 examples" in part
+    assert f"--eval-data {tmp_path / 'rows.jsonl'} scores them all" in part
+    for flags in (("--eval-data", tmp_path / "rows.jsonl"), ("--eval-fraction", 0)):
+        assert command("--eval-only", *flags).out.endswith(" tokens of 22 examples\n")
 
 
 def test_held_out_examples_are_never_trained_on(checkpoint):
@@ -124,6 +143,16 @@ def test_bad_flags_are_named_and_write_nothing(command, tmp_path, flags, message
     assert not (tmp_path / "out").exists()
 
 
+def test_a_fractional_count_is_refused():
+    with pytest.raises(ValueError, match="whole number"):
+        fakmodels.Recipe(steps=2.5)
+
+
+@pytest.mark.parametrize(("given", "kept"), [("q_proj", ("q_proj",)), (["a", "b"], ("a", "b")), (None, ())])
+def test_a_recipe_takes_targets_as_add_lora_does(given, kept):
+    assert fakmodels.Recipe(targets=given).targets == kept
+
+
 def test_flags_override_a_recipe(tmp_path):
     text = (
         '\ufeffModel = "m"\r\nbatch-size = 2\r\nrank = 4\r\nepochs = 2\r\ntargets = ["q_proj"]\r\npacking = false\r\n'
@@ -155,6 +184,15 @@ def test_help_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
+def test_a_run_never_writes_over_its_inputs(checkpoint, tmp_path):
+    train_once(fakmodels.load(checkpoint("qwen3")), tmp_path / "adapter")
+    with pytest.raises(ValueError, match="being read from"):
+        train_once(fakmodels.load(tmp_path / "adapter"), tmp_path / "adapter", overwrite=True)
+    copy = shutil.copytree(checkpoint("llama"), tmp_path / "copy")
+    with pytest.raises(ValueError, match="being read from"):
+        train_once(fakmodels.load(checkpoint("qwen3")), copy, tokenizer=fakmodels.load_tokenizer(copy), overwrite=True)
+
+
 def test_other_work_is_never_overwritten_unasked(command, tmp_path):
     out = tmp_path / "out"
     out.mkdir()
@@ -171,17 +209,6 @@ def test_other_work_is_never_overwritten_unasked(command, tmp_path):
     assert (out / "thesis.txt").read_text() == "mine"
     assert not (out / "config.json").exists()
     assert len(read_lines(out / "metrics.jsonl")) == 1
-
-
-def during_step(monkeypatch, step, action):
-    original = TrainStep.take
-
-    def take(self, *arguments):
-        if self.optimizer.steps_taken + 1 == step:
-            action()
-        return original(self, *arguments)
-
-    monkeypatch.setattr(TrainStep, "take", take)
 
 
 def signal_at(monkeypatch, step, number):
@@ -250,6 +277,21 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_state(checkpoint, tmp_pat
         fit(model, data, tmp_path, steps=9, save_every=save_every, **settings)
     assert all(each.isfinite().all() for each in trained(model).values())
     assert torch.equal(load(tmp_path)(IDS), good(IDS))
+
+
+def test_an_adapters_tokenizer_follows_it_through_training_and_export(checkpoint, tmp_path):
+    chat = [{"role": "user", "content": "Hi"}]
+    other = fakmodels.load_tokenizer(checkpoint("llama"))
+    train_once(fakmodels.load(checkpoint("qwen3")), tmp_path / "first", tokenizer=other)
+    train_once(fakmodels.load(tmp_path / "first"), tmp_path / "second")
+    assert main(["export", "--model", str(tmp_path / "second"), "--output", str(tmp_path / "merged")]) == 0
+    assert fakmodels.load_tokenizer(tmp_path / "merged").encode_chat(chat) == other.encode_chat(chat)
+
+
+def test_an_adapter_on_retrained_weights_does_not_name_the_old_base(checkpoint, tmp_path):
+    train_once(model := fakmodels.load(checkpoint("qwen3")), method="full")
+    train_once(model, tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["base_model_name_or_path"] is None
 
 
 def test_an_adapter_is_trained_further(command, tmp_path):

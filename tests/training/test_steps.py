@@ -186,6 +186,29 @@ def test_bfloat16_adamw_follows_float32_as_gradients_shrink(monkeypatch):
     assert relative_error(ours.float() - start, theirs - start) < 0.03
 
 
+def test_adamw_works_with_torchs_schedulers_and_state_dicts():
+    torch.manual_seed(0)
+    start, grads = torch.randn(8, 8).bfloat16(), torch.randn(6, 8, 8).bfloat16()
+
+    def take_steps(weight, optimizer, grads):
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for grad in grads:
+            weight.grad = grad.to(weight.dtype)
+            optimizer.step()
+            schedule.step()
+
+    ours, theirs = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float())
+    optimizer = AdamW({"weight": ours}, lr=1.0)
+    take_steps(ours, optimizer, grads)
+    take_steps(theirs, torch.optim.AdamW([theirs], 1.0, weight_decay=0.0), grads)
+    assert relative_error(ours.float(), theirs) < 0.01
+
+    restored = AdamW({"weight": torch.nn.Parameter(ours.detach().clone())})
+    restored.load_state_dict(optimizer.state_dict())
+    assert restored.steps_taken == 6
+    torch.testing.assert_close(restored.stored_state(), optimizer.stored_state(), rtol=0, atol=0)
+
+
 def test_the_rate_warms_up_and_decays():
     rates = [rate_factor(Recipe(warmup=0.2), step, 10) for step in range(1, 11)]
     assert rates[:3] == [0.5, 1, 1]

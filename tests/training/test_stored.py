@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from fakmodels import ops
 from fakmodels.training.data import Example
-from tests.training.helpers import fit, load
+from tests.training.helpers import during_step, edit_json, fit, load
 
 STORED = Path(__file__).parent / "stored"
 ROWS = [[(7 * row + at * at) % 48 for at in range(5 + row)] for row in range(5)]
@@ -33,3 +34,38 @@ def test_a_run_resumes(expected, tmp_path, method, base):
     metrics = fit(load(STORED / base), DATA, folder, resume=True, method=method, steps=5, **SETTINGS).metrics
     assert metrics[1] == json.loads((STORED / f"{method}-run/metrics.jsonl").read_text().splitlines()[1])
     assert [line["loss"] for line in metrics] == pytest.approx(expected[f"{method} losses"], abs=2e-3)
+
+
+def resume(folder, data=DATA, **settings):
+    return fit(load(STORED / "int4"), data, folder, resume=True, **SETTINGS | settings)
+
+
+def test_a_run_keeps_the_precision_that_it_had(tmp_path, monkeypatch, caplog):
+    folder = shutil.copytree(STORED / "lora-run", tmp_path / "run")
+    seen = []
+    for steps in (3, 4):  # the second time, from the run.json that the first wrote
+        during_step(monkeypatch, steps, lambda: seen.append(ops.current_precision("fast")))
+        resume(folder, steps=steps)
+    assert seen == ["auto", "auto"]
+    assert "precision" not in caplog.text
+
+
+def test_a_run_whose_data_now_reads_differently_resumes_with_a_warning(tmp_path, caplog):
+    folder = shutil.copytree(STORED / "lora-run", tmp_path / "run")
+    assert [line["step"] for line in resume(folder, DATA[1:], steps=3).metrics] == [1, 2, 3]
+    assert "this release reads it differently" in caplog.text
+    with pytest.raises(ValueError, match="its data has changed"):  # from here on, a change can only be an edit
+        resume(folder, DATA[2:], steps=4)
+
+
+def test_a_run_whose_data_is_now_too_short_for_its_step_is_finished(tmp_path):
+    folder = shutil.copytree(STORED / "lora-run", tmp_path / "run")
+    assert len(resume(folder, DATA[:2], epochs=1).metrics) == 2
+    assert (folder / "loss.svg").exists()
+
+
+def test_targets_that_were_stored_as_null_are_the_default(tmp_path):
+    folder = shutil.copytree(STORED / "lora-run", tmp_path / "run")
+    settings = json.loads((folder / "run.json").read_text())["settings"]
+    edit_json(folder / "run.json", settings=settings | {"targets": None})
+    assert len(resume(folder, steps=3).metrics) == 3
