@@ -11,14 +11,22 @@ from typing import Any
 MAX_SETTINGS_BYTES = 2**22
 
 
-def read_settings(path: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
-    """A JSON object, or a TOML document if the name says so."""
+def read_text(path: Path, limit: int = MAX_SETTINGS_BYTES) -> str:
+    """A UTF-8 file of at most `limit` bytes."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing")
     if path.stat().st_size > limit:
         raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"cannot read {path}: it is not UTF-8 text ({error})") from None
+
+
+def read_settings(path: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
+    """A JSON object, or a TOML document if the name says so."""
+    text = read_text(path, limit)
+    try:
         settings = tomllib.loads(text) if path.suffix.lower() == ".toml" else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None

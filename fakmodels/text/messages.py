@@ -7,9 +7,15 @@ from typing import Any
 Message = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
+ToolCall = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES = ("system", "user", "assistant", "tool")
+_OTHER_NAMES = {"developer": "system", "ipython": "tool"}
+
+
+class JsonText(str):
+    """A tool's result that was given as data. A template that writes JSON itself gets the data back."""
 
 
 def normalize_messages(messages: Messages) -> list[Message]:
@@ -30,7 +36,7 @@ def normalize_tools(tools: Tools | None) -> list[dict[str, Any]] | None:
     ]
 
 
-def tool_call(name: Any, arguments: Any) -> dict[str, Any]:
+def tool_call(name: Any, arguments: Any) -> ToolCall:
     """A call in the form that templates read. `arguments` is an object, or one written as JSON."""
     if not isinstance(name, str) or not name:
         raise ValueError("a tool call needs a name")
@@ -48,8 +54,9 @@ def _message(given: Mapping[str, Any]) -> Message:
     if not isinstance(given, Mapping) or "role" not in given:
         raise ValueError(f"each message must be an object with a role and content, not {given!r:.60}")
     message = {key: value for key, value in given.items() if value is not None}
-    role = _ROLES.get(str(given["role"]).strip().lower())
-    if role is None:
+    role = str(given["role"]).strip().lower()
+    role = _OTHER_NAMES.get(role, role)
+    if role not in _ROLES:
         raise ValueError(f"unknown role {given['role']!r:.40}: expected system, user, assistant or tool")
     reasonings = [_text(message.pop(key)) for key in REASONING_KEYS if key in message]
     calls = _as_list(message.pop("tool_calls", None) or [], "tool_calls")
@@ -57,8 +64,8 @@ def _message(given: Mapping[str, Any]) -> Message:
         raise ValueError(f"a {role} message has no content; its keys are {', '.join(map(str, given))}")
 
     content = message.get("content", "")
-    if role == "tool" and not isinstance(content, str) and not _is_parts(content):  # a result given as data
-        content = json.dumps(content, ensure_ascii=False)
+    if role == "tool" and not isinstance(content, str) and not (content and _is_parts(content)):
+        content = _json_text(content)
     message.update(role=role, content=_text(content))
     if any(reasonings):
         message["reasoning"] = next(filter(None, reasonings))
@@ -67,10 +74,19 @@ def _message(given: Mapping[str, Any]) -> Message:
     return message
 
 
-def _call(given: Any) -> dict[str, Any]:
+def _call(given: Any) -> ToolCall:
     function = _function(given, "a tool call")
     call = tool_call(function["name"], function.get("arguments") or function.get("parameters") or {})
-    return call | ({"id": given["id"]} if given.get("id") else {})
+    if given.get("id"):
+        call["id"] = given["id"]
+    return call
+
+
+def _json_text(result: Any) -> JsonText:
+    try:
+        return JsonText(json.dumps(result, ensure_ascii=False))
+    except TypeError as error:
+        raise ValueError(f"a tool's result must be text or JSON data: {error}") from None
 
 
 def _function(given: Any, what: str) -> dict[str, Any]:

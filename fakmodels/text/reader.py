@@ -1,24 +1,29 @@
 """Reads generated ids, one at a time, into answer, reasoning and tool calls."""
 
 import codecs
-import json
 import re
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Collection, Sequence
+from typing import Literal
 
-from .messages import tool_call
+from . import calls
+from .calls import CallForm, UnfinishedCallError
+from .markup import has_channels, prompt_end
+from .messages import Tools
 from .reply import Finish, Kind, Piece, Reply
 from .tokenizer import Tokenizer
 
-# "start" waits for enough text to tell what follows. A "header" names a channel. Calls are gathered, then parsed:
-# a "tagged call" lies in <tool_call> tags, and a "call" runs to the end of its message.
-_State = Literal["start", "header", "reasoning", "answer", "tagged call", "call"]
+# "start" waits for enough text to tell what follows. A "header" names a channel. A "call" is gathered, then parsed.
+_State = Literal["start", "header", "reasoning", "answer", "call"]
+
+_LONGEST_START = 16  # characters that are held back to tell how a message starts
 
 
 class ReplyReader:
     """Feed it every generated id but the stop token, then close it. Each id costs the same, however long the reply.
 
-    `raw` leaves all markup in the answer. `tools` looks for tool calls; one that does not parse stays in the answer.
+    `raw` leaves all markup in the answer. With `tools`, or True, it looks for tool calls; one that does not parse stays
+    in the answer. `begun` is the start of the reply, where the prompt ends with that. Generation should end once
+    `stopped` is true.
     """
 
     def __init__(
@@ -26,34 +31,45 @@ class ReplyReader:
         tokenizer: Tokenizer,
         prompt_ids: Sequence[int],
         *,
-        stop: Sequence[str] = (),
+        stop: Sequence[str] | None = (),
         raw: bool = False,
-        tools: bool = False,
+        tools: Tools | bool | None = None,
+        begun: str = "",
     ) -> None:
-        self._stops = [stop] if isinstance(stop, str) else list(stop)
-        if "" in self._stops:
+        stops = [stop] if isinstance(stop, str) else list(stop or ())
+        if "" in stops:
             raise ValueError("a stop string cannot be empty")
         self.stopped = False
-        self._tokenizer, self._raw, self._tools = tokenizer, raw, tools and not raw
-        self._channels = not raw and tokenizer.token_id("<|channel|>") is not None
-        self._bare_calls = self._tools and not self._channels and tokenizer.token_id("<tool_call>") is None
+        self._tokenizer = tokenizer
+        self._raw = raw
+        self._channels = not raw and has_channels(tokenizer)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
+        self._finds_calls = bool(tools) and not raw
+        self._schemas = {} if isinstance(tools, bool) else calls.schemas_of(tools)
+        in_text = self._finds_calls and not self._channels
+        self._finds_bare_calls = in_text and tokenizer.token_id("<tool_call>") is None
+        forms = list(calls.TAGGED_FORMS) if in_text else []
+        if self._finds_bare_calls:
+            forms += calls.list_forms(self._schemas)
+        self._forms = {form.opener: form for form in forms}
+
         self._state: _State = "answer" if raw else "start"
+        self._form = calls.BARE_JSON  # of the call being gathered
+        self._gathered: list[str] = []  # the header or call so far
         self._unread = ""  # may be the start of a tag
         self._held = ""  # answer that may be the start of a stop string
-        self._gathered: list[str] = []  # the header or call so far
-        self._recipient: str | None = None  # the function that a header named
-        self._skip_space = False  # space after a tag is layout
+        self._skips_space = False  # space after a tag is layout
+        self._drops_prefix_space = False
+        self._may_reason = True  # only the start of a reply opens reasoning, so an answer can speak of <think>
+        self._is_final = True  # whether the end of this message is the end of the reply
+        self._stops: list[str] = []
         self._ids: list[int] = []
         self._pieces: list[Piece] = []
-        self._calls: list[dict[str, Any]] = []
 
-        prompt_end = "" if raw else tokenizer.decode(prompt_ids[-32:]).rstrip()
-        if prompt_end.endswith("<think>"):
-            self._enter("reasoning")
-        elif self._channels and prompt_end.endswith("<|message|>"):
-            self._open_channel(prompt_end.rpartition("<|start|>")[2])
+        if not raw:
+            self._read_prompt(prompt_end(tokenizer, prompt_ids), begun)
+        self._stops = stops
 
     def feed(self, token_id: int) -> list[Piece]:
         """The pieces that this id completes."""
@@ -62,101 +78,165 @@ class ReplyReader:
         known = len(self._pieces)
         self._ids.append(token_id)
         data = self._tokenizer.token_bytes(token_id)
-        if self._raw or not self._tokenizer.is_special(token_id) or re.fullmatch(b"</?(think|tool_call)>", data):
+        if self._drops_prefix_space:
+            data = data.removeprefix(b" ")
+            self._drops_prefix_space = False
+        if self._raw or not self._tokenizer.is_special(token_id):
             self._read(self._utf8.decode(data))
-        elif self._channels:
-            self._read_marker(data.decode())
+        else:
+            self._read_special(data.decode())
         return self._pieces[known:]
 
     def close(self) -> list[Piece]:
         """The pieces that were held back."""
         known = len(self._pieces)
         self._end_message()
-        self._emit(self._held, "answer")
-        self._held = ""
+        self._release_held()
         return self._pieces[known:]
 
     def reply(self, finish: Finish) -> Reply:
         self.close()
         text = "".join(piece.text for piece in self._pieces if piece.kind == "answer")
         reasoning = "".join(piece.text for piece in self._pieces if piece.kind == "reasoning")
-        return Reply(text.rstrip() if self._calls else text, reasoning.strip(), self._calls, finish, self._ids)
+        tool_calls = [piece.call for piece in self._pieces if piece.call]
+        return Reply(text.rstrip() if tool_calls else text, reasoning.strip(), tool_calls, finish, self._ids)
+
+    def _read_prompt(self, end: str, begun: str) -> None:
+        """Take up the state in which the prompt leaves the reply."""
+        if begun:
+            self._read(begun)
+            self._pieces.clear()
+            if self._state != "call":
+                self._unread = ""  # the caller has it already
+        elif end.rstrip().endswith("<think>"):
+            self._enter("reasoning")
+        elif self._channels and end.endswith("<|message|>"):
+            self._open_channel(end.rpartition("<|start|>")[2])
+        else:
+            self._drops_prefix_space = self._tokenizer.vocabulary.adds_prefix_space and not end[-1:].isspace()
+
+    def _read_special(self, token: str) -> None:
+        """Most special tokens are no part of a reply's text."""
+        if self._channels:
+            self._read_channel_token(token)
+        elif token == "<|python_tag|>" and self._finds_calls and self._state != "reasoning":
+            self._end_message()
+            self._open_call(calls.PYTHON_TAG)
+        elif token in ("<think>", "</think>") or calls.CALL_TAGS.fullmatch(token):
+            self._read(token)
 
     def _read(self, text: str) -> None:
-        text, self._unread = self._unread + text, ""
-        if self._skip_space:
-            text = text.lstrip()
-            self._skip_space = not text
-        if self._state == "start":
-            self._read_start(text)
-        elif (tag := self._next_tag()) is None:
-            self._take(text)
-        elif tag in text:
-            before, _, after = text.partition(tag)
-            self._take(before)
-            if self._state == "tagged call":
-                self._end_call(tag)
-            else:
-                self._enter("answer" if self._state == "reasoning" else "tagged call")
-            self._read(after)
-        else:
-            certain, self._unread = _hold_back(text, [tag])
-            self._take(certain)
+        text = self._unread + text
+        self._unread = ""
+        while text:
+            if self._skips_space:
+                text = text.lstrip()
+                self._skips_space = not text
+            text = self._read_start(text) if self._state == "start" else self._read_to_tag(text)
 
-    def _read_start(self, text: str) -> None:
-        """Only the start of a reply opens reasoning, so an answer can speak of <think>."""
-        opening, opener = text.lstrip(), "to=" if self._channels else "<think>"
-        if opening.startswith(opener):
+    def _read_start(self, text: str) -> str:
+        """Decide what a message opens with. Returns the text that is left to read."""
+        opening = text.lstrip()
+        opener = "to=" if self._channels else "<think>"
+        if self._may_reason and opening.startswith(opener):
             self._enter("header" if self._channels else "reasoning")
-            self._read(opening.removeprefix("<think>"))
-        elif opener.startswith(opening) and len(text) < 16:
+            return opening.removeprefix("<think>")
+        may_be_list = self._finds_bare_calls and opening.rstrip() == "["
+        if (opener.startswith(opening) or may_be_list) and len(text) < _LONGEST_START:
             self._unread = text
+            return ""
+        if self._finds_bare_calls and re.match(r"(\[\s*)?\{", opening):
+            self._open_call(calls.BARE_JSON)
         else:
-            self._state = "call" if self._bare_calls and opening.startswith("{") else "answer"
-            self._read(text)
+            self._state = "answer"
+        return text
 
-    def _next_tag(self) -> str | None:
-        if self._channels or (self._state == "answer" and not self._tools):
-            return None
-        return {"reasoning": "</think>", "answer": "<tool_call>", "tagged call": "</tool_call>"}.get(self._state)
+    def _read_to_tag(self, text: str) -> str:
+        """Read up to and including the first tag that means something here. Returns the text that is left."""
+        tags = self._awaited_tags()
+        before, tag, after = _partition(text, tags)
+        if not tag:
+            certain, self._unread = _hold_back(text, tags)
+            self._take(certain)
+            return ""
+        self._take(before)
+        if self._state == "call":
+            self._end_call(tag)
+        elif self._state == "reasoning":
+            self._may_reason = False
+            self._enter("start")
+        elif tag in self._forms:
+            self._open_call(self._forms[tag])
+        return after
 
-    def _read_marker(self, marker: str) -> None:
+    def _awaited_tags(self) -> Collection[str]:
+        if self._state == "reasoning" and not self._channels:
+            return ["</think>"]
+        if self._state == "call" and self._form.closer:
+            return [self._form.closer]
+        if self._state != "answer":
+            return []
+        if self._pieces and self._pieces[-1].call:
+            return [*self._forms, "</tool_call>"]  # Qwen3-Coder may close a tag that it did not open
+        return self._forms
+
+    def _read_channel_token(self, token: str) -> None:
         """Channels: `<|start|>` role `<|channel|>` name `<|message|>` text `<|end|>`, with `to=` in a call's header."""
-        if marker == "<|message|>" and self._state == "header":
+        if self._state == "header" and token == "<|message|>":
             self._open_channel("".join(self._gathered))
         elif self._state == "header":
-            self._gathered.append(marker)
-        elif marker in ("<|start|>", "<|channel|>", "<|end|>"):
+            self._gathered.append(token)
+        elif token == "<|end|>" and self._is_final:  # so a chat's earlier answers end, and training teaches it
+            self.close()
+            self.stopped = True
+        elif token in ("<|start|>", "<|channel|>", "<|end|>"):
             self._end_message()
-            self._state = "start" if marker == "<|end|>" else "header"
+            self._state = "start" if token == "<|end|>" else "header"
 
     def _open_channel(self, header: str) -> None:
-        recipient = re.search(r"to=functions\.([^\s<]+)", header)
-        self._recipient, self._gathered = recipient[1] if recipient else None, []
-        if recipient:
-            self._state = "call" if self._tools else "answer"
-        else:
-            self._state = "reasoning" if re.search("analysis|commentary", header) else "answer"
+        """Analysis is reasoning. Commentary with no recipient is a preamble, which is meant for the user."""
+        self._gathered = []
+        addressed = re.search(r"to=(?!assistant\b)([^\s<]+)", header)
+        self._is_final = not addressed and not re.search("analysis|commentary", header)
+        if addressed and self._finds_calls:
+            self._open_call(calls.addressed_to(addressed[1]))
+            return
+        self._state = "reasoning" if "analysis" in header else "answer"
+        if any(piece.kind == self._state for piece in self._pieces) or (self._state == "answer" and self._held):
+            self._take("\n\n")
 
     def _end_message(self) -> None:
         self._take(self._unread + self._utf8.decode(b"", final=True))
-        if self._state in ("call", "tagged call"):
+        self._unread = ""
+        if self._state == "call":
             self._end_call("")
-        self._unread, self._gathered = "", []
+        self._gathered = []
+
+    def _open_call(self, form: CallForm) -> None:
+        self._state = "call"
+        self._form = form
+        self._gathered = [form.opener]
 
     def _end_call(self, closer: str) -> None:
-        body, tagged = "".join(self._gathered), self._state == "tagged call"
-        self._state, self._gathered = "answer", []
+        text = "".join(self._gathered)
         try:
-            call = _parse_call(body, self._recipient, tagged)
-        except (ValueError, RecursionError):
-            self._take("<tool_call>" * tagged + body + closer)
-        else:
-            self._calls += [] if self.stopped else [call]
-            self._skip_space = True
+            found = calls.read_calls(self._form, text, self._schemas)
+        except ValueError as error:
+            if closer and isinstance(error, UnfinishedCallError):
+                self._gathered.append(closer)
+            else:
+                self._state = "answer"
+                self._take(text + closer)
+            return
+        self._enter("answer")
+        if not self.stopped:
+            self._release_held()
+            self._pieces += [Piece("", "tool_call", call) for call in found]
 
     def _enter(self, state: _State) -> None:
-        self._state, self._skip_space = state, state != "tagged call"
+        self._state = state
+        self._gathered = []
+        self._skips_space = True
 
     def _take(self, text: str) -> None:
         """Send text that holds no tag to where the state says it belongs."""
@@ -165,34 +245,37 @@ class ReplyReader:
         if self._state == "reasoning":
             self._emit(text, "reasoning")
         elif self._state in ("start", "answer"):
-            text = self._held + text
-            found = [text.index(stop) for stop in self._stops if stop in text]
-            self.stopped = bool(found)
-            text, self._held = (text[: min(found)], "") if found else _hold_back(text, self._stops)
-            self._emit(text, "answer")
+            self._take_answer(self._held + text)
         else:
             self._gathered.append(text)
+
+    def _take_answer(self, text: str) -> None:
+        answer, stop, _ = _partition(text, self._stops)
+        self.stopped = bool(stop)
+        self._held = ""
+        if not stop:
+            answer, self._held = _hold_back(text, self._stops)
+        self._emit(answer, "answer")
+
+    def _release_held(self) -> None:
+        self._emit(self._held, "answer")
+        self._held = ""
 
     def _emit(self, text: str, kind: Kind) -> None:
         if text:
             self._pieces.append(Piece(text, kind))
 
 
-def _hold_back(text: str, strings: Sequence[str]) -> tuple[str, str]:
+def _partition(text: str, strings: Collection[str]) -> tuple[str, str, str]:
+    """`str.partition`, at whichever of `strings` comes first."""
+    present = [string for string in strings if string in text]
+    return text.partition(min(present, key=text.index)) if present else (text, "", "")
+
+
+def _hold_back(text: str, strings: Collection[str]) -> tuple[str, str]:
     """Split off the longest end of `text` with which one of `strings` starts."""
     longest = max(map(len, strings), default=0)
     for start in range(max(len(text) - longest, 0), len(text)):
         if any(string.startswith(text[start:]) for string in strings):
             return text[:start], text[start:]
     return text, ""
-
-
-def _parse_call(body: str, recipient: str | None, tagged: bool) -> dict[str, Any]:
-    match json.loads(body):
-        case arguments if recipient:
-            return tool_call(recipient, arguments)
-        case {"name": name, "arguments": arguments} | {"name": name, "parameters": arguments}:
-            return tool_call(name, arguments)
-        case {"name": name} if tagged:
-            return tool_call(name, {})
-    raise ValueError("not a tool call")

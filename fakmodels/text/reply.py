@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-Kind = Literal["answer", "reasoning"]
+Kind = Literal["answer", "reasoning", "tool_call"]
 Finish = Literal["stop", "length", "context"]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """The next bit of a streamed reply."""
+    """The next bit of a streamed reply. A tool call comes whole, as `call`, with no text."""
 
     text: str
     kind: Kind
+    call: dict[str, Any] | None = None
 
 
 class Reply(str):
@@ -24,7 +25,11 @@ class Reply(str):
     def __init__(
         self, text: str, reasoning: str, tool_calls: list[dict[str, Any]], finish: Finish, ids: list[int]
     ) -> None:
-        self.text, self.reasoning, self.tool_calls, self.finish, self.ids = text, reasoning, tool_calls, finish, ids
+        self.text = text
+        self.reasoning = reasoning
+        self.tool_calls = tool_calls
+        self.finish = finish
+        self.ids = ids
 
     @property
     def message(self) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Runs a stranger's Jinja template as transformers would, with no way into Python and a budget for its work.
 
-Each value that a template builds, prints or loops over is charged to one budget, so endless loops and growing strings
-run out within seconds. That is a guard inside this process, not an operating-system limit: one built-in call on
-values that fit the budget can still be slow, or overshoot it before it is charged.
+Each value that a template builds, prints or loops over is charged to a budget, so endless loops and growing strings
+run out. That is a guard inside this process, not an operating-system limit: one built-in call on values that fit the
+budget can still be slow, or overshoot it before it is charged.
 """
 
 import functools
@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -22,22 +23,55 @@ from jinja2.visitor import NodeTransformer
 
 _MAX_SOURCE = 200_000  # characters; gpt-oss's template, the longest known, has 17,000
 _BUDGET = 2**27  # in characters, for one rendering
-_STEP, _ITEM = 256, 32  # the cost of any operation, and of each item in a list or loop
+_STEP = 256  # the cost of any operation
+_ITEM = 32  # the cost of each item in a list or loop
+_STEPS_PER_MESSAGE = 256
+_MOST_MESSAGES = 2**14  # a longer chat earns no more work
 # Filters and methods that turn a small argument into a huge result. No supported model's template uses one.
 _PADDERS = {"center", "ljust", "rjust", "zfill", "expandtabs", "format", "format_map", "translate", "to_bytes"}
 _PADDERS |= {"batch", "slice", "wordwrap"}
 
-_budget: ContextVar[int] = ContextVar("budget")
+
+@dataclass
+class _Budget:
+    """What is left for one rendering. A long chat may take more work, but never more memory."""
+
+    work: int
+    memory: int = _BUDGET
+
+    @classmethod
+    def for_chat(cls, messages: int) -> "_Budget":
+        messages = min(messages, _MOST_MESSAGES)
+        scans = messages * messages * _ITEM  # at each message, a template may look through all the others
+        return cls(work=_BUDGET + messages * _STEPS_PER_MESSAGE * _STEP + scans)
 
 
-def _spend(cost: int) -> None:
-    _budget.set(_budget.get() - _STEP - max(cost, 0))
-    if _budget.get() < 0:
+_budget: ContextVar[_Budget] = ContextVar("budget")
+
+
+def _spend(size: int, *, built: bool = True) -> None:
+    budget = _budget.get()
+    budget.work -= _STEP + size
+    if built:
+        budget.memory -= size
+    if budget.work < 0 or budget.memory < 0:
         raise SecurityError("it loops too long or builds too much text")
 
 
+def _size(value: object) -> int:
+    if isinstance(value, str):
+        return len(value)
+    return len(value) * _ITEM if isinstance(value, Sized) else 0
+
+
 def _charge(value: Any) -> Any:
-    _spend(len(value) * (1 if isinstance(value, str) else _ITEM) if isinstance(value, Sized) else 0)
+    _spend(_size(value))
+    return value
+
+
+def _charge_scan(value: Any) -> Any:
+    """A loop builds nothing, and a slice is no larger than what was there."""
+    _spend(_size(value), built=False)
     return value
 
 
@@ -50,7 +84,8 @@ def _charge_nested(value: Any) -> Any:
 def _charge_ahead(name: str, arguments: tuple[Any, ...]) -> None:
     """The result of these can be as long as the product of two arguments."""
     if name in ("replace", "join", "indent", "tojson"):
-        sizes = [a if isinstance(a, int) else len(a) for a in arguments if isinstance(a, int | Sized)]
+        sizes = [argument for argument in arguments if isinstance(argument, int)]
+        sizes += [len(argument) for argument in arguments if isinstance(argument, Sized)]
         second, first = sorted([1, 1, *sizes])[-2:]
         _spend(first * second)
 
@@ -79,8 +114,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         filters: dict[str, Any] = self.filters | {"tojson": _tojson}
-        self.filters = {name: _metered(name, f) for name, f in filters.items() if name not in _PADDERS}
-        self.filters.update(_charge=_charge, _charge_nested=_charge_nested)
+        self.filters = {name: _metered(name, function) for name, function in filters.items() if name not in _PADDERS}
+        self.filters.update(_charge=_charge, _charge_scan=_charge_scan, _charge_nested=_charge_nested)
         self.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
         del self.globals["lipsum"]
 
@@ -113,13 +148,16 @@ class _Meter(NodeTransformer):
         def through(name: str, value: Any) -> nodes.Expr:
             return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
 
-        match node := super().generic_visit(node):
-            case nodes.Concat() | nodes.Getitem(arg=nodes.Slice()):
+        node = super().generic_visit(node)
+        match node:
+            case nodes.Concat():
                 return through("_charge", node)
+            case nodes.Getitem(arg=nodes.Slice()):
+                return through("_charge_scan", node)
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
                 return through("_charge_nested", node)
             case nodes.For():
-                node.iter = through("_charge", node.iter)
+                node.iter = through("_charge_scan", node.iter)
             case nodes.Output():
                 node.nodes = [through("_charge", child) for child in node.nodes]
         return node
@@ -152,7 +190,7 @@ class SandboxedTemplate:
             self._template = sandbox.from_string(_Meter().visit(tree).set_environment(sandbox))
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        token = _budget.set(_BUDGET)
+        token = _budget.set(_Budget.for_chat(len(variables["messages"])))
         try:
             with _blame_template():
                 return self._template.render(variables)

@@ -1,146 +1,217 @@
-"""A model's chat template: what it can express, the text it makes, and where the assistant's replies lie in it."""
+"""A model's chat template: what it can express, and the text that it makes."""
 
-import re
+import json
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
-from .messages import REASONING_KEYS, Message, Tools, tool_call
+from .messages import REASONING_KEYS, JsonText, Message, Tools, normalize_tools, tool_call
 from .sandbox import SandboxedTemplate
+from .vocabulary import Vocabulary
 
+Variables = Mapping[str, Any]
+
+CALL_ENDS = ("<|call|>", "<|eom_id|>", "<start_function_response>")  # these end a reply that calls a tool
+MARK = "\ufdd2\ufdd3"  # finds a place in rendered text; Unicode keeps these characters for a program's own use
+
+# The parts of the small chats with which a template is probed.
 _QUESTION = {"role": "user", "content": "Question?"}
 _ANSWER = {"role": "assistant", "content": "Answer!"}
-_MARK = "\ufdd2{}\ufdd3"  # Unicode keeps these characters for a program's own use
+_DATA = {"key": "value"}
+_CALL = tool_call("first_call", _DATA) | {"id": "call00001"}  # some templates insist on an id of nine characters
+_SECOND_CALL = tool_call("second_call", _DATA) | {"id": "call00002"}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "name": "first_call", "tool_call_id": "call00001", "content": "Result."}
+_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": ["key"]}
+_TOOLS = [{"type": "function", "function": {"name": "offered", "description": "Any.", "parameters": _SCHEMA}}]
+
+
+class CallLayout(NamedTuple):
+    """The text around a call's name and its arguments, which are a JSON object."""
+
+    before_name: str
+    before_arguments: str
+    after_arguments: str
+
+
+class _CallSpelling(NamedTuple):
+    """What a template needs of a message before it writes its calls."""
+
+    null_content: bool
+    arguments_as_text: bool
 
 
 class ChatTemplate:
-    """Takes normalised messages. What the template can do is learnt by reading and probing it, never from a name."""
+    """Takes normalised, escaped messages. What it can do is learnt by reading and probing it, never from a name."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, named_tokens: Mapping[str, str], vocabulary: Vocabulary) -> None:
         self._template = SandboxedTemplate(source)
-        self._special_tokens = special_tokens
-        self._reasoning_keys = [key for key in REASONING_KEYS if key in self._template.names]
-        self._thinks = "<think>" in source or bool(self._reasoning_keys)
+        self._named_tokens = named_tokens
+        self._vocabulary = vocabulary
+        self._reasoning_keys = [key for key in REASONING_KEYS if self.reads(key)]
+        self.thinks = "<think>" in source or bool(self._reasoning_keys)
 
-    def render(
-        self,
-        messages: list[Message],
-        *,
-        tools: Tools | None = None,
-        add_generation_prompt: bool = False,
-        thinking: bool | None = None,
-        reasoning_effort: str | None = None,
-    ) -> str:
-        """The chat as text. Whatever the template would silently ignore is an error."""
-        calls = max(len(message.get("tool_calls", ())) for message in messages)
-        if (tools and "tools" not in self._template.names) or (calls and "tool_calls" not in self._template.names):
+    def reads(self, name: str) -> bool:
+        return name in self._template.names
+
+    def variables(
+        self, tools: Tools | None, thinking: bool | None, effort: str | None, extra: Variables | None
+    ) -> Variables:
+        """All that a rendering takes besides the messages. Whatever the template would silently ignore is an error."""
+        if not isinstance(extra, Mapping | None):
+            raise ValueError(f"the template's variables must be an object, not {extra!r:.60}")
+        extra = dict(extra or {})
+        switch = extra.pop("enable_thinking", None)
+        for name in extra:
+            if name in ("messages", "tools", "add_generation_prompt"):
+                raise ValueError(f"{name} cannot be given as a template variable")
+            if not self.reads(name):
+                raise ValueError(f"this model's chat template has no variable {name!r}")
+        if tools and not self.reads("tools"):
             raise ValueError("this model's chat template has no place for tools or tool calls")
-        if calls > 1 and not self._writes_several_calls:
+        variables = extra | {"tools": normalize_tools(tools)}
+        variables |= self._thinking_switch(switch if thinking is None else thinking)
+        variables |= self._effort_switch(effort)
+        return dict(self._vocabulary.escape(variables))
+
+    def render(self, messages: list[Message], variables: Variables, *, add_generation_prompt: bool = False) -> str:
+        """The chat as text. Whatever the template would silently drop is an error."""
+        most_calls = max(len(message.get("tool_calls", ())) for message in messages)
+        if most_calls > 1 and not self._writes_several_calls:
             raise ValueError("this model's chat template takes one tool call per message")
-        text = self._run(
-            [self._spell(message) for message in messages],
-            tools=tools,
-            add_generation_prompt=add_generation_prompt,
-            **self._switches(thinking, reasoning_effort),
-        )
+        spelt = [self._spell(message) for message in messages]
+        text = self._run(spelt, {**variables, "add_generation_prompt": add_generation_prompt})
         if any(message["role"] == "system" and message["content"].strip() not in text for message in messages[1:]):
             raise ValueError("this model's chat template takes a system message only at the start")
         return text
 
-    def after_answer(self, *, last: bool) -> str:
-        """The text that follows an answer, at the end of a chat or in its middle."""
-        chat = [_QUESTION, _ANSWER] if last else [_QUESTION, _ANSWER, _QUESTION]
-        return self._run(chat).partition(_ANSWER["content"])[2]
+    def render_open(self, messages: list[Message], variables: Variables) -> str:
+        """The chat up to the end of its last message's content, without whatever would close it."""
+        *earlier, last = messages
+        if last["role"] != "assistant" or "tool_calls" in last:
+            raise ValueError("only an assistant's message with no tool calls can be continued")
+        marked = last | {"content": f"{last['content']}{MARK} "}
+        text, mark, after = self.render([*earlier, marked], variables).rpartition(MARK)
+        if not mark:
+            raise ValueError("this model's chat template drops the last message, so it cannot be continued")
+        template_trims = not after.startswith(" ")
+        return text.rstrip() if template_trims and last["content"].strip() else text
 
-    def locate_replies(
-        self, messages: list[Message], tools: Tools | None, turn_end: re.Pattern[str]
-    ) -> tuple[str, list[tuple[int, int]]]:
-        """The chat as text, and the start and end of each reply in it, its `turn_end` included.
+    @cached_property
+    def answer_ends(self) -> list[str]:
+        """The special tokens that follow an answer: in the middle of a chat, then at its end if one does."""
+        ends = []
+        for chat in ([_QUESTION, _ANSWER, _QUESTION], [_QUESTION, _ANSWER]):
+            after = self._probe(chat).partition(_ANSWER["content"])[2]
+            found = self._vocabulary.special_pattern.match(after.lstrip())
+            if not found:
+                break
+            ends.append(found[0])
+        return ends
 
-        Templates rewrite earlier turns, so the lengths of shorter chats say nothing. Instead the whole chat is rendered
-        once more with a mark inside each reply. A plain answer starts at its mark. One with reasoning or tool calls
-        starts where generation would, so that their markup is learnt too.
-        """
-        text = self.render(messages, tools=tools)
-        marked = self.render([_with_mark(message, index) for index, message in enumerate(messages)], tools=tools)
-        parts = re.split(_MARK.format(r"(\d+)"), marked)  # text, index, text, index, ..., text
-        marks: dict[int, int] = {}
-        position = 0
-        for before, index in zip(parts[::2], parts[1::2], strict=False):
-            position += len(before)
-            marks.setdefault(int(index), position)  # a tool's result may repeat the name of the call
-        if "".join(parts[::2]) != text or len(marks) != sum(message["role"] == "assistant" for message in messages):
-            raise ValueError("this model's chat template alters or drops a reply, so its tokens cannot be labelled")
+    @cached_property
+    def turn_ends(self) -> list[str]:
+        """The tokens that may end a reply of any kind."""
+        return [*self.answer_ends, *(token for token in CALL_ENDS if self._vocabulary.backend.token_to_id(token))]
 
-        spans = [(0, 0)]
-        for number, mark in marks.items():
-            message, end = messages[number], turn_end.search(text, mark)
-            if end is None:
-                raise ValueError("this model's chat template does not end a reply with a special token")
-            header = text.find(self._reply_header, spans[-1][1], mark) if self._reply_header else -1
-            opening = header + len(self._reply_header) if header >= 0 else mark
-            reasoning = message.get("reasoning", "").strip()
-            reasons = "</think>" in message["content"] or (reasoning and reasoning in text[opening:mark])
-            spans.append((opening if reasons or "tool_calls" in message else mark, end.end()))
-        return text, spans[1:]
+    @cached_property
+    def ends_calls(self) -> bool:
+        """Whether one of `turn_ends` lies between a call and its result."""
+        text = self._probe([_QUESTION, self._spell(_CALLING), _RESULT])
+        between = text.partition("first_call")[2].partition(_RESULT["content"])[0]
+        return any(token in between for token in self.turn_ends)
 
-    def _run(self, messages: list[Any], **variables: Any) -> str:
-        defaults = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": False}
-        return self._template.render({**self._special_tokens, **defaults, **variables})
+    def prefill(self, variables: Variables) -> str:
+        """What a prompt ends with, but an earlier answer does not follow: an opened `<think>`, for one."""
+        prompt = self._run([_QUESTION], {**variables, "add_generation_prompt": True})
+        finished = self._run([_QUESTION, _ANSWER, _QUESTION | {"content": "And?"}], variables)
+        prompt = prompt.partition(_QUESTION["content"])[2]
+        finished = finished.partition(_QUESTION["content"])[2]
+        return prompt.removeprefix(os.path.commonprefix([prompt, finished]))  # noqa: RUF071
 
-    def _switches(self, thinking: bool | None, effort: str | None) -> dict[str, Any]:
-        switches: dict[str, Any] = {}
-        has_effort = "reasoning_effort" in self._template.names
-        if thinking is not None and "enable_thinking" in self._template.names:
-            switches["enable_thinking"] = thinking
-        elif thinking or (thinking is not None and self._thinks):
-            hint = "; set a reasoning effort instead" if has_effort else ""
+    @cached_property
+    def call_layout(self) -> CallLayout | None:
+        """How the template writes one call, or None if its arguments are not JSON."""
+        prompt = self._probe([_QUESTION], add_generation_prompt=True).removesuffix(self.prefill({"tools": _TOOLS}))
+        call = self._probe([_QUESTION, self._spell(_CALLING)]).removeprefix(prompt).rpartition("</think>")[2]
+        for token in self.turn_ends:
+            call = call.partition(token)[0]
+        before_name, _, rest = call.lstrip("\n").partition("first_call")
+        before_arguments, arguments, after_arguments = rest.partition(json.dumps(_DATA))
+        return CallLayout(before_name, before_arguments, after_arguments) if arguments else None
+
+    def _run(self, messages: list[Any], variables: Variables) -> str:
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
+        return self._template.render({**self._named_tokens, **defaults, **variables, "messages": messages})
+
+    def _probe(self, messages: list[Any], *, add_generation_prompt: bool = False) -> str:
+        """Tools are always on offer, since a template for tool use may loop over them unasked."""
+        return self._run(messages, {"tools": _TOOLS, "add_generation_prompt": add_generation_prompt})
+
+    def _thinking_switch(self, thinking: bool | None) -> Variables:
+        if thinking is None:
+            return {}
+        if self.reads("enable_thinking"):
+            return {"enable_thinking": thinking}
+        if thinking or self.thinks:
+            hint = "; set a reasoning effort instead" if self.reads("reasoning_effort") else ""
             raise ValueError(f"this model's chat template has no switch to turn thinking on or off{hint}")
-        if effort is not None:
-            if not has_effort:
-                raise ValueError("this model's chat template takes no reasoning effort")
-            if effort not in ("low", "medium", "high"):
-                raise ValueError(f"the reasoning effort must be low, medium or high, not {effort!r}")
-            switches["reasoning_effort"] = effort
-        return switches
+        return {}
+
+    def _effort_switch(self, effort: str | None) -> Variables:
+        if effort is None:
+            return {}
+        if not self.reads("reasoning_effort"):
+            raise ValueError("this model's chat template takes no reasoning effort")
+        if effort not in ("low", "medium", "high"):
+            raise ValueError(f"the reasoning effort must be low, medium or high, not {effort!r}")
+        return {"reasoning_effort": effort}
 
     def _spell(self, message: Message) -> Message:
-        """Hand the reasoning to whichever key this template reads."""
+        """The message with its reasoning, calls and result in the form that this template reads."""
         message = dict(message)
         if reasoning := message.pop("reasoning", ""):
             if "tool_calls" in message and message["content"] and self._reasoning_keys == ["thinking"]:
                 # Templates with channels have room for just one text before a call.
-                reasoning, message["content"] = f"{reasoning}\n\n{message['content']}", ""
+                reasoning = f"{reasoning}\n\n{message['content']}"
+                message["content"] = ""
             message.update(dict.fromkeys(self._reasoning_keys, reasoning))
-        return message
+        if isinstance(message["content"], JsonText) and self._writes_results_as_json:
+            message["content"] = json.loads(message["content"])
+        return _spell_calls(message, self._call_spelling) if "tool_calls" in message else message
+
+    @cached_property
+    def _call_spelling(self) -> _CallSpelling:
+        cause = ""
+        for null_content, arguments_as_text in product((False, True), repeat=2):
+            spelling = _CallSpelling(null_content, arguments_as_text)
+            try:
+                if "first_call" in self._probe([_QUESTION, _spell_calls(_CALLING, spelling)]):
+                    return spelling
+            except ValueError as error:
+                cause = cause or f" ({error})"
+        raise ValueError(f"this model's chat template has no place for tools or tool calls{cause}")
 
     @cached_property
     def _writes_several_calls(self) -> bool:
-        calls = [tool_call("first_call", {}), tool_call("second_call", {})]
-        return "second_call" in self._run([_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}])
+        calling = self._spell(_CALLING | {"tool_calls": [_CALL, _SECOND_CALL]})
+        return "second_call" in self._probe([_QUESTION, calling])
 
     @cached_property
-    def _reply_header(self) -> str:
-        """What opens the assistant's turn both in a prompt and in a finished chat."""
-        prompt = self._run([_QUESTION], add_generation_prompt=True)
-        start = _shared_length(prompt, self._run([_QUESTION]))
-        return prompt[start : _shared_length(prompt, self._run([_QUESTION, _ANSWER]))]
+    def _writes_results_as_json(self) -> bool:
+        with suppress(ValueError):
+            result = {"result": "data"}
+            return json.dumps(result) in self._probe([_QUESTION, self._spell(_CALLING), _RESULT | {"content": result}])
+        return False
 
 
-def _shared_length(one: str, other: str) -> int:
-    shortest = min(len(one), len(other))
-    return next((at for at in range(shortest) if one[at] != other[at]), shortest)
-
-
-def _with_mark(message: Message, index: int) -> Message:
-    """Mark a reply where templates leave it alone: in a call's name, or after any reasoning and leading space."""
-    mark = _MARK.format(index)
-    if message["role"] != "assistant":
-        return message
-    if "tool_calls" in message:
-        first, *others = message["tool_calls"]
-        function = first["function"] | {"name": mark + first["function"]["name"]}
-        return message | {"tool_calls": [first | {"function": function}, *others]}
-    thought, closer, answer = message["content"].rpartition("</think>")
-    start = len(answer) - len(answer.lstrip()) if answer.strip() else 0
-    return message | {"content": thought + closer + answer[:start] + mark + answer[start:]}
+def _spell_calls(message: Message, spelling: _CallSpelling) -> Message:
+    calls = message["tool_calls"]
+    if spelling.arguments_as_text:
+        calls = [call | {"function": dict(call["function"])} for call in calls]
+        for call in calls:
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return message | {"tool_calls": calls, "content": None if spelling.null_content else message["content"]}

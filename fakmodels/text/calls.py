@@ -1,0 +1,235 @@
+"""The forms in which models write tool calls, with one small parser each.
+
+A parser takes the text from a form's opener up to its closer. It returns the calls, or raises ValueError.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .messages import ToolCall, Tools, normalize_tools, tool_call
+from .typed_arguments import BareValue, Schema, typed_arguments
+
+Schemas = dict[str, Schema]  # of each offered tool's parameters, by the tool's name
+Parser = Callable[[str, Schemas], list[ToolCall]]
+
+
+class CallForm(NamedTuple):
+    opener: str
+    closer: str  # empty if the call runs to the end of the message
+    parse: Parser
+
+
+class UnfinishedCallError(ValueError):
+    """The text ends inside a value, so what looked like the closer was part of that value."""
+
+
+def schemas_of(tools: Tools | None) -> Schemas:
+    functions = [tool["function"] for tool in normalize_tools(tools) or []]
+    return {function["name"]: function.get("parameters") or {} for function in functions}
+
+
+def read_calls(form: CallForm, text: str, schemas: Schemas) -> list[ToolCall]:
+    """The calls in `text`, with their arguments typed by the tools' schemas."""
+    try:
+        calls = form.parse(text, schemas)
+        for function in (call["function"] for call in calls):
+            function["arguments"] = typed_arguments(function["arguments"], schemas.get(function["name"], {}))
+        json.dumps(calls, allow_nan=False)  # only what JSON can hold goes on to a tool
+    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise ValueError(f"not a tool call: {error}") from None
+    if not calls:
+        raise ValueError("not a tool call")
+    return calls
+
+
+def _json_values(text: str) -> list[Any]:
+    """JSON values one after another, perhaps with semicolons between. Models leave real newlines in strings."""
+    decoder = json.JSONDecoder(strict=False)
+    values = []
+    text = text.strip()
+    while text:
+        try:
+            value, end = decoder.raw_decode(text)
+        except json.JSONDecodeError as error:
+            if error.msg.startswith("Unterminated string"):
+                raise UnfinishedCallError from None
+            raise
+        values.append(value)
+        text = text[end:].lstrip("; \t\r\n")
+    return values
+
+
+def _json_call(value: Any, *, tagged: bool) -> ToolCall:
+    match value:
+        case {"function": dict(function)}:
+            return _json_call(function, tagged=tagged)
+        case {"name": name, "arguments": arguments} | {"name": name, "parameters": arguments}:
+            return tool_call(name, arguments)
+        case {"name": name} if tagged:
+            return tool_call(name, {})
+    raise ValueError("not a tool call")
+
+
+def _parse_json(text: str, _: Schemas, *, tagged: bool = False) -> list[ToolCall]:
+    """Llama 3: `{"name": "add", "parameters": {"a": 1}}`, several of them, or a list."""
+    entries = []
+    for value in _json_values(text):
+        entries += value if isinstance(value, list) else [value]
+    return [_json_call(entry, tagged=tagged) for entry in entries]
+
+
+def _parse_tagged(text: str, schemas: Schemas) -> list[ToolCall]:
+    """Qwen and Hermes: `<tool_call>` around JSON, or around `<function=` elements."""
+    body = text.removeprefix("<tool_call>").strip()
+    if not body.startswith("<function="):
+        return _parse_json(body, schemas, tagged=True)
+    if not body.endswith("</function>"):
+        raise UnfinishedCallError
+    elements = re.split(r"(?<=</function>)\s*(?=<function=)", body)
+    return [call for element in elements for call in _parse_function(element.removesuffix("</function>"), schemas)]
+
+
+def _parse_function(text: str, _: Schemas) -> list[ToolCall]:
+    """Llama 3.1: `<function=add>{"a": 1}`. Qwen3-Coder: `<function=add>` and `<parameter=` elements."""
+    found = re.fullmatch(r"<function=([^>\s]+)>(.*)", text, re.DOTALL)
+    if not found:
+        raise ValueError("not a tool call")
+    name, body = found.groups()
+    if body.lstrip().startswith("<parameter="):
+        return [tool_call(name, _parse_parameters(body.strip()))]
+    [arguments] = _json_values(body) or [{}]
+    return [tool_call(name, arguments)]
+
+
+def _parse_parameters(body: str) -> dict[str, BareValue]:
+    """`<parameter=a>`, the value on lines of its own, `</parameter>`. Nothing in a value is escaped."""
+    if not body.endswith("</parameter>"):
+        raise UnfinishedCallError
+    arguments = {}
+    for element in re.split(r"</parameter>\s*(?=<parameter=)", body.removesuffix("</parameter>")):
+        key, _, value = element.removeprefix("<parameter=").partition(">")
+        arguments[key] = BareValue(value.removeprefix("\n").removesuffix("\n"))
+    return arguments
+
+
+def _parse_python(text: str, schemas: Schemas) -> list[ToolCall]:
+    """Llama 3.2 and Gemma 3: `[add(a=1), ...]`. Llama's built-in tools: `brave_search.call(query="...")`."""
+    # A tool's name may hold hyphens and a parameter's may be a keyword, so give Python plain names in their place.
+    names: list[str] = []
+
+    def stand_in(found: re.Match[str]) -> str:
+        if found["name"] is None:
+            return found[0]
+        names.append(found["name"])
+        return f"_{len(names) - 1}"
+
+    tree = ast.parse(_PYTHON_STRING_OR_NAME.sub(stand_in, text.strip()), mode="eval").body
+    calls = []
+    for node in tree.elts if isinstance(tree, ast.List) else [tree]:
+        match node:
+            case ast.Call(func=ast.Name(id=function), args=[], keywords=keywords) if all(k.arg for k in keywords):
+                written = names[int(function[1:])]
+                if written not in schemas and not written.endswith(".call"):
+                    raise ValueError("not a tool on offer")
+                arguments = {names[int(str(k.arg)[1:])]: _python_value(k.value) for k in keywords}
+                calls.append(tool_call(written if written in schemas else written.removesuffix(".call"), arguments))
+            case _:
+                raise ValueError("not a tool call")
+    return calls
+
+
+_PYTHON_STRING_OR_NAME = re.compile(
+    r"""('''|\"\"\"|'|")(?:\\.|(?!\1)[^\\])*+\1 | (?<![\w.-])(?P<name>[^\W\d][\w.-]*+)(?=\s*[(=])""",
+    re.DOTALL | re.VERBOSE,
+)
+
+
+class _JsonNames(ast.NodeTransformer):
+    """Models mix JSON's true, false and null into Python."""
+
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(json.loads(node.id))
+
+
+def _python_value(node: ast.expr) -> Any:
+    return json.loads(json.dumps(ast.literal_eval(_JsonNames().visit(node))))  # tuples become lists
+
+
+def _parse_fenced_python(text: str, schemas: Schemas) -> list[ToolCall]:
+    """Gemma 3: a Python call in a `tool_code` block."""
+    return _parse_python(text.removeprefix("```tool_code"), schemas)
+
+
+def _parse_python_tag(text: str, schemas: Schemas) -> list[ToolCall]:
+    """Llama 3.1, after `<|python_tag|>`: a call in one of its other forms, or else code for the interpreter."""
+    if text.lstrip().startswith("<function="):
+        return _parse_tagged(text, schemas)
+    for parse in (_parse_json, _parse_python):
+        try:
+            return parse(text, schemas)
+        except (ValueError, SyntaxError):
+            continue
+    for name in ("code_interpreter", "python", "ipython"):
+        if name in schemas:
+            return [_code_call(name, text, schemas)]
+    raise ValueError("no interpreter is on offer")
+
+
+def _code_call(name: str, code: str, schemas: Schemas) -> ToolCall:
+    """Bare code becomes the tool's first parameter."""
+    if not code.strip():
+        raise ValueError("no code")
+    parameters = schemas.get(name, {}).get("properties") or ["code"]
+    return tool_call(name, {next(iter(parameters)): code})
+
+
+def _parse_function_gemma(text: str, _: Schemas) -> list[ToolCall]:
+    """FunctionGemma: `call:add{a:1,unit:<escape>cm<escape>}`, which is JSON with bare keys and other quotes."""
+    found = re.fullmatch(r"<start_function_call>\s*call:([^\s{]+)(.*)", text, re.DOTALL)
+    if not found:
+        raise ValueError("not a tool call")
+    name, body = found.groups()
+    if body.count("<escape>") % 2:
+        raise UnfinishedCallError
+    string_or_key = re.compile(r"<escape>(.*?)<escape>|(?<=[{,])\s*([^{}\[\],:<]+)(?=:)", re.DOTALL)
+    return [tool_call(name, string_or_key.sub(lambda part: json.dumps(part[1] or part[2] or ""), body))]
+
+
+def _parse_deepseek(text: str, _: Schemas) -> list[ToolCall]:
+    """DeepSeek-R1's distills: for each call a name and a fenced JSON object, between tokens of their own."""
+    calls = re.findall(r"<｜tool▁sep｜>(\S+)\s*```json(.*?)```\s*<｜tool▁call▁end｜>", text, re.DOTALL)
+    return [tool_call(name, arguments) for name, arguments in calls]
+
+
+def addressed_to(recipient: str) -> CallForm:
+    """gpt-oss: a message to `functions.add`, or to a built-in tool, that holds JSON. Python takes bare code."""
+    name = recipient.removeprefix("functions.")
+
+    def parse(text: str, schemas: Schemas) -> list[ToolCall]:
+        if recipient == "python":
+            return [_code_call(name, text, schemas)]
+        [arguments] = _json_values(text)
+        return [tool_call(name, arguments)]
+
+    return CallForm("", "", parse)
+
+
+BARE_JSON = CallForm("", "", _parse_json)  # only at the start of an answer
+PYTHON_TAG = CallForm("", "", _parse_python_tag)  # opened by a special token, which is no part of the text
+TAGGED_FORMS = (
+    CallForm("<tool_call>", "</tool_call>", _parse_tagged),
+    CallForm("<function=", "</function>", _parse_function),
+    CallForm("```tool_code", "```", _parse_fenced_python),
+    CallForm("<start_function_call>", "<end_function_call>", _parse_function_gemma),
+    CallForm("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _parse_deepseek),
+)
+# The parsers need these in the text, even from a vocabulary that makes them special tokens.
+CALL_TAGS = re.compile(r"</?tool_call>|<(start|end)_function_call>|<escape>|<｜tool▁(call|sep).*｜>")
+
+
+def list_forms(schemas: Schemas) -> list[CallForm]:
+    """Lists of calls have no tag, so they are known by how they start."""
+    return [CallForm('[{"name"', "", _parse_json), *(CallForm(f"[{name}(", "", _parse_python) for name in schemas)]

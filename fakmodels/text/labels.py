@@ -1,0 +1,289 @@
+"""Turns a chat into ids to train on, and says which of them are learnt.
+
+Each reply is learnt after the very ids that generation would give the model, up to a token that stops generation.
+Replies share a sequence for as long as the template leaves their prompts unchanged in it.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+from .messages import Message, Messages, Tools, normalize_messages
+from .template import MARK, Variables
+from .vocabulary import first_escaped, unescape
+
+if TYPE_CHECKING:
+    from .tokenizer import Tokenizer
+
+# Markup that only skips the reasoning. Learning it from plain answers would teach a model never to reason.
+_NO_REASONING = re.compile(r"(<think>)?\s*</think>\n{0,2}|<\|channel\|>final<\|message\|>")
+# With channels, <|end|> closes the reasoning as well as an answer.
+_ANALYSIS = re.compile(r"<\|channel\|>analysis<\|message\|>.*?<\|end\|>", re.DOTALL)
+_THOUGHT = re.compile("<think>(.*?)</think>", re.DOTALL)
+
+
+class LabelledIds(NamedTuple):
+    ids: list[int]
+    learnt: list[bool]
+
+
+@dataclass
+class LabelledChat:
+    """`notes` say what a user should know before training. Each is a phrase that can follow "3 rows"."""
+
+    sequences: list[LabelledIds] = field(default_factory=list)
+    cut: bool = False
+    lost_reasoning: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, phrase: str) -> None:
+        if phrase not in self.notes:
+            self.notes.append(phrase)
+
+
+def label_chat(
+    tokenizer: "Tokenizer",
+    messages: Messages,
+    *,
+    tools: Tools | None = None,
+    learn: Sequence[bool] | None = None,
+    max_length: int | None = None,
+    parse_special_tokens: bool = False,
+    thinking: bool | None = None,
+    reasoning_effort: str | None = None,
+    variables: Variables | None = None,
+) -> LabelledChat:
+    """`learn` has an entry for each message, and is false for replies that are only context.
+
+    Sequences are cut to `max_length`, and those that then have nothing to learn are left out.
+    """
+    messages = normalize_messages(messages)
+    wanted = zip(messages, [True] * len(messages) if learn is None else learn, strict=True)
+    replies = [index for index, (message, learnt) in enumerate(wanted) if learnt and message["role"] == "assistant"]
+    if tokenizer.has_chat_template:
+        variables = tokenizer.template(tools).variables(tools, thinking, reasoning_effort, variables)
+        chat = _Labeller(tokenizer, messages, variables, parse_special_tokens).label(replies, max_length)
+    elif tools or thinking or reasoning_effort or variables or not _is_one_exchange(messages):
+        raise ValueError("this model has no chat template, so a row can hold only text, or one prompt and its answer")
+    else:
+        chat = _join_plainly(tokenizer, *messages) if replies else LabelledChat()
+
+    if max_length is not None:
+        chat.cut |= any(len(sequence.ids) > max_length for sequence in chat.sequences)
+        chat.sequences = [LabelledIds(ids[:max_length], learnt[:max_length]) for ids, learnt in chat.sequences]
+    chat.sequences = [sequence for sequence in chat.sequences if any(sequence.learnt[1:])]
+    if len(chat.sequences) > 1:
+        chat.note("split into several examples, because a later prompt does not start with an earlier one")
+    return chat
+
+
+def _is_one_exchange(messages: list[Message]) -> bool:
+    roles = [message["role"] for message in messages]
+    return roles == ["user", "assistant"] and not messages[-1].keys() & {"tool_calls", "reasoning"}
+
+
+def _join_plainly(tokenizer: "Tokenizer", question: Message, answer: Message) -> LabelledChat:
+    """The prompt is encoded alone, as it will be when the model is asked to continue it."""
+    chat = LabelledChat()
+    prompt = tokenizer.encode(question["content"])
+    reply = tokenizer.vocabulary.encode_continuation(answer["content"])
+    if tokenizer.eos_id is None:
+        chat.note("whose answer has no end to learn, because the tokenizer names no EOS token")
+    elif reply[-1:] != [tokenizer.eos_id]:
+        reply.append(tokenizer.eos_id)
+    chat.sequences.append(LabelledIds(prompt + reply, [False] * len(prompt) + [True] * len(reply)))
+    return chat
+
+
+class _Span(NamedTuple):
+    """Places in a text. Between the prompt and the learnt part lies only markup that skips the reasoning."""
+
+    prompt_end: int
+    start: int
+    end: int
+
+
+class _Transcript:
+    """A rendered chat and its ids. `cuts` are places in the text that no token may straddle."""
+
+    def __init__(self, tokenizer: "Tokenizer", text: str, parse_special: bool, cuts: Sequence[int] = ()) -> None:
+        self.text = text
+        self._parse_special = parse_special
+        self._cuts: dict[int, int] = {}  # from a place in the text to the number of ids before it
+
+        first, *others = sorted({*cuts, len(text)})
+        encoding = tokenizer.vocabulary.encode(self._readable(text[:first]))
+        self.ids: list[int] = encoding.ids
+        self._offsets: list[tuple[int, int]] = encoding.offsets
+        self._cuts[first] = len(self.ids)
+        for start, end in pairwise([first, *others]):
+            self.ids += tokenizer.vocabulary.encode_continuation(self._readable(text[start:end]))
+            self._cuts[end] = len(self.ids)
+        self.learnt = [False] * len(self.ids)
+
+    def learn(self, span: _Span) -> bool:
+        """Mark a reply's ids, unless a token straddles its start. The last may swallow white space after it."""
+        if self._is_straddled(span.prompt_end) or self._is_straddled(span.start):
+            return False
+        start = self.ids_before(span.start)
+        end = self.ids_before(span.end)
+        self.learnt[start:end] = [True] * (end - start)
+        return True
+
+    def ids_before(self, place: int) -> int:
+        """How many tokens start before this place in the text."""
+        if place in self._cuts:
+            return self._cuts[place]
+        return bisect_left(self._offsets, (len(self._readable(self.text[:place])), 0))
+
+    def _is_straddled(self, place: int) -> bool:
+        if place in self._cuts or self.ids_before(place) == 0:
+            return False
+        _, token_end = self._offsets[self.ids_before(place) - 1]
+        return token_end > len(self._readable(self.text[:place]))
+
+    def _readable(self, text: str) -> str:
+        return unescape(text) if self._parse_special else text
+
+
+class _Labeller:
+    """Labels one chat. It works on escaped text, in which only the template's tokens can end a reply."""
+
+    def __init__(
+        self, tokenizer: "Tokenizer", messages: list[Message], variables: Variables, parse_special: bool
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._template = tokenizer.template(variables["tools"])
+        self._messages: list[Message] = tokenizer.vocabulary.escape(messages)
+        self._variables = variables
+        self._parse_special = parse_special
+        self._chat = LabelledChat()
+        if not self._template.answer_ends:
+            raise ValueError("this model's chat template does not end a reply with a special token")
+        self._turn_end = re.compile("|".join(map(re.escape, self._template.turn_ends)))
+
+    def label(self, replies: list[int], max_length: int | None) -> LabelledChat:
+        whole = self._template.render(self._messages, self._variables)
+        if not self._parse_special and (token := first_escaped(whole)):
+            self._chat.note(f"with {token!r} trained as plain text; --parse-special-tokens reads it as the token")
+
+        # Going backwards, a reply joins the transcript that holds the later ones if its prompt is still there.
+        transcripts = [_Transcript(self._tokenizer, whole, self._parse_special)]
+        for index, prompt in reversed(self._prompts(replies, max_length).items()):
+            span = self._find_reply(transcripts[-1].text, prompt, index)
+            if span is None or not transcripts[-1].learn(span):
+                text = prompt + self._text_as_last_reply(index)
+                span = self._find_reply(text, prompt, index)
+                if span is None:
+                    raise ValueError("this model's chat template alters or drops a reply, so it cannot be learnt")
+                transcripts.append(_Transcript(self._tokenizer, text, self._parse_special, cuts=span))
+                transcripts[-1].learn(span)
+            self._review(self._messages[index], transcripts[-1], span)
+
+        used = [transcript for transcript in reversed(transcripts) if any(transcript.learnt)]
+        self._chat.sequences = [LabelledIds(transcript.ids, transcript.learnt) for transcript in used]
+        return self._chat
+
+    def _prompts(self, replies: list[int], max_length: int | None) -> dict[int, str]:
+        """What generation would give the model before each reply, as far as `max_length` leaves room."""
+        prompts = {}
+        for index in replies:
+            if index == 0:
+                self._chat.note("whose first message is the assistant's: it has no prompt, so it is not learnt")
+                continue
+            prompt = self._template.render(self._messages[:index], self._variables, add_generation_prompt=True)
+            if prompts and max_length is not None and self._fills(prompt, max_length):
+                self._chat.cut = True
+                break
+            prompts[index] = prompt
+        return prompts
+
+    def _fills(self, prompt: str, max_length: int) -> bool:
+        if len(prompt) < max_length:
+            return False
+        text = unescape(prompt) if self._parse_special else prompt
+        return len(self._tokenizer.vocabulary.encode(text)) >= max_length
+
+    def _find_reply(self, text: str, prompt: str, index: int) -> _Span | None:
+        """Where a message lies in `text`, if that has the prompt, then all the message says, then a turn's end."""
+        message = self._messages[index]
+        if not text.startswith(prompt):
+            return None
+        analysis = _ANALYSIS.match(text, len(prompt))
+        end = self._turn_end.search(text, analysis.end() if analysis else len(prompt))
+        if end is None:
+            return None
+        reply = text[len(prompt) : end.start()]
+        if prompt.rstrip().endswith("<think>") and ("</think>" not in reply or reply.lstrip().startswith("<think>")):
+            return None
+        if "tool_calls" in message:
+            said = [call["function"]["name"] for call in message["tool_calls"]]
+        else:
+            said = [message["content"].rpartition("</think>")[2].strip()]
+        if not all(part in reply for part in said):
+            return None
+        skipped = _NO_REASONING.match(reply)
+        if skipped and not re.match(r"\s*(<think>)?\s*</think>", message["content"]):  # unless the data spells it out
+            return _Span(len(prompt), len(prompt) + skipped.end(), end.end())
+        return _Span(len(prompt), len(prompt), end.end())
+
+    def _text_as_last_reply(self, index: int) -> str:
+        """What follows a reply's prompt when the chat ends with that reply.
+
+        The turns before it may be written differently then, so both are cut at a mark in the previous message.
+        """
+        message = self._messages[index]
+        history = [*self._messages[: index - 1], self._messages[index - 1] | {"content": MARK}]
+        prompt = self._template.render(history, self._variables, add_generation_prompt=True).rpartition(MARK)[2]
+        text = self._template.render([*history, message], self._variables).rpartition(MARK)[2]
+
+        header = prompt
+        if not text.startswith(header):
+            header = prompt.removesuffix(self._template.prefill(self._variables))
+        if not text.startswith(header):
+            raise ValueError("this model's chat template opens a reply in one way in a prompt, and another in a chat")
+        reply = text.removeprefix(header)
+        if prompt.rstrip().endswith("<think>"):
+            reply = _after_opened_think(message, reply)
+        if not self._turn_end.search(reply):  # some templates leave the last turn open
+            reply += self._template.answer_ends[0]
+        return reply
+
+    def _review(self, message: Message, transcript: _Transcript, span: _Span) -> None:
+        """Refuse or note whatever keeps a reply from being learnt in full."""
+        if "tool_calls" in message and not self._template.ends_calls:
+            raise ValueError("this model's chat template does not end a tool call with a token that stops generation")
+        thoughts = [*_THOUGHT.findall(message["content"]), message.get("reasoning", "")]
+        if "tool_calls" in message:
+            thoughts.append(message["content"].rpartition("</think>")[2])
+        reply = transcript.text[span.start : span.end]
+        self._chat.lost_reasoning |= any(thought.strip() not in reply for thought in thoughts)
+
+        # Some tokenizers split a run of white space in one way at the end of a text, and in another before a word.
+        tail = transcript.text[: span.prompt_end][-64:]
+        if tail[-2:].isspace():
+            alone = self._tokenizer.vocabulary.encode(tail).ids[-1]
+            if alone != transcript.ids[transcript.ids_before(span.prompt_end) - 1]:
+                self._chat.note("whose prompt ends in white space that is split into other tokens before a reply")
+
+        skipped = transcript.text[span.prompt_end : span.start].strip()
+        if skipped and self._template.reads("enable_thinking"):
+            self._chat.note("with a reply that has no reasoning: it is learnt as under --thinking off")
+        elif skipped:
+            self._chat.note(
+                f"with a reply that has no reasoning: {skipped} is not learnt, so the model may still reason"
+            )
+
+
+def _after_opened_think(message: Message, reply: str) -> str:
+    """A reply for a prompt that has opened <think>, with the reasoning that a template may cut from finished turns."""
+    if reply.lstrip().startswith("<think>"):
+        return reply.lstrip().removeprefix("<think>").lstrip("\n")
+    if "</think>" in reply:
+        return reply
+    thought = message["content"].rpartition("</think>")[0].lstrip().removeprefix("<think>")
+    reasoning = message.get("reasoning", thought).strip("\n")
+    return f"{reasoning}\n</think>\n\n" + reply.lstrip("\n")

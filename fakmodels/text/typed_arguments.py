@@ -1,0 +1,106 @@
+"""Gives a call's arguments the types that the tool's JSON schema names. What cannot be converted stays as written."""
+
+import ast
+import json
+from collections.abc import Mapping
+from typing import Any
+
+Schema = Mapping[str, Any]
+
+_JSON_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+class BareValue(str):
+    """A value from a form that has no quotes, where only the schema can tell 2 from "2"."""
+
+
+def typed_arguments(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    return dict(_typed(arguments, schema, root=schema))
+
+
+def _typed(value: Any, schema: object, root: Schema) -> Any:
+    choices = _choices(schema, root)
+    types = {name for choice in choices for name in _types(choice)}
+    if isinstance(value, str):
+        value = _from_text(value, types)
+
+    if isinstance(value, dict):
+        properties = {key: part for choice in choices for key, part in _part(choice, "properties").items()}
+        return {key: _typed(item, properties.get(key), root) for key, item in value.items()}
+    if isinstance(value, list):
+        items = {"anyOf": [_part(choice, "items") for choice in choices]}
+        return [_typed(item, items, root) for item in value]
+    if isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
+        return int(value)
+    if type(value) is int and types - {"null"} == {"string"}:
+        return str(value)
+    return value
+
+
+def _from_text(text: str, types: set[str]) -> Any:
+    """What the text spells, where the schema asks for that and not for a string."""
+    is_bare = isinstance(text, BareValue)
+    if "string" in types:
+        return None if is_bare and "null" in types and text in ("null", "None") else str(text)
+    if not types and not is_bare:
+        return text
+    try:
+        value = _literal(text)
+        json.dumps(value, allow_nan=False)
+    except (ValueError, SyntaxError, TypeError):
+        return str(text)
+    found = _JSON_TYPES.get(type(value), "string")
+    fits = not types or found in types or (found in ("integer", "number") and types & {"integer", "number"})
+    return value if fits and found != "string" else str(text)
+
+
+def _literal(text: str) -> Any:
+    """JSON, or Python as a template prints it: True, None or ['a']."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        if text.strip() not in ("True", "False", "None") and not text.lstrip().startswith(("[", "{")):
+            raise
+        return ast.literal_eval(text.strip())
+
+
+def _choices(schema: object, root: Schema, depth: int = 0) -> list[Schema]:
+    """A schema and those that it refers to or offers as alternatives."""
+    if not isinstance(schema, Mapping) or depth > 4:  # references may form a cycle
+        return []
+    others = []
+    for key in ("anyOf", "oneOf", "allOf"):
+        if isinstance(schema.get(key), list):
+            others += schema[key]
+    if isinstance(schema.get("$ref"), str):
+        target = root
+        for key in schema["$ref"].split("/")[1:]:
+            target = _part(target, key)
+        others.append(target)
+    return [schema, *(choice for other in others for choice in _choices(other, root, depth + 1))]
+
+
+def _types(schema: Schema) -> list[str]:
+    match schema:
+        case {"type": str(name)}:
+            return [name]
+        case {"type": [*names]}:
+            return [str(name) for name in names]
+        case {"enum": [*values]}:
+            return [_JSON_TYPES.get(type(value), "string") for value in values]
+        case {"const": value}:
+            return [_JSON_TYPES.get(type(value), "string")]
+    return []
+
+
+def _part(schema: Schema, key: str) -> Schema:
+    part = schema.get(key)
+    return part if isinstance(part, Mapping) else {}
