@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import ops
 from ..generation.chat import Stream
 from ..text import Reply
-from .prompts import Prompt
+from .prompts import Prompt, PromptRow
 
 if TYPE_CHECKING:
     from .generate import Options
@@ -49,24 +49,24 @@ class ChatSession:
         self._report([stream])
         return stream.reply
 
-    def answer_all(self, prompts: dict[str, Prompt]) -> None:
-        for where, prompt in prompts.items():  # a bad row is found before any time is spent on the others
+    def answer_all(self, prompts: dict[str, PromptRow]) -> None:
+        for where, row in prompts.items():  # a bad row is found before any time is spent on the others
             try:
-                self._stream([prompt], {})
+                self._stream([row.prompt], {})
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{where}: {error}") from None
         rows, size, streams = list(prompts.values()), self.options.batch_size, []
         for start in range(0, len(rows), size):
             seed = None if self.options.seed is None else self.options.seed + start
-            streams.append(self._stream(rows[start : start + size], {"seed": seed}))
-            for prompt, reply in zip(rows[start:], streams[-1]._replies(), strict=False):
+            streams.append(self._stream([row.prompt for row in rows[start : start + size]], {"seed": seed}))
+            for row, reply in zip(rows[start:], streams[-1]._replies(), strict=False):
                 line = {
-                    "prompt" if isinstance(prompt, str) else "messages": prompt,
+                    "prompt" if isinstance(row.prompt, str) else "messages": row.prompt,
                     "text": reply,
                     "finish": reply.finish,
                 }
                 line |= {"reasoning": reply.reasoning} if reply.reasoning else {}
-                print(json.dumps(line, ensure_ascii=False), flush=True)
+                print(json.dumps(line | row.carried(), ensure_ascii=False), flush=True)
         self._report(streams)
 
     def converse(self) -> None:

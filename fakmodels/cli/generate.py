@@ -20,7 +20,11 @@ class Options(ModelOptions):
     prompt: DisallowNone[str | None] = None
     """The user's message."""
     prompts_file: Path | None = None
-    """One prompt a line, or a .jsonl file of {"prompt": ...} or {"messages": ...}. Answers come as JSON lines."""
+    """One prompt a line, or rows as for training, whose answers are held back. Answers come as JSON lines."""
+    prompt_column: str | None = None
+    """The file's column that holds the prompt, where its name is not a usual one."""
+    completion_column: str | None = None
+    """The file's column that holds the expected answer."""
     system: DisallowNone[str | None] = None
     """A system prompt."""
     raw: FlagCreatePairsOff[bool] = False
@@ -52,7 +56,11 @@ class Options(ModelOptions):
 def run(options: Options) -> None:
     if options.prompt is not None and options.prompts_file:
         raise ValueError("give --prompt or --prompts-file, not both")
-    prompts = read_prompts(options.prompts_file) if options.prompts_file else None
+    prompts = None
+    if options.prompts_file:
+        prompts = read_prompts(options.prompts_file, options.prompt_column, options.completion_column)
+    elif options.prompt_column or options.completion_column:
+        raise ValueError("--prompt-column and --completion-column need --prompts-file")
     prompt = options.prompt
     if prompt is None and prompts is None and not (sys.stdin and sys.stdin.isatty()):
         piped = sys.stdin.buffer.read().decode("utf-8-sig") if sys.stdin else ""

@@ -1,39 +1,118 @@
-"""Reading a file of prompts."""
+"""Reading a file of prompts: lines of text, or the rows of a training file with their answers held back."""
 
 import json
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..training.data.shapes import Columns
+    from ..training.data.turns import Turn
 
 Prompt = str | list[Any]  # a user's message, or a whole chat
 
+_ROW_FILES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_REASONING = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
-def read_prompts(path: Path) -> dict[str, Prompt]:
+
+@dataclass(frozen=True)
+class PromptRow:
+    prompt: Prompt
+    expected: str | dict[str, Any] | None = None  # the row's own answer; its whole message, if it calls tools
+    columns: dict[str, Any] = field(default_factory=dict)  # those that are part of neither
+
+    def carried(self) -> dict[str, Any]:
+        """What is written beside the model's answer."""
+        fields: dict[str, Any] = {}
+        if self.expected is not None:
+            fields["expected"] = self.expected
+        if self.columns:
+            fields["row"] = self.columns
+        return fields
+
+
+def read_prompts(
+    path: Path, prompt_column: str | None = None, completion_column: str | None = None
+) -> dict[str, PromptRow]:
     """The prompts by where they stand, as "file:line". Blank lines are skipped."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
-    if path.suffix.lower() in (".json", ".csv", ".tsv", ".parquet"):
-        raise ValueError(f"{path} must be plain text with one prompt a line, or JSON lines named .jsonl")
-    parse = _from_json if path.suffix.lower() in (".jsonl", ".ndjson") else lambda line, where: line
-    prompts = {f"{path}:{n}": parse(line, f"{path}:{n}") for n, line in enumerate(lines, 1) if line.strip()}
+    from ..training.data.shapes import Columns  # the package imports torch, which `--help` must not wait for
+
+    columns = Columns(prompt_column, completion_column, needs_answer=False)
+    if path.suffix.lower() in _ROW_FILES:
+        prompts = _from_rows(path, columns)
+    elif columns.named:
+        raise ValueError(f"{path} is read as one prompt a line, so it has no columns")
+    else:
+        prompts = _from_lines(path)
     if not prompts:
         raise ValueError(f"{path} holds no prompts")
     return prompts
 
 
-def _from_json(line: str, where: str) -> Prompt:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where}: not valid JSON: {error}") from None
-    match {key.strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else row:
-        case {"tools": [_, *_]}:
-            raise ValueError(f"{where}: tools are taken only from Python, by fakmodels.chat")
-        case {"system": str(system), "messages": list(messages)} if system:
-            return [{"role": "system", "content": system}, *messages]
-        case {"system": str(system), "prompt": str(text)} if system:
-            return [{"role": "system", "content": system}, {"role": "user", "content": text}]
-        case str(prompt) | {"messages": list(prompt)} | {"prompt": str(prompt)}:
-            return prompt
-    raise ValueError(f'{where}: expected {{"prompt": "..."}} or {{"messages": [...]}}')
+def _from_lines(path: Path) -> dict[str, PromptRow]:
+    from ..training.data.text_files import read_lines
+
+    lines = enumerate(read_lines(path), 1)
+    return {f"{path}:{number}": PromptRow(line.removesuffix("\n")) for number, line in lines if line.strip()}
+
+
+def _from_rows(path: Path, columns: "Columns") -> dict[str, PromptRow]:
+    from ..training.data.readers import read_rows
+
+    prompts: dict[str, PromptRow] = {}
+    for place, cells in read_rows(path, columns):
+        where = f"{path}:{place.number}"
+        if where in prompts:  # a JSON array on one line
+            where += f", row {len(prompts) + 1}"
+        try:
+            prompts[where] = PromptRow(cells) if isinstance(cells, str) else _from_cells(cells, columns)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{where}: {error}") from None
+    return prompts
+
+
+def _from_cells(cells: object, columns: "Columns") -> PromptRow:
+    """The prompt is the one that training would make of the row."""
+    from ..training.data.formats import VERDICT_KEYS, read_chat
+    from ..training.data.row import Row
+    from ..training.data.shapes import CHAT_KEYS
+
+    row = Row(cells)
+    shape = columns.shape_of(row)
+    chat = read_chat(row, shape, columns)
+    if chat.tools:
+        raise ValueError("tools are taken only from Python, by fakmodels.chat")
+    if chat.variables:
+        raise ValueError("chat_template_kwargs cannot differ by row: use --thinking or --reasoning-effort")
+
+    end = len(chat.turns)
+    while end and chat.turns[end - 1].role == "assistant":
+        end -= 1
+    messages = chat.messages[:end]
+    if not messages:
+        raise ValueError("the row has no prompt before its answer")
+    was_text = shape.prompt not in (None, *CHAT_KEYS) and not isinstance(row.peek(str(shape.prompt)), list | dict)
+    prompt = messages[0]["content"] if was_text and len(messages) == 1 else messages
+
+    verdicts = {key: row.peek(key) for key in VERDICT_KEYS if row.was_read(key) and key not in shape}
+    return PromptRow(prompt, _expected(chat.turns[end:]), _as_json(row.unread | verdicts))
+
+
+def _as_json(columns: dict[str, Any]) -> dict[str, Any]:
+    """Parquet has dates and NaN, which JSON lacks. What cannot be printed fails here, before any answer is made."""
+    encoded = json.dumps(columns, ensure_ascii=False, default=str).encode()
+    plain: dict[str, Any] = json.loads(encoded, parse_constant=lambda _: None)
+    return plain
+
+
+def _expected(replies: list["Turn"]) -> str | dict[str, Any] | None:
+    """A reply that is marked as not to be learnt is no right answer. Like the model's, it comes without reasoning."""
+    if not replies or not replies[-1].is_learnt or replies[-1].is_blank:
+        return None
+    message = replies[-1].message
+    if "tool_calls" in message:
+        return message
+    answer: str = message["content"]
+    reasoning = _REASONING.match(answer)
+    return answer[reasoning.end() :] if reasoning else answer

@@ -4,13 +4,7 @@ import logging
 import re
 import sys
 
-# Control characters but the tab and the line feed, the marks that reorder a line, and lone surrogates.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def escaped(text: str) -> str:
-    """With each control character written as Python would write it."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+from ..escaping import escaped
 
 
 def note(text: str) -> None:

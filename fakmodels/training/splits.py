@@ -3,51 +3,100 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 from ..spec import Spec
 from ..text import Tokenizer
-from .data import Example, labelled_tokens, load_examples
+from .data import Dataset, Example, labelled_tokens, load_examples
 from .data.readers import Source
 from .order import shuffled
 from .recipe import Recipe
 
 log = logging.getLogger("fakmodels")
 Data = Source | Sequence[Example]
+Group = list[Example]  # those of one chat, which must not be on both sides of the split
+
+_DEFAULT_MAX_LENGTH = 2048
+_MOST_HELD_OUT = 100  # unless a fraction is given
 
 
 def prepare(
     data: Data | None, eval_data: Data | None, recipe: Recipe, spec: Spec, tokenizer: Callable[[], Tokenizer]
 ) -> tuple[list[Example], list[Example]]:
-    """The examples to train on, and those held out."""
+    """The examples to train on, and those held out. The tokenizer is asked for only if there are rows to read."""
     if eval_data is not None and recipe.eval_fraction is not None:
         raise ValueError("give eval_data or eval_fraction, not both")
-    examples = [] if data is None else _examples("Data", data, recipe, spec, tokenizer)
-    if eval_data is not None:
-        return examples, _examples("Held-out data", eval_data, recipe, spec, tokenizer)
-    count = min(len(examples) // 10, 100)
-    if recipe.eval_fraction is not None:
-        count = max(round(recipe.eval_fraction * len(examples)), recipe.eval_fraction > 0)
-        if count == len(examples):
-            raise ValueError(f"an eval_fraction of {recipe.eval_fraction} leaves no example to train on")
-    held = set(shuffled(len(examples), f"{recipe.seed} held out")[:count])
-    return [each for at, each in enumerate(examples) if at not in held], [examples[at] for at in sorted(held)]
-
-
-def _examples(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callable[[], Tokenizer]) -> list[Example]:
     if (recipe.max_length or 0) > spec.context:
         log.warning("max_length %d is past the model's context of %d tokens", recipe.max_length, spec.context)
-    data = list(data) if isinstance(data, Iterator) else data
-    examples = [] if isinstance(data, str | Path) else [each for each in data if isinstance(each, Example)]
-    if not examples or len(examples) != len(data):  # type: ignore[arg-type]
-        length = recipe.max_length or min(2048, spec.context)
-        dataset = load_examples(data, tokenizer(), max_length=length)  # type: ignore[arg-type]
-        altered = dataset.cut or dataset.skipped or dataset.lost_reasoning
-        log.log(logging.WARNING if altered else logging.INFO, "%s: %s", title, dataset.summary())
-        examples = dataset.examples
-    if any(not each.ids or len(each.ids) != len(each.labels) for each in examples):
-        raise ValueError("an example needs at least one id, and as many labels as ids")
+    groups = [] if data is None else _load("Data", data, recipe, spec, tokenizer)
+    if eval_data is not None:
+        return _flat(groups), _flat(_load("Held-out data", eval_data, recipe, spec, tokenizer))
+    return _split(groups, recipe)
+
+
+def _split(groups: list[Group], recipe: Recipe) -> tuple[list[Example], list[Example]]:
+    count = _held_out_count(len(groups), recipe.eval_fraction)
+    held = set(shuffled(len(groups), f"{recipe.seed} held out")[:count])
+    kept = [group for index, group in enumerate(groups) if index not in held]
+    held_out = [groups[index] for index in sorted(held)]
+    return _flat(kept), _flat(held_out)
+
+
+def _held_out_count(total: int, fraction: float | None) -> int:
+    if fraction is None:
+        return min(total // 10, _MOST_HELD_OUT)
+    count = max(round(fraction * total), 1) if fraction else 0
+    if count == total:
+        raise ValueError(f"an eval_fraction of {fraction} leaves no example to train on")
+    return count
+
+
+def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callable[[], Tokenizer]) -> list[Group]:
+    if isinstance(data, Iterator):
+        data = list(data)
+    if _is_tokenised(data):
+        groups = [[example] for example in cast(Sequence[Example], data)]
+    else:
+        dataset = load_examples(
+            cast(Source, data),
+            tokenizer(),
+            max_length=recipe.max_length or min(_DEFAULT_MAX_LENGTH, spec.context),
+            prompt_column=recipe.prompt_column,
+            completion_column=recipe.completion_column,
+            parse_special_tokens=recipe.parse_special_tokens,
+        )
+        log.log(logging.WARNING if dataset.has_warnings else logging.INFO, "%s: %s", title, dataset.summary())
+        groups = _grouped(dataset)
+    _check(_flat(groups), spec)
+    return groups
+
+
+def _is_tokenised(data: Data) -> bool:
+    return not isinstance(data, str | Path) and len(data) > 0 and all(isinstance(item, Example) for item in data)
+
+
+def _grouped(dataset: Dataset) -> list[Group]:
+    groups: list[Group] = []
+    for index, example in enumerate(dataset.examples):
+        if index in dataset.continuations:
+            groups[-1].append(example)
+        else:
+            groups.append([example])
+    return groups
+
+
+def _flat(groups: list[Group]) -> list[Example]:
+    return [example for group in groups for example in group]
+
+
+def _check(examples: list[Example], spec: Spec) -> None:
+    largest = 0
+    for example in examples:
+        ids = example.ids
+        if not ids or len(ids) != len(example.labels):
+            raise ValueError("an example needs at least one id, and as many labels as ids")
+        largest = max(largest, max(ids))
     if not labelled_tokens(examples):
         raise ValueError("no example has a labelled token to learn from")
-    if (largest := max(max(each.ids) for each in examples)) >= spec.vocab_size:
+    if largest >= spec.vocab_size:
         raise ValueError(f"the data has the token id {largest:,}, but the model's vocabulary is {spec.vocab_size:,}")
-    return examples

@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # A part may import those on earlier lines.
 LEVELS = [
-    ("ops", "files", "origin", "validation"),
+    ("ops", "escaping", "files", "origin", "validation"),
     ("spec", "text", "devices"),
     ("cache",),
     ("layers",),

@@ -83,6 +83,36 @@ def test_cells_hold_chats_and_long_documents(load):
     assert load("long.csv", "text\n" + "x" * 140_000).labelled_tokens == 140_000
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        'prompt, completion\n"Who, then?", "Jane ""A"""\nTwo?, 007\n',
+        '"prompt", "completion"\n"Who, then?",  "Jane ""A"""\n"Two?", "007"\n',
+        'prompt,completion\n"Who, then?", "Jane ""A"""\nTwo?, 007\n',
+        'prompt | completion\nWho, then? | Jane "A"\nTwo?   | 007\n',
+    ],
+)
+def test_a_table_typed_with_spaces(load, tokenizer, content):
+    rows = [{"prompt": "Who, then?", "completion": 'Jane "A"'}, {"prompt": "Two?", "completion": "007"}]
+    assert load("typed.csv", content) == load_examples(rows, tokenizer, max_length=512)
+
+
+def test_a_written_table_keeps_its_spaces_and_says_so(load, tokenizer, caplog):
+    rows = [{"prompt": 'Say, "sky"', "completion": "a, "}, {"prompt": "The sky is", "completion": " blue."}]
+    content = 'prompt,completion\n"Say, ""sky""","a, "\nThe sky is, blue.\n'
+    assert load("written.csv", content).examples == load_examples(rows, tokenizer, max_length=512).examples
+    assert "line 3: a cell starts with a space, which is kept" in caplog.text
+
+
+def test_named_columns_find_the_header(tokenizer, tmp_path):
+    (tmp_path / "d.csv").write_text("Reviews\n;Review;Stars\n0;Fine.;4\n")
+    dataset = load_examples(
+        tmp_path / "d.csv", tokenizer, max_length=512, prompt_column="review", completion_column="stars"
+    )
+    assert dataset.examples == load_examples([{"prompt": "Fine.", "completion": 4}], tokenizer, max_length=512).examples
+    assert dataset.unread_columns == {"column 1": 1}
+
+
 GOOD = LINES[1] + "\n\n"
 
 

@@ -1,108 +1,174 @@
-"""Recognises what a row holds from its keys: plain text, or a chat in one of the usual shapes."""
+"""Reads what a row means: a text, or a chat with the replies that are to be learnt."""
 
-import json
-import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fakmodels.text.messages import Message, Tools, normalize_messages
+from fakmodels.text.messages import Message, Tools
+from fakmodels.validation import validated
 
-EXPECTED_KEYS = "messages, conversations, prompt and completion, instruction and output, or text"
+from .row import Row, as_answer, key_of
+from .shapes import CHAT_KEYS, CHOSEN_KEYS, TEXT, Columns, Shape
+from .text_files import TextFile
+from .turns import Turn, is_message, plain_turn, read_turn
 
-# The first shape that fits wins: Alpaca sets often have a `text` column too, and chat sets a `prompt`.
-_SHAPES = (
-    ("messages",),
-    ("conversations",),
-    ("conversation",),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("input", "output"),
-    ("text",),
-)
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
+VERDICT_KEYS = ("kto_tag", "label")  # whether the answer is a good one
+_CONTEXT_KEYS = ("input", "context", "article")  # these follow the prompt, after a blank line
+_MEDIA_KEYS = ("images", "image", "videos", "video", "audios", "audio")
+_TOKEN_MASKS = ("labels", "completion_mask", "assistant_masks")
+
+# With one of these, the usual columns are not the whole prompt, or not the answer to learn.
+_AMBIGUOUS = {
+    "choices": "put them into the prompt, or name the columns to read with --prompt-column and --completion-column",
+    "corrected": "name the answer to learn with --completion-column",
+    "revision": "name the answer to learn with --completion-column",
+}
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[Message]
-    tools: Tools | None
+    turns: list[Turn]
+    tools: Tools | None = None
+    variables: dict[str, Any] | None = None  # for the template
+
+    @property
+    def messages(self) -> list[Message]:
+        return [turn.message for turn in self.turns]
 
 
-def key_of(name: Any) -> str:
-    return str(name).strip().lower()
-
-
-def shapes_of(keys: Collection[str]) -> list[tuple[str, ...]]:
-    return [shape for shape in _SHAPES if all(key in keys for key in shape)]
-
-
-def recognize(given: Any) -> str | Chat:
+def recognize(row: Row, columns: Columns) -> str | TextFile | Chat:
     """The text or the chat in a row."""
-    row = _lower_keys(given, "row")
-    if not (shapes := shapes_of(row)):
-        raise ValueError(f"expected the keys {EXPECTED_KEYS}, but found {', '.join(row) or 'none':.200}")
-    # A table has every column in every row, so prefer a shape that is filled in.
-    match next((shape for shape in shapes if row[shape[0]] not in (None, "")), shapes[0]):
-        case ["text"]:
-            return _text(row, "text")
-        case [prompt, completion] if isinstance(row[prompt], list):
-            turns = row[prompt] + _list(row, completion)
-        case [prompt, completion]:
-            extras = [key for key in ("input", "context") if key in row and key != prompt]
-            question = "\n\n".join(filter(None, (_text(row, key) for key in (prompt, *extras))))
-            turns = [{"role": "user", "content": question}, {"role": "assistant", "content": _text(row, completion)}]
-        case shape:
-            turns = _list(row, shape[0])
-    messages = [_message(turn) for turn in turns]
-    if system := _text(row, "system"):
-        messages = [{"role": "system", "content": system}, *messages]
-    return Chat(normalize_messages(messages) if messages else [], _list(row, "tools") or None)
+    shape = columns.shape_of(row)
+    if row.first_filled("input_ids") and (mask := row.first_filled(*_TOKEN_MASKS)):
+        raise ValueError(f"input_ids with {mask} are not supported: remove them, and the text is tokenised anew")
+    if isinstance(row.peek(TEXT), TextFile):
+        document: TextFile = row.take(TEXT)
+        return document
+    if shape == Shape(TEXT):
+        return row.text(TEXT)
+    if not columns.named and shape.answer and (key := row.first_filled(*_AMBIGUOUS)):
+        raise ValueError(f"the column {key} changes what this row means: {_AMBIGUOUS[key]}")
+    return read_chat(row, shape, columns)
 
 
-def _message(given: Any) -> Message:
-    turn = _lower_keys(given, "message")
-    if turn.get("weight") not in (None, 1):
-        raise ValueError("a message's weight is not supported: every reply is learnt")
-    if "from" not in turn:
-        return turn
-    session = key_of(turn.pop("from"))
-    if session == "function_call":
-        calls = _parsed(turn, "value")
-        return {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
-    turn["role"] = _SHAREGPT_ROLES.get(session, session)
-    return {"content" if key == "value" else key: value for key, value in turn.items()}
+def read_chat(row: Row, shape: Shape, columns: Columns) -> Chat:
+    if not columns.named and (key := row.first_filled(*_MEDIA_KEYS)):
+        raise ValueError(f"{key} is not supported: these models read only text")
+    request = _request(row, shape)
+    if request is None:
+        turns = _dialogue(row, shape, _prompt(row, shape, columns))
+    else:
+        turns = _dialogue(row, shape, _turns(request, "messages"))
+    turns = _judged(row, shape, turns)
+    settings = request or row
+    tools = settings.array("tools") or settings.array("functions")
+    given = validated(dict[str, Any], row.nested("chat_template_kwargs") or {}, "chat_template_kwargs")
+    variables = {name: value for name, value in given.items() if value is not None}
+    return Chat([*_system(row, turns), *turns], tools or None, variables or None)
 
 
-def _lower_keys(given: Any, what: str) -> dict[str, Any]:
-    if not isinstance(given, Mapping):
-        raise ValueError(f"each {what} must be an object with named fields, not {given!r:.60}")
-    return {key_of(key): value for key, value in given.items()}
+def _request(row: Row, shape: Shape) -> Row | None:
+    """OpenAI's preference rows hold a whole request, with its messages and tools, under `input`."""
+    prompt = row.peek(shape.prompt) if shape.prompt else None
+    if shape.prompt and isinstance(prompt, Mapping) and "messages" in prompt:
+        return Row(row.take(shape.prompt))
+    return None
 
 
-def _text(row: Mapping[str, Any], key: str) -> str:
-    value = row.get(key)
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, int) or (isinstance(value, float) and not math.isnan(value)):  # NaN is a hole in a table
-        return json.dumps(value)
-    raise ValueError(f"{key} must be text, not {value!r:.60}")
+def _prompt(row: Row, shape: Shape, columns: Columns) -> list[Turn]:
+    """The turns before the answer's column, or all of them if there is none."""
+    if shape.prompt is None:
+        return []
+    if shape.prompt in CHAT_KEYS or isinstance(row.peek(shape.prompt), list | tuple):
+        return _turns(row, shape.prompt)
+    keys = [shape.prompt]
+    if columns.prompt is None:
+        keys += [key for key in _CONTEXT_KEYS if key not in shape]
+    return [plain_turn("user", "\n\n".join(filter(None, map(row.text, keys))))]
 
 
-def _list(row: Mapping[str, Any], key: str) -> list[Any]:
-    value = _parsed(row, key) or []
-    if not isinstance(value, list | tuple):
-        raise ValueError(f"{key} must be a list, not {value!r:.60}")
-    return list(value)
+def _turns(row: Row, key: str) -> list[Turn]:
+    return [read_turn(message) for message in row.array(key)]
 
 
-def _parsed(row: Mapping[str, Any], key: str) -> Any:
-    """Tables hold nested values as JSON text."""
-    value = row.get(key)
-    try:
-        return json.loads(value or "null") if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise ValueError(f"{key} is not valid JSON: {value!r:.60}") from None
+def _dialogue(row: Row, shape: Shape, prompt: list[Turn]) -> list[Turn]:
+    answer_key = shape.answer
+    ends_in_reply = bool(prompt) and prompt[-1].role == "assistant"
+    if answer_key is None and not ends_in_reply:
+        answer_key = row.first_filled(*CHOSEN_KEYS)
+    history = [] if shape.prompt in CHAT_KEYS else _history(row)
+    if answer_key in CHOSEN_KEYS:
+        history = _as_context(history)
+    if answer_key is None:
+        return history + prompt
+
+    answer = _answer(row, answer_key, after_messages=isinstance(row.peek(shape.prompt or ""), list | tuple))
+    if _repeats_prompt(answer, prompt):
+        return history + _only_last_reply(answer)
+    if shape.prompt is None:
+        raise ValueError(f"{answer_key} needs a prompt beside it, or must be a list of messages that starts with one")
+    if ends_in_reply and answer and answer[0].role == "assistant":
+        raise ValueError(
+            f"{shape.prompt} ends in a reply that {answer_key} continues, and a reply is learnt whole or not at all"
+        )
+    return history + _as_context(prompt) + answer
+
+
+def _answer(row: Row, key: str, after_messages: bool) -> list[Turn]:
+    value = row.take(key)
+    if is_message(value):
+        return [read_turn(value)]
+    if isinstance(value, list | tuple) and (after_messages or any(map(is_message, value))):
+        return _turns(row, key)
+    return [plain_turn("assistant", as_answer(value, key))]
+
+
+def _repeats_prompt(answer: list[Turn], prompt: list[Turn]) -> bool:
+    """Preference sets often give the whole chat as the answer, whether or not the prompt has a column too."""
+    if not answer or answer[0].role not in ("system", "user"):
+        return False
+    return not prompt or prompt[-1].message in [turn.message for turn in answer]
+
+
+def _history(row: Row) -> list[Turn]:
+    """LLaMA-Factory's earlier rounds, as pairs. A column of that name that holds prose is something else."""
+    value = row.peek("history")
+    if not isinstance(value, list | tuple) and not str(value).lstrip().startswith("["):
+        return []
+    rounds = row.array("history")
+    if any(map(is_message, rounds)):
+        return _turns(row, "history")
+    turns = []
+    for prompt, reply in validated(list[tuple[str, str]], rounds, "history"):
+        turns += [plain_turn("user", prompt), plain_turn("assistant", reply)]
+    return turns
+
+
+def _system(row: Row, turns: list[Turn]) -> list[Turn]:
+    """A chat's own system message overrides the column."""
+    key = row.first_filled("system", "system_prompt")
+    if key is None or (turns and turns[0].role == "system"):
+        return []
+    return [plain_turn("system", row.text(key))]
+
+
+def _judged(row: Row, shape: Shape, turns: list[Turn]) -> list[Turn]:
+    """A verdict, as KTO has it, is on the last reply, and the earlier ones are its prompt."""
+    key = row.first_filled(*(key for key in VERDICT_KEYS if key not in shape))
+    if key is None:
+        return turns
+    # Outside TRL's own shape, a label of 0 or 1 is as likely to be a class.
+    verdicts = ("true", "false", "0", "1", "0.0", "1.0") if shape == ("prompt", "completion") else ("true", "false")
+    if key == "label" and key_of(row.peek(key)) not in verdicts:
+        return turns
+    return _only_last_reply(turns) if row.mark(key) else _as_context(turns)
+
+
+def _as_context(turns: list[Turn]) -> list[Turn]:
+    return [replace(turn, is_learnt=False) for turn in turns]
+
+
+def _only_last_reply(turns: list[Turn]) -> list[Turn]:
+    """The reply is all that follows the user's last message, calls included."""
+    start = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    return _as_context(turns[:start]) + turns[start:]
