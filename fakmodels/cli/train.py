@@ -97,7 +97,7 @@ def _recipe_value(kind: Any, value: Any, key: str) -> Any:
     """TOML has types of its own, so none is converted: `rank = true` is a mistake, and not a rank of 1."""
     name = f"{key} = {value!r:.60}: the value"
     if kind == tuple[str, ...]:
-        return tuple(validated(list[str], value, name, strict=True))
+        return tuple(validated(str, item, name, strict=True) for item in validated(list, value, name, strict=True))
     return validated(kind, value, name, strict=True)
 
 

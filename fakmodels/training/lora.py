@@ -10,6 +10,7 @@ import torch
 from ..decoder import Decoder
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Linear, LoRA, Matrices, named_matrices
+from .recipe import as_targets
 
 log = logging.getLogger("fakmodels")
 
@@ -19,6 +20,16 @@ class Candidate(NamedTuple):
     matrix: str
     names: list[str]  # what it answers to
     projection: bool  # not a router or the head, which are adapted only when named
+
+    @property
+    def shape(self) -> Sequence[int]:
+        """[..., out, in]"""
+        return self.module.matrix(self.matrix).shape
+
+    def answers_to(self, target: str) -> bool:
+        if self.projection:
+            return any(f".{target}." in f".{name}." for name in self.names)
+        return any(f".{name}".endswith(f".{target}") for name in self.names)
 
 
 def add_lora(
@@ -39,20 +50,22 @@ def add_lora(
         raise ValueError(f"LoRA needs rank >= 1, alpha > 0 and 0 <= dropout < 1, not {rank}, {alpha} and {dropout}")
     if has_adapter(model):
         raise ValueError("this model has an adapter already")
-    chosen = _choose(list(_candidates(model)), [targets] if isinstance(targets, str) else targets)
-    if rank > (widest := max(max(each.module.matrix(each.matrix).shape[-2:]) for each in chosen)):
+    chosen = _choose(list(_candidates(model)), as_targets(targets))
+    widest = max(max(each.shape[-2:]) for each in chosen)
+    if rank > widest:
         raise ValueError(f"rank {rank:,} is more than the {widest:,} rows or columns of the largest target")
     if dropout and any(isinstance(each.module, Experts) for each in chosen):
         log.warning("Dropout is not applied to the experts' adapters")
     model.requires_grad_(False)
-    for module, name, _, _ in chosen:
-        *stack, outputs, inputs = module.matrix(name).shape
-        # Drawn on the CPU, so that one seed gives one adapter on every device.
-        a = torch.empty(
-            *stack, rank, inputs, dtype=torch.float32, device="meta" if model.device.type == "meta" else "cpu"
-        )
-        a = a.uniform_(-(inputs**-0.5), inputs**-0.5).to(model.device)
-        module.adapt(name, LoRA(a, a.new_zeros(*stack, outputs, rank), alpha / rank, dropout))
+    # Drawn on the CPU, so that one seed gives one adapter on every device.
+    drawn_on = "meta" if model.device.type == "meta" else "cpu"
+    for target in chosen:
+        *stack, outputs, inputs = target.shape
+        bound = inputs**-0.5
+        a = torch.empty(*stack, rank, inputs, dtype=torch.float32, device=drawn_on).uniform_(-bound, bound)
+        a = a.to(model.device)
+        b = a.new_zeros(*stack, outputs, rank)
+        target.module.adapt(target.matrix, LoRA(a, b, alpha / rank, dropout))
     return model
 
 
@@ -65,28 +78,21 @@ def _candidates(model: Decoder) -> Iterator[Candidate]:
         if isinstance(module, Experts):
             parts = (name, "gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
             owners = (path, path.removesuffix(".experts"))  # "mlp.down_proj" reaches the experts too
-            yield Candidate(module, name, [f"{owner}.{part}" for owner in owners for part in parts], True)
+            names = [f"{owner}.{part}" for owner in owners for part in parts]
+            yield Candidate(module, name, names, projection=True)
         elif isinstance(module, Linear) and not (module is model.lm_head and model.spec.tied):
-            yield Candidate(module, name, [path], path.endswith("_proj"))
+            yield Candidate(module, name, [path], projection=path.endswith("_proj"))
 
 
-def _choose(candidates: list[Candidate], targets: Sequence[str] | None) -> list[Candidate]:
+def _choose(candidates: list[Candidate], targets: Sequence[str]) -> list[Candidate]:
     if not targets:
         return [each for each in candidates if each.projection]
-
-    def matches(target: str, name: str, projection: bool = True) -> bool:
-        return f".{target}." in f".{name}." if projection else f".{name}".endswith(f".{target}")
-
     for target in targets:
-        if not any(matches(target, name, each.projection) for each in candidates for name in each.names):
+        if not any(each.answers_to(target) for each in candidates):
             known = dict.fromkeys(name.rpartition(".")[2] for each in candidates for name in each.names)
-            reason = " (the embedding and a head tied to it take none)" * (target in ("lm_head", "embed_tokens"))
+            reason = " (the embedding and a head tied to it take none)" if target in ("lm_head", "embed_tokens") else ""
             raise ValueError(f"the target {target!r} matches nothing to adapt{reason}: choose from {', '.join(known)}")
-    chosen = [
-        each
-        for each in candidates
-        if any(matches(target, name, each.projection) for target in targets for name in each.names)
-    ]
+    chosen = [each for each in candidates if any(map(each.answers_to, targets))]
     halves = {target.rpartition(".")[2] for target in targets} & {"gate_proj", "up_proj"}
     if len(halves) == 1 and any(each.matrix == "gate_up_proj" for each in chosen):
         log.warning("An expert's gate and up projections are one matrix, so %s adapts both", *halves)

@@ -10,6 +10,7 @@ from ..devices import free_memory, gibibytes
 from ..spec import LayerSpec, MoESpec
 from .data import Example
 from .recipe import Recipe
+from .run_settings import choose_precision
 
 _RUNTIME = 2**29  # Python, torch, and a chunk of logits
 
@@ -40,24 +41,61 @@ class Estimate:
 
 def estimate(model: Decoder, examples: list[Example], recipe: Recipe, device: torch.device) -> Estimate:
     """The model may be on the meta device. What it will train must be marked already."""
-    longest = heapq.nlargest(recipe.batch_size, (len(each.ids) for each in examples))
+    spec = model.spec
+    longest = heapq.nlargest(recipe.batch_size, (len(example.ids) for example in examples))
     tokens = sum(longest) if recipe.packing else longest[0] * len(longest)
-    spec, trained = model.spec, [each for each in model.parameters() if each.requires_grad]
-    per_weight = {2: 10 if recipe.grad_accum > 1 else 8, 4: 12, 8: 24}
-    training = sum(each.numel() * per_weight[each.element_size()] for each in trained)
-    if recipe.method == "full":  # the head's gradient is summed in float32, then scaled into a copy
-        training += 8 * spec.vocab_size * spec.width
-    buffers = (each for name, each in model.named_buffers() if not (spec.tied and name.startswith("lm_head.")))
-    weights = sum(each.nbytes for each in (*model.parameters(), *buffers))
-    size = tokens * (4 if device.type == "cpu" else model.dtype.itemsize)
-    saved = [size * _saved_values(layer, spec.width) for layer in spec.layers]
-    working = 2 * max(saved)  # one layer's backward pass
-    return Estimate(tokens, weights, training, sum(saved) + working, size * spec.width * len(saved) + working)
+
+    # Bytes a value. A CPU computes in float32, and in the fast precision saves bfloat16 around bfloat16 weights.
+    computed_size = 4 if device.type == "cpu" else model.dtype.itemsize
+    rounds = model.dtype == torch.bfloat16 and choose_precision(recipe) == "fast"
+    saved_size = 2 if rounds else computed_size
+
+    saved = [_saved_values(layer, spec.width, copies=saved_size < computed_size) for layer in spec.layers]
+    one_backward_pass = 2 * max(saved) * computed_size
+    layer_inputs = len(spec.layers) * spec.width * computed_size
+    return Estimate(
+        tokens=tokens,
+        weights=_weight_bytes(model),
+        training=_training_bytes(model, recipe),
+        activations=tokens * (sum(saved) * saved_size + one_backward_pass),
+        checkpointed=tokens * (layer_inputs + one_backward_pass),
+    )
 
 
-def _saved_values(layer: LayerSpec, width: int) -> int:
-    """Per token: the norms' inputs and outputs, q, k, v and attention's output, and the gates."""
-    attention, ffn = layer.attention, layer.ffn
-    q, k = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
-    gates = ffn.k * (2 * ffn.expert.inner + width) if isinstance(ffn, MoESpec) else 2 * ffn.inner
-    return width * (6 if layer.residual == "sandwich" else 4) + 2 * (q + k) + (q + k) * bool(attention.qk_norm) + gates
+def _weight_bytes(model: Decoder) -> int:
+    tied = model.spec.tied
+    buffers = [buffer for name, buffer in model.named_buffers() if not (tied and name.startswith("lm_head."))]
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *buffers))
+
+
+def _training_bytes(model: Decoder, recipe: Recipe) -> int:
+    total = 0
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            size = parameter.element_size()
+            gradient = max(size, 4) if recipe.grad_accum > 1 else size
+            moments = 2 * size
+            low_half = 2 if parameter.dtype == torch.bfloat16 else 0
+            total += parameter.numel() * (gradient + moments + low_half)
+    if recipe.method == "full":  # the head's gradient is summed in float32, then scaled into a copy of its own dtype
+        total += model.spec.vocab_size * model.spec.width * (4 + model.dtype.itemsize)
+    return total
+
+
+def _saved_values(layer: LayerSpec, width: int, copies: bool) -> int:
+    """What one token leaves in a layer for the backward pass. With `copies`, each op rounds a copy of its own."""
+    attention = layer.attention
+    q = attention.heads * attention.head_dim
+    k = v = attention.kv_heads * attention.head_dim
+    norm_inputs = (4 if layer.residual == "sandwich" else 2) * width
+    if attention.qk_norm:
+        norm_inputs += q + k
+    projection_inputs = 2 * width
+    attention_output = 2 * q if copies else q  # both attention and o_proj save it
+    if isinstance(layer.ffn, MoESpec):
+        gate_and_up = layer.ffn.k * 2 * layer.ffn.expert.inner
+        expert_outputs = layer.ffn.k * width
+    else:
+        gate_and_up = 2 * layer.ffn.inner
+        expert_outputs = 0
+    return norm_inputs + projection_inputs + q + k + v + attention_output + gate_and_up + expert_outputs

@@ -104,9 +104,10 @@ def test_a_dry_run_and_a_bad_row_need_no_weights(command, checkpoint, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(("dtype", "precision"), [("float32", "fast"), ("bfloat16", "fast"), ("bfloat16", "exact")])
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe", "gpt_oss"])
-def test_the_estimate_of_activations_is_near_what_autograd_saves(checkpoint, family):
-    model, recipe, saved = load(checkpoint(family)), fakmodels.Recipe(rank=1), {}
+def test_the_estimate_of_activations_is_near_what_autograd_saves(checkpoint, family, dtype, precision):
+    model, recipe, saved = load(checkpoint(family), dtype=dtype), fakmodels.Recipe(rank=1, precision=precision), {}
     mark_trainable(model, recipe)
     weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
 
@@ -114,7 +115,7 @@ def test_the_estimate_of_activations_is_near_what_autograd_saves(checkpoint, fam
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), fakmodels.ops.precision(precision):
         hidden = model.model(torch.ones(1, 200, dtype=torch.long))
     guess = estimate(model, examples(200, prompt=0), recipe, hidden.device)
     measured = sum(size for address, size in saved.items() if address not in weights)
