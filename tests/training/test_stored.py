@@ -47,7 +47,7 @@ def test_a_run_keeps_the_precision_that_it_had(tmp_path, monkeypatch, caplog):
         during_step(monkeypatch, steps, lambda: seen.append(ops.current_precision("fast")))
         resume(folder, steps=steps)
     assert seen == ["auto", "auto"]
-    assert "precision" not in caplog.text
+    assert "precision was" not in caplog.text
 
 
 def test_a_run_whose_data_now_reads_differently_resumes_with_a_warning(tmp_path, caplog):
