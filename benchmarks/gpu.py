@@ -22,7 +22,8 @@ from fakmodels.layers.matrices import named_matrices
 from fakmodels.training.lora import add_lora
 
 MODELS = ["qwen3-0.6b", "qwen3-8b", "gpt-oss-20b"]
-RANK, PROMPT = 8, 16
+RANK = 8
+PROMPT = 16
 SHARES = {"fakmodels": 2, "mxfp4": 1, "transformers": 3}  # of the time; compiling a peer takes most
 
 
@@ -30,7 +31,9 @@ class Bench:
     """Times one model's tasks, and prints each result as a line of JSON."""
 
     def __init__(self, options: argparse.Namespace, name: str) -> None:
-        self.options, self.name, self.device = options, name, choose_device(options.device)
+        self.options = options
+        self.name = name
+        self.device = choose_device(options.device)
         self.shape = fakmodels.build(name, device="meta", dtype=torch.bfloat16)
         self.has_experts = any("experts" in name for name, _ in self.shape.named_parameters())
         self.ids = torch.randint(self.shape.spec.vocab_size, (1, options.tokens), device=self.device)
@@ -54,7 +57,8 @@ class Bench:
         model = with_mxfp4_experts(self.shape, self.device) if mxfp4 else self.dense()
         backends = ["triton"] if self.device.type == "cuda" else []
         backends += [] if backends and mxfp4 else ["portable"]
-        runners = {backend: f"fakmodels, {backend}" + ", MXFP4" * mxfp4 for backend in backends}
+        weights = ", MXFP4" if mxfp4 else ""
+        runners = {backend: f"fakmodels, {backend}{weights}" for backend in backends}
         generate = partial(fakmodels.generate, model, self.ids[:, :PROMPT], self.options.new_tokens, 0.0, stop_ids=())
         for backend, runner in runners.items():
             with ops.use_backend(backend):
@@ -81,25 +85,26 @@ class Bench:
         prompt = self.ids[:, :PROMPT]
         generate = partial(model.generate, prompt, max_new_tokens=self.options.new_tokens, do_sample=False)
         self.measure("decode", "transformers", generate)
-        compiled = "compiled " * (self.device.type == "cuda")  # generate does so by itself, on CUDA alone
+        compiled = "compiled " if self.device.type == "cuda" else ""  # generate does so by itself, on CUDA alone
         self.measure(
             "decode", f"transformers, {compiled}static cache", partial(generate, cache_implementation="static")
         )
         flex = config.model_type == "gpt_oss" and self.device.type == "cuda"  # its one fused attention with sinks
         if flex:
             model.set_attn_implementation("flex_attention")
-        self.measure("prefill", "transformers" + ", flex" * flex, partial(model, self.ids, logits_to_keep=1))
+        attention = ", flex" if flex else ""
+        self.measure("prefill", f"transformers{attention}", partial(model, self.ids, logits_to_keep=1))
 
         liger = self.device.type == "cuda" and apply_liger(model)
         model.gradient_checkpointing_enable({"use_reentrant": False})
-        projections = [
-            f"{name}_proj" for name in ["q", "k", "v", "o"] + ["gate", "up", "down"] * (not self.has_experts)
-        ]
+        projections = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        if not self.has_experts:
+            projections += ["gate_proj", "up_proj", "down_proj"]
         stacks = ["experts.gate_up_proj", "experts.down_proj"] if self.has_experts else None
         lora = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=projections, target_parameters=stacks)
         adapted = peft.get_peft_model(model, lora).train()
         step = trainer(adapted, lambda: adapted(self.ids, labels=self.ids, use_cache=False).loss)
-        self.measure("lora", f"PEFT {'with' if liger else 'without'} Liger" + ", flex" * flex, step)
+        self.measure("lora", f"PEFT {'with' if liger else 'without'} Liger{attention}", step)
 
 
 def apply_liger(model: Any) -> bool:
@@ -141,7 +146,8 @@ def bytes_per_token(model: fakmodels.Decoder) -> float:
     """The matrices that a decode step reads: the head, and in each layer all but the idle experts."""
     total = 0.0
     for path, module, name in named_matrices(model):
-        matrix, share = module.matrix(name), 1 if name == "weight" else module.spec.k / module.spec.experts
+        matrix = module.matrix(name)
+        share = 1 if name == "weight" else module.spec.k / module.spec.experts
         if not path.endswith("embed_tokens"):
             total += share * (matrix.nbytes if torch.is_tensor(matrix) else matrix.blocks.nbytes + matrix.scales.nbytes)
     return total
@@ -170,9 +176,12 @@ def run_side(side: str, name: str, limit: float) -> list[dict[str, Any]]:
             failure = process.returncode and f"exit status {process.returncode}"
         except subprocess.TimeoutExpired:
             process.kill()
-            output, failure = process.communicate()[0], "out of time: raise --minutes"
+            output = process.communicate()[0]
+            failure = "out of time: raise --minutes"
     results = [json.loads(line) for line in output.splitlines() if line.startswith('{"task"')]
-    return results + [{"task": "the rest", "runner": side, "error": failure}] * bool(failure)
+    if failure:
+        results.append({"task": "the rest", "runner": side, "error": failure})
+    return results
 
 
 def report(name: str, results: list[dict[str, Any]], bandwidth: float) -> None:
@@ -198,7 +207,8 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=192, help="to decode")
     parser.add_argument("--minutes", type=float, default=10, help="the limit for the whole run")
     parser.add_argument("--side", choices=SHARES, help=argparse.SUPPRESS)
-    options, start = parser.parse_args(), time.monotonic()
+    options = parser.parse_args()
+    start = time.monotonic()
     try:
         device = choose_device(options.device)
         benches = [Bench(options, name) for name in options.models]

@@ -7,7 +7,9 @@ from .checks import check_positive
 
 Activation = Literal["silu", "gelu_tanh", "gelu_erf", "clamped_swiglu"]
 ACTIVATIONS: tuple[str, ...] = get_args(Activation)  # kernels number them in this order
-ALPHA, LIMIT = 1.702, 7.0  # gpt-oss's
+# gpt-oss's constants
+ALPHA = 1.702
+LIMIT = 7.0
 
 
 @dataclass(frozen=True)

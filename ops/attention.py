@@ -53,7 +53,9 @@ def attention(
     """
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_float(name, tensor)
-    q, k, v = autocast_input(q), autocast_input(k), autocast_input(v)
+    q = autocast_input(q)
+    k = autocast_input(k)
+    v = autocast_input(v)
     scoring = checked_scoring(q, k, v, sinks, scale, softcap, window)
     batch, heads, length, _ = q.shape
     keys = k.shape[2]

@@ -28,16 +28,21 @@ def softcap(x: Tensor, cap: float) -> Tensor:
 
 
 class Add(torch.autograd.Function):
+    """z = x + y for two tensors of one shape, and so dx = dy = g."""
+
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, y: Tensor) -> Tensor:
         return backend.add(x, y)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
-        return None, grads[0], grads[0]
+        (grad,) = grads
+        return None, grad, grad
 
 
 class Softcap(torch.autograd.Function):
+    """y = cap * tanh(x / cap) for x of any shape, and so dx = g * (1 - (y / cap)²)."""
+
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, cap: float) -> Tensor:
         capped = backend.softcap(x, cap)

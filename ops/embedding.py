@@ -45,6 +45,11 @@ def embedding(
 
 
 class Embedding(torch.autograd.Function):
+    """y[i] = scale * table[ids[i]], for a table [vocabulary, width].
+
+    The gradient of row r is scale * Σ g[i] over the places i where ids[i] = r.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -56,8 +61,11 @@ class Embedding(torch.autograd.Function):
         padding_idx: int | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        ctx.backend, ctx.scale, ctx.padding_idx = backend, scale, padding_idx
-        ctx.rows, ctx.dtype = data.shape[0], data.dtype
+        ctx.backend = backend
+        ctx.scale = scale
+        ctx.padding_idx = padding_idx
+        ctx.rows = data.shape[0]
+        ctx.dtype = data.dtype
         ctx.save_for_backward(ids)
         return backend.gather_rows(matrix_from(data, scales), ids, dtype, scale)
 

@@ -5,9 +5,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from . import backends
+from . import backends, formats
 from .checks import check_float
-from .packed import BLOCK, Packed
+from .formats import BLOCK
+from .packed import Packed
 
 
 def quantize(matrix: Tensor, format: Literal["int8", "int4"]) -> Packed:
@@ -16,8 +17,7 @@ def quantize(matrix: Tensor, format: Literal["int8", "int4"]) -> Packed:
     int8 scales each block's largest magnitude to 127. int4 tries several scales, and favours the large values.
     """
     check_float("matrix", matrix)
-    if format not in ("int8", "int4"):
-        raise ValueError(f"unknown quantisation {format!r}: choose int8 or int4")
+    formats.quantizable(format)
     if matrix.dim() not in (2, 3) or matrix.shape[-1] % BLOCK:
         raise ValueError(f"{format} needs a matrix whose width is a multiple of {BLOCK}, not {list(matrix.shape)}")
     backend = backends.select(matrix.device, matrix.dtype)

@@ -42,12 +42,15 @@ def unpack(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """A dense or packed matrix's values."""
     if not isinstance(matrix, Packed):
         return matrix.to(dtype)
-    blocks, device = matrix.blocks, matrix.blocks.device
+    blocks = matrix.blocks
+    device = matrix.blocks.device
     if matrix.scales.dtype == torch.uint8:
         scales = torch.tensor([2.0 ** (byte - 127) for byte in range(256)], dtype=dtype, device=device)
-        scales, meanings = scales[matrix.scales.int()], _E2M1
+        scales = scales[matrix.scales.int()]
+        meanings = _E2M1
     else:
-        scales, meanings = matrix.scales.view(torch.float16), [code - 8.0 for code in range(16)]
+        scales = matrix.scales.view(torch.float16)
+        meanings = [code - 8.0 for code in range(16)]
     if blocks.dtype == torch.int8:
         values = blocks.to(dtype)
     else:
@@ -103,7 +106,10 @@ def rope_table(settings: Rope, positions: Tensor, dtype: torch.dtype = torch.flo
 
 
 def _frequency(settings: Rope, i: int) -> float:
-    dim, context, slow, fast = settings.dim, settings.original_context, settings.slow_turns, settings.fast_turns
+    dim = settings.dim
+    context = settings.original_context
+    slow = settings.slow_turns
+    fast = settings.fast_turns
     plain = settings.theta ** (-2 * i / dim)
     slowed = float(settings.scaling == "linear")  # the share of the frequency that is divided by the factor
     if settings.scaling == "llama3":
@@ -111,8 +117,10 @@ def _frequency(settings: Rope, i: int) -> float:
     if settings.scaling == "yarn":
         low, high = (dim / 2 * math.log(context / (math.tau * turns), settings.theta) for turns in (fast, slow))
         if settings.truncate:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, dim - 1)
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, dim - 1)
         slowed = (i - low) / (high - low) if high != low else float(i > low)
     slowed = min(max(slowed, 0), 1)
     return (1 - slowed) * plain + slowed * plain / settings.factor
@@ -133,7 +141,8 @@ def gated_activation(gate: Tensor, up: Tensor, *, activation: str, alpha: float 
         case "gelu_erf":
             return gate / 2 * (1 + torch.erf(gate / math.sqrt(2))) * up
         case "clamped_swiglu":
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+            gate = gate.clamp(max=limit)
+            up = up.clamp(-limit, limit)
             return gate * torch.sigmoid(alpha * gate) * (up + 1)
     raise ValueError(f"unknown activation {activation!r}")
 
@@ -155,7 +164,8 @@ def attention(
     mask: Tensor | None = None,
     segments: Tensor | None = None,
 ) -> Tensor:
-    (batch, heads, length, dim), count = q.shape, k.shape[2]
+    batch, heads, length, dim = q.shape
+    count = k.shape[2]
     k, v = (tensor.repeat_interleave(heads // k.shape[1], dim=1) for tensor in (k, v))
     scores = q @ k.mT * (1 / math.sqrt(dim) if scale is None else scale)
     if softcap is not None:
@@ -193,7 +203,8 @@ def cached_attention(
     **options: Any,
 ) -> Tensor:
     """One token at a time: store it, then attend to what the ring holds."""
-    out, capacity = torch.zeros_like(q), keys.shape[2]
+    out = torch.zeros_like(q)
+    capacity = keys.shape[2]
     for entry, column in (positions >= 0).nonzero().tolist():
         row = entry if rows is None else int(rows[entry])
         position = int(positions[entry, column])
@@ -244,7 +255,7 @@ def moe(
         if up is not None:
             ups = linear(x[chosen], _expert(up, expert))
         elif interleaved:
-            gates, ups = gates[:, 0::2], gates[:, 1::2]
+            gates, ups = gates.unflatten(1, (-1, 2)).unbind(2)
         else:
             gates, ups = gates.chunk(2, dim=1)
         outputs = linear(gated_activation(gates, ups, **gating), _expert(down, expert))

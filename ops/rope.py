@@ -52,10 +52,13 @@ class Rope:
             turns = self.original_context * plain / (2 * math.pi)
             kept = ((turns - self.slow_turns) / (self.fast_turns - self.slow_turns)).clamp(0, 1)
         else:
-            low, high = self._pair_that_turns(self.fast_turns), self._pair_that_turns(self.slow_turns)
+            low = self._pair_that_turns(self.fast_turns)
+            high = self._pair_that_turns(self.slow_turns)
             if self.truncate:
-                low, high = math.floor(low), math.ceil(high)
-            low, high = max(low, 0), min(high, self.dim - 1)
+                low = math.floor(low)
+                high = math.ceil(high)
+            low = max(low, 0)
+            high = min(high, self.dim - 1)
             kept = 1 - ((pairs - low) / ((high - low) or 0.001)).clamp(0, 1)
         return kept * plain + (1 - kept) * plain / self.factor
 
@@ -99,6 +102,11 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Rotation(torch.autograd.Function):
+    """(a, b) becomes (a cos - b sin, b cos + a sin), where a and b are the halves of x [batch, heads, length, dim].
+
+    cos and sin are [batch or 1, length, dim / 2]. dx is g turned the other way.
+    """
+
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.backend = backend
@@ -109,4 +117,4 @@ class Rotation(torch.autograd.Function):
     @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         cos, sin = ctx.saved_tensors
-        return None, ctx.backend.rotate(grad, cos, -sin), None, None  # the transpose turns the other way
+        return None, ctx.backend.rotate(grad, cos, -sin), None, None

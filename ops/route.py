@@ -24,6 +24,11 @@ def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]
 
 
 class Route(torch.autograd.Function):
+    """weights [tokens, k] = p at the k largest of the logits [tokens, experts], where p is their softmax.
+
+    dlogits = p * (g - Σ p g) over whichever experts share the denominator: all of them, or only the chosen.
+    """
+
     @staticmethod
     def forward(ctx: Any, backend: Backend, logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         weights, experts = backend.route(logits, k, renormalize)
@@ -36,9 +41,10 @@ class Route(torch.autograd.Function):
     @manual_backward
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> Gradients:
         logits, weights, experts = ctx.saved_tensors
-        logits, weights = widen(logits), widen(weights)
+        logits = widen(logits)
+        weights = widen(weights)
         zeros = torch.zeros_like(logits)
-        # The softmax's derivative, p * (g - sum(p * g)), over whichever experts share its denominator.
         shares = zeros.scatter(1, experts, weights) if ctx.renormalize else logits.softmax(dim=1)
         weighted = weights * grad
-        return None, zeros.scatter(1, experts, weighted) - shares * weighted.sum(dim=1, keepdim=True), None, None
+        dlogits = zeros.scatter(1, experts, weighted) - shares * weighted.sum(dim=1, keepdim=True)
+        return None, dlogits, None, None

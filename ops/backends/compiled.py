@@ -1,6 +1,6 @@
 """The back end that torch.compile sees.
 
-Element-wise primitives and plain products stay torch operators, which the compiler fuses. Whatever reads data on the
+Element-wise primitives and plain matmuls stay torch operators, which the compiler fuses. Whatever reads data on the
 host, loops over a length or is better left to a kernel is a custom op, which calls the real back end when it runs.
 """
 

@@ -10,7 +10,8 @@ from ...scoring import Scoring
 from ...softmax import in_view, tile_backward, tile_weights
 from . import fused
 
-_CPU_TILE, _GPU_TILE = 128, 512  # queries
+_CPU_TILE = 128  # queries
+_GPU_TILE = 512  # queries
 _MAX_SCORES = 2**27  # in a tile
 
 
@@ -24,10 +25,12 @@ def _tiles(
     q: Tensor, k: Tensor, starts: Tensor | None, mask: Tensor | None, scoring: Scoring
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Each tile's queries, the keys that they can reach, and which of those each one sees."""
-    length, count = q.shape[2], k.shape[2]
+    length = q.shape[2]
+    count = k.shape[2]
     positions = torch.arange(count, device=q.device)
     for queries in _query_tiles(q, count):
-        first, stop = queries.start + count - length, queries.stop + count - length
+        first = queries.start + count - length
+        stop = queries.stop + count - length
         keys = slice(0 if scoring.window is None else max(0, first - scoring.window + 1), stop)
         if starts is not None and starts.is_cpu and starts.numel():  # elsewhere the host would wait
             keys = slice(max(keys.start, int(starts[:, queries.start].min())), stop)
@@ -62,7 +65,8 @@ def _attend_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if fused.applies(q, v, scoring):
         return fused.efficient_backward(grad, q, k, v, out, lse, visible, scoring)
-    grad, q, k, v, kv_heads = widen(grad), widen(q), widen(k), widen(v), k.shape[1]
+    kv_heads = k.shape[1]
+    grad, q, k, v = [widen(x) for x in (grad, q, k, v)]
     delta = (grad * out).sum(dim=3)
     weights, dproducts = tile_backward(_per_group(q, k.mT), visible, lse, _per_group(grad, v.mT), delta, scoring)
     dk = _stacked(dproducts, kv_heads).mT @ _stacked(q, kv_heads)
@@ -78,7 +82,8 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     if _is_flash(q, v, mask, scoring):
         return fused.with_sinks(*fused.flash(q, k, v, starts, scoring), sinks)
-    out, lse = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype))
+    out = q.new_empty(*q.shape[:3], v.shape[3])
+    lse = q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype))
     for queries, keys, visible in _tiles(q, k, starts, mask, scoring):
         tile = q[:, :, queries], k[:, :, keys], v[:, :, keys]
         out[:, :, queries], lse[:, :, queries] = _attend(*tile, visible, sinks, scoring)
@@ -98,7 +103,9 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if _is_flash(q, v, mask, scoring):
         return fused.flash_backward(grad, q, k, v, out, lse, starts, scoring)
-    dq, dk, dv = q.new_empty(q.shape), lse.new_zeros(k.shape), lse.new_zeros(v.shape)
+    dq = q.new_empty(q.shape)
+    dk = lse.new_zeros(k.shape)
+    dv = lse.new_zeros(v.shape)
     for queries, keys, visible in _tiles(q, k, starts, mask, scoring):
         tile = grad[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys], out[:, :, queries]
         dq[:, :, queries], tile_dk, tile_dv = _attend_backward(*tile, lse[:, :, queries], visible, scoring)

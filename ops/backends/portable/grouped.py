@@ -1,7 +1,7 @@
-"""Products of rows that are sorted by expert.
+"""Matmuls of rows that are sorted by expert.
 
 A CPU loops over the experts. On another device, reading the offsets would make the host wait, so there the rows are
-laid out in equal tiles of one expert each, whose number follows from the shapes alone, for a batched product.
+laid out in equal tiles of one expert each, whose number follows from the shapes alone, for a batched matmul.
 """
 
 from itertools import pairwise
@@ -52,7 +52,7 @@ def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
 
 
 def has_kernel(x: Tensor) -> bool:
-    """On other cards, torch's grouped product is a loop that waits for the offsets."""
+    """On other GPUs, torch's grouped matmul is a loop that waits for the offsets."""
     return x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] == 9
 
 
@@ -80,7 +80,8 @@ class _Tiles(NamedTuple):
     @classmethod
     def of(cls, offsets: Tensor, rows: int) -> "_Tiles":
         """At most two tiles per expert. A decode step has tiles of one row, and so reads only the chosen experts."""
-        count, device = offsets.shape[0] - 1, offsets.device
+        count = offsets.shape[0] - 1
+        device = offsets.device
         size = -(-rows // count)
         tile_count = min(rows, rows // size + count)
         needed = (offsets[1:] - offsets[:-1] + size - 1) // size

@@ -1,4 +1,4 @@
-"""Products with matrices of any stored format, in torch. A matrix is converted a piece at a time."""
+"""Matmuls with matrices of any stored format, in torch. A matrix is converted a piece at a time."""
 
 import torch.nn.functional as F
 from torch import Tensor

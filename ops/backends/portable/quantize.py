@@ -21,14 +21,16 @@ def _int8(blocks: Tensor) -> tuple[Tensor, Tensor]:
 def _int4(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Errors count by their value's square. Plain least squares clips the largest values, which matter most."""
     extreme = blocks.gather(1, blocks.abs().argmax(dim=1, keepdim=True))
-    scales, best = extreme / -8, torch.zeros_like(extreme)
+    scales = extreme / -8
+    best = torch.zeros_like(extreme)
     for reach in INT4_REACHES:
         codes = _codes(blocks, extreme / -reach, -8, 7)
         weighted = codes * blocks.square()
         overlap = (weighted * blocks).sum(dim=1, keepdim=True)
         fitted = overlap / (weighted * codes).sum(dim=1, keepdim=True).clamp(min=1e-30)
         explained = fitted * overlap  # a constant, less the weighted squared error
-        scales, best = torch.where(explained > best, fitted, scales), torch.maximum(explained, best)
+        scales = torch.where(explained > best, fitted, scales)
+        best = torch.maximum(explained, best)
     nibbles = (_codes(blocks, scales, -8, 7) + 8).to(torch.uint8)
     return nibbles[:, 0::2] | nibbles[:, 1::2] << 4, scales
 

@@ -42,7 +42,8 @@ def _unpacked(blocks, scales, row, column, rows, columns, FORMAT: tl.constexpr, 
 def _tile_of_group(offsets, tile, experts, M: tl.constexpr, EXPERTS: tl.constexpr):
     """Each expert's rows make whole tiles. This one's expert, its first row and the end of the expert's rows."""
     e = tl.arange(0, EXPERTS)
-    firsts, stops = tl.load(offsets + e, e < experts, 0), tl.load(offsets + e + 1, e < experts, 0)
+    firsts = tl.load(offsets + e, e < experts, 0)
+    stops = tl.load(offsets + e + 1, e < experts, 0)
     counts = (stops - firsts + M - 1) // M
     within = tile - (tl.cumsum(counts, 0) - counts)
     own = (within >= 0) & (within < counts)
@@ -57,14 +58,18 @@ def _matmul(
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = x.dtype.element_ty
-    tile, column = program(0) // tl.cdiv(outputs, N), program(0) % tl.cdiv(outputs, N) * N
+    tile = program(0) // tl.cdiv(outputs, N)
+    column = program(0) % tl.cdiv(outputs, N) * N
     if offsets is None:
-        expert, first, stop = tile * 0, tile * M, count
+        expert = tile * 0
+        first = tile * M
+        stop = count
     else:
         expert, first, stop = _tile_of_group(offsets, tile, experts, M, EXPERTS)
     if first >= stop:  # the grid allows for the most tiles that any offsets could need
         return
-    m, n = span(first, M)[:, None], span(column, N)[None, :]
+    m = span(first, M)[:, None]
+    n = span(column, N)[None, :]
     w += expert * ws[0]
     if scales is not None:
         scales += expert * outputs * inputs // 32
@@ -95,15 +100,22 @@ def _matmul(
 def matmul(
     x: Tensor, matrix: Matrix, offsets: Tensor | None, bias: Tensor | None, scale: float, into: Tensor | None
 ) -> Tensor:
-    count, (outputs, inputs) = x.shape[0], matrix.shape[-2:]
+    count = x.shape[0]
+    outputs, inputs = matrix.shape[-2:]
     y = x.new_empty(count, outputs) if into is None else into
     if isinstance(matrix, Packed):
-        w, scales = matrix.blocks.contiguous(), matrix.scales.contiguous()
-        format, transposed = matrix.format, matrix.transposed
+        w = matrix.blocks.contiguous()
+        scales = matrix.scales.contiguous()
+        format = matrix.format
+        transposed = matrix.transposed
     else:
-        w, scales, format, transposed = matrix, None, "dense", False
+        w = matrix
+        scales = None
+        format = "dense"
+        transposed = False
     if offsets is None:
-        w, bias = w[None], None if bias is None else bias[None]
+        w = w[None]
+        bias = None if bias is None else bias[None]
     experts = w.shape[0]
     by_columns = transposed or (scales is None and w.stride(2) != 1)
     m, n, k = _tile_shape(triton.cdiv(count, experts), outputs, inputs, by_columns, x.element_size())
@@ -128,7 +140,9 @@ def _tile_shape(rows: int, outputs: int, inputs: int, by_columns: bool, itemsize
 
 @triton.jit
 def _outer(grad, gs, x, xs, out, offsets, outputs, inputs, BLOCK: tl.constexpr, ROWS: tl.constexpr):
-    expert, n, k = program(2), span(program(0) * BLOCK, BLOCK)[:, None], span(program(1) * BLOCK, BLOCK)[None, :]
+    expert = program(2)
+    n = span(program(0) * BLOCK, BLOCK)[:, None]
+    k = span(program(1) * BLOCK, BLOCK)[None, :]
     stop = tl.load(offsets + expert + 1)
     total = tl.zeros((BLOCK, BLOCK), tl.float32)
     for start in range(tl.load(offsets + expert), stop, ROWS):
@@ -140,7 +154,9 @@ def _outer(grad, gs, x, xs, out, offsets, outputs, inputs, BLOCK: tl.constexpr, 
 
 
 def grouped_outer(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    experts, outputs, inputs = offsets.shape[0] - 1, grad.shape[1], x.shape[1]
+    experts = offsets.shape[0] - 1
+    outputs = grad.shape[1]
+    inputs = x.shape[1]
     out = torch.empty(experts, outputs, inputs, dtype=x.dtype, device=x.device)
     grid = triton.cdiv(outputs, 64), triton.cdiv(inputs, 64), experts
     launch(_outer, grid, *strided(grad, x), out, offsets, outputs, inputs, BLOCK=64, ROWS=32)
