@@ -4,17 +4,21 @@ Every stage of the reference starts from the run's own input to that stage, so e
 stage that departs is the one at fault. transformers is held to the same reference, which checks the config's reading.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import ops
 from ..decoder import Decoder
-from .reference_model import Plain, tolerance
+from .reference_model import ReferenceModel, tolerance
 from .traces import STEPS, Trace, in_transformers, replayed, through_cache, whole_text
 
-MIN_TOKENS, MAX_TOKENS = 2 * STEPS, 8192
+MIN_TOKENS = 2 * STEPS
+MAX_TOKENS = 8192
+_MARGIN = 4  # a run may be off by this many times what the reference's own rounding does
 
 
 class Stage(NamedTuple):
@@ -27,39 +31,64 @@ class Stage(NamedTuple):
         return self.error <= self.limit  # False for NaN
 
 
-def verify(model: Decoder, ids: Sequence[int], *, transformers: bool = True) -> dict[str, list[Stage] | str]:
-    """For each way of running the model, its stages in order, or the reason why it was skipped."""
-    if not MIN_TOKENS <= len(ids) <= (most := min(MAX_TOKENS, model.spec.context)):
+def verify(
+    model: Decoder, ids: Sequence[int], *, transformers: bool = True, precision: ops.Precision | None = None
+) -> dict[str, list[Stage] | str]:
+    """For each way of running the model, its stages in order, or the reason why it was skipped.
+
+    The model runs in `precision`, by default that of the `ops.precision` block around the call. Each limit allows for
+    the rounding that this precision permits, and for no more.
+    """
+    most = min(MAX_TOKENS, model.spec.context)
+    if not MIN_TOKENS <= len(ids) <= most:
         raise ValueError(f"verify needs from {MIN_TOKENS} to {most} tokens, not {len(ids)}")
     text = torch.tensor([ids], device="cpu")
+    with ops.precision(precision or ops.current_precision()):
+        whole = whole_text(model, text)
+        cached = through_cache(model, text)
+        replayed_logits = replayed(model, text)
     runs = {
-        "whole text": whole_text(model, text),
-        "cached": through_cache(model, text),
+        "whole text": whole,
+        "cached": cached,
         "transformers": in_transformers(model, text) if transformers else "not asked for",
     }
     traces = {name: run for name, run in runs.items() if isinstance(run, Trace)}
+    stages = defaultdict(list)
     with torch.no_grad():
-        stages = dict(zip(traces, zip(*_stages(model, text, list(traces.values())), strict=True), strict=True))
-    results = {name: run if isinstance(run, str) else list(stages[name]) for name, run in runs.items()}
-    cached = traces["cached"]
-    error = _error(replayed(model, text), cached.logits, torch.zeros_like(cached.logits))
-    return results | {"replayed step": [Stage("logits", error, tolerance(cached))]}
+        for run_name, stage in _stages(model, text, traces):
+            stages[run_name].append(stage)
+    results = {name: run if isinstance(run, str) else stages[name] for name, run in runs.items()}
+    replay_error = _error(replayed_logits, cached.logits, torch.zeros_like(cached.logits))
+    results["replayed step"] = [Stage("logits", replay_error, tolerance(cached))]
+    return results
 
 
-def _stages(model: Decoder, ids: Tensor, traces: list[Trace]) -> Iterator[list[Stage]]:
-    def compare(name: str, results: Tensor, outputs: list[Tensor], inputs: list[Tensor] | None = None) -> list[Stage]:
-        stages = []
-        for row, (trace, exact, rounded) in enumerate(zip(traces, *results.chunk(2), strict=True)):
-            before = inputs[row] if inputs else torch.zeros_like(exact)
-            limit = tolerance(trace) + 4 * _error(rounded, exact, before)
-            stages.append(Stage(name, _error(outputs[row], exact, before), limit))
-        return stages
+def _stages(model: Decoder, ids: Tensor, traces: dict[str, Trace]) -> Iterator[tuple[str, Stage]]:
+    """Each stage of each run, with the run's name."""
+    reference = ReferenceModel(model, list(traces.values()))
 
-    plain, states = Plain(model, traces), [list(each) for each in zip(*(t.states for t in traces), strict=True)]
-    yield compare("embedding", plain.embedding(ids), states[0])
+    def paired(results: Tensor) -> Iterator[tuple[str, Trace, Tensor, Tensor]]:
+        """Each run and its trace, with the reference's exact and rounded results for it."""
+        exact, rounded = results.chunk(2)
+        return zip(traces.keys(), traces.values(), exact, rounded, strict=True)
+
+    for run, trace, exact, rounded in paired(reference.embedding(ids)):
+        yield run, _compare("embedding", trace, trace.states[0], exact, rounded)
     for index in range(len(model.spec.layers)):
-        yield compare(f"layer {index}", plain.layer(index), states[index + 1], states[index])
-    yield compare("logits", plain.logits(), [trace.logits for trace in traces])
+        for run, trace, exact, rounded in paired(reference.layer(index)):
+            yield run, _compare(f"layer {index}", trace, trace.states[index + 1], exact, rounded, trace.states[index])
+    for run, trace, exact, rounded in paired(reference.logits()):
+        yield run, _compare("logits", trace, trace.logits, exact, rounded)
+
+
+def _compare(
+    name: str, trace: Trace, actual: Tensor, exact: Tensor, rounded: Tensor, before: Tensor | None = None
+) -> Stage:
+    """`before` is the residual stream that the stage adds to."""
+    if before is None:
+        before = torch.zeros_like(exact)
+    limit = tolerance(trace) + _MARGIN * _error(rounded, exact, before)
+    return Stage(name, _error(actual, exact, before), limit)
 
 
 def _error(actual: Tensor, exact: Tensor, before: Tensor) -> float:

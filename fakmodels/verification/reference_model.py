@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from .. import ops
@@ -18,18 +19,24 @@ from ..ops import reference
 from ..spec import AttentionSpec, FFNSpec, MoESpec, NormSpec
 from .traces import STEPS, Trace
 
-_HEAD_ROWS, _QUERIES = 8192, 256  # at a time
+_HEAD_ROWS = 8192  # at a time
+_QUERIES = 256  # at a time
+_INTEGER_TOLERANCE = 0.02
 
 
 def tolerance(trace: Trace) -> float:
     """What any stage may be off by, on top of the rounding that is measured for it."""
     in_float32 = 1e-4 * max(1, len(trace.states[0]) / 256)  # RoPE's float32 angles coarsen with the position
-    return max(in_float32, 2 * torch.finfo(trace.activations).eps, 0.02 * trace.integer_products)
+    in_16_bits = 2 * torch.finfo(torch.bfloat16 if trace.bfloat16_inputs else trace.activations).eps
+    in_8_bits = _INTEGER_TOLERANCE if trace.integer_formats else 0.0
+    return max(in_float32, in_16_bits, in_8_bits)
 
 
-class Plain:
+class ReferenceModel:
     def __init__(self, model: Decoder, traces: Sequence[Trace]) -> None:
-        self.model, self.spec, self.traces = model, model.spec, traces
+        self.model = model
+        self.spec = model.spec
+        self.traces = traces
 
     def embedding(self, ids: Tensor) -> Tensor:
         rows = reference.embedding(ids[0], _on_cpu(self.model.model.embed_tokens.matrix()), dtype=torch.float32)
@@ -37,7 +44,8 @@ class Plain:
         return self._rounded(torch.stack([rows * scale for scale in scales * 2]))
 
     def layer(self, index: int) -> Tensor:
-        spec, x = self.spec.layers[index], self._inputs(index)
+        spec = self.spec.layers[index]
+        x = self._inputs(index)
         block: Any = self.model.model.layers[index]
 
         def norm(name: str, x: Tensor) -> Tensor:
@@ -71,32 +79,43 @@ class Plain:
         pieces = []
         for start in range(0, self.spec.vocab_size, _HEAD_ROWS):
             rows = slice(start, start + _HEAD_ROWS)
-            lora = head.lora and (head.lora[0], head.lora[1][rows], *head.lora[2:])
+            lora = None
+            if head.lora:
+                lora_a, lora_b, scale = head.lora
+                lora = lora_a, lora_b[rows], scale
             pieces.append(self._linear(x, ops.Weight(head.base[rows], lora=lora)))
-        logits, cap = torch.cat(pieces, dim=2), self.spec.logit_softcap
+        logits = torch.cat(pieces, dim=2)
+        cap = self.spec.logit_softcap
         return reference.softcap(logits, cap) if cap else logits
 
     def _attention(self, x: Tensor, module: Any, spec: AttentionSpec) -> Tensor:
-        q, k, v = (
-            self._linear(x, _weight(projection)).unflatten(2, (-1, spec.head_dim)).transpose(1, 2)
-            for projection in (module.q_proj, module.k_proj, module.v_proj)
-        )
+        def heads_of(projection: Matrices) -> Tensor:
+            projected = self._linear(x, _weight(projection))
+            return rearrange(projected, "copy token (head dim) -> copy head token dim", dim=spec.head_dim)
+
+        q = heads_of(module.q_proj)
+        k = heads_of(module.k_proj)
+        v = heads_of(module.v_proj)
         if spec.qk_norm:
-            q, k = self._norm(q, module.q_norm.weight, spec.qk_norm), self._norm(k, module.k_norm.weight, spec.qk_norm)
+            q = self._norm(q, module.q_norm.weight, spec.qk_norm)
+            k = self._norm(k, module.k_norm.weight, spec.qk_norm)
         if spec.rope:
             table = reference.rope_table(spec.rope, torch.arange(x.shape[1])[None])
             q, k = (self._rounded(reference.rope(heads, *table)) for heads in (q, k))
+        q, k, v = (self._in_bfloat16(heads) for heads in (q, k, v))
         k, v = (self._second_copies(heads, lambda trace, row: row.to(trace.cache)) for heads in (k, v))
         options = {"sinks": _on_cpu(module.sinks), "window": spec.window, "softcap": spec.softcap, "scale": spec.scale}
         pieces = [
             reference.attention(q[:, :, stop - _QUERIES : stop], k[:, :, :stop], v[:, :, :stop], **options)
             for stop in range(_QUERIES, x.shape[1] + _QUERIES, _QUERIES)
         ]
-        return self._linear(self._rounded(torch.cat(pieces, dim=2)).transpose(1, 2).flatten(2), _weight(module.o_proj))
+        out = rearrange(self._rounded(torch.cat(pieces, dim=2)), "copy head token dim -> copy token (head dim)")
+        return self._linear(out, _weight(module.o_proj))
 
     def _ffn(self, x: Tensor, module: Any, spec: FFNSpec) -> Tensor:
-        gate, up = self._linear(x, _weight(module.gate_proj)), self._linear(x, _weight(module.up_proj))
-        hidden = reference.gated_activation(gate, up, **_gating(spec))
+        gate = self._linear(x, _weight(module.gate_proj))
+        up = self._linear(x, _weight(module.up_proj))
+        hidden = reference.gated_activation(gate, up, activation=spec.activation, alpha=spec.alpha, limit=spec.limit)
         return self._linear(self._rounded(hidden), _weight(module.down_proj))
 
     def _moe(self, x: Tensor, module: Any, spec: MoESpec, index: int) -> Tensor:
@@ -106,12 +125,23 @@ class Plain:
             # Rounding may settle a near tie either way, so the trace's own choices get a head start of that size.
             lead = 4 * tolerance(trace) * row.abs().amax(dim=1, keepdim=True).expand(-1, spec.k)
             favoured = row.scatter_add(1, trace.experts[index], lead) if index in trace.experts else row
-            chosen.append(reference.route(favoured, spec.k, renormalize=False)[1])
+            _, experts = reference.route(favoured, spec.k, renormalize=False)
+            chosen.append(experts)
         experts = torch.stack(chosen * 2)
         weights = logits.gather(2, experts).softmax(2) if spec.renormalize else logits.softmax(2).gather(2, experts)
         gate_up, down = (_weight(module.experts, name, f"{name}_bias") for name in ("gate_up_proj", "down_proj"))
-        options = {"interleaved": spec.interleaved, **_gating(spec.expert)}
-        return reference.moe(self._input_of(gate_up, x), weights, experts, gate_up, None, down, **options)
+        return reference.moe(
+            self._input_of(gate_up, x),
+            weights,
+            experts,
+            gate_up,
+            None,
+            down,
+            interleaved=spec.interleaved,
+            activation=spec.expert.activation,
+            alpha=spec.expert.alpha,
+            limit=spec.expert.limit,
+        )
 
     def _norm(self, x: Tensor, weight: Any, spec: NormSpec) -> Tensor:
         return self._rounded(reference.rms_norm(x, weight.cpu(), eps=spec.eps, offset=spec.offset))
@@ -120,9 +150,16 @@ class Plain:
         return self._rounded(reference.linear(self._input_of(weight, x), weight))
 
     def _input_of(self, weight: ops.Weight, x: Tensor) -> Tensor:
-        if getattr(weight.base, "format", None) not in ("int8", "int4"):
-            return x
-        return self._second_copies(x, lambda trace, row: _in_8_bits(row) if trace.integer_products else row)
+        """x as a matmul with this weight may round it."""
+        base = weight.base
+        if isinstance(base, ops.Packed):
+            return self._second_copies(
+                x, lambda trace, row: _in_8_bits(row) if base.format in trace.integer_formats else row
+            )
+        return self._in_bfloat16(x) if isinstance(base, Tensor) and base.dtype == torch.bfloat16 else x
+
+    def _in_bfloat16(self, x: Tensor) -> Tensor:
+        return self._second_copies(x, lambda trace, row: row.bfloat16() if trace.bfloat16_inputs else row)
 
     def _inputs(self, index: int) -> Tensor:
         return torch.stack([trace.states[index] for trace in self.traces] * 2)
@@ -139,10 +176,6 @@ def _in_8_bits(x: Tensor) -> Tensor:
     blocks = x.unflatten(-1, (-1, 32))
     step = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 127
     return ((blocks / step).round() * step).flatten(-2)
-
-
-def _gating(spec: FFNSpec) -> dict[str, Any]:
-    return {"activation": spec.activation, "alpha": spec.alpha, "limit": spec.limit}
 
 
 def _weight(module: Matrices, name: str = "weight", bias: str = "bias") -> Any:

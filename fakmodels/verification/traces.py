@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -31,19 +31,22 @@ class Trace:
     weights: torch.dtype
     activations: torch.dtype
     cache: torch.dtype = torch.float32
-    integer_products: bool = False  # int8 and int4 matrices may meet inputs rounded to 8 bits
+    integer_formats: frozenset[str] = frozenset()  # the packed matrices that may meet inputs rounded to 8 bits
+    bfloat16_inputs: bool = False  # attention and bfloat16 matrices may meet inputs rounded to bfloat16
 
 
 def whole_text(model: Decoder, ids: Tensor) -> Trace:
     """As training runs it: all at once, with autograd on."""
     with torch.enable_grad():
-        return _record(model.model.layers, lambda: model(ids.to(model.device), logits_to_keep=STEPS), model.dtype)
+        trace = _record(model.model.layers, lambda: model(ids.to(model.device), logits_to_keep=STEPS), model.dtype)
+        return _with_roundings(trace, model)
 
 
 @torch.no_grad()
 def through_cache(model: Decoder, ids: Tensor) -> Trace:
     """As generation runs it: the prompt in two chunks, then token by token."""
-    cache, chunks = model.new_cache(), _chunks(ids.to(model.device))
+    cache = model.new_cache()
+    chunks = _chunks(ids.to(model.device))
     cache.reserve(ids.shape[1])
 
     def run() -> Tensor:
@@ -51,7 +54,17 @@ def through_cache(model: Decoder, ids: Tensor) -> Trace:
 
     trace = _record(model.model.layers, run, model.dtype)
     trace.cache = cache._layers[0].keys.dtype
-    trace.integer_products = bool(_formats(model) & {"int8", "int4"})
+    return _with_roundings(trace, model)
+
+
+def _with_roundings(trace: Trace, model: Decoder) -> Trace:
+    """Note what the current precision and grad mode permit, as `ops.precision` documents it."""
+    precision = ops.current_precision()
+    packed = frozenset(_formats(model))
+    if precision == "fast":
+        return replace(trace, integer_formats=packed, bfloat16_inputs=bool(packed) or model.dtype == torch.bfloat16)
+    if precision == "auto" and not torch.is_grad_enabled():
+        return replace(trace, integer_formats=packed & {"int8", "int4"})
     return trace
 
 
@@ -82,7 +95,8 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
     if find_spec("transformers") is None:
         return "it is not installed"
     needed = 5 * sum(torch.Size(matrix.shape).numel() for matrix, _ in matrices)  # float32, and room to convert
-    if needed > (free := free_memory(torch.device("cpu"))):
+    free = free_memory(torch.device("cpu"))
+    if needed > free:
         return f"it needs {gibibytes(needed)}, and {gibibytes(free)} is free"
     import transformers
 
@@ -112,8 +126,11 @@ def _record(layers: Iterable[Any], run: Callable[[], Tensor], weights: torch.dty
 
     def keep_states(index: int, layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
         if index == 0:
-            states[0].append(inputs[0][0].detach().cpu())
-        states[index + 1].append((output[0] if isinstance(output, tuple) else output)[0].detach().cpu())
+            embedded, *_ = inputs
+            states[0].append(embedded.detach().squeeze(0).cpu())
+        if isinstance(output, tuple):  # some of transformers' layers return more than their hidden states
+            output, *_ = output
+        states[index + 1].append(output.detach().squeeze(0).cpu())
 
     def keep_experts(index: int, stack: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
         experts[index] += [x.cpu().long() for x in (*inputs, *named.values()) if not x.is_floating_point()]
@@ -121,7 +138,8 @@ def _record(layers: Iterable[Any], run: Callable[[], Tensor], weights: torch.dty
     with ExitStack() as hooks:
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_hook(partial(keep_states, index)))
-            if isinstance(stack := getattr(layer.mlp, "experts", None), nn.Module):
+            stack = getattr(layer.mlp, "experts", None)
+            if isinstance(stack, nn.Module):
                 hooks.enter_context(stack.register_forward_pre_hook(partial(keep_experts, index), with_kwargs=True))
         logits = run()[0, -STEPS:].detach()
     return Trace(

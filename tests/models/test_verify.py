@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fakmodels.ops.scoring import Scoring
 
 import fakmodels
 from fakmodels import ops
@@ -87,8 +88,8 @@ def spoil(monkeypatch, model, kernel, fault, layer):
     monkeypatch.setattr(owner, kernel, lambda *a, **k: fault(right, *a, **k) if running else right(*a, **k))
 
 
-def narrower_window(right, *arguments):
-    return right(*arguments[:-1], arguments[-1]._replace(window=7))
+def narrower_window(right, *arguments, **options):
+    return right(*(x._replace(window=7) if isinstance(x, Scoring) else x for x in arguments), **options)
 
 
 def next_experts(right, backend, logits, k, renormalize):
@@ -110,6 +111,25 @@ def test_a_wrong_kernel_is_traced_to_its_layer(kernel, fault, layer, runs, check
     model = fakmodels.load(checkpoint("gpt_oss"), device)
     spoil(monkeypatch, model, kernel, fault, layer)
     assert departures(model) == ALL | {run: [f"layer {layer}"] for run in runs}
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize("weights", ["bfloat16", "int4", "mxfp4"])
+def test_each_precision_passes(weights, precision, tmp_path):
+    if weights == "mxfp4":
+        checkpoints.write_mxfp4(tmp_path)
+    else:
+        checkpoints.write(tmp_path, "qwen3", dtype=torch.bfloat16, **BLOCKS_OF_32)
+    model = fakmodels.load(tmp_path, "cpu", quantize="int4" if weights == "int4" else None)
+    assert departures(model, transformers=False, precision=precision) == OURS
+
+
+def test_rounding_that_the_precision_does_not_permit_is_a_mismatch(checkpoint, monkeypatch):
+    model = fakmodels.load(checkpoint("qwen3"), "cpu", "bfloat16")
+    spoil(monkeypatch, model, "gate", lambda right, *arguments: right(*arguments).bfloat16().float(), layer=1)
+    assert departures(model, transformers=False, precision="fast") == OURS
+    with ops.precision("exact"):
+        assert departures(model, transformers=False)["whole text"] == ["layer 1"]
 
 
 def test_a_replay_that_does_nothing_is_caught(checkpoint, monkeypatch):
