@@ -131,6 +131,12 @@ def oracle(folder, dtype=torch.float32):
     return model
 
 
+def gradient_error(actual, expected):
+    """For two dicts of gradients: the mean of each one's distance over its norm, so that small tensors count too."""
+    assert actual.keys() == expected.keys()
+    return torch.stack([(actual[name] - grad).norm() / grad.norm() for name, grad in expected.items()]).mean().item()
+
+
 def relative_error(actual, expected):
     """The largest difference, relative to the largest expected value."""
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()

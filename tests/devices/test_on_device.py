@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -61,3 +62,12 @@ def test_the_benchmark_runs():
     table = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
     rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| tiny")]
     assert len(rows) == 17 and all(row[4].endswith("x") for row in rows), table
+    rates = defaultdict(dict)
+    for model, task, runner, rate, *_ in rows:
+        rates[model, task][runner] = float(rate.replace(",", ""))
+    assert {task for _, task in rates} == {"decode", "prefill", "lora"}
+    for model, task, runner, _, ratio, *_ in rows:
+        contest = rates[model, task]
+        best_peer = max(rate for name, rate in contest.items() if not name.startswith("fakmodels"))
+        assert contest["fakmodels, portable"] > 0
+        assert float(ratio.removesuffix("x")) == pytest.approx(contest[runner] / best_peer, rel=0.01, abs=0.01), table

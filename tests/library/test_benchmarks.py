@@ -3,6 +3,7 @@
 import gguf
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness import Row
 from benchmarks.kernels import ffn_operations
@@ -10,7 +11,12 @@ from benchmarks.quality import against_gguf, from_gguf
 from fakmodels import ops
 
 
-def test_an_ffn_counts_three_products_and_three_operations_for_each_gated_element():
+def test_an_ffn_counts_the_matmuls_that_torch_counts_and_three_operations_for_each_gated_element():
+    with FlopCounterMode(display=False) as counter:
+        ops.reference.gated_ffn(
+            torch.ones(6, 5), torch.ones(8, 5), torch.ones(8, 5), torch.ones(5, 8), activation="silu"
+        )
+    assert ffn_operations(tokens=6, width=5, inner=8) == counter.get_total_flops() + 3 * 6 * 8
     assert ffn_operations(tokens=6, width=5, inner=8) == 1584
 
 

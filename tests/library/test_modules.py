@@ -92,16 +92,26 @@ def test_hidden_states_and_inputs_embeds_equal_transformers(checkpoint):
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.AdamW, torch.optim.Adafactor, torch.optim.LBFGS])
 def test_any_optimiser_lowers_the_loss(checkpoint, optimizer):
+    """By as much as it lowers that of transformers' model."""
+
+    def fall(model, find_loss):
+        stepper = optimizer(model.parameters(), lr=0.01)
+        before = find_loss().item()
+
+        def closure():
+            stepper.zero_grad()
+            loss = find_loss()
+            loss.backward()
+            return loss
+
+        stepper.step(closure)
+        return before - find_loss().item()
+
     model = fakmodels.load(checkpoint("gpt_oss"), "cpu")
-    optimizer, before = optimizer(model.parameters(), lr=0.01), model(IDS, labels=IDS).item()
-
-    def closure():
-        optimizer.zero_grad()
-        (loss := model(IDS, labels=IDS)).backward()
-        return loss
-
-    optimizer.step(closure)
-    assert model(IDS, labels=IDS) < before
+    reference = oracle(checkpoint("gpt_oss"))
+    ours = fall(model, lambda: model(IDS, labels=IDS))
+    assert ours > 0
+    assert ours == pytest.approx(fall(reference, lambda: reference(IDS, labels=IDS).loss), rel=1e-3)
 
 
 def test_two_models_and_many_threads_at_once(checkpoint):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fakmodels
+from fakmodels import ops
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, GEMMA3_ROPE, YARN_ROPE, relative_error
 
@@ -149,18 +150,66 @@ def test_sliding_layers_hold_only_their_window(family, checkpoint, backend, devi
         assert cache.nbytes == (8 + 40) * 2 * (2 * 14 * 4)  # positions, in keys and values of 2 heads of 14 floats
 
 
+def typical_error(logits, exact, family):
+    """Over tokens: nearly the worst, or with experts the median, since near-tied ones may change for a token."""
+    return (logits.cpu() - exact).norm(dim=2).quantile(0.5 if family in ("qwen3_moe", "gpt_oss") else 0.9)
+
+
+@torch.no_grad()
+def errors_in_16_bits(folder, theirs, family, dtype, device):
+    """Ours over transformers' own: for the whole text, for a cached prompt, and for the tokens decoded after it."""
+    model = fakmodels.load(folder, device, dtype)
+    exact = theirs(IDS).logits
+    their_logits = checkpoints.oracle(folder, dtype)(IDS).logits
+    cache = model.new_cache(2)
+    prompt, *decoded = [model(ids, cache=cache) for ids in IDS.to(device).split([28] + [1] * 12, 1)]
+    runs = {
+        "whole": (model(IDS.to(device)), slice(None)),
+        "prompt": (prompt, slice(28)),
+        "decoded": (torch.cat(decoded, 1), slice(28, None)),
+    }
+    return {
+        name: typical_error(logits, exact[:, tokens], family)
+        / typical_error(their_logits[:, tokens], exact[:, tokens], family)
+        for name, (logits, tokens) in runs.items()
+    }
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
-@torch.no_grad()
 def test_16_bit_modes_are_within_transformers_own_error(family, dtype, variant, backend, device):
-    """The median over tokens, since a token whose near-tied experts change has an error of another kind."""
-    folder, theirs = variant(family)
-    model, exact = fakmodels.load(folder, device, dtype), theirs(IDS).logits
-    cache = model.new_cache(2)
-    cached = torch.cat([model(ids, cache=cache) for ids in IDS.to(device).split([37, 1, 1, 1], 1)], 1)
-    runs = checkpoints.oracle(folder, dtype)(IDS).logits, model(IDS.to(device)), cached
-    their_error, *our_errors = ((logits.cpu() - exact).norm(dim=2).median() for logits in runs)
-    assert max(our_errors) <= their_error * (1 if device.type == "cpu" else 1.5)  # a GPU rounds as often as they do
+    errors = errors_in_16_bits(*variant(family), family, dtype, device)
+    assert max(errors.values()) <= (1 if device.type == "cpu" else 1.5), errors  # a GPU rounds as often as they do
+
+
+def test_that_check_sees_a_fault_in_decoding_alone(variant, monkeypatch):
+    owner = type(ops.backends.select(torch.device("cpu"), torch.float32))
+    right = owner.cached_attention
+
+    def zeros_for_one_token(backend, q, *arguments, **options):
+        return torch.zeros_like(q) if q.shape[2] == 1 else right(backend, q, *arguments, **options)
+
+    monkeypatch.setattr(owner, "cached_attention", zeros_for_one_token)
+    errors = errors_in_16_bits(*variant("llama"), "llama", torch.bfloat16, torch.device("cpu"))
+    assert [name for name, error in errors.items() if error > 1] == ["decoded"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fast_is_no_further_from_float32_than_transformers_bfloat16(family, tmp_path):
+    """All three hold the same bfloat16 weights, so only the arithmetic differs."""
+    folder = checkpoints.write(tmp_path, family, dtype=torch.bfloat16)
+    in_float32 = checkpoints.oracle(folder)
+    in_bfloat16 = checkpoints.oracle(folder, torch.bfloat16)
+    model = fakmodels.load(folder, "cpu")
+    exact = in_float32(IDS, labels=IDS)
+    theirs = in_bfloat16(IDS, labels=IDS)
+    with ops.precision("fast"):
+        logits = model(IDS)
+        loss = model(IDS, labels=IDS)
+    assert typical_error(logits, exact.logits, family) <= typical_error(theirs.logits, exact.logits, family)
+    exact_gradients = gradients(in_float32, exact.loss)
+    their_error = checkpoints.gradient_error(gradients(in_bfloat16, theirs.loss), exact_gradients)
+    assert checkpoints.gradient_error(gradients(model, loss), exact_gradients) <= their_error
 
 
 def test_gemma_rounds_its_embedding_scale_as_transformers_does(checkpoint, backend, device):

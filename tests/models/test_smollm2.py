@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fakmodels
+from fakmodels import ops
 from tests import checkpoints
 
 TEXT = (
@@ -42,3 +43,26 @@ def test_perplexity_at_default_precision_on_a_cpu(smollm2, backend):
     assert model.dtype == torch.bfloat16 and perplexity(wanted, ids) < 30
     for logits in (model(ids), cached):
         assert perplexity(logits, ids) == pytest.approx(perplexity(wanted, ids), rel=1e-3)
+
+
+@pytest.mark.slow
+def test_fast_is_no_further_from_float32_than_transformers_bfloat16(smollm2):
+    def gradients(model, loss):
+        loss.backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    def transformers_in(dtype):
+        model = checkpoints.oracle(smollm2, dtype)
+        out = model(ids, labels=ids)
+        return out.logits.detach(), gradients(model, out.loss)
+
+    ids, _ = in_transformers(smollm2)
+    exact_logits, exact_gradients = transformers_in(torch.float32)
+    their_logits, their_gradients = transformers_in(torch.bfloat16)
+    model = fakmodels.load(smollm2, "cpu")
+    with ops.precision("fast"):
+        our_logits = model(ids).detach()
+        our_gradients = gradients(model, model(ids, labels=ids))
+    assert (our_logits - exact_logits).norm() <= (their_logits - exact_logits).norm()
+    their_error = checkpoints.gradient_error(their_gradients, exact_gradients)
+    assert checkpoints.gradient_error(our_gradients, exact_gradients) <= their_error
