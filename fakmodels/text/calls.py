@@ -20,6 +20,7 @@ class CallForm(NamedTuple):
     opener: str
     closer: str  # empty if the call runs to the end of the message
     parse: Parser
+    needs_closer: bool = False  # a call of this form that is cut short may still parse
 
 
 class UnfinishedCallError(ValueError):
@@ -31,8 +32,10 @@ def schemas_of(tools: Tools | None) -> Schemas:
     return {function["name"]: function.get("parameters") or {} for function in functions}
 
 
-def read_calls(form: CallForm, text: str, schemas: Schemas) -> list[ToolCall]:
+def read_calls(form: CallForm, text: str, schemas: Schemas, *, closed: bool) -> list[ToolCall]:
     """The calls in `text`, with their arguments typed by the tools' schemas."""
+    if form.needs_closer and not closed:
+        raise UnfinishedCallError
     try:
         calls = form.parse(text, schemas)
         for function in (call["function"] for call in calls):
@@ -188,7 +191,7 @@ def _code_call(name: str, code: str, schemas: Schemas) -> ToolCall:
 
 def _parse_function_gemma(text: str, _: Schemas) -> list[ToolCall]:
     """FunctionGemma: `call:add{a:1,unit:<escape>cm<escape>}`, which is JSON with bare keys and other quotes."""
-    found = re.fullmatch(r"<start_function_call>\s*call:([^\s{]+)(.*)", text, re.DOTALL)
+    found = re.fullmatch(r"<start_function_call>\s*call:([^\s{]+)\s*(\{.*)", text, re.DOTALL)
     if not found:
         raise ValueError("not a tool call")
     name, body = found.groups()
@@ -221,7 +224,7 @@ BARE_JSON = CallForm("", "", _parse_json)  # only at the start of an answer
 PYTHON_TAG = CallForm("", "", _parse_python_tag)  # opened by a special token, which is no part of the text
 TAGGED_FORMS = (
     CallForm("<tool_call>", "</tool_call>", _parse_tagged),
-    CallForm("<function=", "</function>", _parse_function),
+    CallForm("<function=", "</function>", _parse_function, needs_closer=True),
     CallForm("```tool_code", "```", _parse_fenced_python),
     CallForm("<start_function_call>", "<end_function_call>", _parse_function_gemma),
     CallForm("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _parse_deepseek),

@@ -28,6 +28,8 @@ TOKENIZER_FILES = (  # glob patterns
 
 _MAX_TOKENIZER_BYTES = 128 << 20
 _MAX_OTHER_BYTES = 16 << 20
+# In the order in which those that the vocabulary lacks get their ids.
+_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 Config = Mapping[str, Any]
@@ -42,7 +44,7 @@ def read_config(folder: Path) -> Config:
 
 def named_tokens(config: Config) -> dict[str, str]:
     """`bos_token`, `eos_token` and the like, which templates can use."""
-    entries = {key: value for key, value in config.items() if key.endswith("_token")}
+    entries = {key: config.get(key) for key in (*_TOKEN_ROLES, *config) if key.endswith("_token")}
     if isinstance(config.get("extra_special_tokens"), dict):
         entries |= config["extra_special_tokens"]
     tokens = {name: _content(entry) for name, entry in entries.items()}

@@ -59,7 +59,7 @@ class ReplyReader:
         self._gathered: list[str] = []  # the header or call so far
         self._unread = ""  # may be the start of a tag
         self._held = ""  # answer that may be the start of a stop string
-        self._skips_space = False  # space after a tag is layout
+        self._layout = ""  # the white space that is skipped, just after a tag
         self._drops_prefix_space = False
         self._may_reason = True  # only the start of a reply opens reasoning, so an answer can speak of <think>
         self._is_final = True  # whether the end of this message is the end of the reply
@@ -129,10 +129,19 @@ class ReplyReader:
         text = self._unread + text
         self._unread = ""
         while text:
-            if self._skips_space:
-                text = text.lstrip()
-                self._skips_space = not text
+            if self._layout:
+                text = self._skip_layout(text)
             text = self._read_start(text) if self._state == "start" else self._read_to_tag(text)
+
+    def _skip_layout(self, text: str) -> str:
+        """Spaces after a tag and then newlines are layout. The next line's indent is not."""
+        text = text.lstrip(self._layout)
+        if text.startswith("\n"):
+            self._layout = "\n"
+            text = text.lstrip("\n")
+        if text:
+            self._layout = ""
+        return text
 
     def _read_start(self, text: str) -> str:
         """Decide what a message opens with. Returns the text that is left to read."""
@@ -220,7 +229,7 @@ class ReplyReader:
     def _end_call(self, closer: str) -> None:
         text = "".join(self._gathered)
         try:
-            found = calls.read_calls(self._form, text, self._schemas)
+            found = calls.read_calls(self._form, text, self._schemas, closed=bool(closer))
         except ValueError as error:
             if closer and isinstance(error, UnfinishedCallError):
                 self._gathered.append(closer)
@@ -236,7 +245,7 @@ class ReplyReader:
     def _enter(self, state: _State) -> None:
         self._state = state
         self._gathered = []
-        self._skips_space = True
+        self._layout = " "
 
     def _take(self, text: str) -> None:
         """Send text that holds no tag to where the state says it belongs."""

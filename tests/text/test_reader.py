@@ -122,3 +122,29 @@ def test_a_reply_goes_back_into_the_chat(tokenizers, style):
     if style != "gemma":
         reply = Reply("Adding.", "Hm.", [CALL], "stop", [])
         assert '{"a": 1}' in tokenizers[style].render_chat([question, reply.message, {"role": "tool", "content": "2"}])
+
+
+def test_a_preamble_is_for_the_user_and_the_final_answer_ends_the_reply(tokenizers):
+    preamble = "<|channel|>commentary<|message|>Plan.<|end|><|start|>assistant"
+    text = f"{ANALYSIS}{preamble}{ANALYSIS}<|channel|>final<|message|>Yes.<|end|><|start|>user<|message|>More?"
+    reply = read(tokenizers["gpt-oss"], text, stop=[".!"])
+    assert (reply.reasoning, reply.text) == ("Hm.\n\nHm.", "Plan.\n\nYes.")
+    assert tokenizers["gpt-oss"].decode(reply.ids).endswith("Yes.<|end|>")
+
+
+@pytest.mark.parametrize(
+    ("begun", "text", "expected"),
+    [
+        ("It is", " <think>", ("", " <think>", [])),
+        ("<think>So", " far.</think>Yes.", ("far.", "Yes.", [])),
+        (TAGGED[:20], TAGGED[20:], ("", "", [CALL])),
+    ],
+)
+def test_a_begun_reply_goes_on_where_it_was(tokenizers, begun, text, expected):
+    reply = read(tokenizers["qwen3"], text, prompt=begun, begun=begun, tools=True, stop="is")
+    assert (reply.reasoning, reply.text, reply.tool_calls) == expected
+
+
+@pytest.mark.parametrize(("after", "answer"), [("\n\n    return 1", "    return 1"), (" Yes.", "Yes.")])
+def test_an_indent_after_the_reasoning_is_kept(tokenizers, after, answer):
+    assert read(tokenizers["qwen3"], "<think>Hm.</think>" + after).text == answer

@@ -60,3 +60,10 @@ def test_ordinary_jinja_works(with_template):
 def test_a_chat_of_a_million_tokens_fits_the_budget(tokenizers, style):
     chat = [{"role": role, "content": "word " * 400} for role in ("user", "assistant") * 1000]
     assert tokenizers[style].render_chat(chat).count("word") == 800_000
+
+
+def test_a_long_agents_chat_fits_the_budget(with_template):
+    """gpt-oss's template looks through the rest of the chat at each call. This one is charged alike, but is quick."""
+    scan = "{% for later in messages[loop.index :] %}{% break %}{% endfor %}"
+    source = "{% for m in messages %}{% if loop.index is odd %}" + scan + ".{% endif %}{% endfor %}"
+    assert with_template(source).render_chat(CHAT * 12_000) == "." * 6000

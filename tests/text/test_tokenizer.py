@@ -196,3 +196,54 @@ def test_save_copies_every_file_unchanged(tmp_path):
     for folder in (target, source):
         Tokenizer(source).save(folder)
         assert {path.name: path.read_bytes() for path in folder.iterdir()} == files
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("begun", ["It is", "It is ", ""])
+def test_a_begun_reply_is_left_open(folders, tokenizers, style, begun):
+    messages = [QUESTION, {"role": "assistant", "content": begun}]
+    theirs = AutoTokenizer.from_pretrained(folders[style])
+    expected = theirs.apply_chat_template(messages, continue_final_message=True, tokenize=False)
+    if not begun and style in ("llama3", "gemma"):  # transformers also strips the header's newline
+        expected = theirs.apply_chat_template([QUESTION], add_generation_prompt=True, tokenize=False)
+    assert tokenizers[style].render_chat(messages, continue_final_message=True) == expected
+
+
+def test_template_variables(folders, tokenizers):
+    variables = {"date_string": "1 May 2025"}
+    theirs = AutoTokenizer.from_pretrained(folders["llama3"])
+    expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False, **variables)
+    assert tokenizers["llama3"].render_chat(CHAT, variables=variables) == expected
+    for tokenizer in (tokenizers["qwen3"], tokenizers["qwen2.5"]):
+        switched = tokenizer.render_chat(CHAT, variables={"enable_thinking": False})
+        assert switched == tokenizer.render_chat(CHAT, thinking=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"variables": {"date_strnig": ""}}, "no variable 'date_strnig'"),
+        ({"variables": {"messages": []}}, "cannot be given"),
+        ({"continue_final_message": True}, "only an assistant's"),
+    ],
+)
+def test_options_that_would_be_ignored_are_refused(tokenizers, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        tokenizers["llama3"].encode_chat(CHAT, **options)
+
+
+@pytest.mark.parametrize("result", [{"t": "é<|end|>"}, [1, 2], []])
+@pytest.mark.parametrize("style", WITH_TOOLS)
+def test_a_result_given_as_data_is_encoded_once(tokenizers, style, result):
+    chat = [*TOOL_CHAT[:2], {"role": "ipython", "content": result}]
+    text = tokenizers[style].render_chat(chat)
+    assert json.dumps(result, ensure_ascii=False) in text
+    assert f'"{json.dumps(result)}"' not in text
+
+
+def test_calls_are_spelt_as_the_template_needs_them(with_template):
+    calls = "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}"
+    source = "{% for m in messages %}{% if m.content is none %}" + calls + "{% endif %}{% endfor %}"
+    assert with_template(source).render_chat(TOOL_CHAT) == 'weather{"city": "Malmö"}'
+    with pytest.raises(ValueError, match="no place for tools"):
+        with_template("{{ messages[0].tool_calls }}").render_chat(TOOL_CHAT)

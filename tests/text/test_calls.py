@@ -1,0 +1,196 @@
+"""Each form of tool call, written here as its makers describe it, reads back as the call that it was."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fakmodels.text import ReplyReader, reply_markup
+from tests.text.test_reader import ANALYSIS, read
+
+QUESTION = [{"role": "user", "content": "Sum?"}]
+TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+
+
+def tool(name="add", /, **properties):
+    return {"name": name, "description": "Any", "parameters": {"type": "object", "properties": properties}}
+
+
+def functions(reply):
+    """As JSON, in which 1, 1.0 and true differ."""
+    return json.dumps([call["function"] for call in reply.tool_calls])
+
+
+def as_json(name, arguments, key="arguments"):
+    return json.dumps({"name": name, key: arguments}, ensure_ascii=False)
+
+
+def as_xml(name, arguments):
+    values = {key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in arguments.items()}
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<function={name}>\n{parameters}</function>"
+
+
+def as_python(name, arguments):
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+
+
+def as_function_gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_function_gemma(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(as_function_gemma, value)) + "]"
+    return f"<escape>{value}<escape>" if isinstance(value, str) else json.dumps(value)
+
+
+def as_deepseek(name, arguments):
+    return (
+        f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n{json.dumps(arguments)}\n```<｜tool▁call▁end｜>"
+    )
+
+
+def as_channel(name, arguments):
+    return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{json.dumps(arguments)}"
+
+
+# For each form: a tokenizer, how one call is written, what stands between two, and what stands around them all.
+FORMS = {
+    "tagged json": ("qwen3", lambda *call: f"<tool_call>\n{as_json(*call)}\n</tool_call>", "\n", "{}"),
+    "tagged xml": ("qwen3", lambda *call: f"<tool_call>\n{as_xml(*call)}\n</tool_call>", "\n", "{}"),
+    "xml that is only closed": ("qwen3", lambda *call: f"{as_xml(*call)}\n</tool_call>", "\n", "{}"),
+    "bare json": ("llama3", lambda *call: as_json(*call, "parameters"), "; ", "{}"),
+    "json after python_tag": ("llama3", lambda *call: as_json(*call, "parameters"), "; ", "<|python_tag|>{}"),
+    "json list": ("llama3", as_json, ", ", "[{}]"),
+    "json list on lines": ("llama3", as_json, ",\n  ", "[\n  {}\n]"),
+    "function tag": ("llama3", lambda name, values: f"<function={name}>{json.dumps(values)}</function>", "", "{}"),
+    "python list": ("llama3", as_python, ", ", "[{}]"),
+    "built-in": ("llama3", lambda name, values: as_python(f"{name}.call", values), ", ", "<|python_tag|>[{}]"),
+    "tool_code": ("gemma", lambda *call: f"```tool_code\n{as_python(*call)}\n```", "\n", "{}"),
+    "function gemma": (
+        "gemma",
+        lambda name, values: f"<start_function_call>call:{name}{as_function_gemma(values)}<end_function_call>",
+        "",
+        "{}",
+    ),
+    "deepseek": ("qwen3", as_deepseek, "\n", "<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>"),
+    "channels": ("gpt-oss", as_channel, "<|end|><|start|>assistant", ANALYSIS + "{}"),
+}
+PARTS = ["a", "é", " ", "\n", '"', "'", "\\", "7", "true", "}", "]", ",b:", "f(x=", "</tool_call>", "</function>"]
+STRINGS = st.lists(st.sampled_from(PARTS), max_size=4).map("".join)
+SCALARS = STRINGS | st.booleans() | st.integers(-99, 99) | st.sampled_from([0.5, -2.0, 1e-9])
+KEYS = st.sampled_from(["a", "from", "max-size", "name"])
+VALUES = SCALARS | st.lists(SCALARS | st.none(), max_size=2) | st.dictionaries(KEYS, SCALARS, max_size=2)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(
+    calls=st.dictionaries(st.sampled_from(["add", "look-up"]), st.dictionaries(KEYS, VALUES, max_size=3), min_size=1)
+)
+def test_a_call_reads_back(tokenizers, form, calls):
+    style, write, between, around = FORMS[form]
+    text = around.format(between.join(write(name, arguments) for name, arguments in calls.items()))
+    tools = [
+        tool(name, **{key: {"type": TYPES[type(value)]} for key, value in arguments.items()})
+        for name, arguments in calls.items()
+    ]
+    reply = read(tokenizers[style], text, tools=tools)
+    assert functions(reply) == json.dumps([{"name": name, "arguments": values} for name, values in calls.items()])
+    assert reply.text == ""
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_call_that_is_cut_short_is_never_a_different_call(tokenizers, form):
+    style, write, _, around = FORMS[form]
+    arguments = {"a": 12, "b": "xy"}
+    ids = tokenizers[style].encode(around.format(write("add", arguments)), add_special_tokens=False)
+    for length in range(len(ids)):
+        reader = ReplyReader(tokenizers[style], [], tools=[tool()])
+        for token in ids[:length]:
+            reader.feed(token)
+        assert functions(reader.reply("length")) in ("[]", json.dumps([{"name": "add", "arguments": arguments}]))
+
+
+SCRAPS = ["<tool_call>", "</tool_call>", "<function=", "</function>", "<parameter=", ">", "[add(", "x=", ")", "]", "{"]
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    text=st.lists(st.sampled_from([*SCRAPS, '[{"name"', "```tool_code", "```", '"', " ", "_0"]), max_size=8).map(
+        "".join
+    )
+)
+def test_what_is_no_call_stays_in_the_answer(tokenizers, text):
+    reply = read(tokenizers["llama3"], text, tools=[tool()])
+    assert reply.tool_calls or reply.text == text
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "expected"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, "null", "null"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "3", 3),
+        ({"$ref": "#/properties/b"}, "3", "3"),
+        ({"$ref": "#/properties/a"}, "3", 3),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"type": "integer"}, "2.0", 2),
+        ({"type": "integer"}, "two", "two"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "array", "items": {"type": "integer"}}, "['1', 2]", [1, 2]),
+        ({}, "true", True),
+        ({}, "1, 2", "1, 2"),
+    ],
+)
+def test_the_schema_types_a_bare_value(tokenizers, schema, written, expected):
+    reply = read(tokenizers["qwen3"], as_xml("add", {"a": written}), tools=[tool(a=schema, b={"type": "string"})])
+    assert functions(reply) == json.dumps([{"name": "add", "arguments": {"a": expected}}])
+
+
+def test_the_schema_types_json_too(tokenizers):
+    offered = tool(a={"type": "integer"}, b={"type": "string"}, c={"type": "boolean"})
+    reply = read(tokenizers["llama3"], as_json("add", {"a": "2", "b": 90210, "c": "true", "d": "4"}), tools=[offered])
+    assert functions(reply) == json.dumps([{"name": "add", "arguments": {"a": 2, "b": "90210", "c": True, "d": "4"}}])
+
+
+@pytest.mark.parametrize(
+    ("style", "text"),
+    [("llama3", "<|python_tag|>print(a=1)"), ("gpt-oss", "<|channel|>analysis to=python code<|message|>print(a=1)")],
+)
+def test_bare_code_goes_to_the_interpreter(tokenizers, style, text):
+    reply = read(tokenizers[style], text, tools=[tool("python", source={"type": "string"})])
+    assert functions(reply) == json.dumps([{"name": "python", "arguments": {"source": "print(a=1)"}}])
+
+
+def test_calls_stream_in_their_place(tokenizers):
+    tokenizer = tokenizers["qwen3"]
+    reader = ReplyReader(tokenizer, [], tools=[tool()])
+    text = f"A<tool_call>oops</tool_call><tool_call>{as_json('add', {})}</tool_call>B"
+    pieces = [piece for token in tokenizer.encode(text) for piece in reader.feed(token)]
+    assert [piece.text or piece.call["function"]["name"] for piece in pieces] == [
+        "A",
+        "<tool_call>oops</tool_call>",
+        "add",
+        "B",
+    ]
+
+
+@pytest.mark.parametrize("style", ["llama3", "qwen2.5", "qwen3", "gpt-oss"])
+def test_text_in_the_markup_is_read_as_it_says(tokenizers, style):
+    tokenizer, tools = tokenizers[style], [tool()]
+    prompt = tokenizer.encode_chat(QUESTION, tools=tools)
+    markup = reply_markup(tokenizer, prompt, tools)
+    assert bool(markup.reasoning_start) == (style in ("qwen3", "gpt-oss"))
+    reasoning = "Hm." if markup.reasoning_start else ""
+    thought = reasoning and markup.reasoning_start + reasoning + markup.reasoning_end
+    call = f'{markup.before_name}add{markup.before_arguments}{{"a": 1}}{markup.after_arguments}'
+    assert call in tokenizer.render_chat(
+        [*QUESTION, {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": 1}}]}], tools=tools
+    )
+
+    reply = read(tokenizer, thought + call, tokenizer.decode(prompt), tools=tools)
+    assert (reply.reasoning, functions(reply)) == (reasoning, '[{"name": "add", "arguments": {"a": 1}}]')
+    reply = read(tokenizer, thought + markup.answer_start + "Yes.", tokenizer.decode(prompt), tools=tools)
+    assert (reply.reasoning, reply.text) == (reasoning, "Yes.")
