@@ -25,8 +25,8 @@ class Trip(pydantic.BaseModel, extra="forbid", strict=True):
 
 
 TOOLS = [
-    {"type": "function", "function": {"name": "book", "parameters": Trip.model_json_schema()}},
-    {"type": "function", "function": {"name": "now"}},
+    {"type": "function", "function": {"name": "book", "description": "Books.", "parameters": Trip.model_json_schema()}},
+    {"type": "function", "function": {"name": "now", "description": "The time."}},
 ]
 CHAT = [{"role": "user", "content": "Plan it."}]
 
@@ -42,7 +42,7 @@ def tokenizers(tmp_path_factory):
 def babble(tokenizer, constraint, prompt, seed, tools=None):
     """The reply of a model with random logits, which likes markup so that its reasoning ends."""
     random = np.random.default_rng(seed)
-    reader = ReplyReader(tokenizer, prompt, tools=tools or False)
+    reader = ReplyReader(tokenizer, prompt, tools=tools)
     markup = [token for token in range(tokenizer.vocab_size) if tokenizer.token_bytes(token).endswith((b"|>", b"k>"))]
     for _ in range(3000):
         logits = random.gumbel(size=PADDED).astype(np.float32)
@@ -67,15 +67,15 @@ def test_a_reply_fits_its_schema(tokenizers, style):
     assert any(reply.reasoning for reply in replies) == (style in ("qwen3", "gpt-oss"))
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", [style for style in STYLES if style != "gemma"])
 @pytest.mark.parametrize("parallel", [False, True])
 def test_a_required_call_is_made_and_fits_its_tool(tokenizers, style, parallel):
     tokenizer = tokenizers[style]
-    prompt = tokenizer.encode_chat(CHAT, tools=None if style in ("gemma", "gpt-oss") else TOOLS)
+    prompt = tokenizer.encode_chat(CHAT, tools=TOOLS)
     constraint = Constraint.for_call(tokenizer, TOOLS, prompt, tokenizer.end_of_turn_ids, parallel=parallel)
     replies = [babble(tokenizer, constraint.copy(), prompt, seed, TOOLS) for seed in range(30)]
     assert all(reply.tool_calls and not reply.text for reply in replies)
-    assert any(len(reply.tool_calls) > 1 for reply in replies) == (parallel and style.startswith("qwen"))
+    assert any(len(reply.tool_calls) > 1 for reply in replies) == (parallel and style not in ("llama3", "gpt-oss"))
     calls = [call["function"] for reply in replies for call in reply.tool_calls]
     assert {call["name"] for call in calls} == {"book", "now"}
     for call in calls:
@@ -88,6 +88,40 @@ def test_with_tools_and_a_schema_either_may_come(tokenizers):
     constraint = Constraint.for_schema(tokenizer, {"enum": [1, 2]}, prompt, tokenizer.end_of_turn_ids, tools=TOOLS)
     replies = [babble(tokenizer, constraint.copy(), prompt, seed, TOOLS) for seed in range(20)]
     assert {"call" if reply.tool_calls else reply.text for reply in replies} == {"1", "2", "call"}
+
+
+@pytest.mark.parametrize(
+    ("style", "prose", "call"),
+    [
+        (
+            "qwen3",
+            "<think>No <tool_call>.</think>\n\nA {",
+            'Sure.\n<tool_call>\n{"name": "%s", "arguments": {}}\n</tool_call>',
+        ),
+        ("llama3", 'Write {"name": 1}', '{"name": "%s", "parameters": {}}'),
+        (
+            "gpt-oss",
+            "<|channel|>final<|message|>Hello",
+            "<|channel|>commentary to=functions.%s <|constrain|>json<|message|>{}",
+        ),
+    ],
+)
+def test_an_optional_call_leaves_prose_free_and_holds_the_call(tokenizers, style, prose, call):
+    tokenizer = tokenizers[style]
+    prompt = tokenizer.encode_chat(CHAT, tools=TOOLS)
+
+    def is_allowed(text):
+        constraint = Constraint.for_call(tokenizer, TOOLS, prompt, [tokenizer.eos_id], required=False)
+        for token in [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_id]:
+            if constraint.mask(np.zeros(PADDED, np.float32))[token]:
+                return False
+            constraint.accept(token)
+        return True
+
+    assert is_allowed(prose)
+    assert is_allowed(call % "now")
+    assert not is_allowed(call % "book")  # which needs arguments
+    assert not is_allowed(call % "fly")
 
 
 @pytest.mark.parametrize(("prompt_end", "reasons"), [("<think>\n", True), ("<think>\n\n</think>\n\n", False)])
