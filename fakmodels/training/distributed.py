@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import ops
 from ..decoder import Decoder
 from ..devices import choose_device, choose_dtype
 from .recipe import Recipe
@@ -97,7 +98,12 @@ class Processes:
 
         # accelerate would not shard on CPUs, and would part the head from the module that computes the loss.
         mesh = init_device_mesh(self.device.type, (self.count,))
-        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if self.mixed else None, reduce_dtype=torch.float32)
+        is_fast = model.dtype == torch.bfloat16 and ops.current_precision() == "fast"
+        policy = MixedPrecisionPolicy(
+            param_dtype=torch.bfloat16 if self.mixed or is_fast else None,  # of the gathered weights
+            reduce_dtype=torch.float32,
+            cast_forward_inputs=self.mixed,  # a CPU's activations stay in float32, as in one process
+        )
         for module in (*model.model.layers, model):
             fully_shard(module.float(), mesh=mesh, mp_policy=policy)
         return model
