@@ -6,16 +6,15 @@ from pathlib import Path
 import psutil
 import torch
 
+from . import ops
+
 log = logging.getLogger("fakmodels")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
-PACKED_BYTES = {"int8": 34 / 32, "int4": 18 / 32, "mxfp4": 17 / 32}  # per weight, scales included
-_BYTES_PER_WEIGHT = {"dtype bfloat16": 2.0} | {f"quantize {name}": PACKED_BYTES[name] for name in ("int8", "int4")}
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:
     """The one asked for, or else CUDA, MPS or the CPU, whichever comes first."""
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    present += ["mps:0"] * torch.backends.mps.is_available() + ["cpu:0"]
+    present = _present_devices()
     try:
         chosen = torch.device(present[0].split(":")[0] if device is None else device)
     except RuntimeError:
@@ -24,6 +23,16 @@ def choose_device(device: torch.device | str | None) -> torch.device:
         names = ", ".join(name.removesuffix(":0") for name in present)
         raise ValueError(f"there is no device {str(device)!r} here: choose from {names}")
     return chosen
+
+
+def _present_devices() -> list[str]:
+    """The best first."""
+    present = []
+    if torch.cuda.is_available():
+        present += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if torch.backends.mps.is_available():
+        present.append("mps:0")
+    return [*present, "cpu:0"]
 
 
 def choose_dtype(dtype: torch.dtype | str, device: torch.device) -> torch.dtype:
@@ -69,11 +78,16 @@ def _container_room(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 def check_fits(needed: float, weights: int, device: torch.device, fixed: int = 0) -> None:
     """Refuse to allocate `needed` bytes. They hold this many dense `weights`, and `fixed` bytes that cannot shrink."""
-    if device.type == "meta" or needed <= (free := free_memory(device)):
+    if device.type == "meta":
         return
-    sizes = {option: fixed + weights * size for option, size in _BYTES_PER_WEIGHT.items()}
-    if not _has_bfloat16(device):
-        del sizes["dtype bfloat16"]
+    free = free_memory(device)
+    if needed <= free:
+        return
+    bytes_per_weight = {"dtype bfloat16": 2.0} if _has_bfloat16(device) else {}
+    for format in ops.formats.FORMATS.values():
+        if format.quantizable:
+            bytes_per_weight[f"quantize {format.name}"] = format.bytes_per_weight
+    sizes = {option: fixed + weights * size for option, size in bytes_per_weight.items()}
     options = [f"{option} ({gibibytes(size)})" for option, size in sizes.items() if size <= free]
     if device.type != "cpu" and needed <= free_memory(torch.device("cpu")):
         options.append("device cpu")

@@ -19,6 +19,7 @@ class Origin:
     revision: str | None = None  # the branch, tag or commit that was asked for
     folder: Path | None = None  # where the weights lie, which for a hub model is in the cache
     adapter: Path | None = None  # the folder of the adapter that it was loaded with
+    adapter_tensors: tuple[str, ...] = ()  # the parameters that the adapter brought whole, in place of the base's
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "config", _frozen(self.config))

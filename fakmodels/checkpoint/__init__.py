@@ -1,7 +1,8 @@
 """Models on disk and on the hub: finding, loading, building and saving them."""
 
 from .adapter_saving import save_adapter
-from .loading import build, load
+from .building import build
+from .loading import load
 from .saving import save
 from .tokenizer_choice import adapters_tokenizer, load_tokenizer, own_tokenizer
 

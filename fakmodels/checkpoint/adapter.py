@@ -1,149 +1,234 @@
-"""Reading LoRA adapters in PEFT's format. Every tensor is accounted for, and a refused adapter changes nothing."""
+"""Reading an adapter in PEFT's format: LoRA pairs, and whole tensors that take the place of the base's."""
 
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import ops
 from ..decoder import Decoder
-from ..families import Family
 from ..files import read_settings
-from ..layers.feed_forward import Experts
-from ..layers.matrices import Linear, LoRA, Matrices, named_matrices
-from .peft_config import PeftConfig
-from .safetensors_io import open_file
+from ..layers.matrices import named_matrices
+from .architecture import Architecture
+from .lora_pairs import Pair, place_pairs
+from .peft_config import ADAPTER_NOTES, ADAPTER_WEIGHTS, NOTES_VERSION, PREFIX, PeftConfig
+from .safetensors_io import FLOATS, Stored, open_file, pieces
+from .tensor_names import HEAD, TABLE, our_name
 
 log = logging.getLogger("fakmodels")
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-ADAPTER_NOTES = "adapter_notes.json"  # what PEFT's config has no key for
-NOTES_VERSION = 1
-PREFIX = "base_model.model."
+_EMBEDDING = TABLE.removesuffix(".weight")
+_STORAGE_SUFFIXES = ("", "_blocks", "_scales")  # of the tensors that hold a matrix, dense or packed
 
 
-class Pair(NamedTuple):
-    name: str  # of the module, as PEFT spells it
-    a: Tensor
-    b: Tensor
+class Adapter:
+    """An adapter's folder. Every tensor in it is accounted for.
+
+    It is applied in two steps: `replace_tensors` before the base's weights are read, and `attach` after.
+    """
+
+    def __init__(self, folder: Path, cls: type[Decoder]) -> None:
+        self.folder = folder
+        # All three are by our names.
+        self._pairs: dict[str, Pair] = {}
+        self._saved: dict[str, Tensor] = {}  # of modules_to_save: trained copies, which share nothing with the base
+        self._base: dict[str, Tensor] = {}  # the base's own embedding and head, as they were in training
+        with self._named_in_errors():
+            self._config = PeftConfig(folder)
+            self._trained_on = _read_notes(folder)
+            self._read_tensors(cls)
+
+    def resized(self, architecture: Architecture) -> Architecture:
+        """With the vocabulary that the adapter was trained with, to which tokens may have been added."""
+        whole = self._base | self._saved
+        rows = [len(whole[name]) for name in (TABLE, HEAD) if name in whole]
+        with self._named_in_errors():
+            return architecture.with_vocabulary(rows[0]) if rows else architecture
+
+    def replace_tensors(
+        self, architecture: Architecture, tensors: dict[str, Stored]
+    ) -> tuple[Architecture, dict[str, Tensor]]:
+        """The adapted architecture, and the tensors that the adapter brings. Those they replace leave `tensors`."""
+        architecture = self.resized(architecture)
+        with self._named_in_errors():
+            self._check_modules_to_save(architecture)
+            new = self._changed_tensors(architecture.spec.tied, tensors)
+            if architecture.spec.tied and _head_differs(new):
+                architecture = architecture.untied()
+                tensors |= {HEAD + end: tensors[TABLE + end] for end in _STORAGE_SUFFIXES if TABLE + end in tensors}
+            elif architecture.spec.tied:
+                new.pop(HEAD, None)
+            _check_replacements(architecture, new, tensors)
+        for name in new:
+            for suffix in _STORAGE_SUFFIXES:
+                tensors.pop(name + suffix, None)
+        return architecture, new
+
+    def attach(self, model: Decoder) -> None:
+        """Give the model the LoRA pairs, in float32, and freeze everything else."""
+        pairs = {name: pair for name, pair in self._pairs.items() if name != _EMBEDDING}
+        with self._named_in_errors():
+            placed = place_pairs(model, self._config, pairs)
+        if self._trained_on and self._trained_on != quantization(model):
+            log.warning("This adapter was trained on %s weights, and is used here on others", self._trained_on)
+        model.requires_grad_(False)
+        for (module, name), lora in placed.items():
+            module.adapt(name, lora.to(model.device))
+
+    def _read_tensors(self, cls: type[Decoder]) -> None:
+        halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        others = {}
+        for stored_name, stored in open_file(self.folder / ADAPTER_WEIGHTS).items():
+            key = stored_name.removeprefix(PREFIX)
+            if our_name(cls, key) is None:
+                continue
+            if stored.dtype not in FLOATS or not stored.shape or 0 in stored.shape:
+                raise ValueError(f"{stored_name} is not a LoRA matrix")
+            if not all(piece.isfinite().all() for piece in pieces(stored)):
+                raise ValueError(f"{stored_name} holds values that are not finite")
+            half = re.fullmatch(r"(?P<module>.+)\.lora_(embedding_)?(?P<half>[AB])(\.weight)?", key)
+            if half and stored.is_float_matrix:
+                halves[half["module"]][half["half"]] = stored.map().to(torch.float32, copy=True)
+            else:
+                others[key] = stored
+        for module, pair in halves.items():
+            self._add_pair(str(our_name(cls, module)), module, pair)
+        for key, stored in others.items():
+            self._add_whole(str(our_name(cls, key)), key, stored)
+        if not self._pairs:
+            raise ValueError("it holds no LoRA pair for the text model")
+
+    def _add_pair(self, name: str, module: str, halves: dict[str, Tensor]) -> None:
+        for half in {"A", "B"} - halves.keys():
+            if name == _EMBEDDING:
+                raise ValueError(f"it changes the embedding, but lacks {module}.lora_embedding_{half}")
+            raise ValueError(f"it lacks {module}.lora_{half}.weight")
+        self._pairs[name] = Pair(module, halves["A"], halves["B"])
+
+    def _add_whole(self, name: str, key: str, stored: Stored) -> None:
+        """PEFT stores the embedding and head when they were resized or adapted, under the names of its wrappers."""
+        module, _, leaf = name.rpartition(".")
+        wrapped, _, wrapper = module.rpartition(".")
+        if wrapper in ("base_layer", "original_module", "modules_to_save"):
+            name = f"{wrapped}.{leaf}"
+        is_vocabulary = name in (TABLE, HEAD) and stored.is_float_matrix
+        if wrapper == "base_layer" and not (is_vocabulary and wrapped in self._pairs):
+            raise ValueError(f"{key} is neither part of a LoRA pair nor the embedding or head beneath one")
+        if wrapper not in ("base_layer", "original_module") and self._is_saved(name, key):
+            self._saved[name] = stored.map()
+        elif is_vocabulary:
+            self._base[name] = stored.map()
+        else:
+            raise ValueError(f"{key} is not a LoRA matrix, and modules_to_save does not name it")
+
+    def _is_saved(self, name: str, key: str) -> bool:
+        """With ensure_weight_tying, the head shares the embedding's trained copy, whichever of them is named."""
+        if self._config.keeps_tying and name in (TABLE, HEAD):
+            return self._config.saves(key) or self._config.saves(TABLE) or self._config.saves(HEAD)
+        return self._config.saves(key)
+
+    def _check_modules_to_save(self, architecture: Architecture) -> None:
+        """A name that matches no module is passed over, as in PEFT: many configs list "score" or "classifier"."""
+        if not self._config.modules_to_save:
+            return
+        held = set(self._saved)
+        if architecture.spec.tied and self._config.keeps_tying and held & {TABLE, HEAD}:
+            held |= {TABLE, HEAD}
+        for name in architecture.on_meta().state_dict():
+            is_named = any(f".{module}." in f".{name}" for module in self._config.modules_to_save)
+            if is_named and name not in held:
+                raise ValueError(f"modules_to_save covers {name}, which it does not hold")
+
+    def _changed_tensors(self, tied: bool, tensors: dict[str, Stored]) -> dict[str, Tensor]:
+        """A tied base has one matrix for both its embedding and its head, until either gets a trained copy."""
+        base = dict(self._base)
+        saved = dict(self._saved)
+        if tied:
+            base = _for_both(base)
+        if tied and self._config.keeps_tying:
+            saved = _for_both(saved)
+        new = base | saved
+        for name in {TABLE, HEAD} & new.keys():
+            if _is_stored(new[name], tensors.get(TABLE if tied else name)):
+                del new[name]
+
+        # A lookup in the sum is the sum of the lookups, so the embedding's pair is merged into its table.
+        if pair := self._pairs.get(_EMBEDDING):
+            table = new[TABLE].float() if TABLE in new else _dense_table(tensors)
+            rank, scale = self._config.rank_and_scale(pair.name)
+            vocabulary, width = table.shape
+            pair.check_shapes(rank, outputs=width, inputs=vocabulary)
+            new[TABLE] = torch.addmm(table, pair.a.T, pair.b.T, alpha=scale)
+        return new
+
+    @contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"the adapter in {self.folder}: {error}") from None
 
 
 def quantization(model: Decoder) -> str | None:
     """int8 or int4, if the model holds such matrices."""
-    matrices = (module.matrix(name) for _, module, name in named_matrices(model))
-    return next((each.format for each in matrices if isinstance(each, ops.Packed) and each.format != "mxfp4"), None)
+    for _, module, name in named_matrices(model):
+        matrix = module.matrix(name)
+        if isinstance(matrix, ops.Packed) and ops.formats.named(matrix.format).quantizable:
+            return matrix.format
+    return None
 
 
-def load_adapter(model: Decoder, folder: Path) -> None:
-    """Give the model the adapter, in float32, and freeze everything else."""
-    try:
-        config = PeftConfig(folder)
-        adapters = _adapters(model, config, _read_pairs(model, folder / ADAPTER_WEIGHTS))
-    except ValueError as error:
-        raise ValueError(f"the adapter in {folder}: {error}") from None
+def _read_notes(folder: Path) -> str | None:
+    """The quantisation that the adapter was trained on."""
     notes = read_settings(folder / ADAPTER_NOTES) if (folder / ADAPTER_NOTES).exists() else {}
-    if (version := notes.get("format_version", NOTES_VERSION)) != NOTES_VERSION:
-        raise ValueError(f"the adapter in {folder} has format_version {version!r}; this release reads {NOTES_VERSION}")
-    if (trained_on := notes.get("quantize")) and trained_on != quantization(model):
-        log.warning("This adapter was trained on %s weights, and is used here on others", trained_on)
-    model.requires_grad_(False)
-    for (module, name), lora in adapters.items():
-        module.adapt(name, lora.to(model.device))
+    version = notes.get("format_version", NOTES_VERSION)
+    if version != NOTES_VERSION:
+        raise ValueError(f"it has format_version {version!r}; this release reads {NOTES_VERSION}")
+    return notes.get("quantize")
 
 
-def _read_pairs(model: Decoder, path: Path) -> dict[str, Pair]:
-    """By our name for the module."""
-    rename = model.tensor_name if isinstance(model, Family) else Family.tensor_name
-    halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, stored in open_file(path).items():
-        if rename(key.removeprefix(PREFIX)) is None:
-            continue
-        if stored.dtype is None or not stored.dtype.is_floating_point or len(stored.shape) != 2 or 0 in stored.shape:
-            raise ValueError(f"{key} is not a LoRA matrix")
-        if found := re.fullmatch(r"(.+)\.lora_([AB])\.weight", key.removeprefix(PREFIX)):
-            halves[found[1]][found[2]] = stored.map().to(torch.float32, copy=True)
-        elif "embed" in key:
-            raise ValueError(f"it changes the embedding ({key}), which is not implemented")
-        elif key != f"{PREFIX}lm_head.base_layer.weight" or not _is_head(model, stored.map()):
-            raise ValueError(f"{key} is neither part of a LoRA pair nor a copy of the model's own head")
-    pairs = {}
-    for name, half in halves.items():
-        if len(half) == 1:
-            raise ValueError(f"it lacks {name}.lora_{'B' if 'A' in half else 'A'}.weight")
-        if not all(matrix.isfinite().all() for matrix in half.values()):
-            raise ValueError(f"{name} holds values that are not finite")
-        pairs[str(rename(name))] = Pair(name, half["A"], half["B"])
-    if not pairs:
-        raise ValueError("it holds no LoRA pair for the text model")
-    return pairs
+def _for_both(whole: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The embedding or head as both of them. Where there are two, PEFT loads the head last."""
+    shared = whole.get(HEAD, whole.get(TABLE))
+    return whole if shared is None else whole | {TABLE: shared, HEAD: shared}
 
 
-def _is_head(model: Decoder, stored: Tensor) -> bool:
-    """PEFT stores the head beside an adapter on it."""
-    head = model.lm_head.matrix()
-    return isinstance(head, Tensor) and torch.equal(head, stored.to(head))
+def _head_differs(new: dict[str, Tensor]) -> bool:
+    if TABLE in new and HEAD in new:
+        return not torch.equal(new[TABLE], new[HEAD])
+    return TABLE in new or HEAD in new
 
 
-def _adapters(model: Decoder, config: PeftConfig, pairs: dict[str, Pair]) -> dict[tuple[Matrices, str], LoRA]:
-    if model.spec.tied and "lm_head" in pairs:
-        raise ValueError("it changes lm_head, which is tied to the embedding; that is not implemented")
-    adapters: dict[tuple[Matrices, str], LoRA | None] = {}
-    for path, module, name in named_matrices(model):
-        if isinstance(module, Experts):
-            adapters[module, name] = _stacked(config, pairs, path, module, name) or _apart(
-                config, pairs, path, module, name
-            )
-        elif isinstance(module, Linear) and (pair := pairs.pop(path, None)):
-            as_parameter = any(f"{pair.name}.weight".endswith(target) for target in config.parameters)  # a router
-            rank, scale = config.rank_and_scale(pair.name + ".weight" * as_parameter)
-            _check_shapes(pair, rank, *module.matrix().shape)
-            adapters[module, name] = LoRA(pair.a, pair.b, scale, config.dropout)
-    if pairs:
-        raise ValueError(f"this model has no {min(pairs)}: was the adapter trained on another?")
-    return {place: lora for place, lora in adapters.items() if lora}
+def _is_stored(tensor: Tensor, stored: Stored | None) -> bool:
+    if stored is None or stored.shape != tensor.shape or not stored.is_float_matrix:
+        return False
+    start = 0
+    for piece in pieces(stored):
+        if not torch.equal(piece.double(), tensor[start : start + len(piece)].double()):
+            return False
+        start += len(piece)
+    return True
 
 
-def _stacked(config: PeftConfig, pairs: dict[str, Pair], path: str, experts: Experts, name: str) -> LoRA | None:
-    """One pair per stack. Its name omits the matrix: the inner wrapper is gate_up's, and sizes tell a lone one."""
-    count, outputs, inputs = experts.matrix(name).shape
-    key = f"{path}.base_layer" if name == "gate_up_proj" and f"{path}.base_layer" in pairs else path
-    if key not in pairs:
-        return None
-    pair = pairs[key]
-    if key == path and name == "gate_up_proj" and {pair.a.shape[1], len(pair.b)} != {outputs, inputs}:
-        return None
-    del pairs[key]
-    rank, scale = config.rank_and_scale(f"{pair.name.removesuffix('.base_layer')}.{name}")
-    exchanged = config.stacks_inputs_first and not experts.inputs_first
-    _check_shapes(pair, count * rank, *((inputs, outputs) if exchanged else (outputs, inputs)))
-    # Rank j of expert e is row e·rank + j of A, but column j·count + e of B.
-    a, b = pair.a.view(count, rank, -1), pair.b.view(-1, rank, count).permute(2, 0, 1)
-    return LoRA(b.mT.contiguous(), a.mT.contiguous(), scale) if exchanged else LoRA(a, b.contiguous(), scale)
+def _dense_table(tensors: dict[str, Stored]) -> Tensor:
+    if TABLE not in tensors or not tensors[TABLE].is_float_matrix:
+        raise ValueError("it adapts the embedding, which takes a base whose own is stored unquantised")
+    return tensors[TABLE].map().float()
 
 
-def _apart(config: PeftConfig, pairs: dict[str, Pair], path: str, experts: Experts, name: str) -> LoRA | None:
-    """A pair per expert and projection, as under transformers 4. Gate's and up's join into one of both their ranks."""
-    count, outputs, inputs = experts.matrix(name).shape
-    parts = ("gate_proj", "up_proj") if name == "gate_up_proj" else ("down_proj",)
-    keys = {(expert, at): f"{path}.{expert}.{part}" for expert in range(count) for at, part in enumerate(parts)}
-    found = {place: pairs.pop(key) for place, key in keys.items() if key in pairs and not experts.inputs_first}
-    if not found:
-        return None
-    widest, rows = max(len(pair.a) for pair in found.values()), outputs // len(parts)
-    a, b = torch.zeros(count, len(parts), widest, inputs), torch.zeros(count, len(parts), rows, len(parts), widest)
-    for (expert, at), pair in found.items():
-        rank, scale = config.rank_and_scale(pair.name)
-        _check_shapes(pair, rank, rows, inputs)
-        a[expert, at, :rank], b[expert, at, :, at, :rank] = pair.a, pair.b * scale
-    return LoRA(a.flatten(1, 2), b.view(count, outputs, -1), 1.0)
-
-
-def _check_shapes(pair: Pair, rank: int, outputs: int, inputs: int) -> None:
-    if (pair.a.shape, pair.b.shape) != ((rank, inputs), (outputs, rank)):
-        raise ValueError(
-            f"{pair.name} has A {list(pair.a.shape)} and B {list(pair.b.shape)}, "
-            f"but its rank and this model imply {[rank, inputs]} and {[outputs, rank]}"
-        )
+def _check_replacements(architecture: Architecture, new: dict[str, Tensor], tensors: dict[str, Stored]) -> None:
+    if not new:
+        return
+    state = architecture.on_meta().state_dict()
+    for name, tensor in new.items():
+        if name not in state or not (name in tensors or f"{name}_blocks" in tensors):
+            raise ValueError(f"the base has no tensor {name} for it to replace")
+        if tensor.shape != state[name].shape:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but this model's is {list(state[name].shape)}")
+    for name in {TABLE, HEAD} & (tensors.keys() - new.keys()):
+        if tensors[name].shape[:1] != (architecture.spec.vocab_size,):
+            raise ValueError(f"it changes the vocabulary to {architecture.spec.vocab_size:,} tokens, but lacks {name}")

@@ -3,17 +3,18 @@
 import difflib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from .. import ops
-from ..families import Config
+from ..config_reader import ConfigReader
 from ..files import read_settings
-from ..spec import LayerSpec, MoESpec
+from ..spec import LayerSpec, MoESpec, Residual
 from ..validation import refuse_unknown
 from .architecture import Architecture, read_architecture
 
 CONFIGS = Path(ops.__file__).parents[1] / "configs"  # beside ops/, in a checkout and in the wheel
 _CHANGES = {"residual": str, "activation": str, "qkv_bias": bool, "out_bias": bool, "ffn_bias": bool}
+_CHOICES = {"residual": get_args(Residual), "activation": get_args(ops.Activation)}
 
 
 class Entry(NamedTuple):
@@ -43,28 +44,36 @@ def read_entry(path: Path) -> Entry:
     settings = read_settings(path)
     try:
         refuse_unknown(settings, ("repository", "architecture", "changes"))
-        reader = Config(settings)
+        reader = ConfigReader(settings)
         architecture = read_architecture(reader.get("architecture", dict), strict=True)
-        table = reader.get("changes", dict, {})
-        refuse_unknown(table, _CHANGES)
-        changes = {key: Config(table, "changes.").get(key, _CHANGES[key]) for key in table}
+        changes = _read_changes(reader.table("changes"))
         spec = replace(architecture.spec, layers=tuple(_changed(layer, changes) for layer in architecture.spec.layers))
-        return Entry(architecture._replace(spec=spec), reader.get("repository", str, None), spec != architecture.spec)
+        repository = reader.get("repository", str, None)
+        return Entry(architecture._replace(spec=spec), repository, changed=spec != architecture.spec)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _changed(layer: LayerSpec, changes: dict[str, Any]) -> LayerSpec:
-    def chosen(**fields: str) -> dict[str, Any]:
-        return {field: changes[key] for field, key in fields.items() if key in changes}
+def _read_changes(table: ConfigReader) -> dict[str, Any]:
+    refuse_unknown(table.values, _CHANGES)
+    changes = {key: table.get(key, _CHANGES[key]) for key in table.values}
+    for key, choices in _CHOICES.items():
+        if key in changes and changes[key] not in choices:
+            raise ValueError(f"unknown {key} {changes[key]!r}: choose from {', '.join(choices)}")
+    return changes
 
-    ffn = replace(
-        layer.ffn.expert if isinstance(layer.ffn, MoESpec) else layer.ffn,
-        **chosen(activation="activation", bias="ffn_bias"),
+
+def _changed(layer: LayerSpec, changes: dict[str, Any]) -> LayerSpec:
+    attention = replace(
+        layer.attention,
+        qkv_bias=changes.get("qkv_bias", layer.attention.qkv_bias),
+        out_bias=changes.get("out_bias", layer.attention.out_bias),
     )
-    return replace(
-        layer,
-        attention=replace(layer.attention, **chosen(qkv_bias="qkv_bias", out_bias="out_bias")),
-        ffn=replace(layer.ffn, expert=ffn) if isinstance(layer.ffn, MoESpec) else ffn,
-        **chosen(residual="residual"),
+    dense = layer.ffn.expert if isinstance(layer.ffn, MoESpec) else layer.ffn
+    dense = replace(
+        dense,
+        activation=changes.get("activation", dense.activation),
+        bias=changes.get("ffn_bias", dense.bias),
     )
+    ffn = replace(layer.ffn, expert=dense) if isinstance(layer.ffn, MoESpec) else dense
+    return replace(layer, attention=attention, ffn=ffn, residual=changes.get("residual", layer.residual))

@@ -1,25 +1,28 @@
-"""`load`, `build` and `load_tokenizer`."""
+"""`load`: from a source to a model that is ready to run."""
 
 import logging
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import torch
 
+from .. import ops
 from ..decoder import Decoder
 from ..devices import check_fits, choose_device, choose_dtype
 from ..files import read_settings
 from ..origin import Origin
 from ..spec import Spec
 from ..text import TOKENIZER_FILES
-from .adapter import ADAPTER_NOTES, ADAPTER_WEIGHTS, load_adapter
-from .architecture import Architecture, read_architecture
+from .adapter import Adapter
+from .architecture import CONFIG, OWN_TYPE, Architecture, read_config_file
 from .catalog import config_file, read_entry
-from .load_weights import by_our_names, drop_repeated_head, fill
-from .peft_config import ADAPTER_CONFIG
+from .load_weights import fill, stored_dtype
+from .packing import packed_formats, weight_bytes
+from .peft_config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS
 from .safetensors_io import open_tensors
-from .sources import find_base, find_model
+from .sources import GENERATION_CONFIG, Source, find_model
+from .tensor_names import by_our_names, drop_repeated_head
 
 log = logging.getLogger("fakmodels")
 
@@ -39,70 +42,100 @@ def load(
     """
     device = choose_device(device)
     dtype = None if dtype is None else choose_dtype(dtype, device)
-    if quantize not in (None, "int8", "int4"):
-        raise ValueError(f"unknown quantisation {quantize!r}: choose int8 or int4")
-    found, adapter_source = find_model(source, adapter, revision)
+    if quantize is not None:
+        ops.formats.quantizable(quantize)
+    base, adapter_source = find_model(source, adapter, revision)
 
-    folder = found.fetch("config.json")
-    architecture = _folder_architecture(folder)
-    if (path := config_file(source)) and path.is_file() and (entry := read_entry(path)).changed:
-        architecture = entry.architecture
-    tensors = by_our_names(architecture.cls, open_tensors(found.fetch_weights()))
+    # Whatever is wrong with the config or the adapter shows before the weights are downloaded.
+    cls = _architecture(source, base.fetch(CONFIG)).cls
+    adaptation = Adapter(_fetch_adapter(adapter_source), cls) if adapter_source else None
+    folder = base.fetch_weights(before_download=partial(_check_will_fit, device, dtype, quantize))
+    _report_adapter_in_base(base, folder, adapter_source)
+
+    architecture = _architecture(source, folder)
+    if architecture.ignored:
+        log.warning("Left out of config.json, as transformers leaves it out: %.200s", ", ".join(architecture.ignored))
+    tensors = by_our_names(architecture.cls, open_tensors(folder))
+    dtype = dtype or choose_dtype(stored_dtype(tensors), device)
     if architecture.spec.tied and not drop_repeated_head(tensors):
         log.warning("The config ties the head to the embedding, but the checkpoint's two differ: keeping both")
-        architecture = architecture._replace(spec=replace(architecture.spec, tied=False))
-    model = architecture.on_meta()
-    fill(model, tensors, device, dtype, quantize)
+        architecture = architecture.untied()
+    replacements = {}
+    if adaptation:
+        architecture, replacements = adaptation.replace_tensors(architecture, tensors)
 
-    # Asked for again, since fetching the weights may have been the first look at the hub's list of files.
-    generation = found.fetch("config.json", optional=("generation_config.json",)) / "generation_config.json"
-    generation_config = read_settings(generation) if generation.exists() else {}
-    adapter_folder = None
-    if adapter_source:
-        others = (ADAPTER_CONFIG, ADAPTER_NOTES, *TOKENIZER_FILES)
-        adapter_folder = adapter_source.fetch(ADAPTER_WEIGHTS, optional=others)
-        load_adapter(model, adapter_folder)
-    model.origin = Origin(
-        architecture.config, generation_config, found.location, found.revision, folder, adapter_folder
+    origin = Origin(
+        config=architecture.config,
+        generation_config=read_settings(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else {},
+        source=base.location,
+        revision=base.revision,
+        folder=folder,
+        adapter=adaptation.folder if adaptation else None,
+        adapter_tensors=tuple(replacements),
     )
+    model = architecture.on_meta(origin)
+    fill(model, tensors, replacements, device, dtype, quantize)
+    if adaptation:
+        adaptation.attach(model)
     return model.eval()
 
 
-def build(
-    config: str | Path | Spec, *, device: torch.device | str | None = None, dtype: torch.dtype | str | None = None
-) -> Decoder:
-    """A model with random weights, from a name, a config file (our TOML, or a config.json) or a spec.
-
-    The device and dtype default to torch's, so `with torch.device("meta")` works.
-    """
-    model = find_architecture(config).on_meta()
-    device = choose_device(device or torch.get_default_device())
-    dtype = choose_dtype(dtype or torch.get_default_dtype(), device)
-    model.to(dtype)
-    if device.type != "meta":
-        count = sum(parameter.numel() for parameter in model.parameters())
-        check_fits(count * dtype.itemsize, 0, device, fixed=count * dtype.itemsize)
-        for module in model.to_empty(device=device).modules():
-            if callable(reset := getattr(module, "reset_parameters", None)):
-                reset()
-    return model
-
-
-def find_architecture(config: str | Path | Spec, revision: str | None = None) -> Architecture:
-    """The architecture of whatever `build` or `load` takes, without fetching any weights."""
+def find_architecture(
+    config: str | Path | Spec, revision: str | None = None, adapter: str | Path | None = None
+) -> Architecture:
+    """The architecture of whatever `build` or `load` takes, without fetching the base's weights."""
     if isinstance(config, Spec):
         return Architecture(Decoder, config, None)
     path = Path(config).expanduser()
     if path.suffix.lower() == ".json":
-        return _folder_architecture(path.parent, path.name)
-    if not (path / "config.json").is_file() and (toml := config_file(config)):
+        return read_config_file(path)
+    toml = None if (path / CONFIG).is_file() else config_file(config)
+    if toml and not adapter:
         return read_entry(toml).architecture
-    return _folder_architecture(find_base(config, revision)[0].fetch("config.json"))
+    base, adapter_source = find_model(config, adapter, revision)
+    architecture = _architecture(config, base.fetch(CONFIG))
+    if adapter_source:
+        return Adapter(_fetch_adapter(adapter_source), architecture.cls).resized(architecture)
+    return architecture
 
 
-def _folder_architecture(folder: Path, name: str = "config.json") -> Architecture:
-    config = read_settings(folder / name)
+def _architecture(source: str | Path, folder: Path) -> Architecture:
+    """The folder's own, unless the source is a config file that changes it."""
+    architecture = read_config_file(folder / CONFIG)
+    toml = config_file(source)
+    if toml is None or not toml.is_file():
+        return architecture
+    entry = read_entry(toml)
+    return entry.architecture if entry.changed else architecture
+
+
+def _fetch_adapter(source: Source) -> Path:
+    return source.fetch(ADAPTER_WEIGHTS, optional=(ADAPTER_CONFIG, ADAPTER_NOTES, *TOKENIZER_FILES))
+
+
+def _check_will_fit(
+    device: torch.device, dtype: torch.dtype | None, quantize: str | None, folder: Path, file_bytes: int
+) -> None:
+    """From the config alone. Weights that would be mapped count too: from disk they would run very slowly."""
+    architecture = read_config_file(folder / CONFIG)
+    model = architecture.on_meta()
+    needed = weight_bytes(model, quantize, (dtype or architecture.published_dtype).itemsize)
+    if read_settings(folder / CONFIG).get("model_type") == OWN_TYPE:  # which does not say whether it is packed
+        needed = min(needed, file_bytes)
+    published_packed = packed_formats(model, None)
+    dense_weights = sum(each.numel() for name, each in model.named_parameters() if name not in published_packed)
     try:
-        return read_architecture(config)
-    except ValueError as error:
-        raise ValueError(f"{folder / name}: {error!s:.250}") from None
+        check_fits(needed, dense_weights, device, fixed=weight_bytes(model, None, dense_bytes=0))
+    except MemoryError as error:
+        raise MemoryError(f"{error}. No weights were downloaded; `hf download` gets them regardless") from None
+
+
+def _report_adapter_in_base(base: Source, folder: Path, applied: Source | None) -> None:
+    """Nothing tells whether the weights beside an adapter have it merged in already, so say what is done."""
+    found = sorted(base.file_names(folder) & {ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"})
+    if applied == base:
+        advice = f"If they have it merged in already, remove {ADAPTER_CONFIG}"
+        log.warning("%s also holds an adapter, which is applied to its weights. %s", base.location, advice)
+    elif found:
+        reason = "another is used" if applied else f"it takes both {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}"
+        log.warning("The adapter in %s (%s) is not applied: %s", base.location, ", ".join(found), reason)

@@ -1,17 +1,33 @@
 """Output folders: one that holds other work is written to only on request, and then only our own names go."""
 
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..text import TOKENIZER_FILES
-from .adapter import ADAPTER_NOTES, ADAPTER_WEIGHTS
-from .peft_config import ADAPTER_CONFIG
-from .safetensors_io import INDEX, SINGLE
+import filelock
 
+from ..text import TOKENIZER_FILES
+from .architecture import CONFIG
+from .peft_config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS
+from .safetensors_io import INDEX, SINGLE
+from .shards import SHARD_PATTERN
+from .sources import GENERATION_CONFIG
+
+LOCK = ".lock"
+# The configs go first, so that a folder that is half emptied is not taken for a model.
 _MODEL_FILES = (
-    *("config.json", ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_NOTES),
-    *(SINGLE, INDEX, "model-*-of-*.safetensors", "generation_config.json", *TOKENIZER_FILES),
+    CONFIG,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    ADAPTER_NOTES,
+    SINGLE,
+    INDEX,
+    SHARD_PATTERN,
+    GENERATION_CONFIG,
+    *TOKENIZER_FILES,
 )
+_MOVING = ".moving.partial"  # a finished model, whose files are on their way up into the folder
 
 
 def check_output(folder: Path, overwrite: bool, inputs: Iterable[str | Path | None], advice: str = "") -> None:
@@ -33,3 +49,52 @@ def remove_model(folder: Path) -> None:
     for pattern in _MODEL_FILES:
         for path in folder.glob(pattern):
             path.unlink()
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """Hold the folder, clear what killed writers left in it, and give a hidden folder there to work in."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise BlockingIOError(f"another process is writing to {folder}") from None
+    try:
+        _remove_unfinished(folder)
+        scratch = folder / ".export.partial"
+        scratch.mkdir()
+        yield scratch
+    finally:
+        try:
+            _remove_unfinished(folder)
+        finally:
+            with suppress(OSError):  # Windows removes it on release, and not before
+                (folder / LOCK).unlink()
+            lock.release()
+
+
+def move_model(written: Path, folder: Path) -> None:
+    """Replace the folder's model with the one in `written`. config.json comes last, and marks it complete."""
+    moving = written.rename(folder / _MOVING)
+    remove_model(folder)
+    files = [path for path in moving.rglob("*") if path.is_file()]
+    for path in sorted(files, key=lambda path: path.name == CONFIG):
+        target = folder / path.relative_to(moving)
+        target.parent.mkdir(exist_ok=True)
+        path.replace(target)
+
+
+def is_half_moved(folder: Path) -> bool:
+    """Whether the model's files in the folder are only what a killed `move_model` got to."""
+    return (folder / _MOVING).is_dir() and not any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG))
+
+
+def _remove_unfinished(folder: Path) -> None:
+    if is_half_moved(folder):
+        remove_model(folder)
+    for path in folder.glob(".*.partial"):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)

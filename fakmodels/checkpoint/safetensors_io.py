@@ -3,6 +3,7 @@
 import json
 import mmap
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +13,20 @@ from torch import Tensor
 
 from ..files import read_settings, written_aside
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-MAX_SHARDS, MAX_LISTING_BYTES = 1024, 2**25  # a listing of tensors is an index or a file's header
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+MAX_SHARDS = 1024
+MAX_LISTING_BYTES = 2**25  # a listing of tensors is an index or a file's header
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_PIECE_BYTES = 2**23
 _DTYPES = {
-    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
-    **{"I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
 }
 
 
@@ -33,15 +43,33 @@ class Stored(NamedTuple):
     def dtype(self) -> torch.dtype | None:
         return _DTYPES.get(self.dtype_name)
 
+    @property
+    def is_float_matrix(self) -> bool:
+        return self.dtype in FLOATS and len(self.shape) == 2 and 0 not in self.shape
+
     def map(self) -> Tensor:
         dtype = _DTYPES[self.dtype_name]
         raw = torch.frombuffer(self.mapping, dtype=torch.uint8, offset=self.start, count=self.stop - self.start)
-        return (raw.clone() if self.start % dtype.itemsize else raw).view(dtype).view(self.shape)
+        aligned = raw.clone() if self.start % dtype.itemsize else raw
+        return aligned.view(dtype).view(self.shape)
 
     def release(self) -> None:
         """Give back all of the file's pages, as a read maps its neighbours too. Only while none has been written to."""
         if hasattr(mmap, "MADV_DONTNEED"):
             self.mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def pieces(*parts: Stored) -> Iterator[Tensor]:
+    """The tensors in slices of their first axis. Each slice's pages are given back once it has been used."""
+    for stored in parts:
+        whole = stored.map()
+        for piece in whole.split(max(1, _PIECE_BYTES * len(whole) // whole.nbytes)):
+            yield piece
+            stored.release()
+
+
+def has_weights(folder: Path) -> bool:
+    return all((folder / name).exists() for name in weight_files(folder))
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -74,26 +102,21 @@ def open_file(path: Path) -> dict[str, Stored]:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing (only safetensors weights are read)")
     with path.open("rb") as file:
-        data = 8 + int.from_bytes(file.read(8), "little")
-        if MAX_LISTING_BYTES < data <= path.stat().st_size:
+        data_start = 8 + int.from_bytes(file.read(8), "little")
+        if MAX_LISTING_BYTES < data_start <= path.stat().st_size:
             raise ValueError(f"the header of {path} is larger than the limit of {MAX_LISTING_BYTES >> 20} MiB")
         try:
             safetensors.safe_open(path, "np")  # checks the header against the file's size
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is cut off or damaged; fetch it again ({error!s:.200})") from None
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    header = json.loads(mapping[8:data])
+    header = json.loads(mapping[8:data_start])
     header.pop("__metadata__", None)
-    return {
-        name: Stored(
-            mapping,
-            data + entry["data_offsets"][0],
-            data + entry["data_offsets"][1],
-            entry["dtype"],
-            tuple(entry["shape"]),
-        )
-        for name, entry in header.items()
-    }
+    tensors = {}
+    for name, entry in header.items():
+        start, stop = entry["data_offsets"]
+        tensors[name] = Stored(mapping, data_start + start, data_start + stop, entry["dtype"], tuple(entry["shape"]))
+    return tensors
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

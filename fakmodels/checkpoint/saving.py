@@ -2,10 +2,9 @@
 
 import logging
 import re
-import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +16,11 @@ from ..files import write_json
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, named_matrices
 from ..text import Tokenizer
-from .architecture import OWN_TYPE, config_to_save
-from .load_weights import HEAD, TABLE, per_expert_names
+from .architecture import CONFIG, OWN_TYPE, config_to_save, saved_spec
 from .peft_config import ADAPTER_CONFIG
-from .safetensors_io import INDEX, SINGLE, write_tensors
+from .shards import write_shards
+from .sources import GENERATION_CONFIG
+from .tensor_names import HEAD, TABLE, per_expert_names
 from .tokenizer_choice import own_tokenizer
 
 log = logging.getLogger("fakmodels")
@@ -32,7 +32,7 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
 
     A packed matrix with an adapter is written dense, since packing it again could erase the adapter.
     """
-    folder, origin = Path(folder).expanduser(), model.origin
+    folder = Path(folder).expanduser()
     if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it on top of the merged weights
         raise FileExistsError(f"{folder} holds an adapter: save the whole model to a folder of its own")
     unpacked = _matrices_to_unpack(model)
@@ -45,23 +45,39 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
     tokenizer = tokenizer or own_tokenizer(model)
 
     folder.mkdir(parents=True, exist_ok=True)
-    _write_shards(folder, _tensors(model, unpacked, published=config["model_type"] != OWN_TYPE))
+    write_shards(folder, _tensors(model, unpacked, published=config["model_type"] != OWN_TYPE), SHARD_BYTES)
     if tokenizer is not None:
         tokenizer.save(folder)
-    if origin.generation_config:
-        write_json(folder / "generation_config.json", origin.generation_config)
+    if generation_config := _generation_config(model, tokenizer):
+        write_json(folder / GENERATION_CONFIG, generation_config)
     else:
-        (folder / "generation_config.json").unlink(missing_ok=True)
-    write_json(folder / "config.json", config)
+        (folder / GENERATION_CONFIG).unlink(missing_ok=True)
+    write_json(folder / CONFIG, config)
+
+
+def _generation_config(model: Decoder, tokenizer: Tokenizer | None) -> Mapping[str, Any]:
+    """A base model stops at the end of a text. Once it is tuned on chats, other tools must stop at a turn's end too."""
+    origin = model.origin
+    is_tuned = model.retrained or any(module.adapter(name) for _, module, name in named_matrices(model))
+    if not is_tuned or tokenizer is None or not tokenizer.has_chat_template:
+        return origin.generation_config
+    stated = origin.generation_config.get("eos_token_id", (origin.config or {}).get("eos_token_id"))
+    stop_ids = stated if isinstance(stated, list) else [stated]
+    turn_ends = [token for token in tokenizer.end_of_turn_ids if token not in stop_ids]
+    if not turn_ends or stated is None or tokenizer.eos_id not in stop_ids:  # other ids are someone's choice
+        return origin.generation_config
+    return {**origin.generation_config, "eos_token_id": [*stop_ids, *turn_ends]}
 
 
 def _check_ours(model: Decoder) -> None:
     """A wrapped or replaced module would be saved under names that nothing loads."""
     with torch.device("meta"):
         expected = {name: tensor.shape for name, tensor in Decoder(model.spec).state_dict().items()}
-    state, missing = model.state_dict(keep_vars=True), set(expected)
+    state = model.state_dict(keep_vars=True)
+    missing = set(expected)
     for name, tensor in state.items():
-        missing.discard(dense_name := re.sub(r"_(blocks|scales|lora\.[ab])$", "", name))
+        dense_name = re.sub(r"_(blocks|scales|lora\.[ab])$", "", name)
+        missing.discard(dense_name)
         if dense_name not in expected or (name == dense_name and tensor.shape != expected[name]):
             raise ValueError(f"{name} is not as the model's spec has it: merge or remove wrappers before saving")
     if missing:
@@ -71,26 +87,27 @@ def _check_ours(model: Decoder) -> None:
 
 
 def _matrices_to_unpack(model: Decoder) -> set[tuple[Matrices, str]]:
-    packed = [
-        (module, name) for _, module, name in named_matrices(model) if isinstance(module.matrix(name), ops.Packed)
-    ]
-    adapted = {(module, name) for module, name in packed if module.adapter(name)}
-    mxfp4 = {(module, name) for module, name in packed if getattr(module.matrix(name), "format", "") == "mxfp4"}
-    return adapted | mxfp4 if adapted & mxfp4 else adapted  # transformers takes all experts packed, or none
+    """The packed ones that have an adapter. transformers takes all of a model's experts in MXFP4, or none."""
+    adapted = set()
+    mxfp4 = set()
+    for _, module, name in named_matrices(model):
+        matrix = module.matrix(name)
+        if isinstance(matrix, ops.Packed) and module.adapter(name):
+            adapted.add((module, name))
+        if isinstance(matrix, ops.Packed) and matrix.format == "mxfp4":
+            mxfp4.add((module, name))
+    return adapted | mxfp4 if adapted & mxfp4 else adapted
 
 
 def _tensors(model: Decoder, unpacked: set[tuple[Matrices, str]], published: bool) -> Iterator[tuple[str, Tensor]]:
+    """In the published layout, each expert's matrices are stored apart, unless the family stores inputs first."""
+    tied = saved_spec(model).tied
     for path, module in model.named_modules():
-        if path.endswith("_lora") or (module is model.lm_head and model.spec.tied):
+        if path.endswith("_lora") or (module is model.lm_head and tied):
             continue
         tensors: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
-        for name in module.matrix_names if isinstance(module, Matrices) else ():
-            assert isinstance(module, Matrices)
-            matrix = module.matrix(name)
-            if module.adapter(name) or (module, name) in unpacked:
-                tensors[name] = _merged(module, name, model.dtype)
-            elif isinstance(matrix, ops.Packed):
-                tensors |= {f"{name}_blocks": matrix.blocks, f"{name}_scales": matrix.scales}
+        if isinstance(module, Matrices):
+            tensors |= _merged_and_packed(module, unpacked, model.dtype)
         for name, tensor in tensors.items():
             if published and isinstance(module, Experts) and not module.inputs_first and name in module.matrix_names:
                 names = per_expert_names(path, module, name)
@@ -99,49 +116,27 @@ def _tensors(model: Decoder, unpacked: set[tuple[Matrices, str]], published: boo
                 yield f"{path}.{name}", tensor.detach()
 
 
+def _merged_and_packed(module: Matrices, unpacked: set[tuple[Matrices, str]], dtype: torch.dtype) -> dict[str, Tensor]:
+    tensors = {}
+    for name in module.matrix_names:
+        matrix = module.matrix(name)
+        if module.adapter(name) or (module, name) in unpacked:
+            tensors[name] = _merged(module, name, dtype)
+        elif isinstance(matrix, ops.Packed):
+            tensors[f"{name}_blocks"] = matrix.blocks
+            tensors[f"{name}_scales"] = matrix.scales
+    return tensors
+
+
 @torch.no_grad()
 def _merged(module: Matrices, name: str, dtype: torch.dtype) -> Tensor:
     """The dense matrix with its adapter in it, laid out as stored. One expert at a time is held in float32."""
-    matrix, lora = module.matrix(name), module.adapter(name)
+    matrix = module.matrix(name)
+    lora = module.adapter(name)
     result = torch.empty(matrix.shape, dtype=dtype, device="cpu")
-    for index in range(matrix.shape[0]) if len(matrix.shape) == 3 else [slice(None)]:
+    is_stack = len(matrix.shape) == 3
+    for index in range(matrix.shape[0]) if is_stack else [slice(None)]:
         part = matrix[index]
         dense = part.unpack() if isinstance(part, ops.Packed) else part.to(torch.promote_types(dtype, torch.float32))
         result[index] = dense if lora is None else dense + lora.scale * lora.b[index] @ lora.a[index]
     return result.mT if module.inputs_first else result
-
-
-def _write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
-    """Every shard is complete before any old file goes."""
-    with ExitStack() as renames:
-        shards: list[tuple[Path, list[str]]] = []
-        total = 0
-        for shard in _in_shards(tensors):
-            aside = folder / f".{uuid.uuid4().hex}.partial"
-            renames.callback(aside.unlink, missing_ok=True)
-            write_tensors(aside, shard)
-            shards.append((aside, list(shard)))
-            total += sum(tensor.nbytes for tensor in shard.values())
-            shard.clear()
-        count = len(shards)
-        names = [SINGLE] if count == 1 else [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-        for (aside, _), name in zip(shards, names, strict=True):
-            aside.replace(folder / name)
-    if count > 1:
-        weight_map = {key: name for (_, keys), name in zip(shards, names, strict=True) for key in keys}
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
-        names.append(INDEX)
-    for stale in (folder / SINGLE, folder / INDEX, *folder.glob("model-*-of-*.safetensors")):
-        if stale.name not in names:
-            stale.unlink(missing_ok=True)
-
-
-def _in_shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[name], size = tensor.cpu().contiguous(), size + tensor.nbytes
-    yield shard

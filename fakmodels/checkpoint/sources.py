@@ -2,15 +2,22 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..families import Config
+from ..config_reader import ConfigReader
 from ..files import read_settings
+from .architecture import CONFIG
 from .catalog import config_file, read_entry, unknown_model
-from .peft_config import ADAPTER_CONFIG
-from .safetensors_io import INDEX, SINGLE, weight_files
+from .peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from .safetensors_io import INDEX, SINGLE
+
+if TYPE_CHECKING:
+    from .hub import Repository
+
+GENERATION_CONFIG = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -19,67 +26,65 @@ class Source:
     revision: str | None = None
 
     def fetch(self, *names: str, optional: tuple[str, ...] = ()) -> Path:
-        """The folder that holds those of the files that exist.
+        """The folder that holds those of the files that exist."""
+        repository = self._repository()
+        return repository.fetch(names, optional) if repository else Path(self.location)
 
-        A hub model already in the cache is used without the network. Naming a revision looks it up again.
-        """
-        if os.path.isabs(self.location):
+    def fetch_weights(self, before_download: Callable[[Path, int], None]) -> Path:
+        """The folder that holds the weights and configs. The callback gets the folder and the weights' bytes."""
+        repository = self._repository()
+        if repository is None:
             return Path(self.location)
-        import huggingface_hub  # slow to import, and a folder does not need it
-        from huggingface_hub import errors
+        return repository.fetch_weights([CONFIG, GENERATION_CONFIG], before_download)
 
-        def download(*, offline: bool) -> Path:
-            patterns = [*names, *optional]
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.location, revision=self.revision, allow_patterns=patterns, local_files_only=offline
-                )
-            )
+    def file_names(self, folder: Path) -> set[str]:
+        """Those in a folder that `fetch` gave, and those that could be downloaded to it."""
+        repository = self._repository()
+        listed = repository.listing(folder) if repository else {}
+        return {*listed, *(path.name for path in folder.glob("*"))}
 
-        if self.revision is None:
-            with suppress(errors.LocalEntryNotFoundError):
-                folder = download(offline=True)
-                if any((folder / name).exists() for name in names):
-                    return folder
-        try:
-            return download(offline=False)
-        except errors.GatedRepoError:
-            raise PermissionError(
-                f"{self.location} is gated: accept its terms at https://huggingface.co/{self.location}, "
-                "then run `hf auth login`"
-            ) from None
-        except errors.RepositoryNotFoundError:
-            raise FileNotFoundError(
-                f"there is no folder or hub repository {self.location} (for a private one, run `hf auth login`)"
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise FileNotFoundError(f"{self.location} has no revision {self.revision!r}") from None
-        except (errors.LocalEntryNotFoundError, errors.HTTPError) as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0].removesuffix(": None.")
-            raise ConnectionError(
-                f"{self.location} is not in the cache, and the hub did not send it: {cause}"
-            ) from None
+    def _repository(self) -> "Repository | None":
+        if os.path.isabs(self.location):
+            return None
+        from .hub import Repository  # slow to import, and a folder does not need it
 
-    def fetch_weights(self) -> Path:
-        """Only the files that the index names: a repository may hold its weights twice."""
-        folder = self.fetch(INDEX, SINGLE)
-        missing = [name for name in weight_files(folder) if not (folder / name).exists()]
-        return self.fetch(*missing) if missing else folder
+        return Repository(self.location, self.revision)
+
+
+class ModelSources(NamedTuple):
+    base: Source
+    adapter: Source | None
+
+
+def find_model(source: str | Path, adapter: str | Path | None = None, revision: str | None = None) -> ModelSources:
+    """Where the weights are, and the adapter to apply: the one given, or else one that lies in the source."""
+    found = find_source(source, revision)
+    given = find_source(adapter) if adapter else None
+    folder = found.fetch(CONFIG, ADAPTER_CONFIG)
+    names = found.file_names(folder)
+    if ADAPTER_CONFIG not in names:
+        return ModelSources(found, given)
+    if CONFIG in names and names & {SINGLE, INDEX}:  # transformers, too, applies the adapter to the weights beside it
+        return ModelSources(found, given or (found if ADAPTER_WEIGHTS in names else None))
+    if given:
+        raise ValueError(f"{source} is an adapter already: give its base as the model to use another one")
+    return ModelSources(_adapters_base(folder), found)  # a config.json without weights is a copy of the base's
 
 
 def find_source(source: str | Path, revision: str | None = None) -> Source:
     """A folder with a model in it comes before a model's name, and any folder before a hub id."""
-    folder, path = Path(source).expanduser(), config_file(source)
-    is_model = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
-    if folder.is_dir() and (is_model or path is None):
+    folder = Path(source).expanduser()
+    toml = config_file(source)
+    is_model = any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG))
+    if folder.is_dir() and (is_model or toml is None):
         if revision is not None:
             raise ValueError(f"{source} is a folder, and has no revision {revision!r}")
         return Source(str(folder.resolve()))
-    if path is not None:
-        entry = read_entry(path)
+    if toml is not None:
+        entry = read_entry(toml)
         if entry.repository is None:
             raise ValueError(f"{source} names no repository, so it has no weights or tokenizer; it can only be built")
-        beside = path.parent / Path(entry.repository).expanduser()
+        beside = toml.parent / Path(entry.repository).expanduser()
         return Source(str(beside.resolve()) if beside.is_dir() else entry.repository, revision)
     if folder.is_file():
         raise NotADirectoryError(f"{source} is a file: give the folder that holds config.json and the safetensors")
@@ -88,28 +93,18 @@ def find_source(source: str | Path, revision: str | None = None) -> Source:
     raise unknown_model(source)
 
 
-def find_base(source: str | Path, revision: str | None = None) -> tuple[Source, Source | None]:
-    """Where the weights are, and the adapter if the source is one."""
-    found = find_source(source, revision)
-    folder = found.fetch("config.json", ADAPTER_CONFIG)
-    if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
-        return find_source(*adapter_base(folder)), found
-    return found, None
-
-
-def find_model(source: str | Path, adapter: str | Path | None, revision: str | None) -> tuple[Source, Source | None]:
-    base, own_adapter = find_base(source, revision)
-    if own_adapter and adapter:
-        raise ValueError(f"{source} is an adapter already: give its base as the model to use another one")
-    return base, own_adapter or (find_source(adapter) if adapter else None)
-
-
-def adapter_base(folder: Path) -> tuple[str, str | None]:
-    """The source and revision of the model that an adapter was trained on."""
-    config = Config(read_settings(folder / ADAPTER_CONFIG))
-    source, advice = config.get("base_model_name_or_path", str, ""), "give the base as the model, and this as adapter"
-    if not source:
+def _adapters_base(folder: Path) -> Source:
+    config = ConfigReader(read_settings(folder / ADAPTER_CONFIG), f"{folder / ADAPTER_CONFIG}: ")
+    base = config.get("base_model_name_or_path", str, "")
+    advice = "give the base as the model, and this as adapter"
+    if not base:
         raise ValueError(f"the adapter in {folder} does not name its base: {advice}")
-    if (os.path.isabs(source) or source.startswith(".")) and not os.path.isdir(source):
-        raise FileNotFoundError(f"the adapter in {folder} was trained on {source}, which is not there: {advice}")
-    return source, config.get("revision", str, None)
+    revision = config.get("revision", str, None)
+    if os.path.isdir(base):
+        revision = None  # PEFT records one for a folder too
+    try:
+        return find_source(base, revision)
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"the adapter in {folder} was trained on {base}, which is not there: {advice}"
+        ) from None

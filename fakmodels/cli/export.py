@@ -10,7 +10,7 @@ class Options(ModelOptions):
     """Write a complete model folder, with any adapter merged in before any quantising, and check it."""
 
     output: str
-    """The folder to write."""
+    """The folder to write. GGUF cannot be written."""
     overwrite: bool = False
     """Replace the model in a folder that is not empty. Other files there are kept."""
 
@@ -19,5 +19,13 @@ def run(options: Options) -> None:
     from ..checkpoint.exporting import export
 
     set_threads(options.threads)
-    passed_on = ("adapter", "quantize", "dtype", "device", "revision", "overwrite")
-    export(options.model, options.output, **{name: getattr(options, name) for name in passed_on})
+    export(
+        options.model,
+        options.output,
+        adapter=options.adapter,
+        quantize=options.quantize,
+        dtype=options.dtype,
+        device=options.device,
+        revision=options.revision,
+        overwrite=options.overwrite,
+    )

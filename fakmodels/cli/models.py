@@ -10,14 +10,15 @@ class Options:
 
 def run(options: Options) -> None:
     from ..checkpoint.catalog import CONFIGS, model_names, read_entry
-    from ..checkpoint.load_weights import weight_bytes
+    from ..checkpoint.packing import weight_bytes
     from ..devices import gibibytes
 
     line = "{:15}{:37}{:>16}{:>11}{:>10}{:>10}"
     print(line.format("name", "repository", "parameters", "published", "int8", "int4"))
     for name in model_names():
-        architecture, repository, _ = read_entry(CONFIGS / f"{name}.toml")
-        model = architecture.on_meta()
+        entry = read_entry(CONFIGS / f"{name}.toml")
+        repository = entry.repository
+        model = entry.architecture.on_meta()
         count = sum(parameter.numel() for parameter in model.parameters())
         sizes = [gibibytes(weight_bytes(model, mode)) if repository else "-" for mode in (None, "int8", "int4")]
         print(line.format(name, repository or "none: random weights", f"{count:,}", *sizes))

@@ -175,7 +175,7 @@ def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSour
         )
     if from_scratch and (options.adapter or options.quantize):
         raise ValueError("training from scratch takes no --adapter or --quantize")
-    architecture = find_architecture(options.model, options.revision)
+    architecture = find_architecture(options.model, options.revision, options.adapter)
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else options.load_tokenizer()
     if from_scratch:
         log.info("Starting from random weights, and training all of them")
@@ -221,8 +221,8 @@ def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
 
 
 def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", source: "ModelSource") -> None:
+    from ..checkpoint.building import meta_model
     from ..devices import free_memory, gibibytes
-    from ..training import init_model
     from ..training.data import labelled_tokens, show
     from ..training.memory import estimate
     from ..training.order import Order
@@ -231,7 +231,7 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
 
     examples, held_out = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
     dtype = options.dtype or ("float32" if _from_scratch(options) else None)
-    model = init_model.outline(architecture, dtype, options.quantize)
+    model = meta_model(architecture, dtype, options.quantize)
     mark_trainable(model, recipe)
     trained = sum(parameter.numel() for parameter in trained_parameters(model).values())
     order = Order(examples, recipe, processes=1)

@@ -41,7 +41,7 @@ def run(options: Options) -> int:
     weights = options.quantize or str(model.dtype).removeprefix("torch.")
     print(f"{options.model}: {weights}, on {model.device}, {ops.backend(model.device)} back end, {len(ids)} tokens")
     print(f"{'run':15}{'worst stage':13}{'error':9}limit", flush=True)
-    departures = []
+    departures: dict[int, str] = {}  # by the stages that are left, since every run ends at the logits
     for name, stages in verify(model, ids, transformers=options.transformers).items():
         if isinstance(stages, str):
             print(f"{name:15}skipped: {stages}")
@@ -49,12 +49,13 @@ def run(options: Options) -> int:
         departed = [stage for stage in stages if not stage.agrees]
         shown = departed[0] if departed else max(stages, key=lambda stage: stage.error / stage.limit)
         print(f"{name:15}{shown.name:13}{shown.error:<9.1e}{shown.limit:<9.1e}{'MISMATCH' if departed else 'ok'}")
-        departures += [(len(stages) - stages.index(shown), f"{shown.name} ({name})")] if departed else []
-    if (window := max(layer.attention.window or 0 for layer in model.spec.layers)) >= len(ids):
+        if departed:
+            departures.setdefault(len(stages) - stages.index(shown), f"{shown.name} ({name})")
+    window = max(layer.attention.window or 0 for layer in model.spec.layers)
+    if window >= len(ids):
         print(f"The text is inside the window of {window}: --tokens {window + MIN_TOKENS} would test the sliding.")
     if departures:
-        _, first = max(departures, key=lambda departure: departure[0])  # every run ends at the logits
-        print(f"Mismatch. The first stage that departs from the reference is {first}.")
+        print(f"Mismatch. The first stage that departs from the reference is {departures[max(departures)]}.")
         return 1
     print("Every stage agrees with the reference.")
     return 0

@@ -1,22 +1,27 @@
 """What a family adds to the decoder: how to read its config, and its checkpoints' tensor names."""
 
+import logging
 from typing import Any, ClassVar
 
 from ..decoder import Decoder
 from ..spec import Spec
 from .config import Config
 
+log = logging.getLogger("fakmodels")
 _FAMILIES: dict[str, type["Family"]] = {}
 
 
 class Family(Decoder):
-    """A subclass that sets `model_types` is the one that `load` and `build` use for them."""
+    """A subclass that sets `model_types` is the one that `load` and `build` use for them, from then on."""
 
     model_types: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        _FAMILIES.update(dict.fromkeys(vars(cls).get("model_types", ()), cls))
+        for model_type in vars(cls).get("model_types", ()):
+            if earlier := _FAMILIES.get(model_type):
+                log.warning("%s replaces %s for the model_type %r", _full_name(cls), _full_name(earlier), model_type)
+            _FAMILIES[model_type] = cls
 
     @classmethod
     def read_config(cls, config: Config) -> Spec:
@@ -37,3 +42,7 @@ def family_of(model_type: object) -> type[Family]:
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         raise ValueError(f"unsupported model_type {model_type!r}: supported are {', '.join(sorted(_FAMILIES))}")
     return _FAMILIES[model_type]
+
+
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"

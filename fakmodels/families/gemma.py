@@ -6,23 +6,44 @@ from typing import Any
 
 from ..ops import Rope
 from ..spec import FFNSpec, LayerSpec, NormSpec, Spec
-from .config import Config, with_old_rope_keys
+from .config import Config
 from .family import Family
+from .rope_settings import with_old_rope_keys
 
 _GEMMA_1 = {
-    **{"vocab_size": 256000, "hidden_size": 3072, "intermediate_size": 24576, "num_hidden_layers": 28},
-    **{"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 256, "max_position_embeddings": 8192},
-    **{"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": True, "pad_token_id": 0},
-    **{"hidden_act": "gelu_pytorch_tanh", "hidden_activation": "gelu_pytorch_tanh"},
+    "vocab_size": 256000,
+    "hidden_size": 3072,
+    "intermediate_size": 24576,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "head_dim": 256,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "tie_word_embeddings": True,
+    "pad_token_id": 0,
+    "hidden_act": "gelu_pytorch_tanh",
+    "hidden_activation": "gelu_pytorch_tanh",
 }
 _GEMMA_2 = _GEMMA_1 | {
-    **{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "sliding_window": 4096},
-    **{"num_attention_heads": 8, "num_key_value_heads": 4, "query_pre_attn_scalar": 256},
-    **{"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "sliding_window": 4096,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "query_pre_attn_scalar": 256,
+    "attn_logit_softcapping": 50.0,
+    "final_logit_softcapping": 30.0,
 }
 _GEMMA_3 = _GEMMA_2 | {
-    **{"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6, "final_logit_softcapping": None},
-    **{"rope_local_base_freq": 1e4, "sliding_window_pattern": 6},
+    "vocab_size": 262208,
+    "max_position_embeddings": 131072,
+    "rope_theta": 1e6,
+    "final_logit_softcapping": None,
+    "rope_local_base_freq": 1e4,
+    "sliding_window_pattern": 6,
 }
 
 
@@ -34,7 +55,8 @@ class Gemma(Family):
         version = config.get("model_type", str)
         config.defaults = {"gemma": _GEMMA_1, "gemma2": _GEMMA_2, "gemma3_text": _GEMMA_3}[version]
         norm = NormSpec(eps=config.get("rms_norm_eps", float), offset=1.0)
-        bias, scale = config.get("attention_bias", bool, False), config.size("hidden_size") ** 0.5
+        scale = config.size("hidden_size") ** 0.5
+        bias = config.get("attention_bias", bool, False)
         attention = config.attention(qkv_bias=bias, out_bias=bias)
         activation = config.activation("hidden_act" if version == "gemma" else "hidden_activation")
         ffn = FFNSpec(inner=config.size("intermediate_size"), activation=activation)
@@ -45,9 +67,11 @@ class Gemma(Family):
         attention = replace(attention, scale=config.size("query_pre_attn_scalar") ** -0.5)
         if version == "gemma2":
             period = 2
-            local = attention = replace(attention, softcap=config.get("attn_logit_softcapping", float, None))
+            attention = replace(attention, softcap=config.get("attn_logit_softcapping", float, None))
+            local = attention
         else:
-            period, attention = config.size("sliding_window_pattern"), replace(attention, qk_norm=norm)
+            period = config.size("sliding_window_pattern")
+            attention = replace(attention, qk_norm=norm)
             local = replace(attention, rope=Rope(attention.head_dim, config.get("rope_local_base_freq", float)))
         layers = [
             LayerSpec(attention=replace(local, window=window) if window else attention, ffn=ffn, residual="sandwich")
@@ -64,7 +88,7 @@ class Gemma(Family):
             outer = {key: config[key] for key in ("eos_token_id", "quantization_config") if config.get(key)}
             config = Config(config).get("text_config", dict) | outer | {"final_logit_softcapping": None}
             config |= {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-        ropes = Config(Config(config).get("rope_parameters", dict, {}), "rope_parameters.")
+        ropes = Config(config).table("rope_parameters")
         if local := ropes.get("sliding_attention", dict, None):
             if local.get("rope_type", "default") != "default":
                 raise ValueError("unsupported setting: rope_parameters.sliding_attention is scaled")
@@ -76,4 +100,6 @@ class Gemma(Family):
     def tensor_name(cls, stored: str) -> str | None:
         if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):
             return None
-        return super().tensor_name(stored.removeprefix("language_model.").replace("model.language_model.", "model."))
+        # Image-text checkpoints nest the text model in one of two ways.
+        name = stored.removeprefix("language_model.").replace("model.language_model.", "model.")
+        return super().tensor_name(name)

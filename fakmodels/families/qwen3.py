@@ -37,8 +37,9 @@ class Qwen3(Family):
             attention = config.attention(qkv_bias=True)
         ffn = FFNSpec(inner=config.size("intermediate_size"), activation=config.activation("hidden_act"))
 
-        sliding, first = config.get("use_sliding_window", bool, False), config.get("max_window_layers", int, 0)
-        windows = config.windows(lambda index: sliding and index >= first)
+        sliding = config.get("use_sliding_window", bool, False)
+        first_sliding = config.get("max_window_layers", int, 0)
+        windows = config.windows(lambda index: sliding and index >= first_sliding)
         if any(windows) and not sliding:
             raise ValueError("layer_types has sliding layers, but use_sliding_window is false")
         layers = [LayerSpec(attention=replace(attention, window=window), ffn=ffn) for window in windows]

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..spec import FFNSpec, LayerSpec, MoESpec, NormSpec, Spec
+from ..validation import validated
 from .config import Config
 from .family import Family
 from .qwen3 import QWEN_DEFAULTS
@@ -30,7 +31,8 @@ class Qwen3Moe(Family):
     def read_config(cls, config: Config) -> Spec:
         config.defaults = _DEFAULTS
         norm = NormSpec(eps=config.get("rms_norm_eps", float), round_first=True)
-        bias, window = config.get("attention_bias", bool, False), config.size("sliding_window", None)
+        bias = config.get("attention_bias", bool, False)
+        window = config.size("sliding_window", None)
         window = window if config.get("use_sliding_window", bool, False) else None
         attention = config.attention(qkv_bias=bias, out_bias=bias, qk_norm=norm, window=window)
 
@@ -41,10 +43,9 @@ class Qwen3Moe(Family):
             k=config.size("num_experts_per_tok"),
             renormalize=config.get("norm_topk_prob", bool, False),
         )
-        step, listed = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", list, [])
-        if not all(type(index) is int for index in listed):
-            raise ValueError("mlp_only_layers must be a list of layer numbers")
-        dense_layers = set(listed)
+        step = config.size("decoder_sparse_step", 1)
+        listed = config.get("mlp_only_layers", list, [])
+        dense_layers = set(validated(list[int], listed, "mlp_only_layers", strict=True))
         layers = [
             LayerSpec(attention=attention, ffn=dense if (index + 1) % step or index in dense_layers else mixture)
             for index in range(config.layer_count())

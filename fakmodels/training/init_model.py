@@ -1,20 +1,15 @@
-"""Models to start from that no checkpoint holds: one with random weights, and one with none, for a dry run."""
+"""A model to train from scratch: an architecture that fits the tokenizer, with random weights."""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from .. import ops
-from ..checkpoint import build
+from ..checkpoint import building
 from ..checkpoint.architecture import Architecture
 from ..checkpoint.catalog import config_file, read_entry
-from ..checkpoint.load_weights import packed_formats
 from ..decoder import Decoder
-from ..devices import DTYPES
-from ..origin import Origin
 from ..text import Tokenizer
 
 log = logging.getLogger("fakmodels")
@@ -41,20 +36,4 @@ def fitted_to(tokenizer: Tokenizer, architecture: Architecture) -> Architecture:
 
 def random_model(architecture: Architecture, seed: int, device: torch.device, dtype: str | None) -> Decoder:
     torch.manual_seed(seed)
-    model = build(architecture.spec, dtype=dtype).to(device)
-    model.origin = Origin(architecture.config)
-    return model
-
-
-def outline(architecture: Architecture, dtype: str | None, quantize: str | None) -> Decoder:
-    """On the meta device, with the dtypes and packing that loading would give."""
-    config = architecture.config or {}
-    stored = dtype or config.get("dtype") or config.get("torch_dtype") or ""
-    model = architecture.on_meta().to(DTYPES.get(stored, torch.bfloat16))
-    for name, format in packed_formats(model, quantize).items():
-        path, _, leaf = name.rpartition(".")
-        module: Any = model.get_submodule(path)
-        module.pack(leaf, ops.Packed.empty(module.matrix(leaf).shape, format, torch.device("meta")))
-    if model.spec.tied:
-        model.tie_weights()
-    return model
+    return building.random_model(architecture, dtype=dtype).to(device)

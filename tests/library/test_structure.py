@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 # A part may import those on earlier lines.
 LEVELS = [
     ("ops", "escaping", "files", "origin", "validation"),
-    ("spec", "text", "devices"),
+    ("config_reader", "spec", "text", "devices"),
     ("cache",),
     ("layers",),
     ("decoder",),

@@ -9,8 +9,8 @@ import torch
 
 import fakmodels
 from fakmodels.checkpoint.catalog import CONFIGS, model_names
-from fakmodels.checkpoint.load_weights import weight_bytes
 from fakmodels.checkpoint.loading import find_architecture
+from fakmodels.checkpoint.packing import weight_bytes
 from fakmodels.cli import main
 from fakmodels.ops import reference
 from tests import checkpoints

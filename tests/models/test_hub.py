@@ -1,16 +1,21 @@
 """Downloads and their failures, against a small hub on the loopback interface."""
 
 import hashlib
+import io
 import json
+import logging
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants
 
 import fakmodels
+from fakmodels.cli import main
 from tests import checkpoints
 
 REPOSITORY, COMMIT = "Qwen/Qwen3-0.6B", "c0" * 20
@@ -29,12 +34,16 @@ class Handler(BaseHTTPRequestHandler):
             tree = [{"type": "file", "path": n, "size": len(b), "oid": digest(b)} for n, b in hub.files.items()]
             self.answer(200, json.dumps(tree).encode())
         elif path.startswith("/api/"):
-            self.answer(200, json.dumps({"id": REPOSITORY, "sha": COMMIT}).encode())
+            self.answer(200, json.dumps({"id": REPOSITORY, "sha": hub.commit}).encode())
+        elif name not in hub.files:
+            self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": hub.commit})
         elif hub.gated:
             self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         else:
             body = hub.files[name]
-            self.answer(200, body, {"X-Repo-Commit": COMMIT, "ETag": digest(body)}, whole=name != hub.breaks_off)
+            revision = path.split("/")[-2]
+            commit = hub.commit if revision == "main" else revision
+            self.answer(200, body, {"X-Repo-Commit": commit, "ETag": digest(body)}, whole=name != hub.breaks_off)
 
     do_HEAD = do_GET
 
@@ -65,6 +74,7 @@ def hub(sharded, tmp_path, monkeypatch):
     server.files = {path.name: path.read_bytes() for path in sharded.iterdir()}
     server.files |= {"consolidated.safetensors": b"the weights again", "pytorch_model.bin": b"a pickle"}
     server.requests, server.gated, server.breaks_off = [], False, None
+    server.commit = COMMIT
     endpoint = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
         "ENDPOINT": endpoint,
@@ -133,3 +143,104 @@ def test_no_network(offline, hub, monkeypatch):
     with pytest.raises(ConnectionError, match="is not in the cache") as refusal:
         fakmodels.load("qwen3-0.6b")
     assert "\n" not in str(refusal.value)
+
+
+def weights_asked_for(hub):
+    return [name for name in hub.requests if name.endswith(".safetensors")]
+
+
+def cut_off(hub, monkeypatch, offline):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    monkeypatch.setattr(Handler, "do_GET", lambda self: None)
+    monkeypatch.setattr(Handler, "do_HEAD", lambda self: None)
+
+
+@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize("filled_by", ["patterns", "single files"])
+def test_a_cache_that_lacks_optional_files_works_without_the_hub(filled_by, offline, hub, sharded, monkeypatch):
+    wanted = [path.name for path in sharded.iterdir()]
+    hub.files |= {"tokenizer.model": b"unused", "chat_template.json": b"{}"}
+    if filled_by == "patterns":
+        huggingface_hub.snapshot_download(REPOSITORY, allow_patterns=wanted)
+    else:
+        for name in wanted:
+            huggingface_hub.hf_hub_download(REPOSITORY, name)
+    cut_off(hub, monkeypatch, offline)
+    assert_loads(sharded)
+
+
+def test_a_file_that_the_cache_lacks_is_named_when_the_hub_is_away(hub, monkeypatch, caplog):
+    huggingface_hub.snapshot_download(REPOSITORY, ignore_patterns=["generation_config.json"])
+    cut_off(hub, monkeypatch, offline=True)
+    assert fakmodels.load("qwen3-0.6b", "cpu").origin.generation_config == {}
+    assert caplog.text.count("lacks generation_config.json") == 1
+
+
+def test_a_download_is_finished_after_a_new_commit(hub, sharded):
+    hub.breaks_off = next(name for name in hub.files if "00002-of" in name)
+    with pytest.raises(ConnectionError):
+        assert_loads(sharded)
+    hub.breaks_off = None
+    hub.commit = "d1" * 20
+    assert_loads(sharded)
+
+
+def test_a_late_tokenizer_is_of_the_commit_that_the_weights_are(hub, sharded, monkeypatch):
+    model = fakmodels.load("qwen3-0.6b", "cpu")
+    hub.commit = "d1" * 20
+    assert fakmodels.load_tokenizer("qwen3-0.6b").folder == model.origin.folder
+    cut_off(hub, monkeypatch, offline=True)
+    assert_loads(sharded)
+
+
+@pytest.mark.parametrize("failure", ["broken off", "xet"])
+def test_a_failed_download_is_one_line(failure, hub, monkeypatch, capsys, caplog):
+    def fail_as_xet_does(*arguments, **options):
+        raise RuntimeError("Data processing error: CAS service error\nCaused by: timeout")
+
+    if failure == "xet":
+        monkeypatch.setattr("huggingface_hub.file_download.http_get", fail_as_xet_does)
+    hub.breaks_off = "config.json"
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [caplog.handler])
+    assert main(["verify", "--model", "qwen3-0.6b"]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert "the hub did not send it" in line and not caplog.records
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}], ids=str)
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_downloaded(options, hub, monkeypatch):
+    monkeypatch.setattr("fakmodels.devices.free_memory", lambda device: 100_000)
+    with pytest.raises(MemoryError, match="No weights were downloaded"):
+        fakmodels.load("qwen3-0.6b", "cpu", **options)
+    assert not weights_asked_for(hub)
+
+
+def test_so_is_one_that_the_disk_has_no_room_for(hub, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(OSError, match="on disk"):
+        fakmodels.load("qwen3-0.6b", "cpu")
+    assert not weights_asked_for(hub)
+
+
+def test_one_bar_names_the_model_and_its_size(hub, sharded, monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    monkeypatch.setattr("fakmodels.checkpoint.hub.gibibytes", lambda size: f"{size} bytes")
+    assert_loads(sharded)
+    size = sum(path.stat().st_size for path in sharded.glob("*.safetensors"))
+    [line] = terminal.getvalue().rstrip("\n").split("\n")
+    assert line.split("\r")[-1].startswith(f"Downloading {REPOSITORY} ({size} bytes): 100%")
+
+
+@pytest.mark.parametrize("beside", ["config", "weights"])
+def test_an_adapter_on_the_hub_beside_other_files(beside, hub, sharded, tmp_path):
+    model = fakmodels.add_lora(fakmodels.load(sharded, "cpu"), targets=["q_proj"])
+    fakmodels.save_adapter(model, tmp_path / "adapter")
+    if beside == "config":
+        hub.files = {"config.json": hub.files["config.json"]}
+    hub.files |= {path.name: path.read_bytes() for path in (tmp_path / "adapter").iterdir()}
+    again = fakmodels.load(REPOSITORY, "cpu")
+    assert again.state_dict().keys() == model.state_dict().keys()
+    assert again.origin.source == (str(sharded) if beside == "config" else REPOSITORY)

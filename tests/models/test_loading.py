@@ -1,6 +1,8 @@
 """Loading is strict, reads every spelling and layout, and makes no second copy."""
 
+import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +11,8 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels import ops
+from fakmodels import families, ops
+from fakmodels.checkpoint import own_tokenizer
 from fakmodels.layers.matrices import named_matrices
 from tests import checkpoints
 from tests.checkpoints import BLOCKS_OF_32, LLAMA3_ROPE, edit_config, edit_tensors, relative_error
@@ -240,3 +243,60 @@ def test_there_is_no_second_copy_of_the_weights(smollm2, checkpoint, options):
     command = [sys.executable, "-c", MEASURE, checkpoint("llama"), smollm2, json.dumps(options)]
     overhead = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert int(overhead) < (Path(smollm2) / "model.safetensors").stat().st_size / 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "ignored"),
+    [
+        (checkpoints.YARN_ROPE | {"attn_factor": 0.88, "finetuned": True}, "attn_factor, rope_scaling.finetuned"),
+        (checkpoints.YARN_ROPE | {"mscale": 0.7, "mscale_all_dim": 1.3}, None),
+        (checkpoints.YARN_ROPE | {"mscale": 1.0}, None),
+        ({"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0, "low_freq_factor": 1.0}, "low_freq_factor"),
+        ({"rope_type": "default", "rope_theta": 1e4, "factor": 8.0}, "factor"),
+    ],
+)
+def test_keys_that_other_tools_add_are_read_as_transformers_reads_them(settings, ignored, copy_of, caplog):
+    folder = edit_config(copy_of("qwen3"), rope_parameters=settings, unsloth_fixed=True)
+    ours = logits(folder)
+    notices = [record.getMessage().rpartition(": ")[2] for record in caplog.records if record.name == "fakmodels"]
+    assert notices == ([f"rope_scaling.{ignored}"] if ignored else [])
+    assert relative_error(ours, checkpoints.oracle(folder)(IDS).logits) <= 1e-4
+
+
+def test_blocks_and_scales_of_no_known_format_are_refused(tmp_path):
+    name = "model.layers.0.mlp.experts.down_proj_scales"
+    edit_tensors(checkpoints.write_mxfp4(tmp_path), lambda t: t.update({name: t[name].float()}))
+    with pytest.raises(ValueError, match="U8 blocks and F32 scales, which is no packed format"):
+        logits(tmp_path)
+
+
+def test_the_origin_is_frozen_at_every_depth(checkpoint):
+    origin = fakmodels.load(checkpoint("llama"), "cpu").origin
+    assert isinstance(origin, fakmodels.Origin) and origin.folder == checkpoint("llama")
+    for each in (origin, copy.deepcopy(origin), pickle.loads(pickle.dumps(origin))):
+        assert each == origin
+        with pytest.raises(AttributeError):
+            each.source = None
+        with pytest.raises(TypeError, match="frozen"):
+            each.config["rope_scaling"]["factor"] = 1
+        with pytest.raises(TypeError, match="frozen"):
+            each.generation_config["eos_token_id"].append(1)
+
+
+def test_an_adapters_tokenizer_comes_before_its_bases(checkpoint, tmp_path):
+    base = checkpoint("qwen3")
+    fakmodels.save_adapter(fakmodels.add_lora(fakmodels.load(base, "cpu")), tmp_path)
+    for expected in (base, tmp_path):
+        assert fakmodels.load_tokenizer(tmp_path).folder == expected
+        assert fakmodels.load_tokenizer(base, adapter=tmp_path).folder == expected
+        assert own_tokenizer(fakmodels.load(tmp_path, "cpu")).folder == expected
+        fakmodels.load_tokenizer(checkpoint("llama")).save(tmp_path)
+
+
+def test_a_family_that_replaces_another_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(families.family, "_FAMILIES", dict(families.family._FAMILIES))
+    type("New", (fakmodels.Llama,), {"model_types": ("new",)})
+    assert not caplog.text
+    mine = type("Mine", (fakmodels.Llama,), {"model_types": ("llama",)})
+    assert "Mine replaces fakmodels.families.llama.Llama" in caplog.text
+    assert type(fakmodels.build("tiny-llama")) is mine

@@ -212,7 +212,7 @@ def test_options_are_refused_by_name(adapter, option, value):
         ({"model.layers.1.self_attn.q_proj.lora_A.weight": torch.ones(5, 72)}, r"A \[5, 72\].*imply \[4, 72\]"),
         ({"model.layers.1.self_attn.q_proj.lora_A.weight": torch.ones(4, 72) / 0}, "not finite"),
         ({f"model.layers.7.mlp.up_proj.lora_{half}.weight": torch.ones(4, 4) for half in "AB"}, "no model.layers.7"),
-        ({f"lm_head.lora_{half}.weight": torch.ones(4, 4) for half in "AB"}, "lm_head, which is tied"),
+        ({f"lm_head.lora_{half}.weight": torch.ones(4, 4) for half in "AB"}, r"lm_head has A \[4, 4\]"),
         ({"model.embed_tokens.lora_embedding_A": torch.ones(4, 419)}, "changes the embedding"),
         ({"lm_head.base_layer.weight": torch.ones(419, 72)}, "lm_head.base_layer.weight is neither"),
         ({"model.norm.weight": torch.ones(72)}, "model.norm.weight is not a LoRA matrix"),

@@ -2,13 +2,15 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import filelock
 import peft
 import pytest
 import torch
 
 import fakmodels
-from fakmodels.checkpoint import saving
+from fakmodels.checkpoint import exporting, saving
 from fakmodels.cli import main
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, oracle, relative_error
@@ -122,3 +124,74 @@ def test_other_work_is_never_overwritten_unasked(export, packable, tmp_path):
     assert "being read from" in export("--model", packable, "--adapter", out, "--overwrite", status=1)
     export("--model", packable, "--overwrite")
     assert {path.name for path in out.iterdir()} == {"notes.txt", *(path.name for path in packable.iterdir())}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("share", [0.0, 0.5])
+def test_a_wrong_merge_of_a_gentle_adapter_is_caught_in_16_bits(export, tmp_path, monkeypatch, family, share):
+    """The adapter moves the logits by less than rounding may."""
+    base = checkpoints.write(tmp_path / "base", family, dtype=torch.bfloat16)
+    model = adapted(base, std=1e-4, targets=["down_proj"])
+    assert relative_error(model(IDS), load(base)(IDS)) < 0.05
+    export(model=model)
+    merged = saving._merged
+
+    def merged_too_weakly(module, name, dtype):
+        module.adapter(name).scale *= share
+        return merged(module, name, dtype)
+
+    monkeypatch.setattr(saving, "_merged", merged_too_weakly)
+    assert "is not the base's plus the adapter's" in export("--overwrite", model=model, status=1)
+
+
+@pytest.mark.parametrize("name", ["x.gguf", "x.GGUF", "x.safetensors"])
+def test_a_file_as_the_output_is_refused(packable, tmp_path, capsys, name):
+    assert main(["export", "--model", str(packable), "--output", str(tmp_path / name)]) == 1
+    assert "cannot write a" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("moved", [0, 2, None], ids=["before moving", "while moving", "while checking"])
+def test_the_next_export_removes_what_a_killed_one_left(export, packable, tmp_path, monkeypatch, moved):
+    """A killed process cleans nothing up, so it leaves the folder as it was at that moment."""
+    out, left = tmp_path / "out", tmp_path / "left"
+    replace, reloaded = Path.replace, exporting._reloaded
+
+    def replace_and_copy(path, target):
+        if target.parent == out and len(list(out.glob("[!.]*"))) == moved:
+            shutil.copytree(out, left)
+        return replace(path, target)
+
+    def reload_and_copy(*arguments):
+        if moved is None:
+            shutil.copytree(out, left)
+        return reloaded(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace_and_copy)
+        patch.setattr(exporting, "_reloaded", reload_and_copy)
+        export("--model", packable)
+    shutil.rmtree(out)
+    left.rename(out)
+    assert list(out.glob(".*/**/*.safetensors")) or moved
+    export("--model", packable)
+    assert {path.name for path in out.iterdir()} == {path.name for path in packable.iterdir()}
+
+
+def test_a_folder_that_another_process_holds_is_left_alone(export, packable, tmp_path):
+    (tmp_path / "out/.export.partial").mkdir(parents=True)
+    with filelock.FileLock(tmp_path / "out/.lock"):
+        assert "another process" in export("--model", packable, status=1)
+    assert (tmp_path / "out/.export.partial").exists()
+
+
+def test_a_base_model_tuned_on_chats_stops_at_the_end_of_a_turn(export, checkpoint, tmp_path):
+    base = shutil.copytree(checkpoint("qwen3"), tmp_path / "base")
+    end_of_text, end_of_turn = map(fakmodels.load_tokenizer(base).token_id, ["<|endoftext|>", "<|im_end|>"])
+    edit_json(base / "tokenizer_config.json", eos_token="<|endoftext|>")
+    edit_json(base / "generation_config.json", eos_token_id=end_of_text)
+    export(model=adapted(base))
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == [
+        end_of_text,
+        end_of_turn,
+    ]

@@ -1,0 +1,50 @@
+"""Models that no checkpoint fills: with random weights, or with none."""
+
+from pathlib import Path
+
+import torch
+
+from ..decoder import Decoder
+from ..devices import DTYPES, check_fits, choose_device, choose_dtype
+from ..layers.matrices import named_matrices
+from ..spec import Spec
+from .architecture import Architecture
+from .loading import find_architecture
+from .packing import expect_packed, packed_formats
+
+
+def build(
+    config: str | Path | Spec, *, device: torch.device | str | None = None, dtype: torch.dtype | str | None = None
+) -> Decoder:
+    """A model with random weights, from a name, a config file (our TOML, or a config.json) or a spec.
+
+    The device and dtype default to torch's, so `with torch.device("meta")` works.
+    """
+    return random_model(find_architecture(config), device, dtype)
+
+
+def random_model(
+    architecture: Architecture, device: torch.device | str | None = None, dtype: torch.dtype | str | None = None
+) -> Decoder:
+    device = choose_device(device or torch.get_default_device())
+    dtype = choose_dtype(dtype or torch.get_default_dtype(), device)
+    model = architecture.on_meta().to(dtype)
+    if device.type != "meta":
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        check_fits(size, 0, device, fixed=size)
+        for module in model.to_empty(device=device).modules():
+            if hasattr(module, "reset_parameters"):
+                module.reset_parameters()  # type: ignore[operator]
+    return model
+
+
+def meta_model(architecture: Architecture, dtype: str | None, quantize: str | None) -> Decoder:
+    """On the meta device, with the dtypes and packing that loading would give."""
+    model = architecture.on_meta().to(DTYPES[dtype] if dtype else architecture.published_dtype)
+    formats = packed_formats(model, quantize)
+    for path, module, name in named_matrices(model):
+        if format := formats.get(f"{path}.{name}"):
+            expect_packed(module, name, format)
+    if model.spec.tied:
+        model.tie_weights()
+    return model

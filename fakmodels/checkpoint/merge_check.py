@@ -1,0 +1,62 @@
+"""Whether merged weights are the base's plus the adapter's update.
+
+Logits cannot tell that of a gentle adapter, which moves them less than 16-bit rounding does. The weights can: each
+must be the nearest that its dtype has to the sum. This shares no code with the merge.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..decoder import Decoder
+from ..layers.matrices import Matrices, named_matrices
+
+_ROWS = 32  # sampled from a matrix; each expert of a stack gives at least two
+
+
+class Sample(NamedTuple):
+    path: str
+    name: str
+    rows: Tensor
+    exact: Tensor  # base + scale * B @ A at those rows, in float64
+    slack: Tensor  # how far float32's arithmetic may be from that
+
+
+@torch.no_grad()
+def sample_sums(model: Decoder) -> list[Sample]:
+    samples = []
+    for path, module, name in named_matrices(model):
+        lora = module.adapter(name)
+        if lora is None:
+            continue
+        *experts, outputs, _ = module.matrix(name).shape
+        count = max(2, _ROWS // experts[0]) if experts else _ROWS
+        rows = torch.linspace(0, outputs - 1, count).long()
+        a = lora.a.cpu().double()
+        b = lora.b.cpu()[..., rows, :].double() * lora.scale
+        exact = _read_rows(module, name, rows).double() + b @ a
+        rank = a.shape[-2]
+        slack = torch.finfo(torch.float32).eps * (exact.abs() + (rank + 2) * (b.abs() @ a.abs()))
+        samples.append(Sample(path, name, rows, exact, slack))
+    return samples
+
+
+@torch.no_grad()
+def check_merged(merged: Decoder, samples: list[Sample]) -> None:
+    modules = {path: module for path, module, _ in named_matrices(merged)}
+    for sample in samples:
+        written = _read_rows(modules[sample.path], sample.name, sample.rows)
+        error = (written.double() - sample.exact).abs()
+        rounding = (sample.exact.to(written.dtype).double() - sample.exact).abs()
+        if not (error <= rounding + 2 * sample.slack).all():
+            raise ValueError(f"nothing was exported: {sample.path}.{sample.name} is not the base's plus the adapter's")
+
+
+def _read_rows(module: Matrices, name: str, rows: Tensor) -> Tensor:
+    """[..., rows, in], on the CPU."""
+    matrix = module.matrix(name)
+    if isinstance(matrix, ops.Packed):
+        return ops.Packed(matrix.blocks[..., rows, :, :], matrix.scales[..., rows, :]).unpack().cpu()
+    return matrix[..., rows, :].cpu()

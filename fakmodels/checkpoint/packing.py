@@ -1,0 +1,80 @@
+"""Which of a model's matrices are packed, in what format, and the memory that its weights then take."""
+
+import torch
+
+from .. import ops
+from ..decoder import Decoder
+from ..layers import MoE
+from ..layers.feed_forward import Experts
+from ..layers.matrices import Matrices, named_matrices
+from .safetensors_io import Stored
+from .tensor_names import HEAD
+
+
+def expect_packed(module: Matrices, name: str, format: str) -> None:
+    """Replace a dense matrix on the meta device with a packed one."""
+    module.pack(name, ops.Packed.empty(module.matrix(name).shape, format, torch.device("meta")))
+
+
+def adopt_stored_formats(model: Decoder, tensors: dict[str, Stored], quantize: str | None) -> None:
+    """Where the checkpoint has a packed matrix, make the model expect one."""
+    for path, module, name in named_matrices(model):
+        blocks = tensors.get(f"{path}.{name}_blocks")
+        scales = tensors.get(f"{path}.{name}_scales")
+        if blocks is None and scales is None:
+            continue
+        if blocks is None or scales is None:
+            raise ValueError(f"the checkpoint lacks {path}.{name}_{'scales' if blocks else 'blocks'}")
+        try:
+            format = ops.formats.stored_as(blocks.dtype, scales.dtype)
+        except TypeError:
+            dtypes = f"{blocks.dtype_name} blocks and {scales.dtype_name} scales"
+            raise ValueError(f"{path}.{name} has {dtypes}, which is no packed format") from None
+        if quantize and format.quantizable and format.name != quantize:
+            raise ValueError(f"this model is already {format.name}: make {quantize} from the original weights")
+        if not is_packable(module, name):
+            raise ValueError(f"{path}.{name} is packed, but its width is no multiple of {ops.formats.BLOCK}")
+        expect_packed(module, name, format.name)
+
+
+def is_packable(module: Matrices, name: str) -> bool:
+    return module.matrix(name).shape[-1] % ops.formats.BLOCK == 0
+
+
+def to_quantize(model: Decoder) -> tuple[dict[str, Matrices], list[str]]:
+    """The dense matrices to pack, and those whose width forbids it.
+
+    Routers stay, as their errors change what runs. So does what an adapter brought, whose training would be lost.
+    """
+    routers = {getattr(module, module.spec.router_name) for module in model.modules() if isinstance(module, MoE)}
+    dense = {name for name, _ in model.named_parameters() if not (model.spec.tied and name == HEAD)}
+    dense -= set(model.origin.adapter_tensors)
+    chosen: dict[str, Matrices] = {}
+    awkward: list[str] = []
+    for path, module, name in named_matrices(model):
+        if f"{path}.{name}" not in dense or module in routers:
+            continue
+        if is_packable(module, name):
+            chosen[f"{path}.{name}"] = module
+        else:
+            awkward.append(f"{path}.{name}")
+    return chosen, awkward
+
+
+def packed_formats(model: Decoder, quantize: str | None) -> dict[str, str]:
+    """Of a model built on the meta device, the matrices that would be packed once it is loaded."""
+    formats = {}
+    if quantize:
+        chosen, _ = to_quantize(model)
+        formats = dict.fromkeys(chosen, quantize)
+    if (model.origin.config or {}).get("quantization_config"):
+        experts = (f"{path}.{name}" for path, module, name in named_matrices(model) if isinstance(module, Experts))
+        formats |= dict.fromkeys(experts, "mxfp4")
+    return formats
+
+
+def weight_bytes(model: Decoder, quantize: str | None, dense_bytes: int = 2) -> int:
+    """What such a model would hold, with `dense_bytes` for each weight that is not packed."""
+    formats = packed_formats(model, quantize)
+    sizes = {name: ops.formats.named(format).bytes_per_weight for name, format in formats.items()}
+    return round(sum(parameter.numel() * sizes.get(name, dense_bytes) for name, parameter in model.named_parameters()))
