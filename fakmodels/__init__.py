@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from .checkpoint import build, load, load_tokenizer, save, save_adapter
     from .decoder import Decoder
     from .families import Config, Family, Gemma, GptOss, Llama, Qwen3, Qwen3Moe
-    from .generation import chat, complete, generate, stream_chat
+    from .generation import Engine, chat, complete, generate, stream_chat
     from .origin import Origin
     from .text import Piece, Reply, Tokenizer
     from .training.lora import add_lora
@@ -20,6 +20,7 @@ __all__ = [
     "Cache",
     "Config",
     "Decoder",
+    "Engine",
     "Family",
     "Gemma",
     "GptOss",
@@ -53,7 +54,7 @@ _HOMES = {
     "checkpoint": ("build", "load", "load_tokenizer", "save", "save_adapter"),
     "decoder": ("Decoder",),
     "families": ("Config", "Family", "Gemma", "GptOss", "Llama", "Qwen3", "Qwen3Moe"),
-    "generation": ("chat", "complete", "generate", "stream_chat"),
+    "generation": ("Engine", "chat", "complete", "generate", "stream_chat"),
     "origin": ("Origin",),
     "text": ("Piece", "Reply", "Tokenizer"),
     "training.lora": ("add_lora",),

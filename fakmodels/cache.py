@@ -1,109 +1,219 @@
-"""The key/value cache. Each row of a batch has its own length, and padding is never stored."""
+"""The cache: what each layer remembers of each row, and the one place that counts a row's tokens."""
 
-import copy
-from collections.abc import Sequence
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from . import ops
+from .layer_state import KVRing, LayerState, Placement
 from .spec import AttentionSpec
 
 
-class LayerCache:
-    """One layer's keys and values, [batch, kv_heads, capacity, head_dim]. Position p is in slot p % capacity."""
-
-    def __init__(self, keys: Tensor, values: Tensor, window: int | None) -> None:
-        self.keys, self.values, self.window = keys, values, window
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, positions: Any, **scoring: Any) -> Tensor:
-        length = q.shape[2]
-        if length == 1 or self.keys.shape[2] != self.window:
-            return ops.cached_attention(q, k, v, self.keys, self.values, positions, **scoring)
-        # A sliding layer's ring has no spare slot, so a chunk would replace keys that its own first queries need.
-        # It borrows a longer ring.
-        real = positions >= 0
-        before = (positions.amax(dim=1) - real.sum(dim=1)).clamp(min=0)
-        held = (before[:, None] - torch.arange(self.window, device=q.device))[:, None, :, None]
-        longer = [ring.new_zeros(*ring.shape[:2], self.window + length, ring.shape[3]) for ring in self.rings]
-        for ring, borrowed in zip(self.rings, longer, strict=True):
-            _copy_positions(ring, borrowed, held)
-        out = ops.cached_attention(q, k, v, longer[0], longer[1], positions, **scoring)
-        for ring, borrowed in zip(self.rings, longer, strict=True):
-            _copy_positions(borrowed, ring, held + (positions.amax(dim=1).clamp(min=0) - before)[:, None, None, None])
-        return out
-
-    @property
-    def rings(self) -> tuple[Tensor, Tensor]:
-        return self.keys, self.values
-
-    def reserve(self, tokens: int) -> None:
-        extra = min(tokens, self.window or tokens) - self.keys.shape[2]
-        if extra > 0:  # a ring below its full size has not wrapped
-            self.keys, self.values = (torch.nn.functional.pad(ring, (0, 0, 0, extra)) for ring in self.rings)
-
-
-def _copy_positions(source: Tensor, target: Tensor, positions: Tensor) -> None:
-    positions = positions.expand(*source.shape[:2], -1, source.shape[3])
-    target.scatter_(2, positions % target.shape[2], source.gather(2, positions % source.shape[2]))
+@dataclass
+class _Row:
+    length: int = 0
+    written: int = 0  # the furthest that any pass has reached, even one that failed or was taken back
+    ids: list[int] = field(default_factory=list)  # of its first tokens, as far as they are known
 
 
 class Cache:
-    """Made by `model.new_cache()` and passed as `model(ids, cache=cache)`. It grows as needed."""
+    """Made by `model.new_cache()` and passed as `model(ids, cache=cache)`. It grows as needed.
+
+    Each row has its own length, and padding is never stored. A length moves on only after its pass has succeeded.
+    """
 
     def __init__(self, layers: Sequence[AttentionSpec], batch: int, device: torch.device, dtype: torch.dtype) -> None:
-        def empty(spec: AttentionSpec) -> Tensor:
-            return torch.zeros(batch, spec.kv_heads, 0, spec.head_dim, device=device, dtype=dtype)
-
-        self._layers = [LayerCache(empty(spec), empty(spec), spec.window) for spec in layers]
-        self._lengths = [0] * batch
-        self._device, self._capacity = device, 0
-        self._pinned: Tensor | None = None
-        self._ids: list[int] = []  # what row 0 holds, where generation knows it
+        self.states: Sequence[LayerState] = [KVRing(spec, batch, device, dtype) for spec in layers]
+        self.dtype = dtype  # unless a layer has had to widen its own
+        self._device = device
+        self._rows = [_Row() for _ in range(batch)]
+        self._capacity = 0
+        self._rewinds = False
+        self._edits = 0
+        self._users: list[None] = []  # not a lock, which could not be copied or pickled
 
     @property
     def lengths(self) -> tuple[int, ...]:
         """How many tokens each row has seen."""
-        return tuple(self._lengths)
+        return tuple(row.length for row in self._rows)
 
     @property
     def nbytes(self) -> int:
-        return sum(ring.nbytes for layer in self._layers for ring in layer.rings)
+        return len(self._rows) * self.row_bytes(self._capacity)
 
     def reserve(self, tokens: int) -> None:
-        """Make room for this many tokens in each row. A sliding layer never holds more than its window."""
-        for layer in self._layers:
-            layer.reserve(tokens)
-        self._capacity = max(self._capacity, tokens)
+        """Make room for this many tokens in each row. A sliding layer holds little more than its window."""
+        if tokens > self._capacity:
+            self.resize(len(self._rows), tokens)
 
-    def _advance(self, batch: int, length: int, mask: Tensor | None) -> Tensor:
-        """Count in the next tokens, and return their positions [batch, length], with -1 for padding."""
-        if self._pinned is not None:
-            return self._pinned
-        if batch != len(self._lengths):
-            raise ValueError(f"the cache was made for a batch of {len(self._lengths)}, not {batch}")
-        before = torch.tensor(self._lengths, device="cpu").to(self._device)[:, None]
-        if mask is None:
-            positions, counts = before + torch.arange(length, device=self._device), [length] * batch
-        else:
-            positions, counts = (before + mask.cumsum(dim=1)) * mask - 1, mask.sum(dim=1).tolist()
-        needed = max(self._lengths) + length
-        if needed > self._capacity:
-            self.reserve(max(needed, 2 * self._capacity))
-        self._lengths = [seen + count for seen, count in zip(self._lengths, counts, strict=True)]
-        return positions
+    # For a model's forward pass
 
-    def _at(self, positions: Tensor, rows: slice = slice(None)) -> "Cache":
-        """A view of some rows that reads its positions from a tensor. Its user reserves the room and keeps count."""
-        view = copy.copy(self)
-        view._layers = [LayerCache(layer.keys[rows], layer.values[rows], layer.window) for layer in self._layers]
-        view._pinned = positions
-        return view
+    @contextmanager
+    def placing(self, batch: int, length: int, mask: Tensor | None) -> Iterator[Placement]:
+        """Around a pass that adds up to `length` tokens to every row: those that `mask` [batch, length] marks."""
+        if batch != len(self._rows):
+            raise ValueError(f"the cache was made for a batch of {len(self._rows)}, not {batch}")
+        with self.held():
+            before = torch.tensor(self.lengths, device="cpu").to(self._device)[:, None]
+            if mask is None:
+                positions = before + torch.arange(length, device=self._device)
+                counts = [length] * batch
+            else:
+                positions = (before + mask.cumsum(dim=1)) * mask - 1
+                counts = mask.sum(dim=1).tolist()
+            needed = max(self.lengths) + length
+            if needed > self._capacity:
+                self.reserve(max(needed, 2 * self._capacity))
+            with self._advancing(dict(enumerate(counts))):
+                yield Placement(self.states, positions)
 
-    def _reusable(self, ids: Sequence[int]) -> int:
-        """How many of these tokens row 0 already holds, leaving at least one to run."""
-        same = next((i for i, (a, b) in enumerate(zip(self._ids, ids, strict=False)) if a != b), len(self._ids))
-        same, seen = min(same, len(ids) - 1), self._lengths[0]
-        forgot = any(layer.window and seen > layer.window for layer in self._layers)
-        return 0 if forgot and same < seen - 1 else same  # a ring that has wrapped can go back by only one token
+    # For generation, which knows its tokens' ids and gives each request a row
+
+    @property
+    def rows(self) -> int:
+        return len(self._rows)
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    @property
+    def edits(self) -> int:
+        """Goes up with every change to a row, so that a user can tell whether another came in between."""
+        return self._edits
+
+    @property
+    def allocations(self) -> int:
+        return sum(state.allocations for state in self.states)
+
+    @property
+    def longest_step(self) -> float:
+        return min(state.longest_step for state in self.states)
+
+    def length(self, row: int) -> int:
+        return self._rows[row].length
+
+    def row_bytes(self, capacity: int) -> int:
+        return sum(state.row_bytes(capacity) for state in self.states)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other users out for a while."""
+        self._users.append(None)
+        try:
+            if len(self._users) > 1:
+                raise RuntimeError("this cache is in use by another call: give each thread a cache of its own")
+            yield
+        finally:
+            self._users.pop()
+
+    @contextmanager
+    def extending(self, new_ids: Mapping[int, Sequence[int]]) -> Iterator[None]:
+        """Around a pass that adds these ids to these rows. The room for them must have been reserved."""
+        if any(self.length(row) + len(ids) > self._capacity for row, ids in new_ids.items()):
+            raise ValueError(f"the cache has room for only {self._capacity} tokens in a row")
+        with self._advancing({row: len(ids) for row, ids in new_ids.items()}):
+            yield
+        for index, ids in new_ids.items():
+            row = self._rows[index]
+            if len(row.ids) + len(ids) == row.length:
+                row.ids += ids
+
+    def resize(self, rows: int, capacity: int) -> None:
+        """Rows that are still there, and still fit, keep their tokens."""
+        for index, row in enumerate(self._rows[:rows]):
+            if row.written > capacity:
+                self.rewind(index, 0)
+        kept = self._rows[:rows] + [_Row() for _ in range(rows - len(self._rows))]
+        self._edits += 1
+        try:
+            for state in self.states:
+                state.resize(capacity, [row.written for row in kept])
+        except BaseException:  # out of memory, or interrupted: the layers now differ in size, so start again
+            self._rows = [_Row() for _ in self._rows]
+            self._capacity = 0
+            for state in self.states:
+                state.resize(0, [0] * len(self._rows))
+            raise
+        self._rows = kept
+        self._capacity = capacity
+
+    def allow_rewinding(self) -> None:
+        """Give sliding layers the spare slots that drafts need. The first call empties the cache."""
+        if not self._rewinds:
+            self.clear()
+            for state in self.states:
+                state.allow_rewinding()
+            self.resize(len(self._rows), self._capacity)
+            self._rewinds = True
+
+    def reusable(self, row: int, ids: Sequence[int]) -> int:
+        """How many of these tokens the row holds and can go on from, leaving at least one to run."""
+        length = min(common_prefix(self._rows[row].ids, ids), len(ids) - 1)
+        return length if self._can_resume(self._rows[row], length) else 0
+
+    def reuse(self, row: int, ids: Sequence[int]) -> int:
+        """Leave in `row` the longest start of these tokens that any row holds, and return its length."""
+        lengths = [self.reusable(index, ids) for index in range(len(self._rows))]
+        length = max(lengths)
+        if lengths[row] == length:
+            self.rewind(row, length)
+            return length
+        source = lengths.index(length)
+        written = self._rows[source].written
+        self.rewind(row, 0)
+        self._rows[row].written = written
+        for state in self.states:
+            state.copy_row(source, row, length, written)
+        self._rows[row] = _Row(length, written, list(ids[:length]))
+        return length
+
+    def rewind(self, row: int, length: int) -> None:
+        """Take back all but a row's first `length` tokens."""
+        held = self._rows[row]
+        self._edits += 1
+        del held.ids[length:]
+        held.length = min(length, held.length)
+        if length == 0 and held.written:
+            for state in self.states:
+                state.clear_row(row, held.written)
+            held.written = 0
+
+    def clear(self) -> None:
+        for row in range(len(self._rows)):
+            self.rewind(row, 0)
+
+    def forget_ids(self) -> None:
+        """Rows may go on, but nothing that they hold now will be reused."""
+        for row in self._rows:
+            row.ids = []
+
+    def _can_resume(self, row: _Row, length: int) -> bool:
+        if length in (0, row.written):
+            return True
+        return all(state.can_resume(length, row.written) for state in self.states)
+
+    @contextmanager
+    def _advancing(self, counts: Mapping[int, int]) -> Iterator[None]:
+        for index, count in counts.items():
+            row = self._rows[index]
+            if row.length == 0:
+                self.rewind(index, 0)  # of whatever a failed pass left
+            if not self._can_resume(row, row.length):
+                raise RuntimeError("a failed pass replaced keys that this cache's sliding layers need: start a new one")
+            row.written = max(row.written, row.length + count)
+        self._edits += 1
+        yield
+        for index, count in counts.items():
+            self._rows[index].length += count
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two lists start with alike. Comparing slices keeps the work in C."""
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:
+        return shorter
+    return bisect_left(range(shorter), True, key=lambda index: first[: index + 1] != second[: index + 1])

@@ -1,6 +1,7 @@
-"""The decoder that every family is: an embedding, layers as the spec describes them, a norm and a head."""
+"""The decoder that every family is: a trunk as the spec describes it, a head, and the next-token loss."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,14 +10,14 @@ from torch import Tensor, nn
 
 from . import ops
 from .cache import Cache
-from .layers import Block, Embedding, Linear, RMSNorm
-from .layers.context import Context
-from .layers.feed_forward import balancing_loss
-from .layers.matrices import fusable_weight
+from .layer_state import Placement
+from .layers.linear import Linear, fusable_weight
+from .layers.loss import next_token_loss
+from .layers.plain import built_in
+from .layers.routing import Routing
+from .layers.trunk import Trunk, placed
 from .origin import Origin
 from .spec import Spec
-
-IGNORED = -100
 
 
 @dataclass
@@ -26,71 +27,14 @@ class _PeftConfig:
     tie_word_embeddings: bool
 
 
-class Trunk(nn.Module):
-    """The decoder without its head: `model.model(ids)` gives the final hidden states."""
+class _Kept(dict[str, Any]):
+    """What generation keeps between calls, such as recorded steps. A copy of the model starts without any."""
 
-    def __init__(self, spec: Spec) -> None:
-        super().__init__()
-        self.embed_tokens = Embedding(
-            spec.vocab_size, spec.width, padding_idx=spec.padding_idx, scale=spec.embedding_scale
-        )
-        self.layers = nn.ModuleList(Block(spec.width, layer, spec.norm) for layer in spec.layers)
-        self.norm = RMSNorm(spec.width, **vars(spec.norm))
-        self.ropes = tuple(dict.fromkeys(layer.attention.rope for layer in spec.layers if layer.attention.rope))
-        self.checkpointing = False
-
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        *,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        cache: Cache | None = None,
-        _routing: list[tuple[Tensor, Tensor]] | None = None,
-    ) -> Tensor:
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("pass either input_ids or inputs_embeds")
-        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        if x.dim() != 3 or x.shape[2] != self.embed_tokens.embedding_dim or 0 in x.shape:
-            raise ValueError(
-                "input_ids must be [batch, length], or inputs_embeds [batch, length, width], and not empty"
-            )
-        if x.is_cpu and x.element_size() < 4:
-            x = x.float()
-        context = self._context(x, attention_mask, position_ids, cache)
-        context.routing = _routing
-        for index, layer in enumerate(self.layers):
-            if self.checkpointing and cache is None and torch.is_grad_enabled():
-                x = ops.checkpoint(layer, x, context)
-            else:
-                x = layer(x, context, None if cache is None else cache._layers[index])
-        return self.norm(x)
-
-    def _context(self, x: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None) -> Context:
-        batch, length, _ = x.shape
-        if mask is not None:
-            if cache is not None and mask.dim() == 2:  # the mask may cover the cached tokens too
-                mask = mask[:, -length:]
-            if mask.shape != (batch, length):
-                raise ValueError(f"attention_mask must have shape [{batch}, {length}], not {list(mask.shape)}")
-            mask = mask != 0
-        if positions is not None and tuple(positions.shape) not in ((1, length), (batch, length)):
-            raise ValueError(f"position_ids must have shape [{batch}, {length}], not {list(positions.shape)}")
-        if cache is not None:
-            stored = cache._advance(batch, length, mask)
-            return Context(stored if positions is None else positions, self.ropes, x.dtype, cache_positions=stored)
-        segments = None
-        if positions is not None:  # a packed example begins wherever a real token's position is 0
-            begins = positions == 0 if mask is None else (positions == 0) & mask
-            segments = begins.cumsum(dim=1).expand(batch, length)
-        else:
-            positions = torch.arange(length, device=x.device)[None]
-            if mask is not None:  # count from each row's first real token
-                positions = positions - (mask.cumsum(dim=1) == 0).sum(dim=1, keepdim=True)
-        return Context(positions, self.ropes, x.dtype, mask=mask, segments=segments)
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Kept, ()
 
 
+@built_in
 class Decoder(nn.Module):
     """A causal language model with random weights. `fakmodels.load` and `fakmodels.build` are the usual ways to one."""
 
@@ -99,6 +43,7 @@ class Decoder(nn.Module):
         self.spec = spec
         self.origin = Origin()
         self.retrained = False  # whether the weights are no longer those of the origin
+        self.kept = _Kept()
         self.model = Trunk(spec)
         with torch.device("meta" if spec.tied else torch.get_default_device()):
             self.lm_head = Linear(spec.width, spec.vocab_size, bias=False)
@@ -112,7 +57,7 @@ class Decoder(nn.Module):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        cache: Cache | None = None,
+        cache: Cache | Placement | None = None,
         logits_to_keep: int = 0,
         labels: Tensor | None = None,
         num_items: int | Tensor | None = None,
@@ -124,31 +69,33 @@ class Decoder(nn.Module):
         Labels are shifted here, and -100 is ignored. The loss is their mean, or their sum over `num_items`. The
         routers' balancing loss is added in the same proportion: it counts as much as these labels do.
         """
-        if unknown := [name for name, value in unset.items() if value is not None]:
+        unknown = [name for name, value in unset.items() if value is not None]
+        if unknown:
             raise TypeError(f"the model takes no argument {unknown[0]}; hooks give hidden states")
-        routing: list[tuple[Tensor, Tensor]] | None = [] if router_loss_weight else None
-        hidden = self.model(
-            input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            inputs_embeds=inputs_embeds,
-            cache=cache,
-            _routing=routing,
-        )
-        if labels is None:
-            return self._logits(hidden[:, -logits_to_keep:])
-        if labels.shape != hidden.shape[:2]:
-            raise ValueError(f"labels must have shape {list(hidden.shape[:2])}, not {list(labels.shape)}")
-        if position_ids is not None:  # nothing predicts the first token of a packed example
-            labels = labels.masked_fill(position_ids == 0, IGNORED)
-        targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-        labelled = (targets != IGNORED).sum()
-        total = self._summed_loss(hidden, targets)
-        if routing:
-            real = torch.ones_like(labels) if attention_mask is None else attention_mask
-            total = total + router_loss_weight * labelled * balancing_loss(routing, real.flatten() != 0)
-        count = labelled if num_items is None else num_items
-        return total / (count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
+        routing: list[Routing] | None = [] if router_loss_weight else None
+        shortens = cache is not None and labels is None and logits_to_keep > 0
+        with nullcontext() if cache is None else placed(cache, input_ids, inputs_embeds, attention_mask) as placement:
+            hidden = self.model(
+                input_ids,
+                attention_mask=attention_mask,
+                position_ids=position_ids,
+                inputs_embeds=inputs_embeds,
+                cache=placement,
+                routing=routing,
+                keep=logits_to_keep if shortens else None,
+            )
+            if labels is None:
+                return self._logits(hidden[:, -logits_to_keep:])
+            return next_token_loss(
+                self._summed_loss,
+                hidden,
+                labels,
+                attention_mask=attention_mask,
+                position_ids=position_ids,
+                num_items=num_items,
+                routing=routing,
+                router_loss_weight=router_loss_weight,
+            )
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits = self.lm_head(hidden)
@@ -172,12 +119,19 @@ class Decoder(nn.Module):
         return self.model.norm.weight.dtype
 
     @property
-    def config(self) -> "_PeftConfig":
+    def config(self) -> _PeftConfig:
         """With the attribute below, what PEFT expects of a causal language model. `spec` describes this one."""
         model_type = (self.origin.config or {}).get("model_type", "fakmodels")
         return _PeftConfig(model_type, self.spec.vocab_size, self.spec.tied)
 
     prepare_inputs_for_generation = None
+
+    def train(self, mode: bool = True) -> Self:
+        """Weights that will learn leave their file's mapping, which drops all changes if that file is written anew."""
+        for parameter in self.parameters() if mode else ():
+            if parameter.requires_grad and type(parameter) is nn.Parameter and _is_mapped(parameter):
+                parameter.data = parameter.data.clone()
+        return super().train(mode)
 
     def checkpoint_activations(self, enabled: bool = True) -> Self:
         """Keep only each layer's input for the backward pass, and run the layer again there."""
@@ -185,7 +139,10 @@ class Decoder(nn.Module):
         return self
 
     def new_cache(self, batch: int = 1) -> Cache:
-        """An empty key/value cache. On a CPU, 16-bit weights get float16, which is eight times finer than bfloat16."""
+        """An empty key/value cache. On a CPU, 16-bit weights get float16, which is eight times finer than bfloat16.
+
+        A layer whose keys or values pass float16's range then moves to float32.
+        """
         dtype = torch.float16 if self.device.type == "cpu" and self.dtype.itemsize == 2 else self.dtype
         return Cache([layer.attention for layer in self.spec.layers], batch, self.device, dtype)
 
@@ -204,10 +161,16 @@ class Decoder(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moving a model replaces its buffers one by one, and on some devices its parameters: tie the head again."""
-        head, table = self.lm_head.state_dict(keep_vars=True), self.model.embed_tokens.state_dict(keep_vars=True)
+        self.kept.clear()  # recordings would hold on to the old weights
+        head = self.lm_head.state_dict(keep_vars=True)
+        table = self.model.embed_tokens.state_dict(keep_vars=True)
         tied = any(name in head and head[name] is table.get(name) for name in ("weight", "weight_blocks"))
         del head, table
         super()._apply(fn, recurse)
         if tied:
             self.tie_weights()
         return self
+
+
+def _is_mapped(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not tensor.untyped_storage().resizable() and not tensor.is_shared()

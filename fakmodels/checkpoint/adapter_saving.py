@@ -12,7 +12,8 @@ from torch import Tensor
 from ..decoder import Decoder
 from ..files import read_settings, write_json
 from ..layers.feed_forward import Experts
-from ..layers.matrices import LoRA, Matrices, named_matrices
+from ..layers.lora import LoRA
+from ..layers.matrices import Matrices, named_matrices
 from .adapter import quantization
 from .architecture import CONFIG, read_config_file
 from .peft_config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, NOTES_VERSION, PREFIX

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import ops
 from ..decoder import Decoder
-from ..layers.matrices import LoRA
+from ..layers.lora import LoRA
 from .loading import load
 from .merge_check import Sample, check_merged, sample_sums
 from .output_dir import check_output, is_half_moved, move_model, scratch_in

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from ..decoder import Decoder
 from ..layers.feed_forward import Experts
-from ..layers.matrices import Linear, LoRA, Matrices, named_matrices
+from ..layers.linear import Linear
+from ..layers.lora import LoRA
+from ..layers.matrices import Matrices, named_matrices
 from .peft_config import PeftConfig
 from .tensor_names import expert_projections
 

@@ -1,113 +1,278 @@
-"""The generation loop, on token ids."""
+"""The engine: requests join and leave at any step, and share the passes over the weights."""
 
-import operator
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import Annotated, Self, Unpack
 
-import torch
-
+from .. import ops
+from ..cache import Cache
 from ..decoder import Decoder
-from ..text.reply import Finish
-from .runner import Stepper, prefill
-from .sampling import Sampler
-from .settings import Options, Settings, settings_for
+from ..text import Tokenizer
+from ..text.messages import Messages, Tools
+from ..validation import MustBe, validated
+from . import runner
+from .prompts import ChatOptions, RequestMaker, RequestOptions, TextOptions
+from .request import Event, Request
+from .runner import Runner
+from .scheduler import Scheduler
+from .speculation import Draft, Speculation, check_draft
 
-_FIRST_ROOM = 1024  # for new tokens; the cache then grows by half at a time
+Positive = Annotated[int, MustBe("1 or more", ge=1)]
+_SHORT_PROMPT = 48  # unread tokens. So few join the others' replayed steps, where a pass of their own would run Python.
+_STEP_WITH_PROMPTS = 32  # tokens
 
 
-def generate(
-    model: Decoder,
-    prompts: Sequence[Sequence[int]] | torch.Tensor,
-    max_new_tokens: int | None = 64,
-    temperature: float | None = 0.0,
-    **options: Unpack[Options],
-) -> list[list[int]]:
-    """The new ids for each prompt, without the stop id. Prompts may differ in length.
+@dataclass
+class Stats:
+    """Totals since the engine was made. Subtract an earlier copy for those of a while."""
 
-    `max_new_tokens=None` runs to a stop id or a full context, and `temperature=None` is the model's default.
+    prompt_tokens: int = 0  # that were read
+    cached_tokens: int = 0  # of prompts, that were not read again
+    new_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    steps: int = 0  # passes that served several rows, or decoded
+    prefill_seconds: float = 0.0
+    decode_tokens: int = 0  # chosen after each request's first, which its prompt gives
+    decode_seconds: float = 0.0
+
+    def __sub__(self, earlier: Self) -> Self:
+        return type(self)(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
+
+
+class Engine(RequestMaker):
+    """Add requests, and call `step` while the engine is `busy`. One thread steps, and any may add or cancel.
+
+    max_batch    The most requests that run at once.
+    cache_bytes  A bound on their keys and values. Long requests then run fewer at a time.
+    draft        A smaller model, "ngram" or "off". By default n-grams, unless the model is hooked.
+    precision    As in `ops.precision`. By default that of the enclosing block, or else "fast".
+    cache        A one-row cache to use and leave the keys in, in place of the engine's own.
+    exclusive    A promise that nobody changes the model meanwhile, which saves looking before each step.
     """
-    generation = Generation(model, prompts, settings_for(model, max_new_tokens, temperature, options))
-    new_ids: list[list[int]] = [[] for _ in generation.prompts]
-    for index, token in generation:
-        new_ids[index].append(token)
-    return new_ids
 
+    def __init__(
+        self,
+        model: Decoder,
+        tokenizer: Tokenizer | None = None,
+        *,
+        max_batch: int = 16,
+        cache_bytes: int | None = None,
+        draft: Draft = None,
+        precision: ops.Precision | None = None,
+        cache: Cache | None = None,
+        exclusive: bool = False,
+    ) -> None:
+        self.max_batch: int = validated(Positive, max_batch, "max_batch")
+        precision = precision or ops.current_precision("fast")
+        self.precision: ops.Precision = validated(ops.Precision, precision, "precision")
+        cache_bytes = validated(Positive | None, cache_bytes, "cache_bytes")
+        check_draft(model, draft)
+        if cache is not None:
+            if cache.rows != 1:
+                raise ValueError("a cache that is kept between calls serves one chat, and must have a batch of 1")
+            self.max_batch = 1
 
-class Generation:
-    """Yields (a prompt's index, its next id) until every prompt has a `finish`, which the consumer may also set."""
+        self._runner = Runner(model, cache)
+        self._cache = self._runner.cache
+        draft_runner = None if draft is None or isinstance(draft, str) else Runner(draft)
+        self._runners = [self._runner] if draft_runner is None else [self._runner, draft_runner]
+        with self._cache.held():
+            for each in self._runners:
+                each.cache.allow_rewinding()
+                if cache is None:
+                    each.cache.clear()  # the weights may have been trained since an earlier call left it
+            self._scheduler = Scheduler(self._runners, self.max_batch, cache_bytes)
+        super().__init__(model, tokenizer, self._scheduler.context)
 
-    def __init__(self, model: Decoder, prompts: Any, settings: Settings, shared: bool = False) -> None:
-        self.model, self.settings, self.shared = model, settings, shared
-        self.prompts = [_checked(model, prompt) for prompt in prompts]
-        if settings.cache and not len(self.prompts) == len(settings.cache.lengths) == 1:
-            raise ValueError("a cache that is kept between calls serves one chat, and must have a batch of 1")
-        self.finish: list[Finish | None] = ["length" if settings.max_new_tokens == 0 else None] * len(self.prompts)
-        samples = settings.seed is None and settings.temperature > 0
-        self.seed = int(torch.randint(2**62, (), device="cpu")) if samples else settings.seed
-        self.prefill_tokens, self.prefill_seconds, self.step_tokens, self.step_seconds = 0, 0.0, 0, 0.0
+        self.stats = Stats()
+        self._speculation = None if draft == "off" else Speculation(self._runner, draft_runner)
+        self._drafts_if_hooked = draft is not None
+        self._exclusive = exclusive
+        self._arrivals: deque[Request] = deque()
+        self._has_cancelled = False
+        self._cache_edits = self._cache.edits
 
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        waiting = [index for index, finish in enumerate(self.finish) if finish is None]
-        for start in range(0, len(waiting), self.settings.batch_size):
-            yield from self._batch(waiting[start : start + self.settings.batch_size])
+    def add(self, prompt: Sequence[int], **options: Unpack[RequestOptions]) -> Request:
+        return self.submit(self.request(prompt, **options))
 
-    def _batch(self, indices: list[int]) -> Iterator[tuple[int, int]]:
-        model, settings, prompts = self.model, self.settings, [self.prompts[index] for index in indices]
-        samplers = [Sampler(settings, self.prompts[index], str((self.seed or 0) + index)) for index in indices]
-        cache = settings.cache or model.new_cache(len(indices))
-        longest, context = max(map(len, prompts)), model.spec.context
-        most = min(context, longest + (settings.max_new_tokens or context))
-        cache.reserve(min(most, longest + _FIRST_ROOM))
+    def add_text(self, prompt: str | Sequence[int], **options: Unpack[TextOptions]) -> Request:
+        return self.submit(self.text_request(prompt, **options))
 
+    def add_chat(self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatOptions]) -> Request:
+        return self.submit(self.chat_request(messages, tools, **options))
+
+    def submit(self, request: Request) -> Request:
+        """Queue what `request`, `text_request` or `chat_request` made."""
+        if request.is_submitted:
+            raise ValueError("a request can be submitted only once")
+        request.is_submitted = True
+        self._arrivals.append(request)
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """It gets no more events, and its row is free from the next step on."""
+        request.cancel()
+        self._has_cancelled = True
+
+    @property
+    def waiting(self) -> int:
+        return len(self._arrivals) + len(self._scheduler.waiting)
+
+    @property
+    def running(self) -> int:
+        return len(self._scheduler.running)
+
+    @property
+    def busy(self) -> bool:
+        return self.waiting + self.running > 0
+
+    @property
+    def cache_nbytes(self) -> int:
+        return sum(each.cache.nbytes for each in self._runners)
+
+    @property
+    def replay_obstacle(self) -> str | None:
+        """Why steps run through Python, or None while they are replayed."""
+        return next((each.replay_obstacle for each in self._runners if each.replay_obstacle), None)
+
+    def forget_prefixes(self) -> None:
+        """Reuse none of the keys made so far. Call it between steps, after a change that the engine cannot see."""
+        for each in self._runners:
+            each.cache.forget_ids()
+
+    def close(self) -> None:
+        """Cancel what is left, and leave the recorded steps with the model for its next engine."""
+        for request in (*self._arrivals, *self._scheduler.waiting, *self._scheduler.running.values()):
+            request.cancel()
+        runners, self._runners = self._runners, []
+        for each in runners:
+            each.close()
+
+    def step(self) -> list[Event]:
+        """One pass for the requests that are decoding, and one chunk's worth of long prompts.
+
+        A failure ends the requests that it concerns, with an event, and is not raised.
+        """
+        if not self._runners:
+            raise RuntimeError("the engine is closed")
+        with self._cache.held(), ops.precision(self.precision):
+            events = self._schedule()
+            riding, reading = self._sort_rows()
+            if riding:
+                events += self._shared_pass(riding)
+            events += self._read_prompts(reading, others_wait=bool(riding))
+            self._scheduler.release_finished()
+            self._cache_edits = self._cache.edits
+        self.stats.new_tokens += sum(event.token is not None for event in events)
+        if any(event.finish for event in events):  # not in the middle of an answer that is being printed
+            for each in self._runners:
+                each.log_replay_obstacle()
+        return events
+
+    def _schedule(self) -> list[Event]:
+        scheduler = self._scheduler
+        events = []
+        while self._arrivals:
+            request = self._arrivals.popleft()
+            if request.finish is None and request.settings.max_new_tokens == 0:
+                events.append(request.end("length"))
+            scheduler.waiting.append(request)
+        if self._has_cancelled:
+            self._has_cancelled = False
+            scheduler.drop_cancelled()
+        if not self._exclusive:
+            for each in self._runners:
+                each.notice_changes()
+        if self._cache.edits != self._cache_edits:  # a lent cache has served another call, or a step was interrupted
+            scheduler.realign()
+        admitted, failures = scheduler.schedule()
+        self.stats.cached_tokens += sum(request.cached_tokens for request in admitted)
+        return events + failures
+
+    def _sort_rows(self) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
+        """Each running row's unread tokens: those that ride in the shared pass, and those that are read alone."""
+        unread = {row: self._scheduler.unread(row) for row in self._scheduler.running}
+        riding = {row: ids for row, ids in unread.items() if len(ids) == 1}
+        reading = {}
+        shares = self._runner.is_plain and len(unread) > 1  # a hook sees each prompt as one sequence
+        room = max(_STEP_WITH_PROMPTS, 2 * len(riding)) - len(riding)
+        for row, ids in unread.items():
+            if len(ids) == 1:
+                continue
+            if not shares or len(ids) > _SHORT_PROMPT:
+                reading[row] = ids
+            elif room:
+                riding[row] = ids[: int(min(room, self._cache.longest_step))]
+                room -= len(riding[row])
+        return riding, reading
+
+    def _shared_pass(self, new_ids: dict[int, list[int]]) -> list[Event]:
         started = time.perf_counter()
-        reused = cache._lengths[0] = cache._reusable(prompts[0])
-        del cache._ids[reused:]
-        tokens = {}
-        for row, prompt in enumerate(prompts):
-            tokens[row] = samplers[row](_on_host(prefill(model, cache, row, prompt[reused:])))
-        cache._ids += prompts[0][reused:]  # only now: an interrupted run must not claim what it did not store
-        self.prefill_tokens += sum(map(len, prompts)) - reused
-        self.prefill_seconds += time.perf_counter() - started
+        requests = {row: self._scheduler.running[row] for row in new_ids}
+        decoding = {
+            row: request
+            for row, request in requests.items()
+            if request.has_begun and self._cache.length(row) == len(request.tokens) - 1
+        }
+        prompt_tokens = sum(len(ids) for row, ids in new_ids.items() if row not in decoding)
+        speculation = self._speculation if self._runner.is_plain or self._drafts_if_hooked else None
+        try:
+            drafts = speculation.drafts(decoding, prompt_tokens) if speculation else {}
+            logits = self._runner.step({row: ids + drafts.get(row, []) for row, ids in new_ids.items()})
+        except Exception as error:
+            return [request.fail(error) for request in requests.values() if request.finish is None]
 
-        stepper, count = Stepper(model, cache, self.shared), 1
-        while True:
-            for row, token in tokens.items():
-                if token in settings.stop_ids:
-                    self.finish[indices[row]] = "stop"
-                    continue
-                yield indices[row], token
-                if self.finish[indices[row]] is None and count == settings.max_new_tokens:
-                    self.finish[indices[row]] = "length"
-                elif self.finish[indices[row]] is None and cache._lengths[row] >= context:
-                    self.finish[indices[row]] = "context"
-            tokens = {row: token for row, token in tokens.items() if self.finish[indices[row]] is None}
-            if not tokens:
-                return
-            started, count = time.perf_counter(), count + 1
-            if max(cache._lengths[row] for row in tokens) >= cache._capacity:
-                cache.reserve(min(most, cache._capacity * 3 // 2 + 1))
-            logits = _on_host(stepper(tokens))
-            cache._ids += [tokens[0]] if 0 in tokens else []
-            tokens = {row: samplers[row](logits[row]) for row in tokens}
-            self.step_tokens += len(tokens)
-            self.step_seconds += time.perf_counter() - started
+        stats = self.stats
+        events = []
+        end = 0
+        for row, request in requests.items():
+            draft = drafts.get(row, [])
+            end += len(new_ids[row]) + len(draft)
+            length = self._cache.length(row) - len(draft)
+            if length < len(request.tokens):
+                continue  # there is more of its prompt
+            new_events, accepted = request.advance(logits[end - len(draft) - 1 : end], draft)
+            self._cache.rewind(row, length + accepted)
+            events += new_events
+            stats.drafted += len(draft)
+            stats.accepted += accepted
+            if row in decoding:
+                stats.decode_tokens += 1 + accepted
+        if speculation:
+            speculation.learn()
 
+        seconds = time.perf_counter() - started
+        prompt_share = prompt_tokens / len(logits)
+        stats.steps += 1
+        stats.prompt_tokens += prompt_tokens
+        stats.prefill_seconds += seconds * prompt_share
+        stats.decode_seconds += seconds * (1 - prompt_share)
+        return events
 
-def _on_host(logits: torch.Tensor) -> Any:
-    return logits.float().cpu().numpy()
+    def _read_prompts(self, unread: dict[int, list[int]], others_wait: bool) -> list[Event]:
+        """The shortest go first, so that a long prompt holds up no short one."""
+        budget = runner.PREFILL_CHUNK // 2 if others_wait else runner.PREFILL_CHUNK
+        events: list[Event] = []
+        for index, row in enumerate(sorted(unread, key=lambda row: len(unread[row]))):
+            if index > 0 and len(unread[row]) > budget and budget < runner.PREFILL_CHUNK // 4:
+                break  # too little is left to be worth a pass
+            chunk = unread[row][:budget]
+            budget -= len(chunk)
+            events += self._read_chunk(row, chunk)
+        return events
 
-
-def _checked(model: Decoder, prompt: Any) -> list[int]:
-    try:
-        ids = [operator.index(token) for token in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
-    except TypeError:
-        raise TypeError("prompts must be lists of token ids, in a list; `chat` and `complete` take text") from None
-    if not ids:
-        raise ValueError("the prompt is empty")
-    if len(ids) > model.spec.context:
-        raise ValueError(f"the prompt has {len(ids):,} tokens, past the model's context of {model.spec.context:,}")
-    for token in (min(ids), max(ids)):
-        if not 0 <= token < model.spec.vocab_size:
-            raise IndexError(f"token id {token} is outside the model's vocabulary of {model.spec.vocab_size:,}")
-    return ids
+    def _read_chunk(self, row: int, chunk: list[int]) -> list[Event]:
+        started = time.perf_counter()
+        request = self._scheduler.running[row]
+        is_last = self._cache.length(row) + len(chunk) == len(request.tokens)
+        try:
+            logits = self._runner.read(row, chunk, predict=is_last)
+        except Exception as error:
+            return [request.fail(error)]
+        events = [] if logits is None else request.advance(logits, [])[0]
+        self.stats.prompt_tokens += len(chunk)
+        self.stats.prefill_seconds += time.perf_counter() - started
+        return events

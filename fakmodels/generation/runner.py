@@ -1,97 +1,135 @@
-"""Running the model for generation: the prompt in chunks, then one token a step, replayed where that is safe."""
+"""Running a model on a cache: a prompt in chunks, or a few tokens for each of several rows in one step."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import logging
+from collections.abc import Mapping, Sequence
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import ops
 from ..cache import Cache
 from ..decoder import Decoder
-from ..layers.matrices import is_watched
+from ..layer_state import Placement
+from .replay import Recordings, padded_size
+from .settings import notice_once
 
 PREFILL_CHUNK = 512
+_MOST_KEPT_BYTES = 2**29  # a larger cache of our own is dropped after its call, and its recordings with it
 
 
-@torch.no_grad()
-def prefill(model: Decoder, cache: Cache, row: int, ids: Sequence[int]) -> Tensor:
-    """Add the ids to one row of the cache, and return the logits [vocabulary] after the last."""
-    for start in range(0, len(ids), PREFILL_CHUNK):
-        chunk = torch.tensor([ids[start : start + PREFILL_CHUNK]], device=model.device)
-        positions = cache._lengths[row] + torch.arange(chunk.shape[1], device=model.device)[None]
-        cache._lengths[row] += chunk.shape[1]
-        logits = model(chunk, cache=cache._at(positions, slice(row, row + 1)), logits_to_keep=1)
-    return logits[0, 0]
+class Runner:
+    """Holds a model's recordings, and a cache of its own unless one is lent, until it is closed.
 
-
-class Stepper:
-    """Feeds one token to each row of a cache. The step is captured once, and again if the model or cache changes.
-
-    With `shared`, the caller's own code runs between steps, and may have changed the model.
+    It takes them out of `model.kept`, so two threads never have the same.
     """
 
-    def __init__(self, model: Decoder, cache: Cache, shared: bool) -> None:
-        self.model, self.cache, self.shared = model, cache, shared
-        self.inputs = torch.zeros(2, len(cache.lengths), 1, dtype=torch.int64, device=model.device)  # ids, positions
-        self.capacity = 0
-        self.step: Callable[[], Tensor]
-        self.snapshot: Snapshot | None = None
+    def __init__(self, model: Decoder, lent: Cache | None = None) -> None:
+        self.model = model
+        self._is_lent = lent is not None
+        if lent is None:
+            cache, recordings = model.kept.pop("own cache", (None, None))
+        else:
+            cache, recordings = lent, model.kept.pop("lent cache", {}).get(lent)
+        if recordings is None or recordings.snapshot.is_stale(model):
+            cache = lent or model.new_cache()
+            recordings = Recordings(model)
+        self.cache: Cache = cache
+        self._recordings: Recordings = recordings
+        self._writes = recordings.snapshot.writes()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model runs none of a user's code."""
+        return self._recordings.users_code is None
+
+    @property
+    def replay_obstacle(self) -> str | None:
+        return self._recordings.obstacle
+
+    def log_replay_obstacle(self) -> None:
+        """Once for each model and cause. The portable back end has no replay to lose, so there it is no warning."""
+        if self.replay_obstacle:
+            has_replay = ops.backend(self.model.device, self.model.dtype) != "portable"
+            message = f"Decoding is slower, because its steps cannot be replayed: {self.replay_obstacle}."
+            notice_once(self.model, message, logging.WARNING if has_replay else logging.INFO)
+
+    def close(self) -> None:
+        """Leave the recordings with the model, for its next call."""
+        if not self.is_plain:
+            return
+        if self._is_lent:
+            self.model.kept["lent cache"] = WeakKeyDictionary({self.cache: self._recordings})
+        elif self.cache.nbytes <= _MOST_KEPT_BYTES:
+            self.model.kept["own cache"] = self.cache, self._recordings
+
+    def notice_changes(self) -> None:
+        """If the model has changed, record again, and reuse no keys that the old one made."""
+        stale = self._recordings.snapshot.is_stale(self.model)
+        if stale:
+            self._recordings = Recordings(self.model)
+        writes = self._recordings.snapshot.writes()
+        if stale or writes != self._writes:
+            self._writes = writes
+            self.cache.forget_ids()
+
+    def resize(self, rows: int, capacity: int) -> None:
+        self._recordings.clear()  # first, as they hold the old cache's memory
+        self.cache.resize(rows, capacity)
 
     @torch.no_grad()
-    def __call__(self, tokens: dict[int, int]) -> Tensor:
-        """Logits [batch, vocabulary], valid until the next call. Rows that are not given a token stand still."""
-        lengths = self.cache._lengths
-        rows = range(len(lengths))
-        values = [[tokens.get(row, 0) for row in rows], [lengths[row] if row in tokens else -1 for row in rows]]
-        self.inputs.copy_(torch.tensor(values, device="cpu")[..., None])
-        for row in tokens:
-            lengths[row] += 1
-        if self.capacity != self.cache._capacity or (self.snapshot and self.snapshot.is_stale()):
-            self._capture()
-        return self.step()
+    def read(self, row: int, ids: Sequence[int], *, predict: bool) -> np.ndarray | None:
+        """Add a chunk of a prompt to one row. To `predict` is to return the logits [1, vocabulary] after it."""
+        model = self.model
+        start = self.cache.length(row)
+        chunk = torch.tensor([ids], device=model.device)
+        positions = torch.arange(start, start + len(ids), device=model.device)[None]
+        placement = Placement(self.cache.states, positions, torch.tensor([row], device=model.device))
+        with self.cache.extending({row: ids}):
+            if predict or not self.is_plain:
+                logits = model(chunk, cache=placement, logits_to_keep=1)
+                return _on_host(logits[0]) if predict else None
+            model.model(chunk, cache=placement, keep=0)
+            return None
 
-    def _capture(self) -> None:
-        model, (ids, positions) = self.model, self.inputs
-        view = self.cache._at(positions)
+    @torch.no_grad()
+    def step(self, new_ids: Mapping[int, Sequence[int]]) -> np.ndarray:
+        """Add these ids to these rows. The logits [tokens, vocabulary] are valid until the next step.
 
-        def step() -> Tensor:
-            return model(ids, cache=view)[:, 0]
+        Every token is a batch entry with its own row and position, so that any mix of rows is one recorded shape.
+        """
+        ids: list[int] = []
+        positions: list[int] = []
+        rows: list[int] = []
+        for row, tokens in new_ids.items():
+            start = self.cache.length(row)
+            ids += tokens
+            positions += range(start, start + len(tokens))
+            rows += [row] * len(tokens)
+        with self.cache.extending(new_ids):
+            logits = self._replayed(ids, positions, rows)
+            # A replay cannot widen a float16 cache that overflows. It gives NaN, and the plain pass then does.
+            if logits is None or not np.isfinite(logits[:, 0]).all():
+                logits = self._computed(ids, positions, rows)
+        return logits
 
-        backend = ops.backends.select(model.device, model.dtype)
-        try:
-            self.step = backend.capture(step) if all(map(_is_plain, model.modules())) else step
-        except ops.backends.NotReplayable:
-            self.step = step
-        self.capacity, self.snapshot = self.cache._capacity, Snapshot(model) if self.shared else None
+    def _replayed(self, ids: list[int], positions: list[int], rows: list[int]) -> np.ndarray | None:
+        size = padded_size(len(ids))
+        recording = self._recordings.get(self.model, self.cache, size)
+        if recording is None:
+            return None
+        padding = size - len(ids)
+        inputs = [ids + ids[:1] * padding, positions + [-1] * padding, rows + [0] * padding]
+        recording.inputs.copy_(torch.from_numpy(np.array(inputs, np.int64)))
+        return _on_host(recording.replay()[: len(ids), 0])
+
+    def _computed(self, ids: list[int], positions: list[int], rows: list[int]) -> np.ndarray:
+        inputs = torch.tensor([ids, positions, rows], device=self.model.device)
+        id_column, position_column, row_column = inputs[:, :, None]
+        placement = Placement(self.cache.states, position_column, row_column[:, 0])
+        return _on_host(self.model(id_column, cache=placement)[:, 0])
 
 
-def _is_plain(module: nn.Module) -> bool:
-    """A replay runs no Python, so every module's code must be ours, and nobody may be watching it."""
-    forward = type(module).forward
-    ours = forward.__module__.startswith("fakmodels.") or forward is nn.Module.forward
-    return ours and not is_watched(module)
-
-
-class Snapshot:
-    """What a captured step took for granted: each module's attributes and hooks, and where each tensor lives.
-
-    A weight changed in place needs no new capture, since the step reads the same memory.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        modules, everywhere = list(model.modules()), nn.modules.module
-        self.live: list[Any] = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
-        self.live += [d for m in modules for d in (vars(m), m._modules, m._forward_hooks, m._forward_pre_hooks)]
-        self.copies = [dict(live) for live in self.live]
-        self.stores: list[Any] = [store for m in modules for store in (m._parameters, m._buffers) if store]
-        self.addresses = self._addresses()
-
-    def _addresses(self) -> list[int]:
-        return [tensor.data_ptr() for store in self.stores for tensor in store.values() if tensor is not None]
-
-    def is_stale(self) -> bool:
-        try:
-            return self.live != self.copies or self._addresses() != self.addresses
-        except RuntimeError:  # an attribute now holds another tensor, and the two were compared
-            return True
+def _on_host(logits: Tensor) -> np.ndarray:
+    return logits.float().cpu().numpy()

@@ -1,79 +1,89 @@
 """How to generate: what the caller asked for, over the model's own defaults."""
 
 import logging
-import math
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, TypedDict
+import operator
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypedDict
 
-from ..cache import Cache
+import torch
+
 from ..decoder import Decoder
 from ..families import Config
+from ..validation import MustBe, check_fields
 
 log = logging.getLogger("fakmodels")
+MOST_LOGPROBS = 100
 # Keys of generation_config.json that would change the text, with the value that leaves each one off.
-_UNIMPLEMENTED = {"num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "min_new_tokens": 0, "min_length": 0}
-_UNIMPLEMENTED |= dict.fromkeys(("suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings"), 0)
+_UNIMPLEMENTED = {
+    "num_beams": 1,
+    "no_repeat_ngram_size": 0,
+    "typical_p": 1,
+    "min_new_tokens": 0,
+    "min_length": 0,
+    "suppress_tokens": None,
+    "bad_words_ids": None,
+    "sequence_bias": None,
+    "stop_strings": None,
+}
+
+Count = Annotated[int, MustBe("a whole number, 0 or more", ge=0)]
+Share = Annotated[float, MustBe("from 0 to 1", ge=0, le=1)]
+Offset = Annotated[float, MustBe("a number from -1e30 to 1e30", ge=-1e30, le=1e30)]
 
 
-class Options(TypedDict, total=False):
-    """Keyword arguments of every generating function. None, or leaving one out, gives the model's default."""
+class SamplingOptions(TypedDict, total=False):
+    """Keyword arguments of every request. None, or leaving one out, gives the model's default."""
 
     top_k: int | None  # 0 is off
     top_p: float | None
     min_p: float | None
     repetition_penalty: float | None
+    presence_penalty: float | None  # taken from the logit of each token that the answer already has
+    frequency_penalty: float | None  # the same, for each time that it has it
+    logit_bias: Mapping[int, float] | None  # added to these ids' logits
     seed: int | None  # by default, drawn from torch's generator
     stop_ids: Collection[int] | None
-    batch_size: int  # how many prompts are decoded together
-    cache: Cache | None  # from `model.new_cache()`, for one prompt: what it holds of that is not run again
+
+
+class SettingsOptions(SamplingOptions, total=False):
+    max_new_tokens: int | None  # by default, none: up to a stop token or a full context
+    temperature: float | None
+    logprobs: int | None  # give each token's log-probability, and those of this many likeliest tokens
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    max_new_tokens: int | None
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    stop_ids: Collection[int]
-    seed: int | None = None
-    batch_size: int = 16
-    cache: Cache | None = None
+    max_new_tokens: Count | None = None
+    temperature: Annotated[float, MustBe("0 or more", ge=0, allow_inf_nan=False)]
+    top_k: Count
+    top_p: Share
+    min_p: Share
+    repetition_penalty: Annotated[float, MustBe("above 0", gt=0, allow_inf_nan=False)]
+    presence_penalty: Offset = 0.0
+    frequency_penalty: Offset = 0.0
+    logit_bias: dict[int, Offset] = field(default_factory=dict)
+    stop_ids: frozenset[int]
+    seed: int = 0
+    logprobs: Annotated[int, MustBe(f"from 0 to {MOST_LOGPROBS}", ge=0, le=MOST_LOGPROBS)] | None = None
 
     def __post_init__(self) -> None:
-        limit = self.max_new_tokens
-        for name, holds, rule in (
-            ("max_new_tokens", limit is None or (isinstance(limit, int) and limit >= 0), "a whole number, 0 or more"),
-            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
-            ("top_k", isinstance(self.top_k, int) and self.top_k >= 0, "a whole number, 0 or more"),
-            ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
-            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
-            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0"),
-            ("batch_size", self.batch_size >= 1, "1 or more"),
-        ):
-            if not holds:
-                raise ValueError(f"{name} must be {rule}, not {getattr(self, name)}")
+        check_fields(self)
 
 
-def settings_for(
-    model: Decoder,
-    max_new_tokens: int | None,
-    temperature: float | None,
-    options: Options,
-    more_stop_ids: Collection[int] = (),
-) -> Settings:
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(f"unknown option {min(unknown)!r}: choose from {', '.join(sorted(Options.__optional_keys__))}")
+def settings_for(model: Decoder, options: Mapping[str, Any], more_stop_ids: Collection[int] = ()) -> Settings:
+    """The `SettingsOptions` among these options, over the defaults of the model's generation_config.json."""
+    given = {key: options[key] for key in SettingsOptions.__optional_keys__ if options.get(key) is not None}
+    if "stop_ids" in given:
+        given["stop_ids"] = frozenset(map(operator.index, given["stop_ids"]))
     published = model.origin.generation_config
-    if ignored := [key for key, off in _UNIMPLEMENTED.items() if published.get(key) and published[key] != off]:
-        log.warning("Not implemented, and so left out, from generation_config.json: %s", ", ".join(ignored))
+    ignored = [key for key, off in _UNIMPLEMENTED.items() if published.get(key) and published[key] != off]
+    if ignored:
+        notice_once(model, f"Not implemented, and so left out, from generation_config.json: {', '.join(ignored)}")
+
     config = Config(published, "generation_config.json: ")
     model_samples = config.get("do_sample", bool, False)
-    if temperature is None:
-        samples = model_samples or any(options.get(key) is not None for key in ("top_k", "top_p", "min_p"))
-        temperature = config.get("temperature", float, 1.0) if samples else 0.0
+    samples = model_samples or any(key in given for key in ("top_k", "top_p", "min_p"))
     defaults: dict[str, Any] = {
         "top_k": config.get("top_k", int, 50 if model_samples else 0),  # configs that omit it mean transformers' 50
         "top_p": config.get("top_p", float, 1.0),
@@ -81,13 +91,36 @@ def settings_for(
         "repetition_penalty": config.get("repetition_penalty", float, 1.0),
         "stop_ids": {*_stop_ids(published), *_stop_ids(model.origin.config or {}), *more_stop_ids},
     }
-    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
-    return Settings(max_new_tokens=max_new_tokens, temperature=temperature, **(defaults | given))
+    if "temperature" not in given:
+        given["temperature"] = config.get("temperature", float, 1.0) if samples else 0.0
+    if "seed" not in given and given["temperature"] != 0:
+        given["seed"] = int(torch.randint(2**62, (), device="cpu"))
+    settings = Settings(**(defaults | given))
+
+    for token in settings.logit_bias:
+        if not 0 <= token < model.spec.vocab_size:
+            raise ValueError(f"logit_bias has the id {token}, outside the vocabulary of {model.spec.vocab_size:,}")
+    return settings
 
 
-def _stop_ids(config: dict) -> list[int]:
+def refuse_unknown_options(options: Mapping[str, Any], known: Collection[str]) -> None:
+    unknown = options.keys() - known
+    if unknown:
+        raise TypeError(f"unknown option {min(unknown)!r}: choose from {', '.join(sorted(known))}")
+
+
+def notice_once(model: Decoder, message: str, level: int = logging.WARNING) -> None:
+    noticed = model.kept.setdefault("notices", set())
+    if message not in noticed:
+        noticed.add(message)
+        log.log(level, "%s", message)
+
+
+def _stop_ids(config: Mapping[str, Any]) -> list[int]:
     found = config.get("eos_token_id")
-    ids = [] if found is None else found if isinstance(found, list) else [found]
+    if found is None:
+        return []
+    ids = found if isinstance(found, list) else [found]
     if not all(type(token) is int for token in ids):
         raise ValueError(f"eos_token_id must be an id or a list of ids, not {found!r:.60}")
     return ids

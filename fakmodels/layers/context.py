@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..layer_state import Placement
+from .routing import Routing
 
 
 class Context:
@@ -19,13 +21,14 @@ class Context:
         *,
         mask: Tensor | None = None,
         segments: Tensor | None = None,
-        cache_positions: Tensor | None = None,
+        placement: Placement | None = None,
     ) -> None:
         self.positions = positions
         self.rope_tables = {rope: rope.table(positions, dtype) for rope in ropes}  # found once for all layers
         self.segments = None if segments is None else ops.Segments(segments)
-        self.mask, self.cache_positions = mask, cache_positions
-        self.routing: list[tuple[Tensor, Tensor]] | None = None  # if a list, routers add their logits and choices
+        self.mask = mask
+        self.placement = placement
+        self.routing: list[Routing] | None = None  # if a list, each router adds to it
 
     def rope_table(self, rope: ops.Rope, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.rope_tables[rope] if rope in self.rope_tables else rope.table(self.positions, dtype)

@@ -8,13 +8,17 @@ from torch import Tensor, nn
 from .. import ops
 from ..spec import FFNSpec, MoESpec
 from .context import Context
-from .matrices import Linear, Matrices, fusable_weight
+from .linear import Linear, fusable_weight
+from .matrices import Matrices
+from .plain import built_in
+from .routing import Routing, routing_of_wrapper
 
 
 def _gating(spec: FFNSpec) -> dict[str, Any]:
     return {"activation": spec.activation, "alpha": spec.alpha, "limit": spec.limit}
 
 
+@built_in
 class GatedFFN(nn.Module):
     def __init__(self, width: int, spec: FFNSpec) -> None:
         super().__init__()
@@ -24,12 +28,15 @@ class GatedFFN(nn.Module):
         self.down_proj = Linear(spec.inner, width, bias=spec.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, down = fusable_weight(self.gate_proj), fusable_weight(self.up_proj), fusable_weight(self.down_proj)
+        gate = fusable_weight(self.gate_proj)
+        up = fusable_weight(self.up_proj)
+        down = fusable_weight(self.down_proj)
         if gate is None or up is None or down is None:
             return self.down_proj(ops.gated_activation(self.gate_proj(x), self.up_proj(x), **_gating(self.spec)))
         return ops.gated_ffn(x, gate, up, down, **_gating(self.spec))
 
 
+@built_in
 class Experts(Matrices):
     """Every expert's matrices in two stacks, laid out as in transformers."""
 
@@ -37,7 +44,8 @@ class Experts(Matrices):
 
     def __init__(self, width: int, spec: MoESpec) -> None:
         super().__init__()
-        self.spec, self.inputs_first = spec, spec.interleaved
+        self.spec = spec
+        self.inputs_first = spec.interleaved
         inner = spec.expert.inner
         for name, outputs, inputs in (("gate_up_proj", 2 * inner, width), ("down_proj", width, inner)):
             shape = (inputs, outputs) if self.inputs_first else (outputs, inputs)
@@ -52,6 +60,7 @@ class Experts(Matrices):
         return ops.moe(x, weights, experts, gate_up, None, down, **options)
 
 
+@built_in
 class MoE(nn.Module):
     def __init__(self, width: int, spec: MoESpec) -> None:
         super().__init__()
@@ -63,20 +72,7 @@ class MoE(nn.Module):
         tokens = x.reshape(-1, x.shape[-1])
         logits = getattr(self, self.spec.router_name)(tokens)
         weights, experts = ops.route(logits, self.spec.k, renormalize=self.spec.renormalize)
-        if context is not None and context.routing is not None:
-            context.routing.append((logits, experts))
+        routing = routing_of_wrapper() if context is None else context.routing
+        if routing is not None:
+            routing.append(Routing(logits, experts))
         return self.experts(tokens, weights, experts).view(x.shape)
-
-
-def balancing_loss(routing: list[tuple[Tensor, Tensor]], counted: Tensor) -> Tensor:
-    """experts * sum over e of (picks of e per token) * (mean probability of e), pooled over layers; k if even.
-
-    `counted` [tokens] is False for padding.
-    """
-    logits, chosen = torch.cat([logits for logits, _ in routing]), torch.cat([chosen for _, chosen in routing])
-    logits, count = logits.to(torch.promote_types(logits.dtype, torch.float32)), logits.shape[1]
-    shares = counted.repeat(len(routing))[:, None].to(logits.dtype)
-    shares = shares / shares.sum().clamp(min=1)
-    probabilities, order = ops.route(logits, count, renormalize=False)  # the whole softmax, best first
-    picks = (torch.zeros_like(logits).scatter(1, chosen, 1.0) * shares).sum(dim=0)
-    return count * (probabilities * shares * picks[order]).sum()

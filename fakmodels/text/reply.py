@@ -16,6 +16,16 @@ class Piece:
     call: dict[str, Any] | None = None
 
 
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token's log-probability in the model's own distribution, before any penalty, temperature or constraint."""
+
+    id: int
+    text: str
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at its place, best first
+
+
 class Reply(str):
     """The answer's text. `finish` says what ended it: a stop token or string, the token limit, or a full context."""
 
@@ -30,6 +40,7 @@ class Reply(str):
         self.tool_calls = tool_calls
         self.finish = finish
         self.ids = ids
+        self.logprobs: list[TokenLogprob] | None = None  # one for each id, if they were asked for
 
     @property
     def message(self) -> dict[str, Any]:

@@ -9,7 +9,9 @@ import torch
 
 from ..decoder import Decoder
 from ..layers.feed_forward import Experts
-from ..layers.matrices import Linear, LoRA, Matrices, named_matrices
+from ..layers.linear import Linear
+from ..layers.lora import LoRA
+from ..layers.matrices import Matrices, named_matrices
 from .recipe import as_targets
 
 log = logging.getLogger("fakmodels")

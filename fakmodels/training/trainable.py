@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..decoder import Decoder
-from ..layers.matrices import LoRA
+from ..layers.lora import LoRA
 from .data import Example
 from .distributed import Processes
 from .lora import add_lora, has_adapter

@@ -15,7 +15,7 @@ from .. import ops
 from ..checkpoint.architecture import OWN_TYPE, config_to_save
 from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
-from ..generation.runner import Stepper
+from ..generation.runner import Runner
 from ..layers.matrices import named_matrices
 
 STEPS = 16  # the last tokens: these are decoded one at a time, and their logits are kept
@@ -53,7 +53,7 @@ def through_cache(model: Decoder, ids: Tensor) -> Trace:
         return torch.cat([model(chunk, cache=cache, logits_to_keep=1) for chunk in chunks], dim=1)
 
     trace = _record(model.model.layers, run, model.dtype)
-    trace.cache = cache._layers[0].keys.dtype
+    trace.cache = cache.dtype
     return _with_roundings(trace, model)
 
 
@@ -75,8 +75,8 @@ def replayed(model: Decoder, ids: Tensor) -> Tensor:
     cache.reserve(ids.shape[1])
     for chunk in _chunks(ids.to(model.device))[:-STEPS]:
         model(chunk, cache=cache, logits_to_keep=1)
-    step = Stepper(model, cache, shared=False)
-    return torch.cat([step({0: token}).to("cpu", torch.float32, copy=True) for token in ids[0, -STEPS:].tolist()])
+    runner = Runner(model, cache)
+    return torch.cat([torch.tensor(runner.step({0: [token]})) for token in ids[0, -STEPS:].tolist()])
 
 
 def _chunks(ids: Tensor) -> tuple[Tensor, ...]:

@@ -4,7 +4,8 @@ import torch
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.layers.matrices import LoRA, named_matrices
+from fakmodels.layers.lora import LoRA
+from fakmodels.layers.matrices import named_matrices
 from tests.checkpoints import relative_error
 
 FAMILIES = ["tiny-llama", "tiny-qwen3", "tiny-qwen3-moe", "tiny-gemma", "tiny-gpt-oss"]

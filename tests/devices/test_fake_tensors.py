@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import fakmodels
 from fakmodels import ops
+from fakmodels.layer_state import Placement
 from tests.devices.cases import CASES, FAMILIES, loss_and_gradients, pack_and_adapt, results, tiny
 
 
@@ -40,7 +41,7 @@ def train_and_decode(model, packed=True):
     outputs = loss_and_gradients(model, ids, router_loss_weight=0.1, **layout)
     with torch.no_grad():
         cache = model.new_cache(2)
-        outputs += [model(ids, cache=cache), model(ids[:, :1], cache=cache._at(positions[:, :1]))]
+        outputs += [model(ids, cache=cache), model(ids[:, :1], cache=Placement(cache.states, positions[:, :1]))]
     return outputs
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fakmodels import ops
+from fakmodels.layer_state import Placement
 from tests.devices import interpreter
 from tests.devices.cases import (
     CASES,
@@ -138,7 +139,7 @@ def test_a_captured_step_decodes_like_a_whole_pass(family, device):
         ids, positions = tokens[:, 18:19].clone(), torch.full((1, 1), 18, device=device)
 
         def step():
-            return model(ids, cache=cache._at(positions))
+            return model(ids, cache=Placement(cache.states, positions, recorded=True))
 
         backend = ops.backends.select(model.device, model.dtype)
         if device.type == "cpu":

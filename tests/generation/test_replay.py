@@ -5,7 +5,7 @@ import torch
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.generation.runner import Stepper, prefill
+from fakmodels.generation.runner import Runner
 from fakmodels.layers import RMSNorm
 from tests import checkpoints
 from tests.checkpoints import BLOCKS_OF_32, FAMILIES
@@ -28,13 +28,15 @@ def python_calls(monkeypatch):
 
 
 def logits_of_steps(model, python_calls):
-    cache = model.new_cache(2)
-    cache.reserve(40)
-    prefill(model, cache, 0, [5, 6, 7]), prefill(model, cache, 1, list(range(11)))
-    stepper = Stepper(model, cache, shared=True)
-    stepper({0: 1, 1: 2})
+    runner = Runner(model, model.new_cache(2))
+    runner.cache.reserve(40)
+    runner.read(0, [5, 6, 7], predict=False)
+    runner.read(1, list(range(11)), predict=False)
+    runner.step({0: [1], 1: [2]})
+    runner.step({0: [4]})
     python_calls.clear()
-    return torch.stack([stepper({0: 3 * token, 1: token} if token < 8 else {0: token}).clone() for token in range(12)])
+    steps = [{0: [3 * token], 1: [token]} if token < 8 else {0: [token]} for token in range(12)]
+    return torch.cat([torch.tensor(runner.step(step)) for step in steps])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -13,8 +13,16 @@ from fakmodels.generation.settings import Settings, settings_for
 OFF = {"max_new_tokens": 1, "temperature": 1.0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
-def sampler(prompt=(), seed="0", **settings):
-    return Sampler(Settings(**OFF | settings, stop_ids=()), prompt, seed)
+def sampler(prompt=(), seed=0, **settings):
+    """Each call draws a request's next token."""
+    one = Sampler(Settings(**OFF | settings, stop_ids=(), seed=seed), prompt)
+
+    def draw(logits):
+        token = one.choose(logits)
+        one.accept(token)
+        return token
+
+    return draw
 
 
 @pytest.mark.parametrize(
@@ -41,7 +49,7 @@ def test_draws_follow_the_distribution_of_transformers_processors(settings):
         ]
     )
     expected = processors(torch.tensor([prompt]), logits[None].clone())[0].softmax(dim=0).numpy()
-    counts = np.bincount([sampler(prompt, str(i), **settings)(logits.numpy()) for i in range(draws)], minlength=2500)
+    counts = np.bincount([sampler(prompt, i, **settings)(logits.numpy()) for i in range(draws)], minlength=2500)
     assert not counts[expected == 0].any()
     assert (np.abs(counts - draws * expected) <= 4.5 * np.sqrt(draws * expected) + 2).all()
 
@@ -74,12 +82,12 @@ def test_one_seed_gives_one_text(checkpoint):
 
 def test_the_models_defaults_apply_unless_overridden(checkpoint, tmp_path, caplog):
     folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
-    assert settings_for(fakmodels.load(folder), None, None, {}).temperature == 0
-    assert settings_for(fakmodels.load(folder), None, None, {"top_p": 0.5}).temperature == 1
+    assert settings_for(fakmodels.load(folder), {}).temperature == 0
+    assert settings_for(fakmodels.load(folder), {"top_p": 0.5}).temperature == 1
     published = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.05, "num_beams": 4}
     (folder / "generation_config.json").write_text(json.dumps(published))
-    settings = settings_for(fakmodels.load(folder), None, None, {})
+    settings = settings_for(fakmodels.load(folder), {})
     assert (settings.temperature, settings.top_p, settings.top_k, settings.repetition_penalty) == (0.6, 0.9, 50, 1.05)
     assert "num_beams" in caplog.text
-    settings = settings_for(fakmodels.load(folder), None, 0.0, {"top_k": 0, "top_p": None})
+    settings = settings_for(fakmodels.load(folder), {"temperature": 0.0, "top_k": 0, "top_p": None})
     assert (settings.temperature, settings.top_p, settings.top_k) == (0, 0.9, 0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels.generation import engine, runner
+from fakmodels.generation import runner, scheduler
 from tests.checkpoints import FAMILIES, oracle
 
 
@@ -36,7 +36,8 @@ def test_each_row_of_an_unequal_batch_equals_transformers_solo_run(checkpoint, b
 @pytest.mark.parametrize("length", [7, 8, 9, 20])
 def test_chunks_and_a_growing_cache_past_the_window(checkpoint, device, monkeypatch, length):
     monkeypatch.setattr(runner, "PREFILL_CHUNK", 6)
-    monkeypatch.setattr(engine, "_FIRST_ROOM", 2)
+    monkeypatch.setattr(scheduler, "FIRST_ROOM", 2)
+    monkeypatch.setattr(scheduler, "ROOM_MULTIPLE", 1)
     model, ids = fakmodels.load(checkpoint("gpt_oss"), device), prompt(length)
     assert fakmodels.generate(model, [ids], 30, stop_ids=()) == [without_a_cache(model, ids, 30)]
 

@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[2]
 LEVELS = [
     ("ops", "escaping", "files", "origin", "validation"),
     ("config_reader", "spec", "text", "devices"),
+    ("layer_state",),
     ("cache",),
     ("layers",),
     ("decoder",),

@@ -13,7 +13,8 @@ import fakmodels
 from fakmodels import ops
 from fakmodels.checkpoint.catalog import CONFIGS
 from fakmodels.cli import main
-from fakmodels.layers.matrices import LoRA, named_matrices
+from fakmodels.layers.lora import LoRA
+from fakmodels.layers.matrices import named_matrices
 from fakmodels.verification import verify
 from tests import checkpoints
 from tests.checkpoints import BLOCKS_OF_32, FAMILIES

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fakmodels
-from fakmodels.layers.matrices import LoRA
+from fakmodels.layers.lora import LoRA
 from fakmodels.training.data import Example
 from fakmodels.training.train_step import TrainStep
 from tests import checkpoints

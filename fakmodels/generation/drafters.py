@@ -1,0 +1,211 @@
+"""Guessing a request's next tokens: from its own text so far, or with a smaller model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from . import runner
+from .request import Request
+from .runner import Runner
+
+
+class Record:
+    """How often one request's guesses were right, by their grade: how much evidence the drafter had for them."""
+
+    _PRIOR_WEIGHT = 3  # guesses
+    _MEMORY = 0.95  # what an outcome still counts for after the next one
+
+    def __init__(self, priors: Sequence[float]) -> None:
+        self._priors = priors
+        self._right = [0.0] * len(priors)
+        self._tried = [0.0] * len(priors)
+
+    def chance(self, grade: int) -> float:
+        prior_right = self._PRIOR_WEIGHT * self._priors[grade]
+        return (self._right[grade] + prior_right) / (self._tried[grade] + self._PRIOR_WEIGHT)
+
+    def note(self, grade: int, right: bool) -> None:
+        self.fade(grade)
+        self._right[grade] += right
+        self._tried[grade] += 1
+
+    def fade(self, grade: int) -> None:
+        self._right[grade] *= self._MEMORY
+        self._tried[grade] *= self._MEMORY
+
+
+@dataclass
+class Guess:
+    """Tokens that may come next in one request."""
+
+    record: Record
+    tokens: list[int] = field(default_factory=list)
+    grades: list[int] = field(default_factory=list)
+    chances: list[float] = field(default_factory=list)  # that a token is right, and so are all before it
+
+    @property
+    def chance(self) -> float:
+        """That it is right so far."""
+        return self.chances[-1] if self.chances else 1.0
+
+    def extend(self, token: int, grade: int) -> None:
+        self.chances.append(self.chance * self.record.chance(grade))
+        self.tokens.append(token)
+        self.grades.append(grade)
+
+    def compare(self, actual: Sequence[int]) -> list[bool]:
+        """Learn from what came, up to the first wrong token. A guess teaches this even if it was not worth a step."""
+        outcomes = []
+        for token, grade, drawn in zip(self.tokens, self.grades, actual, strict=False):
+            outcomes.append(token == drawn)
+            self.record.note(grade, token == drawn)
+            if token != drawn:
+                break
+        return outcomes
+
+
+class Drafter(Protocol):
+    def guess(self, requests: Mapping[int, Request], limits: Mapping[int, int], others: int) -> dict[int, Guess]:
+        """At most `limits[row]` tokens for the request in each row. The step has `others` tokens besides theirs."""
+
+    def learn(self, request: Request, guess: Guess, actual: Sequence[int]) -> None: ...
+
+
+class NgramDrafter:
+    """Finds where the text's last tokens stood before, and guesses that what followed there follows again."""
+
+    _PRIORS = (0.2, 0.35, 0.5, 0.6, 0.7, 0.75, 0.85)  # for matches of 2, 3, ... tokens, and 8 or more
+    _LONGEST_MATCH = 8
+    _PLACES_TRIED = 8
+
+    def __init__(self) -> None:
+        self._indexes: WeakKeyDictionary[Request, _PairIndex] = WeakKeyDictionary()
+
+    def guess(self, requests: Mapping[int, Request], limits: Mapping[int, int], others: int) -> dict[int, Guess]:
+        return {row: self._guess(request, limits[row]) for row, request in requests.items()}
+
+    def learn(self, request: Request, guess: Guess, actual: Sequence[int]) -> None:
+        guess.compare(actual)
+        if request.finish is not None:
+            del self._indexes[request]
+
+    def _guess(self, request: Request, limit: int) -> Guess:
+        if request not in self._indexes:
+            self._indexes[request] = _PairIndex(Record(self._PRIORS))
+        index = self._indexes[request]
+        tokens = request.tokens
+        guess = Guess(index.record)
+        places = index.places_after_last_pair(tokens)[-self._PLACES_TRIED :]
+        if places:
+            matched, place = max((self._match_length(tokens, place), place) for place in places)
+            period = len(tokens) - place  # a text that runs into its own end is taken to repeat
+            for ahead in range(limit):
+                guess.extend(tokens[place + ahead % period], min(matched + ahead, self._LONGEST_MATCH) - 2)
+        return guess
+
+    def _match_length(self, tokens: list[int], place: int) -> int:
+        length = 2
+        while length < min(place, self._LONGEST_MATCH) and tokens[place - 1 - length] == tokens[-1 - length]:
+            length += 1
+        return length
+
+
+class _PairIndex:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self._places: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # of the token after each pair
+        self._indexed = 2
+
+    def places_after_last_pair(self, tokens: list[int]) -> list[int]:
+        for place in range(self._indexed, len(tokens)):
+            self._places[tokens[place - 2], tokens[place - 1]].append(place)
+        self._indexed = max(self._indexed, len(tokens))
+        return self._places.get(tuple(tokens[-2:]), [])
+
+
+class ModelDrafter:
+    """A smaller model writes ahead, for as long as one more of its steps is likely to pay."""
+
+    _ANY = 5  # grades 0 to 4 are fifths of the probability that the draft model gave its token; this one is for all
+    _PRIORS = (0.3, 0.5, 0.7, 0.85, 0.95, 0.75)
+
+    def __init__(self, draft: Runner, vocab_size: int, step_cost: Callable[[int], float], share: float) -> None:
+        """`step_cost(tokens)` is the main model's, and a step of the draft model takes `share` of that."""
+        self._runner = draft
+        self._vocab_size = vocab_size
+        self._step_cost = step_cost
+        self._share = share
+        self._records: WeakKeyDictionary[Request, Record] = WeakKeyDictionary()
+
+    def guess(self, requests: Mapping[int, Request], limits: Mapping[int, int], others: int) -> dict[int, Guess]:
+        guesses = {
+            row: Guess(self._records.setdefault(request, Record(self._PRIORS))) for row, request in requests.items()
+        }
+        limits = {row: self._limit(request, limits[row]) for row, request in requests.items()}
+        active = list(requests)
+        spent = 0.0
+        while True:
+            active = [row for row in active if len(guesses[row].tokens) < limits[row]]
+            active = self._worth_a_step(active, guesses, others, spent)
+            if not active:
+                return guesses
+            new_ids = {row: guesses[row].tokens[-1:] or self._catch_up(row, requests[row].tokens) for row in active}
+            logits = self._runner.step(new_ids)
+            spent += self._share * self._step_cost(len(active))
+            end = 0
+            for row, ids in new_ids.items():
+                end += len(ids)
+                if not self._extend(guesses[row], requests[row], logits[end - 1]):
+                    active.remove(row)
+                    self._runner.cache.rewind(row, 0)
+
+    def learn(self, request: Request, guess: Guess, actual: Sequence[int]) -> None:
+        for right in guess.compare(actual):
+            guess.record.note(self._ANY, right)
+        if not guess.tokens:
+            guess.record.fade(self._ANY)  # so that drafting is tried again after a while
+
+    def _limit(self, request: Request, limit: int) -> int:
+        spec = self._runner.model.spec
+        if spec.vocab_size < self._vocab_size and max(request.tokens) >= spec.vocab_size:
+            return 0
+        return int(min(limit, self._runner.cache.longest_step - 1, spec.context - len(request.tokens)))
+
+    def _worth_a_step(self, rows: list[int], guesses: dict[int, Guess], others: int, spent: float) -> list[int]:
+        """The rows whose next guess is expected to raise the step's tokens per unit of time."""
+        size = others + sum(1 + len(guess.tokens) for guess in guesses.values())
+        expected = others + sum(1 + sum(guess.chances) for guess in guesses.values())
+        rate = expected / (self._step_cost(size) + spent)
+        checking = self._step_cost(size + 1) - self._step_cost(size)
+        gains = {row: guesses[row].chance * guesses[row].record.chance(self._ANY) - rate * checking for row in rows}
+        rows = [row for row in rows if gains[row] > 0]
+        drafting = self._share * self._step_cost(len(rows))
+        return rows if sum(gains[row] for row in rows) > rate * drafting else []
+
+    def _catch_up(self, row: int, tokens: list[int]) -> list[int]:
+        """Read what the draft model has missed of a request, but for the last tokens, which are returned."""
+        cache = self._runner.cache
+        held = cache.reuse(row, tokens)
+        if len(tokens) - held > min(4, cache.longest_step):
+            for start in range(held, len(tokens) - 1, runner.PREFILL_CHUNK):
+                stop = min(start + runner.PREFILL_CHUNK, len(tokens) - 1)
+                self._runner.read(row, tokens[start:stop], predict=False)
+        return tokens[cache.length(row) :]
+
+    def _extend(self, guess: Guess, request: Request, logits: np.ndarray) -> bool:
+        """Add the draft model's token, unless its output is not finite."""
+        logits = logits[: self._vocab_size]
+        if len(logits) < self._vocab_size:
+            logits = np.pad(logits, (0, self._vocab_size - len(logits)), constant_values=-math.inf)
+        peak = logits.max()
+        if not math.isfinite(peak):
+            return False
+        token = request.sampler.choose(logits, ahead=len(guess.tokens))
+        probability = math.exp(logits[token] - peak) / np.exp(logits - peak).sum()
+        guess.extend(token, min(int(5 * probability), 4))
+        return True

@@ -1,0 +1,183 @@
+"""`generate`, `complete`, `chat` and `stream_chat`. Each steps an engine until its prompts are answered."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any, TypedDict, Unpack, overload
+
+import torch
+
+from .. import ops
+from ..cache import Cache
+from ..decoder import Decoder
+from ..text import Piece, Reply, Tokenizer
+from ..text.messages import Messages, Tools
+from ..validation import validated
+from .engine import Engine, Positive
+from .prompts import ChatOptions, TextOptions
+from .request import Event, Request
+from .settings import SamplingOptions, refuse_unknown_options
+from .speculation import Draft
+
+
+class _EngineOptions(TypedDict, total=False):
+    batch_size: int | None  # how many prompts are decoded together
+    cache: Cache | None  # from `model.new_cache()`, for one prompt: what it holds of that is not run again
+    draft: Draft
+    precision: ops.Precision | None
+
+
+class _GenerateOptions(SamplingOptions, _EngineOptions, total=False):
+    pass
+
+
+class _CompleteOptions(TextOptions, _EngineOptions, total=False):
+    pass
+
+
+class _ChatOptions(ChatOptions, _EngineOptions, total=False):
+    pass
+
+
+def generate(
+    model: Decoder,
+    prompts: Sequence[Sequence[int]] | torch.Tensor,
+    max_new_tokens: int | None = 64,
+    temperature: float | None = 0.0,
+    **options: Unpack[_GenerateOptions],
+) -> list[list[int]]:
+    """The new ids for each prompt, without the stop id. Prompts may differ in length.
+
+    `max_new_tokens=None` runs to a stop id or a full context, and `temperature=None` is the model's default.
+    """
+    refuse_unknown_options(options, _GenerateOptions.__optional_keys__)
+    all_options = {**options, "max_new_tokens": max_new_tokens, "temperature": temperature}
+    return [request.ids for request in _answered(model, None, Engine.add, list(prompts), all_options)]
+
+
+@overload
+def complete(model: Decoder, tokenizer: Tokenizer, prompt: str, **options: Unpack[_CompleteOptions]) -> Reply: ...
+@overload
+def complete(
+    model: Decoder, tokenizer: Tokenizer, prompt: list[str], **options: Unpack[_CompleteOptions]
+) -> list[Reply]: ...
+def complete(model: Decoder, tokenizer: Tokenizer, prompt: str | list[str], **options: Any) -> Any:
+    """What follows a plain text, with no chat template; or, given a list of texts, what follows each."""
+    refuse_unknown_options(options, _CompleteOptions.__optional_keys__)
+    prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+    if not all(isinstance(text, str) for text in prompts):
+        raise TypeError("complete takes a text or a list of texts; `chat` takes messages, and `generate` takes ids")
+    replies = [request.reply for request in _answered(model, tokenizer, Engine.add_text, prompts, options)]
+    return replies[0] if isinstance(prompt, str) else replies
+
+
+@overload
+def chat(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    messages: Messages,
+    tools: Tools | None = None,
+    **options: Unpack[_ChatOptions],
+) -> Reply: ...
+@overload
+def chat(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    messages: Sequence[Messages],
+    tools: Tools | None = None,
+    **options: Unpack[_ChatOptions],
+) -> list[Reply]: ...
+def chat(model: Decoder, tokenizer: Tokenizer, messages: Any, tools: Tools | None = None, **options: Any) -> Any:
+    """The assistant's next reply; or, given a list of chats, a list of replies."""
+    refuse_unknown_options(options, _ChatOptions.__optional_keys__)
+    batched = bool(messages) and isinstance(messages, list | tuple) and isinstance(messages[0], list | tuple)
+    add = partial(Engine.add_chat, tools=tools)
+    chats = messages if batched else [messages]
+    replies = [request.reply for request in _answered(model, tokenizer, add, chats, options)]
+    return replies if batched else replies[0]
+
+
+def stream_chat(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    messages: Messages,
+    tools: Tools | None = None,
+    **options: Unpack[_ChatOptions],
+) -> "Stream":
+    """Iterate over it for the reply's pieces as they come. Its `reply` is the whole."""
+    refuse_unknown_options(options, _ChatOptions.__optional_keys__)
+    add = partial(Engine.add_chat, tools=tools)
+    engine, (request,) = _start(model, tokenizer, add, [messages], options, exclusive=False)
+    return Stream(engine, request)
+
+
+class Stream(Iterator[Piece]):
+    """A reply being written. Nothing refers back to it, so dropping it frees its cache at once."""
+
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self._request = request
+        self._pieces = (piece for event in _events(engine) for piece in event.pieces)
+
+    def __next__(self) -> Piece:
+        return next(self._pieces)
+
+    @property
+    def reply(self) -> Reply:
+        """Runs to the end, if iteration has not."""
+        for _ in self:
+            pass
+        return self._request.reply
+
+
+def _answered(
+    model: Decoder,
+    tokenizer: Tokenizer | None,
+    add: Callable[..., Request],
+    prompts: Sequence[Any],
+    options: Mapping[str, Any],
+) -> list[Request]:
+    engine, requests = _start(model, tokenizer, add, prompts, options, exclusive=True)
+    for _ in _events(engine):
+        pass
+    return requests
+
+
+def _start(
+    model: Decoder,
+    tokenizer: Tokenizer | None,
+    add: Callable[..., Request],
+    prompts: Sequence[Any],
+    options: Mapping[str, Any],
+    exclusive: bool,
+) -> tuple[Engine, list[Request]]:
+    """An engine with a request for each prompt. Prompt i has the seed plus i."""
+    batch_size = validated(Positive | None, options.get("batch_size"), "batch_size") or 16
+    seed = validated(int | None, options.get("seed"), "seed")
+    cache = options.get("cache")
+    if cache is not None and len(prompts) != 1:
+        raise ValueError("a cache that is kept between calls serves one chat, and must have a batch of 1")
+    engine = Engine(
+        model,
+        tokenizer,
+        max_batch=max(1, min(batch_size, len(prompts))),
+        draft=options.get("draft"),
+        precision=options.get("precision"),
+        cache=cache,
+        exclusive=exclusive,
+    )
+    shared = {key: value for key, value in options.items() if key not in _EngineOptions.__optional_keys__}
+    requests = []
+    for index, prompt in enumerate(prompts):
+        own = {} if seed is None else {"seed": seed + index}
+        requests.append(add(engine, prompt, **(shared | own)))
+    return engine, requests
+
+
+def _events(engine: Engine) -> Iterator[Event]:
+    """Until the engine is idle. A request's failure is raised."""
+    with closing(engine):
+        while engine.busy:
+            for event in engine.step():
+                if event.finish == "error" and event.request.error is not None:
+                    raise event.request.error
+                yield event

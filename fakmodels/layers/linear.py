@@ -1,0 +1,36 @@
+"""A projection, and when a fused op may read its weight in place of calling it."""
+
+from torch import Tensor, nn
+
+from .. import ops
+from .matrices import Matrices
+from .plain import built_in, is_watched
+
+
+@built_in
+class Linear(Matrices, nn.Linear):
+    """An `nn.Linear` on `ops.linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:  # nn.Linear's name for it
+        lora = self.adapter()
+        if lora is None or not self.drops_inputs:
+            return ops.linear(input, self.as_weight("weight", self.bias))
+        dropped = nn.functional.dropout(input, lora.dropout).to(lora.a.dtype)
+        update = ops.linear(ops.linear(dropped, lora.a), lora.b) * lora.scale
+        base = ops.linear(input, ops.Weight(self.matrix(), bias=self.bias))
+        return ops.add(base, update.to(base.dtype))
+
+    @property
+    def drops_inputs(self) -> bool:
+        lora = self.adapter()
+        return self.training and lora is not None and lora.dropout > 0
+
+
+_FORWARD = Linear.forward
+
+
+def fusable_weight(module: nn.Module) -> ops.Weight | None:
+    """The weight for a fused op to use in place of calling the module, or None if the module must be called."""
+    if type(module) is not Linear or Linear.forward is not _FORWARD or is_watched(module) or module.drops_inputs:
+        return None
+    return module.as_weight("weight", module.bias)

@@ -1,0 +1,122 @@
+"""A decoder without its head: the embedding, the blocks and the final norm."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..cache import Cache
+from ..layer_state import Placement
+from ..spec import Spec
+from .block import Block
+from .context import Context
+from .embedding import Embedding
+from .norm import RMSNorm
+from .plain import built_in, users_code
+from .routing import Routing
+
+
+@built_in
+class Trunk(nn.Module):
+    """`model.model(ids)` gives the final hidden states."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(
+            spec.vocab_size, spec.width, padding_idx=spec.padding_idx, scale=spec.embedding_scale
+        )
+        self.layers = nn.ModuleList(Block(spec.width, layer, spec.norm) for layer in spec.layers)
+        self.norm = RMSNorm(spec.width, **vars(spec.norm))
+        self.ropes = tuple(dict.fromkeys(layer.attention.rope for layer in spec.layers if layer.attention.rope))
+        self.checkpointing = False
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        cache: Cache | Placement | None = None,
+        routing: list[Routing] | None = None,
+        keep: int | None = None,
+    ) -> Tensor:
+        """Routers add their choices to `routing`. With a cache and `keep`, earlier positions may be left out."""
+        batch, length = _shape_of(input_ids, inputs_embeds)
+        x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if x.shape[2] != self.embed_tokens.embedding_dim:
+            raise ValueError(f"inputs_embeds must be [batch, length, {self.embed_tokens.embedding_dim}]")
+        if x.is_cpu and x.element_size() < 4:
+            x = x.float()
+        if position_ids is not None and tuple(position_ids.shape) not in ((1, length), (batch, length)):
+            raise ValueError(f"position_ids must have shape [{batch}, {length}], not {list(position_ids.shape)}")
+
+        if cache is None:
+            context = self._context(x, _checked_mask(attention_mask, batch, length), position_ids)
+            context.routing = routing
+            checkpointing = self.checkpointing and torch.is_grad_enabled()
+            for layer in self.layers:
+                x = ops.checkpoint(layer, x, context) if checkpointing else layer(x, context, None)
+            return self.norm(x)
+
+        with placed(cache, input_ids, inputs_embeds, attention_mask) as placement:
+            positions = placement.positions if position_ids is None else position_ids
+            context = Context(positions, self.ropes, x.dtype, placement=placement)
+            context.routing = routing
+            for index, layer in enumerate(self.layers):
+                if keep is not None and index == len(self.layers) - 1 and self._end_is_unseen():
+                    x = layer(x, context, placement.states[index], keep)
+                else:
+                    x = layer(x, context, placement.states[index])
+            return self.norm(x)
+
+    def _end_is_unseen(self) -> bool:
+        """Whether nobody would miss the last layer's output for the other positions."""
+        if torch.compiler.is_compiling():
+            return False
+        return not (users_code(self, recurse=False) or users_code(self.layers[-1]) or users_code(self.norm))
+
+    def _context(self, x: Tensor, mask: Tensor | None, positions: Tensor | None) -> Context:
+        batch, length, _ = x.shape
+        segments = None
+        if positions is not None:  # a packed example begins wherever a real token's position is 0
+            begins = positions == 0 if mask is None else (positions == 0) & mask
+            segments = begins.cumsum(dim=1).expand(batch, length)
+        else:
+            positions = torch.arange(length, device=x.device)[None]
+            if mask is not None:  # count from each row's first real token
+                positions = positions - (mask.cumsum(dim=1) == 0).sum(dim=1, keepdim=True)
+        return Context(positions, self.ropes, x.dtype, mask=mask, segments=segments)
+
+
+def placed(
+    cache: Cache | Placement, input_ids: Tensor | None, inputs_embeds: Tensor | None, mask: Tensor | None
+) -> AbstractContextManager[Placement]:
+    """Around a pass: a cache counts the tokens in once it has succeeded. A placement is counted by its maker."""
+    if isinstance(cache, Placement):
+        return nullcontext(cache)
+    batch, length = _shape_of(input_ids, inputs_embeds)
+    if mask is not None and mask.dim() == 2:  # it may cover the cached tokens too
+        mask = mask[:, -length:]
+    return cache.placing(batch, length, _checked_mask(mask, batch, length))
+
+
+def _shape_of(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> tuple[int, int]:
+    given = [tensor for tensor in (input_ids, inputs_embeds) if tensor is not None]
+    if len(given) != 1:
+        raise ValueError("pass either input_ids or inputs_embeds")
+    if not isinstance(given[0], Tensor):
+        raise TypeError(f"the model takes a tensor, not a {type(given[0]).__name__}")
+    shape = given[0].shape
+    if len(shape) != (2 if inputs_embeds is None else 3) or 0 in shape:
+        raise ValueError("input_ids must be [batch, length], or inputs_embeds [batch, length, width], and not empty")
+    return shape[0], shape[1]
+
+
+def _checked_mask(mask: Tensor | None, batch: int, length: int) -> Tensor | None:
+    if mask is None:
+        return None
+    if mask.shape != (batch, length):
+        raise ValueError(f"attention_mask must have shape [{batch}, {length}], not {list(mask.shape)}")
+    return mask != 0
