@@ -1,7 +1,6 @@
 """Makes a model ready to train: which weights learn, where they lie, and which activations are kept."""
 
 import logging
-from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -34,9 +33,9 @@ def make_ready(
         checkpointing = recipe.activation_checkpointing == "on"
     model.checkpoint_activations(checkpointing)
 
-    trained = trained_parameters(model).values()
     if not processes.sharded:  # sharding makes copies of its own
-        _leave_mapping(trained)
+        model.train()  # copies the trained weights out of their file's mapping, before the optimiser takes its memory
+    trained = trained_parameters(model).values()
     log.info(
         "Training %s weights on %s for %s steps%s",
         f"{sum(parameter.numel() for parameter in trained):,}",
@@ -69,10 +68,3 @@ def _check_fully_trainable(model: Decoder) -> None:
         raise ValueError("packed weights (int8, int4 or MXFP4) cannot be fully fine-tuned: use LoRA")
     if model.dtype == torch.float16:
         raise ValueError("float16 weights cannot be fully fine-tuned: choose the dtype bfloat16 or float32")
-
-
-def _leave_mapping(parameters: Iterable[nn.Parameter]) -> None:
-    """Whatever is written to a file's private mapping is dropped as soon as anything writes that file anew."""
-    for parameter in parameters:
-        if not parameter.untyped_storage().resizable():  # the memory is not torch's own
-            parameter.data = parameter.data.clone()

@@ -10,7 +10,7 @@ import torch
 
 import fakmodels
 from fakmodels.training import optimizer, run
-from tests.training.helpers import during_step, examples, fit, load, read_lines, trained
+from tests.training.helpers import IDS, during_step, examples, fit, load, read_lines, trained
 
 DATA = examples(4, 5)
 
@@ -112,10 +112,21 @@ def test_a_run_that_came_while_another_loaded_is_not_overwritten(checkpoint, mod
     assert len(read_lines(tmp_path / "out/metrics.jsonl")) == 2
 
 
-def test_trained_weights_survive_a_copy_over_the_bases_file(checkpoint, tmp_path):
+def by_train(model):
+    fit(model, DATA, method="full", steps=1, lr=1e-2)
+
+
+def by_a_loop_of_ones_own(model):
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-2)
+    model.train()(IDS, labels=IDS).backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("take_a_step", [by_train, by_a_loop_of_ones_own])
+def test_trained_weights_survive_a_copy_over_the_bases_file(checkpoint, tmp_path, take_a_step):
     base = shutil.copytree(checkpoint("qwen3"), tmp_path / "base")
     model = load(base)
-    fit(model, DATA, method="full", steps=1, lr=1e-2)
+    take_a_step(model)
     before = trained(model)
     shutil.copyfile(checkpoint("qwen3") / "model.safetensors", base / "model.safetensors")
     torch.testing.assert_close(trained(model), before, rtol=0, atol=0)
