@@ -1,136 +1,154 @@
 """The work of `fakmodels generate`: a loaded model that answers on the terminal."""
 
 import copy
+import dataclasses
 import json
 import sys
-from contextlib import suppress
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import ops
-from ..generation import Engine, Request, Stats
-from ..text import Reply
+from ..generation import Request, Stats
+from ..text import Piece, Reply
 from .prompts import Prompt, PromptRow
+from .terminal import escaped, note
 
 if TYPE_CHECKING:
     from .generate import Options
 
-_PASSED_ON = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop")
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr)
+_PASSED_ON = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "logprobs",
+    "stop",
+)
 
 
 class ChatSession:
-    def __init__(self, options: "Options") -> None:
-        self.options, self.model = options, options.load()
-        self.tokenizer = options.load_tokenizer()
-        self.raw = options.raw or not self.tokenizer.has_chat_template
-        self.settings: dict[str, Any] = {name: getattr(options, name) for name in _PASSED_ON}
-        self.engine = Engine(self.model, self.tokenizer, max_batch=options.batch_size, exclusive=True)
-        if not self.raw:
-            thinking = None if options.thinking is None else options.thinking == "on"
-            self.settings |= {"thinking": thinking, "reasoning_effort": options.reasoning_effort}
-        elif options.system or options.thinking or options.reasoning_effort:
-            raise ValueError("--system, --thinking and --reasoning-effort need a chat template, and none is in use")
-        elif not options.raw:
-            note("This model has no chat template, so it continues the prompt as plain text.")
+    """One engine serves every prompt, so a beginning that it has read before is not read again."""
 
-    def answer(self, prompt: Prompt, **more: Any) -> Reply:
+    def __init__(self, options: "Options", schema: Mapping[str, Any] | None = None) -> None:
+        self.options = options
+        self.model = options.load()
+        tokenizer = options.load_tokenizer()
+        self.raw = options.raw or not tokenizer.has_chat_template
+        if self.raw and (options.system or options.thinking or options.reasoning_effort):
+            raise ValueError("--system, --thinking and --reasoning-effort need a chat template, and none is in use")
+        if self.raw and not options.raw:
+            note("This model has no chat template, so it continues the prompt as plain text.")
+        self.settings: dict[str, Any] = {name: getattr(options, name) for name in _PASSED_ON} | {"schema": schema}
+        self.engine = options.start_engine(self.model, tokenizer, options.batch_size if options.prompts_file else 1)
+
+    def answer(self, prompt: Prompt) -> Reply:
         """Stream one reply: its reasoning to stderr, and its answer to stdout."""
         before = copy.copy(self.engine.stats)
-        request, last_file = self.engine.submit(self._request(prompt, more)), None
-        for piece in self._pieces(request):
-            file, text = sys.stdout if piece.kind == "answer" else sys.stderr, piece.text
-            if last_file is sys.stderr and file is sys.stdout:
-                note("\n")
-            print(
-                f"\x1b[2m{text}\x1b[0m" if file is sys.stderr and file.isatty() else text, end="", file=file, flush=True
-            )
-            last_file = file
-        print(file=last_file, flush=True)
-        self._report([request.reply], self.engine.stats - before)
-        return request.reply
-
-    def _pieces(self, request: Request) -> Any:
+        request = self._add(prompt)
         try:
-            while request.finish is None:
-                for event in self.engine.step():
-                    yield from event.pieces
+            _print_pieces(self._pieces())
         finally:
-            self.engine.cancel(request)
+            if request.finish is None:  # Ctrl-C
+                self.engine.cancel(request)
+        reply = request.reply
+        self._report([reply], self.engine.stats - before)
+        return reply
 
-    def answer_all(self, prompts: dict[str, PromptRow]) -> None:
-        requests = []
-        for index, (where, row) in enumerate(prompts.items()):  # a bad row is found before any is answered
-            seed = None if self.options.seed is None else self.options.seed + index
+    def answer_all(self, rows: Mapping[str, PromptRow]) -> None:
+        """One JSON line for each row, in order, as soon as the rows before it are done."""
+        pending: deque[tuple[PromptRow, Request]] = deque()
+        for index, (where, row) in enumerate(rows.items()):  # a bad row is found before any time is spent on others
             try:
-                requests.append(self.engine.submit(self._request(row.prompt, {"seed": seed})))
+                pending.append((row, self._add(row.prompt, index)))
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{where}: {error}") from None
-        for row, request in zip(prompts.values(), requests, strict=True):
+        replies = []
+        while pending:
+            row, request = pending.popleft()
             while request.finish is None:
                 self.engine.step()
-            reply = request.reply
-            prompt = row.prompt
-            line = {"prompt" if isinstance(prompt, str) else "messages": prompt, "text": reply, "finish": reply.finish}
-            line |= {"reasoning": reply.reasoning} if reply.reasoning else {}
-            print(json.dumps(line | row.carried(), ensure_ascii=False), flush=True)
-        self._report([request.reply for request in requests], self.engine.stats)
+            replies.append(request.reply)
+            print(json.dumps(_line(row, request.reply), ensure_ascii=False, default=str), flush=True)
+        self._report(replies, self.engine.stats)
 
-    def converse(self) -> None:
-        with suppress(ImportError):
-            import readline  # noqa: F401 (gives input() line editing, where there is any)
-        note("Type a message. /clear starts afresh, Ctrl-C stops an answer, and Ctrl-D or /exit leaves.")
-        history: list[Any] = []
-        while (line := _ask()) not in (None, "/exit"):
-            if line == "/clear":
-                history = []
-            elif line:
-                message = {"role": "user", "content": line}
-                try:
-                    reply = self.answer(line if self.raw else [*history, message])
-                    history += [message, reply.message]
-                except KeyboardInterrupt:
-                    note("\nStopped: that turn is forgotten.")
-                except ValueError as error:
-                    note(f"error: {error} (/clear starts afresh)")
-
-    def _request(self, prompt: Prompt, more: dict[str, Any]) -> Request:
+    def _add(self, prompt: Prompt, index: int = 0) -> Request:
+        options = self.options
+        seed = None if options.seed is None else options.seed + index
         if self.raw:
             if not isinstance(prompt, str):
                 raise ValueError("messages need a chat template, and none is in use")
-            return self.engine.text_request(prompt, **self.settings | more)
-        system = [] if self.options.system is None else [{"role": "system", "content": self.options.system}]
+            return self.engine.add_text(prompt, seed=seed, **self.settings)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self.engine.chat_request(system + messages, **self.settings | more)
+        if options.system is not None:
+            messages = [{"role": "system", "content": options.system}, *messages]
+        return self.engine.add_chat(
+            messages,
+            seed=seed,
+            thinking=None if options.thinking is None else options.thinking == "on",
+            reasoning_effort=options.reasoning_effort,
+            parse_special_tokens=options.parse_special_tokens,
+            **self.settings,
+        )
+
+    def _pieces(self) -> Iterator[Piece]:
+        while self.engine.busy:
+            for event in self.engine.step():
+                yield from event.pieces
 
     def _report(self, replies: list[Reply], stats: Stats) -> None:
         limits = {
             "length": f"--max-new-tokens {self.options.max_new_tokens}",
-            "context": f"the model's context of {self.model.spec.context:,} tokens",
+            "context": f"the model's context of {self.engine.context:,} tokens",
         }
-        for finish, limit in limits.items():
-            if cut := sum(reply.finish == finish for reply in replies):
-                note(f"{'The answer was' if len(replies) == 1 else f'{cut} answers were'} cut off by {limit}.")
+        finishes = Counter(reply.finish for reply in replies)
+        for finish, count in finishes.items():
+            if finish in limits:
+                subject = "The answer was" if len(replies) == 1 else f"{count} of {len(replies)} answers were"
+                note(f"{subject} cut off by {limits[finish]}.")
 
-        def speed(tokens: int, seconds: float) -> str:
-            return f"{tokens / seconds:.1f} tokens/s" if tokens else "no timed step"
+        answer_tokens = sum(len(reply.ids) for reply in replies)
+        parts = [
+            f"device {self.model.device}",
+            f"back end {ops.backends.select(self.model.device, self.model.dtype).describe()}",
+            f"prompt: {stats.prompt_tokens} tokens, {_speed(stats.prompt_tokens, stats.prefill_seconds)}",
+            f"answer: {answer_tokens} tokens, {_speed(stats.decode_tokens, stats.decode_seconds)}",
+        ]
+        if stats.drafted:
+            parts.append(f"draft: {stats.accepted} of {stats.drafted} tokens kept")
+        if self.engine.replay_obstacle:
+            parts.append(f"steps not replayed: {self.engine.replay_obstacle}")
+        note(" | ".join(parts))
 
-        backend = ops.backends.select(self.model.device, self.model.dtype).describe()
-        note(
-            f"device {self.model.device} | back end {backend} | "
-            f"prompt: {stats.prompt_tokens} tokens, {speed(stats.prompt_tokens, stats.prefill_seconds)} | "
-            f"answer: {stats.new_tokens} tokens, {speed(stats.decode_tokens, stats.decode_seconds)}"
-        )
+
+def _print_pieces(pieces: Iterator[Piece]) -> None:
+    file = sys.stdout
+    for piece in pieces:
+        is_reasoning = piece.kind == "reasoning"
+        if file is sys.stderr and not is_reasoning:
+            note("\n")
+        file = sys.stderr if is_reasoning else sys.stdout
+        text = piece.text
+        if file.isatty():  # a pipe gets the model's text as it is
+            text = f"\x1b[2m{escaped(text)}\x1b[0m" if is_reasoning else escaped(text)  # reasoning is dimmed
+        print(text, end="", file=file, flush=True)
+    print(file=file, flush=True)
 
 
-def _ask() -> str | None:
-    try:
-        if sys.stdout.isatty():
-            return input("> ").strip()
-        print("> ", end="", file=sys.stderr, flush=True)  # input() would put it among the answers
-        return input().strip()
-    except EOFError:
-        note("")
-        return None
+def _line(row: PromptRow, reply: Reply) -> dict[str, Any]:
+    prompt_key = "prompt" if isinstance(row.prompt, str) else "messages"
+    line = {prompt_key: row.prompt, "text": reply.text, "finish": reply.finish}
+    if reply.reasoning:
+        line["reasoning"] = reply.reasoning
+    if reply.logprobs:
+        line["logprobs"] = [dataclasses.asdict(token) for token in reply.logprobs]
+    return line | row.carried()
+
+
+def _speed(tokens: int, seconds: float) -> str:
+    return f"{tokens / seconds:.1f} tokens/s" if tokens and seconds else "no timed step"

@@ -3,28 +3,31 @@
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tyro.conf import DisallowNone, FlagCreatePairsOff, UseAppendAction
 
-from .options import ModelOptions
+from ..files import read_settings
+from .engine_options import EngineOptions
 from .prompts import read_prompts
+from .terminal import note
 
 BUILT_IN_PROMPT = "Explain in two sentences why the sky is blue."
+_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
 @dataclass(kw_only=True)
-class Options(ModelOptions):
+class Options(EngineOptions):
     """Answer a prompt. With none: chat on a terminal, or else read it from stdin."""
 
     prompt: DisallowNone[str | None] = None
     """The user's message."""
     prompts_file: Path | None = None
-    """One prompt a line, or rows as for training, whose answers are held back. Answers come as JSON lines."""
+    """One prompt a line, or rows as in a training file, whose answers are held back. Answers come as JSON lines."""
     prompt_column: str | None = None
-    """The file's column that holds the prompt, where its name is not a usual one."""
+    """The column of that file that holds the prompt."""
     completion_column: str | None = None
-    """The file's column that holds the expected answer."""
+    """The column of that file that holds the expected answer."""
     system: DisallowNone[str | None] = None
     """A system prompt."""
     raw: FlagCreatePairsOff[bool] = False
@@ -33,6 +36,10 @@ class Options(ModelOptions):
     """For models that can think before they answer."""
     reasoning_effort: Literal["low", "medium", "high"] | None = None
     """For gpt-oss."""
+    parse_special_tokens: FlagCreatePairsOff[bool] = False
+    """Read a special token's string in a message as that token, for a model that was trained so."""
+    schema: Path | None = None
+    """A file with a JSON schema. The answer, after any reasoning, is JSON that fits it."""
     max_new_tokens: int | None = None
     """By default, up to a stop token or a full context."""
     temperature: float | None = None
@@ -45,35 +52,69 @@ class Options(ModelOptions):
     """Drop tokens less likely than this share of the likeliest."""
     repetition_penalty: float | None = None
     """Above 1, tokens already in the text become less likely."""
+    presence_penalty: float | None = None
+    """Taken from the logit of each token that the answer already has."""
+    frequency_penalty: float | None = None
+    """The same, once for each time that the answer has it."""
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    """Pairs of a token's id and what is added to its logit."""
     seed: int | None = None
     """One seed gives one text."""
     stop: UseAppendAction[list[str]] = field(default_factory=list)
     """End the answer before this text. May be given more than once."""
+    logprobs: int | None = None
+    """With --prompts-file: write each token's log-probability, with this many of the likeliest tokens."""
     batch_size: int = 16
     """How many prompts of the file are decoded together."""
 
 
 def run(options: Options) -> None:
-    if options.prompt is not None and options.prompts_file:
-        raise ValueError("give --prompt or --prompts-file, not both")
-    prompts = None
-    if options.prompts_file:
-        prompts = read_prompts(options.prompts_file, options.prompt_column, options.completion_column)
-    elif options.prompt_column or options.completion_column:
-        raise ValueError("--prompt-column and --completion-column need --prompts-file")
+    """Inputs are read first, so that a mistake in one does not wait for the model."""
+    _check_flags(options)
+    schema = _read_schema(options.schema) if options.schema else None
+    rows = None
     prompt = options.prompt
-    if prompt is None and prompts is None and not (sys.stdin and sys.stdin.isatty()):
-        piped = sys.stdin.buffer.read().decode("utf-8-sig") if sys.stdin else ""
-        prompt = piped.replace("\r\n", "\n").removesuffix("\n") if piped.strip() else BUILT_IN_PROMPT
-        if not piped.strip():
-            print(f"No prompt was given, so asking: {prompt}", file=sys.stderr)
+    if options.prompts_file:
+        rows = read_prompts(options.prompts_file, options.prompt_column, options.completion_column)
+    elif prompt is None and not (sys.stdin and sys.stdin.isatty()):
+        prompt = _piped_prompt()
 
     from .chat_session import ChatSession
 
-    session = ChatSession(options)
-    if prompts is not None:
-        session.answer_all(prompts)
+    session = ChatSession(options, schema)
+    if rows is not None:
+        session.answer_all(rows)
     elif prompt is not None:
         session.answer(prompt)
     else:
-        session.converse()
+        from .conversation import converse
+
+        converse(session)
+
+
+def _check_flags(options: Options) -> None:
+    if options.batch_size < 1:
+        raise ValueError(f"--batch-size must be 1 or more, not {options.batch_size}")
+    if options.prompts_file and options.prompt is not None:
+        raise ValueError("give --prompt or --prompts-file, not both")
+    if not options.prompts_file and (
+        options.prompt_column or options.completion_column or options.logprobs is not None
+    ):
+        raise ValueError("--prompt-column, --completion-column and --logprobs need --prompts-file")
+
+
+def _piped_prompt() -> str:
+    piped = sys.stdin.buffer.read().decode("utf-8-sig") if sys.stdin else ""
+    if piped.strip():
+        return piped.replace("\r\n", "\n").removesuffix("\n")
+    note(f"No prompt was given, so asking: {BUILT_IN_PROMPT}")
+    return BUILT_IN_PROMPT
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    """The schema itself, or one in the wrapping of OpenAI's `response_format`."""
+    match read_settings(path):
+        case {"json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)} | schema:
+            if schema and not schema.keys() & _SCHEMA_KEYWORDS:  # as a schema, it would allow any JSON
+                raise ValueError(f'{path} is not a JSON schema: it has no "type", "properties", "enum" or the like')
+            return schema
