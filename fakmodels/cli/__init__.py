@@ -16,6 +16,7 @@ from .terminal import note, note_error, show_notices
 
 COMMANDS = {
     "generate": "answer a prompt, or chat",
+    "serve": "answer requests in OpenAI's HTTP API",
     "train": "fine-tune a model",
     "export": "write a complete model folder: merged with an adapter, or quantised",
     "verify": "check a model against the references on this device",

@@ -16,7 +16,7 @@ LEVELS = [
     ("families",),
     ("checkpoint",),
     ("generation", "training"),
-    ("verification",),
+    ("server", "verification"),
     ("cli",),
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}

@@ -1,0 +1,69 @@
+"""`fakmodels serve`."""
+
+import ipaddress
+import logging
+import os
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from tyro.conf import DisallowNone, UseAppendAction
+
+from ..validation import MustBe, validated
+from .engine_options import EngineOptions
+
+log = logging.getLogger("fakmodels")
+
+
+@dataclass(kw_only=True)
+class Options(EngineOptions):
+    """Serve a model through OpenAI's HTTP API."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. By default only this machine can connect."""
+    port: int = 8000
+    """0 takes any free one."""
+    api_key: DisallowNone[str | None] = None
+    """The key that clients must send. By default $FAKMODELS_API_KEY, if that is set."""
+    allow_origin: UseAppendAction[list[str]] = field(default_factory=list)
+    """A web page that may call the server, such as http://localhost:3000. May be given more than once."""
+    name: DisallowNone[str | None] = None
+    """The model's name for clients. By default what --model says."""
+    max_batch: int = 16
+    """How many answers are decoded together."""
+    max_queue: int = 256
+    """How many more may wait. Past that, requests get status 429."""
+    cache_gib: float | None = None
+    """Memory for keys and values. By default half of what is free once the model is loaded."""
+
+
+def run(options: Options) -> None:
+    validated(Annotated[int, MustBe("1 or more", ge=1)], options.max_batch, "--max-batch")
+    validated(Annotated[int, MustBe("0 or more", ge=0)], options.max_queue, "--max-queue")
+    validated(Annotated[float, MustBe("above 0", gt=0, allow_inf_nan=False)] | None, options.cache_gib, "--cache-gib")
+
+    from .. import server
+    from ..devices import free_memory, gibibytes
+
+    with server.bind(options.host, options.port) as listener:
+        access = server.Access(
+            api_key=os.environ.get("FAKMODELS_API_KEY") if options.api_key is None else options.api_key,
+            origins=tuple(origin.lower().removesuffix("/") for origin in options.allow_origin),
+            local=ipaddress.ip_address(listener.getsockname()[0]).is_loopback,
+        )
+        if not access.local and access.api_key is None:
+            log.warning("Warning: anyone who can reach %s can use the model. Set a key with --api-key.", options.host)
+
+        model = options.load()
+        tokenizer = options.load_tokenizer()
+        cache_bytes = free_memory(model.device) // 2 if options.cache_gib is None else int(options.cache_gib * 2**30)
+        engine = options.start_engine(model, tokenizer, options.max_batch, cache_bytes)
+        name = options.name or options.model
+        log.info(
+            "Serving %s on %s, with a context of %s tokens and at most %s of cache",
+            name,
+            model.device,
+            f"{engine.context:,}",
+            gibibytes(cache_bytes),
+        )
+        capacity = options.max_batch + options.max_queue
+        server.run(server.create_app(engine, tokenizer, name=name, access=access, capacity=capacity), listener)

@@ -1,0 +1,34 @@
+"""The socket, and uvicorn on it."""
+
+import logging
+import signal
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+log = logging.getLogger("fakmodels")
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claim the address, so that a port in use is known before a model is loaded. Nothing connects until `run`."""
+    if not 0 <= port < 2**16:
+        raise ValueError(f"a port is from 0 to 65535, not {port}")
+    try:
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    return listener
+
+
+def run(app: FastAPI, listener: socket.socket) -> None:
+    """Serve until SIGTERM or Ctrl-C, and then until the answers that were begun are finished."""
+    host, port = listener.getsockname()[:2]
+    listener.listen()
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", proxy_headers=False))
+    signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when done, which would kill us
+    log.info("Listening on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+    server.run([listener])

@@ -1,0 +1,131 @@
+"""The thread that steps the engine, and the way from it to the event loop that serves clients."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator, Sequence
+
+from ..generation import Engine, Event, Request
+from .errors import ApiError
+from .metrics import Metrics
+from .protocol import MAX_CHOICES, Body
+
+log = logging.getLogger("fakmodels")
+
+
+class Job:
+    """The choices of one HTTP request. It lives on the event loop."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests = requests
+        self.queued_at = time.perf_counter()
+        self.unstarted = set(requests)
+        self.inbox: asyncio.Queue[Event | ApiError] = asyncio.Queue()
+
+    async def events(self) -> AsyncIterator[tuple[int, Event]]:
+        """Each event with the index of its choice, until all have finished."""
+        unfinished = len(self.requests)
+        while unfinished:
+            event = await self.inbox.get()
+            if isinstance(event, ApiError):
+                raise event
+            if event.finish:
+                unfinished -= 1
+            yield self.requests.index(event.request), event
+
+
+class Worker:
+    """Call its methods on the event loop. Only `_step_while_open` runs in the other thread."""
+
+    def __init__(self, engine: Engine, metrics: Metrics, capacity: int) -> None:
+        self._engine = engine
+        self._metrics = metrics
+        self._capacity = capacity  # choices that may be running or waiting
+        self._jobs: dict[Request, Job] = {}  # of each request that has not finished
+        self._preparing = 0  # choices that have a place, and are being tokenised
+        self._has_work = threading.Event()
+        self.is_open = False
+
+    def start(self) -> None:
+        self.is_open = True
+        loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._step_while_open, args=[loop], name="engine", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self.is_open = False
+        self._has_work.set()
+        self._thread.join()
+
+    async def submit(self, body: Body) -> Job:
+        self._check_room(body.choices)
+        self._preparing += body.choices
+        try:
+            job = Job(await asyncio.to_thread(body.requests, self._engine))
+        finally:
+            self._preparing -= body.choices
+        self.check_open()
+        for request in job.requests:
+            self._jobs[request] = job
+            self._engine.submit(request)
+        self._has_work.set()
+        return job
+
+    def cancel(self, job: Job, reason: ApiError) -> None:
+        """Free the places of what has not finished. Whoever still reads the job's events gets the reason."""
+        unfinished = [request for request in job.requests if request in self._jobs]
+        for request in unfinished:
+            del self._jobs[request]
+            self._engine.cancel(request)
+            self._metrics.answers.labels("cancelled").inc()
+        if unfinished:
+            job.inbox.put_nowait(reason)
+            self._has_work.set()
+
+    def check_open(self) -> None:
+        if not self.is_open:
+            raise _engine_stopped()
+
+    def _check_room(self, choices: int) -> None:
+        limit = min(MAX_CHOICES, self._capacity)
+        if choices > limit:
+            raise ApiError(400, f"the request asks for {choices:,} choices, past the limit of {limit}", "n")
+        if len(self._jobs) + self._preparing + choices > self._capacity:
+            raise ApiError(429, "the queue is full: try again later", code="queue_full", headers={"Retry-After": "1"})
+
+    def _step_while_open(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            while self.is_open:
+                self._has_work.wait()
+                self._has_work.clear()
+                while self.is_open and self._engine.busy:
+                    if events := self._engine.step():
+                        loop.call_soon_threadsafe(self._deliver, events)
+        except Exception:  # a request's own failure comes as an event, so the engine itself is broken
+            log.exception("The engine has stopped")
+            loop.call_soon_threadsafe(self._abandon)
+
+    def _deliver(self, events: list[Event]) -> None:
+        for event in events:
+            job = self._jobs.get(event.request)
+            if job is None:  # cancelled during the step
+                continue
+            seconds = time.perf_counter() - job.queued_at
+            if event.request in job.unstarted:
+                job.unstarted.remove(event.request)
+                self._metrics.first_token.observe(seconds)
+            if event.finish:
+                del self._jobs[event.request]
+                self._metrics.answers.labels(event.finish).inc()
+                self._metrics.whole_answer.observe(seconds)
+            job.inbox.put_nowait(event)
+
+    def _abandon(self) -> None:
+        self.is_open = False
+        for job in set(self._jobs.values()):
+            self.cancel(job, _engine_stopped())
+
+
+def _engine_stopped() -> ApiError:
+    return ApiError(503, "the engine has stopped; the server's log has the cause")
