@@ -15,6 +15,14 @@ from .typed_arguments import BareValue, Schema, typed_arguments
 Schemas = dict[str, Schema]  # of each offered tool's parameters, by the tool's name
 Parser = Callable[[str, Schemas], list[ToolCall]]
 
+_PYTHON_STRING_OR_NAME = re.compile(
+    r"""
+    (?P<quote>'{3}|"{3}|'|") (?:\\.|(?!(?P=quote))[^\\])*+ (?P=quote)  # a string, which is left alone
+    | (?<![\w.-]) (?P<name>[^\W\d][\w.-]*+) (?=\s*[(=])  # the name of a function or a keyword
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+
 
 class CallForm(NamedTuple):
     opener: str
@@ -41,7 +49,7 @@ def read_calls(form: CallForm, text: str, schemas: Schemas, *, closed: bool) -> 
         for function in (call["function"] for call in calls):
             function["arguments"] = typed_arguments(function["arguments"], schemas.get(function["name"], {}))
         json.dumps(calls, allow_nan=False)  # only what JSON can hold goes on to a tool
-    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+    except (SyntaxError, TypeError, KeyError, RecursionError, MemoryError) as error:
         raise ValueError(f"not a tool call: {error}") from None
     if not calls:
         raise ValueError("not a tool call")
@@ -121,33 +129,28 @@ def _parse_parameters(body: str) -> dict[str, BareValue]:
 def _parse_python(text: str, schemas: Schemas) -> list[ToolCall]:
     """Llama 3.2 and Gemma 3: `[add(a=1), ...]`. Llama's built-in tools: `brave_search.call(query="...")`."""
     # A tool's name may hold hyphens and a parameter's may be a keyword, so give Python plain names in their place.
-    names: list[str] = []
+    names: dict[str | None, str] = {}
 
     def stand_in(found: re.Match[str]) -> str:
         if found["name"] is None:
             return found[0]
-        names.append(found["name"])
-        return f"_{len(names) - 1}"
+        plain = f"_{len(names)}"
+        names[plain] = found["name"]
+        return plain
 
     tree = ast.parse(_PYTHON_STRING_OR_NAME.sub(stand_in, text.strip()), mode="eval").body
-    calls = []
-    for node in tree.elts if isinstance(tree, ast.List) else [tree]:
-        match node:
-            case ast.Call(func=ast.Name(id=function), args=[], keywords=keywords) if all(k.arg for k in keywords):
-                written = names[int(function[1:])]
-                if written not in schemas and not written.endswith(".call"):
-                    raise ValueError("not a tool on offer")
-                arguments = {names[int(str(k.arg)[1:])]: _python_value(k.value) for k in keywords}
-                calls.append(tool_call(written if written in schemas else written.removesuffix(".call"), arguments))
-            case _:
-                raise ValueError("not a tool call")
-    return calls
+    nodes = tree.elts if isinstance(tree, ast.List) else [tree]
+    return [_python_call(node, names, schemas) for node in nodes]
 
 
-_PYTHON_STRING_OR_NAME = re.compile(
-    r"""('''|\"\"\"|'|")(?:\\.|(?!\1)[^\\])*+\1 | (?<![\w.-])(?P<name>[^\W\d][\w.-]*+)(?=\s*[(=])""",
-    re.DOTALL | re.VERBOSE,
-)
+def _python_call(node: ast.expr, names: dict[str | None, str], schemas: Schemas) -> ToolCall:
+    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name) or node.args:
+        raise ValueError("not a call by keywords")
+    name = names[node.func.id]
+    if name not in schemas and not name.endswith(".call"):
+        raise ValueError("not a tool on offer")
+    arguments = {names[keyword.arg]: _python_value(keyword.value) for keyword in node.keywords}
+    return tool_call(name if name in schemas else name.removesuffix(".call"), arguments)
 
 
 class _JsonNames(ast.NodeTransformer):
@@ -173,7 +176,7 @@ def _parse_python_tag(text: str, schemas: Schemas) -> list[ToolCall]:
     for parse in (_parse_json, _parse_python):
         try:
             return parse(text, schemas)
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, KeyError):
             continue
     for name in ("code_interpreter", "python", "ipython"):
         if name in schemas:

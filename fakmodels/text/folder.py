@@ -4,7 +4,7 @@ import shutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
@@ -30,68 +30,40 @@ _MAX_TOKENIZER_BYTES = 128 << 20
 _MAX_OTHER_BYTES = 16 << 20
 # In the order in which those that the vocabulary lacks get their ids.
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# What transformers' classes name when the config does not.
+_DEFAULT_TOKENS = {
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "GemmaTokenizer": {
+        "bos_token": "<bos>",
+        "eos_token": "<eos>",
+        "unk_token": "<unk>",
+        "pad_token": "<pad>",
+        "mask_token": "<mask>",
+    },
+    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 Config = Mapping[str, Any]
 
 
-def read_config(folder: Path) -> Config:
-    """tokenizer_config.json with special_tokens_map.json, which has the last word only in the older layout."""
-    config = _read_optional(folder / "tokenizer_config.json")
-    token_map = _read_optional(folder / "special_tokens_map.json")
-    return token_map | config if "added_tokens_decoder" in config else config | token_map
+class Published(NamedTuple):
+    """What a tokenizer's files amount to."""
+
+    backend: tokenizers.Tokenizer
+    named_tokens: dict[str, str]  # `bos_token`, `eos_token` and the like, which templates can use
+    templates: dict[str, str]  # each chat template's source, by name
 
 
-def named_tokens(config: Config) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like, which templates can use."""
-    entries = {key: config.get(key) for key in (*_TOKEN_ROLES, *config) if key.endswith("_token")}
-    if isinstance(config.get("extra_special_tokens"), dict):
-        entries |= config["extra_special_tokens"]
-    tokens = {name: _content(entry) for name, entry in entries.items()}
-    return {name: token for name, token in tokens.items() if token}
-
-
-def read_templates(folder: Path, config: Config) -> dict[str, str]:
-    """Each chat template's source, by name. Any template file overrides all those in the config."""
-    paths = {path.stem: path for path in folder.glob(_NAMED_TEMPLATES) if not path.name.startswith(".")}
-    if (folder / "chat_template.jinja").is_file():
-        paths.setdefault("default", folder / "chat_template.jinja")
-    if paths:
-        return {name: read_text(path, _MAX_OTHER_BYTES) for name, path in paths.items()}
-
-    given = config.get("chat_template") or _read_optional(folder / "chat_template.json").get("chat_template", [])
-    if isinstance(given, dict):
-        given = [{"name": name, "template": source} for name, source in given.items()]
-    elif not isinstance(given, list):
-        given = [{"name": "default", "template": given}]
-    sources = {}
-    for entry in given:
-        match entry:
-            case {"name": str(name), "template": str(source)}:
-                sources[name] = source
-            case _:
-                raise ValueError(f"the chat_template in {folder} must be text, or a list of named templates")
-    return sources
-
-
-def read_backend(folder: Path, config: Config) -> tokenizers.Tokenizer:
-    """tokenizer.json, with what the other files add to it or change."""
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        raise FileNotFoundError(f"{folder} has no tokenizer.json")
-    text = read_text(path, _MAX_TOKENIZER_BYTES)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
-    backend.no_truncation()
-    backend.no_padding()
-    is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if is_llama and not isinstance(backend.decoder, decoders.ByteLevel):
+def read_tokenizer(folder: Path) -> Published:
+    backend = _read_backend(folder)
+    config = _read_config(folder, backend)
+    if _class_name(config) == "LlamaTokenizer" and not isinstance(backend.decoder, decoders.ByteLevel):
         _set_sentencepiece_spaces(backend, config)
     _add_listed_tokens(backend, folder, config)
     _add_special_tokens(backend, config)
-    return backend
+    return Published(backend, _named_tokens(config), _read_templates(folder, config))
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:
@@ -110,13 +82,77 @@ def copy_tokenizer(source: Path, target: Path) -> None:
         (target / name).unlink()
 
 
+def _read_config(folder: Path, backend: tokenizers.Tokenizer) -> Config:
+    """tokenizer_config.json with special_tokens_map.json, which has the last word only in the older layout."""
+    config = _read_optional(folder / "tokenizer_config.json")
+    defaults = {
+        role: token
+        for role, token in _DEFAULT_TOKENS.get(_class_name(config), {}).items()
+        if role not in config and backend.token_to_id(token) is not None
+    }
+    config = _without_nulls(config)
+    token_map = _without_nulls(_read_optional(folder / "special_tokens_map.json"))
+    return defaults | (token_map | config if "added_tokens_decoder" in config else config | token_map)
+
+
+def _class_name(config: Config) -> str:
+    return str(config.get("tokenizer_class")).removesuffix("Fast")
+
+
+def _named_tokens(config: Config) -> dict[str, str]:
+    entries = {key: config.get(key) for key in (*_TOKEN_ROLES, *config) if key.endswith("_token")}
+    if isinstance(config.get("extra_special_tokens"), dict):
+        entries |= config["extra_special_tokens"]
+    tokens = {name: _content(entry) for name, entry in entries.items()}
+    return {name: token for name, token in tokens.items() if token}
+
+
+def _read_templates(folder: Path, config: Config) -> dict[str, str]:
+    """Any template file overrides all those in the config."""
+    paths = {path.stem: path for path in folder.glob(_NAMED_TEMPLATES) if not path.name.startswith(".")}
+    if (folder / "chat_template.jinja").is_file():
+        paths.setdefault("default", folder / "chat_template.jinja")
+    if paths:
+        return {name: read_text(path, _MAX_OTHER_BYTES) for name, path in paths.items()}
+
+    given = config.get("chat_template") or _read_optional(folder / "chat_template.json").get("chat_template") or []
+    if isinstance(given, dict):
+        given = [{"name": name, "template": source} for name, source in given.items()]
+    elif not isinstance(given, list):
+        given = [{"name": "default", "template": given}]
+    sources = {}
+    for entry in given:
+        match entry:
+            case {"name": str(name), "template": str(source)}:
+                sources[name] = source
+            case _:
+                raise ValueError(f"the chat_template in {folder} must be text, or a list of named templates")
+    return sources
+
+
+def _read_backend(folder: Path) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} has no tokenizer.json")
+    text = read_text(path, _MAX_TOKENIZER_BYTES)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
 def _file_names(folder: Path) -> set[Path]:
     return {path.relative_to(folder) for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()}
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
-    """The keys of a file that may be missing, less those set to null."""
-    settings = read_settings(path, _MAX_OTHER_BYTES) if path.is_file() else {}
+    return read_settings(path, _MAX_OTHER_BYTES) if path.is_file() else {}
+
+
+def _without_nulls(settings: Config) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
@@ -151,7 +187,7 @@ def _add_listed_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Conf
             listed[token_id] = AddedToken(content, **flags)
     elif (folder / "added_tokens.json").is_file():
         path = folder / "added_tokens.json"
-        special = {*named_tokens(config).values(), *_extra_tokens(config)}
+        special = {*_named_tokens(config).values(), *_extra_tokens(config)}
         for content, token_id in validated(dict[str, int], _read_optional(path), str(path)).items():
             if token_id not in known:
                 listed[token_id] = AddedToken(content, special=content in special)
@@ -168,7 +204,7 @@ def _add_listed_tokens(backend: tokenizers.Tokenizer, folder: Path, config: Conf
 def _add_special_tokens(backend: tokenizers.Tokenizer, config: Config) -> None:
     """Those that are only named. One with a role, such as EOS, is special however else it is listed."""
     added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
-    named = [added.get(content) or AddedToken(content, special=True) for content in named_tokens(config).values()]
+    named = [added.get(content) or AddedToken(content, special=True) for content in _named_tokens(config).values()]
     backend.add_special_tokens([token for token in named if not (token.special and token.content in added)])
     backend.add_special_tokens([content for content in _extra_tokens(config) if content not in added])
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .messages import Message, Messages, Tools, normalize_messages
 from .template import MARK, Variables
-from .vocabulary import first_escaped, unescape
+from .vocabulary import Vocabulary, first_escaped, unescape
 
 if TYPE_CHECKING:
     from .tokenizer import Tokenizer
@@ -109,18 +109,19 @@ class _Span(NamedTuple):
 class _Transcript:
     """A rendered chat and its ids. `cuts` are places in the text that no token may straddle."""
 
-    def __init__(self, tokenizer: "Tokenizer", text: str, parse_special: bool, cuts: Sequence[int] = ()) -> None:
+    def __init__(self, vocabulary: Vocabulary, text: str, parse_special: bool, cuts: Sequence[int] = ()) -> None:
         self.text = text
+        self._vocabulary = vocabulary
         self._parse_special = parse_special
         self._cuts: dict[int, int] = {}  # from a place in the text to the number of ids before it
 
         first, *others = sorted({*cuts, len(text)})
-        encoding = tokenizer.vocabulary.encode(self._readable(text[:first]))
+        encoding = vocabulary.encode(self._readable(text[:first]))
         self.ids: list[int] = encoding.ids
         self._offsets: list[tuple[int, int]] = encoding.offsets
         self._cuts[first] = len(self.ids)
         for start, end in pairwise([first, *others]):
-            self.ids += tokenizer.vocabulary.encode_continuation(self._readable(text[start:end]))
+            self.ids += vocabulary.encode_continuation(self._readable(text[start:end]))
             self._cuts[end] = len(self.ids)
         self.learnt = [False] * len(self.ids)
 
@@ -139,6 +140,12 @@ class _Transcript:
             return self._cuts[place]
         return bisect_left(self._offsets, (len(self._readable(self.text[:place])), 0))
 
+    def length_of(self, prompt: str) -> int:
+        """In tokens. A start of this text need not be encoded again."""
+        if self.text.startswith(prompt):
+            return self.ids_before(len(prompt))
+        return len(self._vocabulary.encode(self._readable(prompt)))
+
     def _is_straddled(self, place: int) -> bool:
         if place in self._cuts or self.ids_before(place) == 0:
             return False
@@ -155,7 +162,7 @@ class _Labeller:
     def __init__(
         self, tokenizer: "Tokenizer", messages: list[Message], variables: Variables, parse_special: bool
     ) -> None:
-        self._tokenizer = tokenizer
+        self._vocabulary = tokenizer.vocabulary
         self._template = tokenizer.template(variables["tools"])
         self._messages: list[Message] = tokenizer.vocabulary.escape(messages)
         self._variables = variables
@@ -166,20 +173,22 @@ class _Labeller:
         self._turn_end = re.compile("|".join(map(re.escape, self._template.turn_ends)))
 
     def label(self, replies: list[int], max_length: int | None) -> LabelledChat:
-        whole = self._template.render(self._messages, self._variables)
-        if not self._parse_special and (token := first_escaped(whole)):
+        text = self._template.render(self._messages, self._variables)
+        whole = _Transcript(self._vocabulary, text, self._parse_special)
+        token = first_escaped(text)
+        if token and not self._parse_special:
             self._chat.note(f"with {token!r} trained as plain text; --parse-special-tokens reads it as the token")
 
         # Going backwards, a reply joins the transcript that holds the later ones if its prompt is still there.
-        transcripts = [_Transcript(self._tokenizer, whole, self._parse_special)]
-        for index, prompt in reversed(self._prompts(replies, max_length).items()):
+        transcripts = [whole]
+        for index, prompt in reversed(self._prompts(replies, whole, max_length).items()):
             span = self._find_reply(transcripts[-1].text, prompt, index)
             if span is None or not transcripts[-1].learn(span):
                 text = prompt + self._text_as_last_reply(index)
                 span = self._find_reply(text, prompt, index)
                 if span is None:
                     raise ValueError("this model's chat template alters or drops a reply, so it cannot be learnt")
-                transcripts.append(_Transcript(self._tokenizer, text, self._parse_special, cuts=span))
+                transcripts.append(_Transcript(self._vocabulary, text, self._parse_special, cuts=span))
                 transcripts[-1].learn(span)
             self._review(self._messages[index], transcripts[-1], span)
 
@@ -187,25 +196,19 @@ class _Labeller:
         self._chat.sequences = [LabelledIds(transcript.ids, transcript.learnt) for transcript in used]
         return self._chat
 
-    def _prompts(self, replies: list[int], max_length: int | None) -> dict[int, str]:
+    def _prompts(self, replies: list[int], whole: _Transcript, max_length: int | None) -> dict[int, str]:
         """What generation would give the model before each reply, as far as `max_length` leaves room."""
-        prompts = {}
+        prompts: dict[int, str] = {}
         for index in replies:
             if index == 0:
                 self._chat.note("whose first message is the assistant's: it has no prompt, so it is not learnt")
                 continue
             prompt = self._template.render(self._messages[:index], self._variables, add_generation_prompt=True)
-            if prompts and max_length is not None and self._fills(prompt, max_length):
+            if prompts and max_length and len(whole.ids) > max_length and whole.length_of(prompt) >= max_length:
                 self._chat.cut = True
                 break
             prompts[index] = prompt
         return prompts
-
-    def _fills(self, prompt: str, max_length: int) -> bool:
-        if len(prompt) < max_length:
-            return False
-        text = unescape(prompt) if self._parse_special else prompt
-        return len(self._tokenizer.vocabulary.encode(text)) >= max_length
 
     def _find_reply(self, text: str, prompt: str, index: int) -> _Span | None:
         """Where a message lies in `text`, if that has the prompt, then all the message says, then a turn's end."""
@@ -240,17 +243,21 @@ class _Labeller:
         prompt = self._template.render(history, self._variables, add_generation_prompt=True).rpartition(MARK)[2]
         text = self._template.render([*history, message], self._variables).rpartition(MARK)[2]
 
-        header = prompt
-        if not text.startswith(header):
-            header = prompt.removesuffix(self._template.prefill(self._variables))
-        if not text.startswith(header):
-            raise ValueError("this model's chat template opens a reply in one way in a prompt, and another in a chat")
-        reply = text.removeprefix(header)
+        reply = text.removeprefix(prompt) if text.startswith(prompt) else self._after_header(text, prompt)
         if prompt.rstrip().endswith("<think>"):
             reply = _after_opened_think(message, reply)
         if not self._turn_end.search(reply):  # some templates leave the last turn open
             reply += self._template.answer_ends[0]
         return reply
+
+    def _after_header(self, text: str, prompt: str) -> str:
+        """What follows the reply's header, which runs from the prompt's last special token to what it pre-fills."""
+        prompt = prompt.removesuffix(self._template.prefill(self._variables))
+        tokens = list(self._vocabulary.special_pattern.finditer(prompt))
+        header = prompt[tokens[-1].start() :] if tokens else prompt
+        if not header or header not in text:
+            raise ValueError("this model's chat template opens a reply in one way in a prompt, and another in a chat")
+        return text[text.index(header) + len(header) :]
 
     def _review(self, message: Message, transcript: _Transcript, span: _Span) -> None:
         """Refuse or note whatever keeps a reply from being learnt in full."""
@@ -265,7 +272,7 @@ class _Labeller:
         # Some tokenizers split a run of white space in one way at the end of a text, and in another before a word.
         tail = transcript.text[: span.prompt_end][-64:]
         if tail[-2:].isspace():
-            alone = self._tokenizer.vocabulary.encode(tail).ids[-1]
+            alone = self._vocabulary.encode(tail).ids[-1]
             if alone != transcript.ids[transcript.ids_before(span.prompt_end) - 1]:
                 self._chat.note("whose prompt ends in white space that is split into other tokens before a reply")
 

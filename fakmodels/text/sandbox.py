@@ -70,8 +70,8 @@ def _charge(value: Any) -> Any:
 
 
 def _charge_scan(value: Any) -> Any:
-    """A loop builds nothing, and a slice is no larger than what was there."""
-    _spend(_size(value), built=False)
+    """A loop over a list builds nothing, and a slice of one only points at what was there."""
+    _spend(_size(value), built=isinstance(value, str))
     return value
 
 

@@ -127,10 +127,12 @@ class ChatTemplate:
     def prefill(self, variables: Variables) -> str:
         """What a prompt ends with, but an earlier answer does not follow: an opened `<think>`, for one."""
         prompt = self._run([_QUESTION], {**variables, "add_generation_prompt": True})
-        finished = self._run([_QUESTION, _ANSWER, _QUESTION | {"content": "And?"}], variables)
-        prompt = prompt.partition(_QUESTION["content"])[2]
-        finished = finished.partition(_QUESTION["content"])[2]
-        return prompt.removeprefix(os.path.commonprefix([prompt, finished]))  # noqa: RUF071
+        question = self._run([_QUESTION], variables)
+        opening = prompt.removeprefix(os.path.commonprefix([prompt, question]))  # noqa: RUF071
+        finished = self._run([_QUESTION, _ANSWER, _QUESTION], variables)
+        before_answer = finished.partition(_QUESTION["content"])[2].partition(_ANSWER["content"])[0]
+        header_length = max(length for length in range(len(opening) + 1) if opening[:length] in before_answer)
+        return opening[header_length:]
 
     @cached_property
     def call_layout(self) -> CallLayout | None:
@@ -192,7 +194,8 @@ class ChatTemplate:
                 if "first_call" in self._probe([_QUESTION, _spell_calls(_CALLING, spelling)]):
                     return spelling
             except ValueError as error:
-                cause = cause or f" ({error})"
+                if not any(spelling):  # the usual spelling's failure is the one to report
+                    cause = f" ({error})"
         raise ValueError(f"this model's chat template has no place for tools or tool calls{cause}")
 
     @cached_property

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from .folder import copy_tokenizer, named_tokens, read_backend, read_config, read_templates
+from .folder import copy_tokenizer, read_tokenizer
 from .labels import label_chat
 from .messages import Messages, Tools, normalize_messages
 from .template import CALL_ENDS, ChatTemplate, Variables
@@ -18,12 +18,12 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder)
-        config = read_config(self.folder)
-        self._named_tokens = named_tokens(config)
-        self._sources = read_templates(self.folder, config)
+        published = read_tokenizer(self.folder)
+        self._named_tokens = published.named_tokens
+        self._sources = published.templates
         self._templates: dict[str, ChatTemplate] = {}  # compiled on first use: plain prompts need none
 
-        self.vocabulary = Vocabulary(read_backend(self.folder, config))
+        self.vocabulary = Vocabulary(published.backend)
         self.eos_id: int | None = self.token_id(self._named_tokens.get("eos_token", ""))
         self.vocab_size: int = self.vocabulary.backend.get_vocab_size()
         self.has_chat_template: bool = bool(self._sources)

@@ -59,6 +59,13 @@ def test_tokens_that_tokenizer_json_lacks(tmp_path, place):
     assert_same_tokens(tmp_path, "x <a> y<b>  z<tool_call>")
 
 
+def test_a_class_names_the_tokens_that_the_config_does_not(tmp_path):
+    write_tokenizer(tmp_path, "qwen2.5")
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    assert Tokenizer(tmp_path).eos_id is not None
+    assert_same_tokens(tmp_path, "a<|endoftext|>")
+
+
 def test_a_listed_token_that_cannot_have_its_id_is_named(tmp_path):
     write_tokenizer(tmp_path, "qwen2.5")
     edit_config(tmp_path, added_tokens_decoder={"999": {"content": "<a>"}})

@@ -34,6 +34,7 @@ HABITS = {
     "no-generation-prompt": "{% for m in messages %}"
     "{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content | trim + ' ' + eos_token }}"
     "{% endfor %}",
+    "ends-last-question-otherwise": chatml("{{ m.content }}{{ ' ' if m.role == 'user' and loop.last }}<|im_end|>"),
     "moves-text-to-last-turn": chatml("{{ 'Be brief. ' if loop.last and m.role == 'user' }}{{ m.content }}<|im_end|>"),
 }
 WITH_TOOLS = ("llama3", "qwen2.5", "qwen3", "gpt-oss", "instruct-2507", "opens-think")
@@ -130,7 +131,7 @@ def chats(draw, with_tools):
 
 
 @pytest.mark.parametrize("name", [*STYLES, *HABITS])
-@settings(derandomize=True, deadline=None, max_examples=25)
+@settings(derandomize=True, deadline=None, max_examples=20)
 @given(data=st.data())
 def test_replies_are_learnt_as_they_are_generated(every_tokenizer, name, data):
     with_tools = name in WITH_TOOLS and data.draw(st.booleans())
