@@ -89,7 +89,9 @@ def read_architecture(config: dict[str, Any], *, strict: bool = False) -> Archit
     if quantization and not any(isinstance(layer.ffn, MoESpec) for layer in spec.layers):
         raise ValueError("quantization_config says mxfp4, which is for experts, and this model has none")
     if strict:
-        refuse_unknown(reader.unread() + reader.unread_rope_keys, reader.asked | _HARMLESS)
+        refuse_unknown(reader.unread(), reader.asked | _HARMLESS)
+    if strict and reader.unread_rope_keys:
+        raise ValueError(f"{reader.unread_rope_keys[0]} is no setting of the rope_type given, which is plain if absent")
     return Architecture(family, spec, config, tuple(reader.unread_rope_keys))
 
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from dataclasses import dataclass
+from typing import Literal
 
 from .options import ModelOptions
 
@@ -22,6 +23,8 @@ class Options(ModelOptions):
     """The length of the text. A sliding window is tested only by a text longer than it."""
     transformers: bool = True
     """Also run transformers, if it is installed and memory allows."""
+    precision: Literal["fast", "exact", "auto"] = "fast"
+    """The arithmetic to check. The limits allow for its rounding, so exact is the strictest."""
 
 
 def run(options: Options) -> int:
@@ -39,10 +42,12 @@ def run(options: Options) -> int:
     ids = list(itertools.islice(itertools.cycle(ids), min(options.tokens, model.spec.context)))
 
     weights = options.quantize or str(model.dtype).removeprefix("torch.")
-    print(f"{options.model}: {weights}, on {model.device}, {ops.backend(model.device)} back end, {len(ids)} tokens")
+    place = f"on {model.device}, {ops.backend(model.device)} back end"
+    print(f"{options.model}: {weights}, {place}, {options.precision} precision, {len(ids)} tokens")
     print(f"{'run':15}{'worst stage':13}{'error':9}limit", flush=True)
     departures: dict[int, str] = {}  # by the stages that are left, since every run ends at the logits
-    for name, stages in verify(model, ids, transformers=options.transformers).items():
+    runs = verify(model, ids, transformers=options.transformers, precision=options.precision)
+    for name, stages in runs.items():
         if isinstance(stages, str):
             print(f"{name:15}skipped: {stages}")
             continue
