@@ -60,7 +60,7 @@ def load(
     if architecture.spec.tied and not drop_repeated_head(tensors):
         log.warning("The config ties the head to the embedding, but the checkpoint's two differ: keeping both")
         architecture = architecture.untied()
-    replacements = {}
+    replacements: dict[str, torch.Tensor] = {}
     if adaptation:
         architecture, replacements = adaptation.replace_tensors(architecture, tensors)
 
