@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from .messages import Message, Messages, Tools, normalize_messages
+from .reader import ReplyReader
 from .template import MARK, Variables
 from .vocabulary import Vocabulary, first_escaped, unescape
 
@@ -162,6 +163,7 @@ class _Labeller:
     def __init__(
         self, tokenizer: "Tokenizer", messages: list[Message], variables: Variables, parse_special: bool
     ) -> None:
+        self._tokenizer = tokenizer
         self._vocabulary = tokenizer.vocabulary
         self._template = tokenizer.template(variables["tools"])
         self._messages: list[Message] = tokenizer.vocabulary.escape(messages)
@@ -261,10 +263,9 @@ class _Labeller:
 
     def _review(self, message: Message, transcript: _Transcript, span: _Span) -> None:
         """Refuse or note whatever keeps a reply from being learnt in full."""
-        if "tool_calls" in message and not self._template.ends_calls:
-            raise ValueError("this model's chat template does not end a tool call with a token that stops generation")
         thoughts = [*_THOUGHT.findall(message["content"]), message.get("reasoning", "")]
         if "tool_calls" in message:
+            self._review_calls(message, transcript, span)
             thoughts.append(message["content"].rpartition("</think>")[2])
         reply = transcript.text[span.start : span.end]
         self._chat.lost_reasoning |= any(thought.strip() not in reply for thought in thoughts)
@@ -283,6 +284,17 @@ class _Labeller:
             self._chat.note(
                 f"with a reply that has no reasoning: {skipped} is not learnt, so the model may still reason"
             )
+
+    def _review_calls(self, message: Message, transcript: _Transcript, span: _Span) -> None:
+        if not self._template.ends_calls:
+            raise ValueError("this model's chat template does not end a tool call with a token that stops generation")
+        start = transcript.ids_before(span.prompt_end)
+        stop_token = transcript.ids_before(span.end) - 1
+        reader = ReplyReader(self._tokenizer, transcript.ids[:start], tools=self._variables["tools"] or True)
+        for token_id in transcript.ids[start:stop_token]:
+            reader.feed(token_id)
+        if len(reader.reply("stop").tool_calls) != len(message["tool_calls"]):
+            self._chat.note("with a tool call in a form that generation returns as text, and not as a call")
 
 
 def _after_opened_think(message: Message, reply: str) -> str:

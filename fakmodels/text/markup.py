@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from .messages import Tools
 from .template import CallLayout
-from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from .tokenizer import Tokenizer
 
 _TAGGED_JSON = CallLayout('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")
 
@@ -26,17 +29,17 @@ class Markup:
     after_arguments: str
 
 
-def has_channels(tokenizer: Tokenizer) -> bool:
+def has_channels(tokenizer: "Tokenizer") -> bool:
     """Whether replies are in gpt-oss's harmony format."""
     return tokenizer.token_id("<|channel|>") is not None
 
 
-def prompt_end(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> str:
+def prompt_end(tokenizer: "Tokenizer", prompt_ids: Sequence[int]) -> str:
     """Enough of a prompt's end to tell how the reply starts."""
     return tokenizer.decode(prompt_ids[-32:])
 
 
-def reply_markup(tokenizer: Tokenizer, prompt_ids: Sequence[int], tools: Tools | None = None) -> Markup:
+def reply_markup(tokenizer: "Tokenizer", prompt_ids: Sequence[int], tools: Tools | None = None) -> Markup:
     """A template that writes a call's arguments in another form than JSON gets JSON in <tool_call> tags."""
     template = tokenizer.template(tools)
     layout = (template.call_layout if tools else None) or _TAGGED_JSON

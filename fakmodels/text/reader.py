@@ -3,14 +3,16 @@
 import codecs
 import re
 from collections.abc import Collection, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from . import calls
 from .calls import CallForm, UnfinishedCallError
 from .markup import has_channels, prompt_end
 from .messages import Tools
 from .reply import Finish, Kind, Piece, Reply
-from .tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from .tokenizer import Tokenizer
 
 # "start" waits for enough text to tell what follows. A "header" names a channel. A "call" is gathered, then parsed.
 _State = Literal["start", "header", "reasoning", "answer", "call"]
@@ -28,7 +30,7 @@ class ReplyReader:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: "Tokenizer",
         prompt_ids: Sequence[int],
         *,
         stop: Sequence[str] | None = (),

@@ -48,6 +48,8 @@ class ChatTemplate:
     """Takes normalised, escaped messages. What it can do is learnt by reading and probing it, never from a name."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str], vocabulary: Vocabulary) -> None:
+        if not source.strip():
+            raise ValueError("the chat template is empty")
         self._template = SandboxedTemplate(source)
         self._named_tokens = named_tokens
         self._vocabulary = vocabulary

@@ -212,6 +212,13 @@ def test_what_cannot_be_learnt_is_said(tokenizers, tmp_path):
     assert "no EOS" in label_chat(Tokenizer(tmp_path), chat("Q", "A")).notes[0]
 
 
+def test_a_call_that_generation_cannot_read_is_noted(with_template, tokenizers):
+    messages = [*chat("Q"), {"role": "assistant", "tool_calls": [CALL]}]
+    own_form = chatml("{{ m.content }}{% for c in m.tool_calls %}RUN {{ c.function.name }}{% endfor %}<|im_end|>")
+    assert "returns as text" in label_chat(with_template(own_form), messages).notes[0]
+    assert label_chat(tokenizers["qwen2.5"], messages).notes == []
+
+
 def test_a_template_that_cannot_teach_a_reply_is_refused(with_template):
     renames_last_turn = chatml().replace("{{ m.role }}", "{{ 'model' if loop.last else m.role }}")
     with pytest.raises(ValueError, match="one way in a prompt"):

@@ -33,6 +33,7 @@ GROW = "{%% set n = namespace(v=%s) %%}{%% for _ in range(28) %%}{%% set n.v = %
         GROW % ("'a' * 999", "[n.v, n.v]"),
         GROW % ("3", "n.v * n.v"),
         "{% if %}",
+        "",
         pytest.param("a" * 200_001, id="long"),
     ],
 )
