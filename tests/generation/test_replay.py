@@ -1,12 +1,15 @@
 """A recorded decode step gives what the modules give, and steps aside when it could not."""
 
+import copy
+import functools
+
 import pytest
 import torch
 
 import fakmodels
 from fakmodels import ops
 from fakmodels.generation.runner import Runner
-from fakmodels.layers import RMSNorm
+from fakmodels.layers import Linear, RMSNorm
 from tests import checkpoints
 from tests.checkpoints import BLOCKS_OF_32, FAMILIES
 
@@ -120,3 +123,117 @@ def test_a_change_in_mid_stream_is_seen_by_the_next_token(checkpoint, change):
 
     assert stream(changed=True, replayed=True) == stream(changed=True, replayed=False)
     assert stream(changed=True, replayed=True) != stream(changed=False, replayed=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_no_family_stops_replaying_at_any_size_of_step(tmp_path, family, quantize):
+    changes = BLOCKS_OF_32 | ({"moe_intermediate_size": 32} if family == "qwen3_moe" else {})
+    checkpoints.write(tmp_path, family, dtype=torch.bfloat16, **changes)
+    runner = Runner(fakmodels.load(tmp_path, "cpu", quantize=quantize))
+    runner.resize(48, 8)
+    with ops.precision("fast"):
+        for size in (1, 3, 16, 32, 48):
+            runner.step({row: [row] for row in range(size)})
+            assert runner.replay_obstacle is None
+
+
+def subclass_a_projection(model, calls, monkeypatch):
+    class Counting(Linear):
+        def as_weight(self, name, bias):
+            calls.append(1)
+            return super().as_weight(name, bias)
+
+    model.lm_head.__class__ = Counting
+
+
+def patch_a_class(model, calls, monkeypatch):
+    original = Linear.forward
+
+    @functools.wraps(original)
+    def counting(module, x):
+        calls.extend([1] if module is model.model.layers[0].mlp.up_proj else [])
+        return original(module, x)
+
+    monkeypatch.setattr(Linear, "forward", counting)
+
+
+def patch_an_instance(model, calls, monkeypatch):
+    original = model.lm_head.matrix
+    model.lm_head.matrix = lambda name: calls.append(1) or original(name)
+
+
+def wrap_a_module(model, calls, monkeypatch):
+    class Wrapper(torch.nn.Sequential):
+        def forward(self, x):
+            calls.append(1)
+            return super().forward(x)
+
+    model.lm_head = Wrapper(model.lm_head)
+
+
+@pytest.mark.parametrize(
+    ("change", "obstacle"),
+    [
+        (subclass_a_projection, "lm_head has a changed as_weight"),
+        (patch_a_class, "q_proj has a changed forward"),
+        (patch_an_instance, "lm_head has a changed matrix"),
+        (wrap_a_module, "lm_head is a tests.generation.test_replay.Wrapper"),
+    ],
+)
+def test_a_users_code_runs_for_every_token_and_is_named_once(checkpoint, monkeypatch, caplog, change, obstacle):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    expected = fakmodels.generate(model, [[1, 2, 3]], 6, stop_ids=())  # which leaves recordings
+    calls = []
+    change(model, calls, monkeypatch)
+    for _ in range(2):
+        assert fakmodels.generate(model, [[1, 2, 3]], 6, stop_ids=()) == expected
+    assert len(calls) == 12
+    assert caplog.text.count(obstacle) == 1
+    assert obstacle in fakmodels.Engine(model).replay_obstacle
+
+
+def test_torchs_arithmetic_in_a_layer_is_named(checkpoint, monkeypatch, caplog):
+    monkeypatch.setattr(ops, "add", torch.add)
+    fakmodels.generate(fakmodels.load(checkpoint("llama"), "cpu"), [[1]], 3, stop_ids=())
+    assert caplog.text.count("cannot be replayed: the step calls torch's add") == 1
+
+
+@pytest.mark.parametrize("lend", [False, True])
+def test_recordings_outlive_a_call(checkpoint, python_calls, lend):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    options = {"cache": model.new_cache() if lend else None, "draft": "off", "stop_ids": ()}
+    fakmodels.generate(model, [[1]], 5, **options)
+    python_calls.clear()
+    fakmodels.generate(model, [[2]], 9, **options)
+    assert not python_calls
+    fakmodels.generate(model, [[2]], 9, precision="exact", **options)
+    assert python_calls
+
+
+def adapt(model):
+    fakmodels.add_lora(model, rank=2)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.3)
+
+
+@pytest.mark.parametrize("change", [*CHANGES.values(), adapt], ids=[*CHANGES, "new adapter"])
+def test_a_change_between_calls_is_seen(checkpoint, change):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    before = fakmodels.generate(model, [[1]], 8, stop_ids=())
+    change(model)
+    after = fakmodels.generate(model, [[1]], 8, stop_ids=())
+    assert before != after == fakmodels.generate(copy.deepcopy(model), [[1]], 8, stop_ids=())
+
+
+def test_the_least_used_recordings_give_way(checkpoint, python_calls):
+    runner = Runner(fakmodels.load(checkpoint("llama"), "cpu"))
+    runner.resize(1, 400)
+
+    def records(size):
+        python_calls.clear()
+        runner.step({0: [1] * size})
+        return bool(python_calls)
+
+    assert [records(size) for size in (32, 24, 48, 16, 12, 24, 32)] == [True] * 5 + [False, True]

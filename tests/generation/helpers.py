@@ -1,0 +1,34 @@
+"""What the tests of the engine share."""
+
+import copy
+
+import torch
+
+ENDLESS = {"stop_ids": (), "temperature": 0.0}
+QUESTION = [{"role": "user", "content": "Hello there"}]
+
+
+def prompt(length):
+    return torch.randint(300, (length,)).tolist()
+
+
+def finish_all(engine):
+    events = []
+    while engine.busy:
+        events += engine.step()
+    return events
+
+
+@torch.no_grad()
+def assert_greedy(model, request):
+    """One pass with no cache: if its best token at each place is ours, it would have written the same."""
+    logits = model(torch.tensor([request.tokens]))[0, len(request.prompt) - 1 : -1]
+    assert logits.argmax(dim=1).tolist() == request.ids
+
+
+def blurred(model):
+    """A draft that is often right, and often not."""
+    draft = copy.deepcopy(model)
+    for parameter in draft.parameters():
+        parameter.data += 0.1 * parameter.std() * torch.randn_like(parameter)
+    return draft

@@ -1,0 +1,154 @@
+"""A cache gives the right answer or an error, whatever happened to it before."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import fakmodels
+from fakmodels import layer_state
+from fakmodels.generation.runner import Runner
+from tests.checkpoints import relative_error
+from tests.generation.helpers import QUESTION, prompt
+
+IDS = torch.randint(300, (1, 24), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def _without_autograd():
+    with torch.no_grad():
+        yield
+
+
+def failing(module):
+    def fail(*_):
+        raise ZeroDivisionError
+
+    return module.register_forward_hook(fail)
+
+
+@pytest.mark.parametrize("where", ["model.layers.0", "lm_head"])
+@pytest.mark.parametrize(("family", "length"), [("llama", 4), ("gemma3_text", 1)])
+def test_a_pass_that_fails_is_not_counted(checkpoint, family, length, where):
+    model = fakmodels.load(checkpoint(family), "cpu")
+    cache = model.new_cache()
+    model(IDS[:, :20], cache=cache)
+    with failing(model.get_submodule(where)), pytest.raises(ZeroDivisionError):
+        model(IDS[:, :length], cache=cache)
+    assert cache.lengths == (20,)
+    assert relative_error(model(IDS[:, 20:], cache=cache), model(IDS)[:, 20:]) < 1e-5
+
+
+def test_a_window_that_a_failed_pass_has_overwritten_is_refused(checkpoint):
+    model = fakmodels.load(checkpoint("gemma3_text"), "cpu")
+    cache = model.new_cache()
+    model(IDS[:, :20], cache=cache)
+    with failing(model.lm_head), pytest.raises(ZeroDivisionError):
+        model(IDS[:, :4], cache=cache)
+    with pytest.raises(RuntimeError, match="start a new one"):
+        model(IDS[:, 20:], cache=cache)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+@pytest.mark.parametrize("intruder", ["chat", "pass"])
+def test_a_paused_stream_is_right_after_its_cache_has_served_another(checkpoint, family, intruder):
+    model = fakmodels.load(checkpoint(family), "cpu")
+    tokenizer = fakmodels.load_tokenizer(checkpoint(family))
+    options = {"max_new_tokens": 20, "stop_ids": ()}
+    other = [{"role": "user", "content": "Hello you. " * 25}]
+    cache = model.new_cache()
+    stream = fakmodels.stream_chat(model, tokenizer, QUESTION, cache=cache, **options)
+    next(stream), next(stream)
+    if intruder == "chat":
+        reply = fakmodels.chat(model, tokenizer, other, cache=cache, **options)
+        assert reply.ids == fakmodels.chat(model, tokenizer, other, **options).ids
+    else:
+        model(IDS, cache=cache)
+    assert stream.reply.ids == fakmodels.chat(model, tokenizer, QUESTION, **options).ids
+
+
+def test_a_cache_in_the_middle_of_a_pass_refuses_a_second_user(checkpoint):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    twin = copy.deepcopy(model)
+    cache = model.new_cache()
+    model.lm_head.register_forward_hook(lambda *_: fakmodels.generate(twin, [[1]], cache=cache))
+    with pytest.raises(RuntimeError, match="in use"):
+        model(IDS, cache=cache)
+    with pytest.raises(RuntimeError, match="in use"):
+        fakmodels.generate(model, [[2]], cache=cache)
+
+
+@pytest.mark.parametrize("lazy_bytes", [1, 2**20])
+def test_a_cache_made_in_inference_mode_works_outside_it_and_can_be_copied(checkpoint, monkeypatch, lazy_bytes):
+    monkeypatch.setattr(layer_state, "_LAZY_BYTES", lazy_bytes)
+    model = fakmodels.load(checkpoint("gemma3_text"), "cpu")
+    ids = prompt(27)
+    with torch.inference_mode():
+        cache = model.new_cache()
+        ids += fakmodels.generate(model, [ids], 9, cache=cache, stop_ids=())[0] + prompt(9)
+    expected = fakmodels.generate(model, [ids], 5, stop_ids=())
+    for each in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache)), cache):
+        assert fakmodels.generate(model, [ids], 5, cache=each, stop_ids=()) == expected
+
+
+def scaled_past_float16(model, large, small):
+    """The same function exactly, with keys or values that float16 cannot hold."""
+    attention = model.model.layers[1].self_attn
+    getattr(attention, large).weight.mul_(2**19)
+    getattr(attention, small).weight.div_(2**19)
+
+
+@pytest.mark.parametrize(("large", "small"), [("k_proj", "q_proj"), ("v_proj", "o_proj")])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_keys_and_values_past_float16s_range(checkpoint, backend, family, large, small):
+    model = fakmodels.load(checkpoint(family), "cpu", torch.bfloat16)
+    expected = model(IDS)[0]
+    scaled_past_float16(model, large, small)
+    assert relative_error(model(IDS, cache=model.new_cache())[0], expected) < 2e-3
+
+    runner = Runner(model)  # here the first to overflow is a replayed step
+    runner.resize(1, 6)
+    stepped = torch.cat([torch.tensor(runner.step({0: [token]})) for token in IDS[0, :6].tolist()])
+    assert relative_error(stepped, expected[:6]) < 2e-3
+    assert [state.keys.dtype for state in runner.cache.states] == [torch.float16, torch.float32]
+
+
+def test_one_key_past_float16s_range_is_noticed_by_a_replayed_step_whatever_its_score(checkpoint):
+    """An infinite key could score minus infinity, and vanish from the softmax with no NaN to tell of it."""
+    for sign in (1, -1):
+        model = fakmodels.load(checkpoint("qwen2"), "cpu", torch.bfloat16)
+        attention = model.model.layers[1].self_attn
+        attention.k_proj.bias[6] = 70_000  # the channel that RoPE turns least
+        attention.q_proj.weight[6::14] = 0
+        attention.q_proj.bias[6::14] = sign * 2**-20
+        runner = Runner(model)
+        runner.resize(1, 6)
+        runner.step({0: [5]})
+        assert runner.cache.states[1].keys.dtype == torch.float32
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe"])
+def test_the_last_ffn_runs_only_for_wanted_logits_unless_it_is_hooked(checkpoint, monkeypatch, family):
+    model = fakmodels.load(checkpoint(family), "cpu")
+    expected = model(IDS)[:, -2:]
+    tokens = []  # of each feed-forward block that runs
+    for name in ("gated_ffn", "moe"):
+        original = getattr(fakmodels.ops, name)
+        monkeypatch.setattr(
+            fakmodels.ops, name, lambda x, *args, op=original, **options: tokens.append(x.shape[-2]) or op(x, *args, **options)
+        )
+    earlier = [24] * (len(model.spec.layers) - 1)
+
+    assert relative_error(model(IDS, cache=model.new_cache(), logits_to_keep=2), expected) < 1e-5
+    assert tokens == [*earlier, 2]
+    runner = Runner(model)
+    runner.resize(1, 24)
+    tokens.clear()
+    runner.read(0, IDS[0].tolist(), predict=False)
+    assert tokens == earlier
+    for module in (model.model, model.model.norm, model.model.layers[-1], model.model.layers[-1].mlp):
+        tokens.clear()
+        with module.register_forward_hook(lambda *_: None):
+            model(IDS, cache=model.new_cache(), logits_to_keep=2)
+        assert tokens == [*earlier, 24]

@@ -1,0 +1,291 @@
+"""Requests that come and go in one engine."""
+
+import contextlib
+import copy
+import gc
+import random
+import threading
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+
+import fakmodels
+from fakmodels import ops
+from fakmodels.generation import runner, scheduler
+from fakmodels.layer_state import KVRing
+from tests.checkpoints import FAMILIES
+from tests.generation.helpers import ENDLESS, QUESTION, assert_greedy, blurred, finish_all, prompt
+
+
+@pytest.fixture
+def small_rooms(monkeypatch):
+    """Short prompts then take several chunks, and short answers outgrow their cache."""
+    monkeypatch.setattr(runner, "PREFILL_CHUNK", 24)
+    monkeypatch.setattr(scheduler, "FIRST_ROOM", 2)
+    monkeypatch.setattr(scheduler, "ROOM_MULTIPLE", 16)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+def test_random_arrivals_cancellations_and_shared_prefixes_leave_each_its_solo_answer(
+    checkpoint, small_rooms, family, seed
+):
+    model = fakmodels.load(checkpoint(family), "cpu")
+    turn = seed + list(FAMILIES).index(family)
+    chance = random.Random(turn)
+    draft = ("ngram", blurred(model), blurred(model))[turn % 3]
+    cache_bytes = 3 * model.new_cache().row_bytes(120) if turn % 2 else None
+    engine = fakmodels.Engine(model, max_batch=5, draft=draft, cache_bytes=cache_bytes)
+    texts = [prompt(length) for length in (1, 14, 60)]
+    requests = {}
+    streamed = Counter()
+    while len(requests) < 20 or engine.busy:
+        while len(requests) < 20 and chance.random() < 0.4:
+            text = chance.choice(texts)
+            ids = text[: chance.choice([len(text), chance.randint(1, len(text))])] + prompt(chance.choice([0, 1, 7]))
+            options = {"max_new_tokens": chance.randint(1, 18), "stop_ids": range(5), "temperature": 0.0}
+            if chance.random() < 0.3:
+                options |= {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.2, "seed": len(requests)}
+            requests[engine.add(ids, **options)] = options
+        if requests and chance.random() < 0.15:
+            engine.cancel(chance.choice(list(requests)[-4:]))
+        for event in engine.step():
+            streamed[event.request] += event.token is not None
+            if event.finish and len(event.request.tokens) < 70:
+                texts.append(event.request.tokens)  # a later turn of the same chat
+        assert cache_bytes is None or engine.cache_nbytes <= cache_bytes
+
+    for request, options in requests.items():
+        assert request.finish in ("stop", "length", "cancelled")
+        assert streamed[request] == len(request.ids)
+        if options["temperature"]:
+            (solo,) = fakmodels.generate(model, [request.prompt], draft="off", **options)
+            assert request.ids == (solo[: len(request.ids)] if request.finish == "cancelled" else solo)
+        else:
+            assert_greedy(model, request)
+        assert request.finish != "length" or len(request.ids) == options["max_new_tokens"]
+    assert engine.stats.cached_tokens > 0
+    assert draft == "ngram" or 0 < engine.stats.accepted < engine.stats.drafted
+    assert engine.replay_obstacle is None or ops.backend() != "cpu"
+
+
+def test_a_finished_row_is_given_to_a_waiting_request_at_once(checkpoint):
+    engine = fakmodels.Engine(fakmodels.load(checkpoint("llama"), "cpu"), max_batch=4, draft="off")
+    for token, length in enumerate([30] + [3] * 30):
+        engine.add([token], max_new_tokens=length, **ENDLESS)
+    finish_all(engine)
+    assert (engine.stats.new_tokens, engine.stats.steps) == (120, 30)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
+def test_a_start_that_a_burst_shares_is_read_once(checkpoint, family):
+    model = fakmodels.load(checkpoint(family), "cpu")
+    engine = fakmodels.Engine(model)
+    system = prompt(100)
+    requests = [engine.add([*system, 300 + i, *prompt(19)], max_new_tokens=3, **ENDLESS) for i in range(5)]
+    finish_all(engine)
+    assert [request.cached_tokens for request in requests] == [0, 100, 100, 100, 100]
+    assert engine.stats.prompt_tokens == 100 + 5 * 20
+    for request in requests:
+        assert_greedy(model, request)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
+def test_samples_of_one_prompt_read_it_once(checkpoint, family):
+    engine = fakmodels.Engine(fakmodels.load(checkpoint(family), "cpu"))
+    ids = prompt(30)
+    requests = [engine.add(ids, max_new_tokens=5, temperature=1.0, seed=seed, stop_ids=()) for seed in range(4)]
+    finish_all(engine)
+    assert engine.stats.prompt_tokens == 30 + 3
+    assert len({tuple(request.ids) for request in requests}) == 4
+
+
+def test_chats_that_take_turns_each_keep_their_keys(checkpoint):
+    engine = fakmodels.Engine(fakmodels.load(checkpoint("qwen3"), "cpu"), max_batch=2)
+    system = prompt(10)
+    chats = [[*system, 301], [*system, 302]]
+    for turn in range(6):
+        history = chats[turn % 2]
+        request = engine.add(history + prompt(5), max_new_tokens=3, **ENDLESS)
+        finish_all(engine)
+        assert turn < 2 or request.cached_tokens == len(history) - 1
+        chats[turn % 2] = request.tokens
+
+
+def test_a_long_prompt_is_read_between_the_steps_of_others(checkpoint, small_rooms):
+    engine = fakmodels.Engine(fakmodels.load(checkpoint("llama"), "cpu"), draft="off")
+    short = engine.add([1], max_new_tokens=50, **ENDLESS)
+    long = engine.add(prompt(200), max_new_tokens=1, **ENDLESS)
+    while long.finish is None:
+        assert short in [event.request for event in engine.step()]
+    assert len(short.ids) > 10
+
+
+def test_one_requests_failure_touches_no_other(checkpoint, backend):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    model.model.embed_tokens.weight.data[400] = torch.nan
+    engine = fakmodels.Engine(model, max_batch=2)
+    healthy = engine.add(prompt(5), max_new_tokens=9, **ENDLESS)
+    broken = engine.add([1, 2, 3, 400, 5], max_new_tokens=9, **ENDLESS)
+    heir = engine.add([7], max_new_tokens=9, **ENDLESS)  # of the broken one's row
+    finish_all(engine)
+    assert (broken.finish, type(broken.error)) == ("error", FloatingPointError)
+    for request in (healthy, heir):
+        assert len(request.ids) == 9
+        assert_greedy(model, request)
+
+
+def test_long_requests_run_fewer_at_a_time_within_the_memory_limit(checkpoint, small_rooms):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    limit = model.new_cache().row_bytes(80)
+    engine = fakmodels.Engine(model, max_batch=4, cache_bytes=limit)
+    with pytest.raises(ValueError, match="81 tokens, past the context of 80"):
+        engine.add(prompt(81))
+    requests = [engine.add(prompt(5), max_new_tokens=count, **ENDLESS) for count in (30, 30, 30, None)]
+    requests += [engine.add(prompt(5), max_new_tokens=9, **ENDLESS) for _ in range(8)]
+    running = []
+    while engine.busy:
+        engine.step()
+        running.append(engine.running)
+        assert engine.cache_nbytes <= limit
+    assert running[0] == running[-3] == 4
+    assert 1 in running
+    assert (requests[3].finish, len(requests[3].tokens)) == ("context", 81)
+    for request in requests:
+        assert_greedy(model, request)
+
+
+def test_a_request_that_the_machine_has_no_memory_for_fails_alone(checkpoint, small_rooms, monkeypatch):
+    resize = KVRing.resize
+
+    def stingy(ring, capacity, written):
+        if capacity > 200:
+            raise MemoryError
+        resize(ring, capacity, written)
+
+    monkeypatch.setattr(KVRing, "resize", stingy)
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    engine = fakmodels.Engine(model)
+    small = engine.add(prompt(5), max_new_tokens=9, **ENDLESS)
+    engine.step()
+    large = engine.add(prompt(300), max_new_tokens=9, **ENDLESS)
+    finish_all(engine)
+    assert (type(large.error), small.finish) == (MemoryError, "length")
+    assert_greedy(model, small)
+
+
+def test_an_interrupted_step_can_be_taken_again(checkpoint):
+    model = fakmodels.load(checkpoint("gemma3_text"), "cpu")
+    calls = []
+
+    def interrupt(*_):
+        calls.append(1)
+        if len(calls) % 3 == 0:
+            raise KeyboardInterrupt
+
+    engine = fakmodels.Engine(model)
+    requests = [engine.add(prompt(length), max_new_tokens=6, **ENDLESS) for length in (3, 20)]
+    with model.model.layers[0].register_forward_hook(interrupt):
+        while engine.busy:
+            with contextlib.suppress(KeyboardInterrupt):
+                engine.step()
+    for request in requests:
+        assert len(request.ids) == 6
+        assert_greedy(model, request)
+
+
+def test_keys_of_weights_since_trained_are_not_reused(checkpoint):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    engine = fakmodels.Engine(model)
+    ids = prompt(20)
+
+    def ask():
+        request = engine.add(ids, max_new_tokens=5, **ENDLESS)
+        finish_all(engine)
+        assert_greedy(model, request)
+        return request.cached_tokens
+
+    assert (ask(), ask()) == (0, 19)
+    weight = model.model.layers[0].self_attn.v_proj.weight
+    with torch.no_grad():
+        weight.neg_()
+    assert (ask(), ask()) == (0, 19)
+    weight.data.neg_()  # which torch does not count
+    engine.forget_prefixes()
+    assert ask() == 0
+
+
+def test_the_functions_keep_no_keys_between_calls(checkpoint):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    ids = prompt(20)
+    before = fakmodels.generate(model, [ids], 5, **ENDLESS)
+    model.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    after = fakmodels.generate(model, [ids], 5, **ENDLESS)
+    assert before != after == fakmodels.generate(copy.deepcopy(model), [ids], 5, **ENDLESS)
+
+
+def test_other_threads_may_add_and_cancel_while_one_steps(checkpoint):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    engine = fakmodels.Engine(model, max_batch=4)
+    requests = []
+
+    def client(first):
+        for token in range(first, first + 6):
+            requests.append(engine.add([token, 5], max_new_tokens=4, **ENDLESS))
+            engine.cancel(engine.add([token], **ENDLESS))
+
+    clients = [threading.Thread(target=client, args=(first,)) for first in (10, 20)]
+    for thread in clients:
+        thread.start()
+    while any(thread.is_alive() for thread in clients) or engine.busy:
+        engine.step()
+    assert [len(request.ids) for request in requests] == [4] * 12
+
+
+@pytest.mark.parametrize(
+    ("outer", "given", "used"), [(None, None, "fast"), ("exact", None, "exact"), ("exact", "auto", "auto")]
+)
+def test_precision_is_the_argument_or_the_enclosing_one_or_fast(checkpoint, outer, given, used):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    seen = set()
+    model.register_forward_hook(lambda *_: seen.add(ops.current_precision()))
+    with ops.precision(outer) if outer else contextlib.nullcontext():
+        fakmodels.generate(model, [[1, 2]], 2, precision=given, stop_ids=())
+    assert seen == {used}
+
+
+def test_an_abandoned_stream_and_a_dropped_model_are_freed_without_the_cycle_collector(checkpoint, monkeypatch):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    tokenizer = fakmodels.load_tokenizer(checkpoint("llama"))
+    caches = weakref.WeakSet()
+    make = fakmodels.Cache.__init__
+    monkeypatch.setattr(fakmodels.Cache, "__init__", lambda cache, *args: caches.add(cache) or make(cache, *args))
+    gc.disable()
+    try:
+        streams = [fakmodels.stream_chat(model, tokenizer, QUESTION, stop_ids=()) for _ in range(4)]
+        for index in range(4):
+            next(streams[index]), next(streams[index])
+        assert len(caches) == 4
+        del streams
+        assert len(caches) == 1  # which the model keeps, with its recordings
+        weight = weakref.ref(model.lm_head.weight)
+        del model
+        assert (len(caches), weight()) == (0, None)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_batch": 0}, "max_batch must be 1 or more"),
+        ({"cache_bytes": 10}, "cache_bytes must be at least"),
+        ({"draft": "smollm2"}, "draft must be"),
+        ({"precision": "quick"}, "precision must be"),
+    ],
+)
+def test_a_bad_engine_option_is_named(checkpoint, options, message):
+    with pytest.raises(ValueError, match=message):
+        fakmodels.Engine(fakmodels.load(checkpoint("llama"), "cpu"), **options)
