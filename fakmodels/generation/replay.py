@@ -67,6 +67,8 @@ class Recordings:
         ids, positions, rows = inputs
         positions.fill_(-1)  # capturing may run the step, and padding leaves the cache as it is
         placement = Placement(cache.states, positions[:, None], rows, recorded=True)
+        for rope in model.model.ropes:  # its frequencies are found on first use, with torch's arithmetic
+            rope.table(placement.positions)
         weak_model = weakref.proxy(model)
         try:
             return Recording(inputs, backend.capture(lambda: weak_model(ids[:, None], cache=placement)))

@@ -136,7 +136,9 @@ def test_the_last_ffn_runs_only_for_wanted_logits_unless_it_is_hooked(checkpoint
     for name in ("gated_ffn", "moe"):
         original = getattr(fakmodels.ops, name)
         monkeypatch.setattr(
-            fakmodels.ops, name, lambda x, *args, op=original, **options: tokens.append(x.shape[-2]) or op(x, *args, **options)
+            fakmodels.ops,
+            name,
+            lambda x, *args, op=original, **options: tokens.append(x.shape[-2]) or op(x, *args, **options),
         )
     earlier = [24] * (len(model.spec.layers) - 1)
 

@@ -13,7 +13,7 @@ import torch
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.generation import runner, scheduler
+from fakmodels.generation import runner, scheduler, speculation
 from fakmodels.layer_state import KVRing
 from tests.checkpoints import FAMILIES
 from tests.generation.helpers import ENDLESS, QUESTION, assert_greedy, blurred, finish_all, prompt
@@ -30,8 +30,9 @@ def small_rooms(monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_random_arrivals_cancellations_and_shared_prefixes_leave_each_its_solo_answer(
-    checkpoint, small_rooms, family, seed
+    checkpoint, small_rooms, monkeypatch, family, seed
 ):
+    monkeypatch.setattr(speculation, "_token_cost", lambda model: 0.02)  # or mixtures would seldom draft
     model = fakmodels.load(checkpoint(family), "cpu")
     turn = seed + list(FAMILIES).index(family)
     chance = random.Random(turn)
@@ -150,8 +151,8 @@ def test_long_requests_run_fewer_at_a_time_within_the_memory_limit(checkpoint, s
         engine.step()
         running.append(engine.running)
         assert engine.cache_nbytes <= limit
-    assert running[0] == running[-3] == 4
-    assert 1 in running
+    assert running[0] == 4
+    assert 4 in running[running.index(1) :]
     assert (requests[3].finish, len(requests[3].tokens)) == ("context", 81)
     for request in requests:
         assert_greedy(model, request)

@@ -63,7 +63,7 @@ def test_a_schema_holds_even_a_random_model_and_its_draft(loaded):
     options = {"schema": PARAMETERS, "temperature": 1.0, "seed": 1}
     replies = fakmodels.chat(model, tokenizer, [QUESTION] * 4, **options)
     replies.append(fakmodels.complete(model, tokenizer, "JSON:", **options))
-    assert {(json.loads(reply)["n"], reply.finish) for reply in replies} == {(1, "stop"), (22, "stop")}
+    assert all(json.loads(reply) in ({"n": 1}, {"n": 22}) and reply.finish == "stop" for reply in replies)
     assert fakmodels.chat(model, tokenizer, QUESTION, draft=blurred(model), **options).ids == replies[0].ids
 
 

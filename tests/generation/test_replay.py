@@ -1,6 +1,7 @@
 """A recorded decode step gives what the modules give, and steps aside when it could not."""
 
 import copy
+import dataclasses
 import functools
 
 import pytest
@@ -191,6 +192,16 @@ def test_a_users_code_runs_for_every_token_and_is_named_once(checkpoint, monkeyp
     assert len(calls) == 12
     assert caplog.text.count(obstacle) == 1
     assert obstacle in fakmodels.Engine(model).replay_obstacle
+
+
+def test_the_first_pass_of_a_process_can_be_a_recorded_step(checkpoint):
+    spec = fakmodels.load(checkpoint("llama"), "cpu").spec
+    attention = dataclasses.replace(spec.layers[0].attention, rope=ops.Rope(14, theta=123.0))  # used by no other test
+    layer = dataclasses.replace(spec.layers[0], attention=attention)
+    runner = Runner(fakmodels.Decoder(dataclasses.replace(spec, layers=(layer,))))
+    runner.resize(1, 8)
+    runner.step({0: [1]})
+    assert runner.replay_obstacle is None
 
 
 def test_torchs_arithmetic_in_a_layer_is_named(checkpoint, monkeypatch, caplog):

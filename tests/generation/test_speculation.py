@@ -23,7 +23,9 @@ def exact_distribution(model, ids):
         top = logits.topk(TOP_K)
         answers = {
             (*answer, int(token)): so_far * float(share)
-            for (answer, so_far), tokens, shares in zip(answers.items(), top.indices, top.values.softmax(1), strict=True)
+            for (answer, so_far), tokens, shares in zip(
+                answers.items(), top.indices, top.values.softmax(1), strict=True
+            )
             for token, share in zip(tokens, shares, strict=True)
         }
     return answers
