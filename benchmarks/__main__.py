@@ -1,28 +1,42 @@
 """`python -m benchmarks [SECTION ...]` prints the tables of docs/performance.md. It needs Linux, cc and cmake."""
 
 import dataclasses
+import inspect
 import json
 import os
 import pkgutil
+import sys
+import time
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 from fakmodels.cli.options import cpu_limit
 
-from .harness import HEADER, WORK, Row
+from .harness import HEADER, WORK, Row, held_to_avx2, hold_to_avx2
 
-SECTIONS = {
-    "llama.cpp": "generation.against_llama_cpp",
+MAIN_SECTIONS = {
+    "prefill": "generation.prefill",
+    "decode": "generation.decode",
+    "steps": "generation.steps",
+    "lora": "training.lora",
+    "lora-checkpointed": "training.checkpointed_lora",
+    "full": "training.full",
+    "gpt-oss-decode": "generation.gpt_oss_decode",
+    "gpt-oss-prefill": "generation.gpt_oss_prefill",
+    "release-decode": "generation.decode_against_release",
+    "release-lora": "training.lora_against_release",
+}
+SECTIONS = MAIN_SECTIONS | {
+    "release-prefill": "generation.prefill_against_release",
     "long-context": "generation.long_context",
     "experts": "generation.experts",
     "transformers": "generation.against_transformers",
-    "gpt-oss-20b": "generation.whole_gpt_oss",
     "speculation": "serving.speculation",
     "ngrams": "serving.ngrams",
     "clients": "serving.clients",
     "prompts-file": "serving.prompts_file",
-    "training": "training.against_peft",
     "large-steps": "training.large_steps",
     "kernels": "kernels.against_torch",
     "quality": "quality.against_gguf",
@@ -30,42 +44,85 @@ SECTIONS = {
 
 
 def main(
-    sections: tyro.conf.Positional[tuple[str, ...]] = tuple(SECTIONS),
+    sections: tyro.conf.Positional[tuple[str, ...]] = tuple(MAIN_SECTIONS),
     rounds: int = 3,
     threads: int = cpu_limit(),
+    models: tuple[str, ...] | None = None,
+    formats: tuple[str, ...] | None = None,
+    tokens: int | None = None,
+    avx2: bool = False,
     chart: Path | None = None,
 ) -> None:
     """Run fakmodels and its peers by turns, with equal threads.
 
     Args:
-        sections: Which to run.
-        rounds: Turns for each contestant.
+        sections: Which to run. There are also release-prefill, long-context, experts, transformers, large-steps,
+            kernels, quality, speculation, ngrams, clients and prompts-file.
+        rounds: Turns for each contestant, after one to warm up. Decoding gets twice as many.
         threads: For every contestant.
+        models: In place of a section's own, such as qwen3-0.6b, smollm2-135m or smollm2-1.7b.
+        formats: Of bf16, int8 and int4, for the sections that generate.
+        tokens: In a prompt or a training step, in place of 512.
+        avx2: Hold our kernels, torch and llama.cpp to AVX2. llama.cpp is built a second time for that.
         chart: Draw the latest speed ratios of every section to this SVG file.
     """
-    if unknown := set(sections) - SECTIONS.keys():
+    unknown = set(sections) - SECTIONS.keys()
+    if unknown:
         raise SystemExit(f"unknown section {min(unknown)!r}: choose from {', '.join(SECTIONS)}")
     os.environ |= {"OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # before torch is imported
+    if avx2:
+        hold_to_avx2()
     WORK.mkdir(parents=True, exist_ok=True)
+    failed = []
     for section in sections:
-        print(f"\n### {section}\n\n{HEADER}", flush=True)
-        rows = []
-        for row in pkgutil.resolve_name(f"benchmarks.{SECTIONS[section]}")(rounds):
-            print(row, flush=True)
-            rows.append(dataclasses.asdict(row))
-        (WORK / f"{section}.json").write_text(json.dumps(rows))
+        try:
+            _run(section, rounds, {"models": models, "formats": formats, "tokens": tokens})
+        except ChildProcessError as error:  # out of memory, say: that must not cost the other sections
+            print(f"\n{section} stopped: {error}", flush=True)
+            failed.append(section)
     if chart:
-        results = [WORK / f"{section}.json" for section in SECTIONS]
-        _draw([Row(**row) for path in results if path.exists() for row in json.loads(path.read_text())], chart)
+        _draw([row for section in SECTIONS for row in _latest(section)], chart)
+    if failed:
+        raise SystemExit(f"these sections did not finish: {', '.join(failed)}")
+
+
+def _run(section: str, rounds: int, choices: dict[str, Any]) -> None:
+    """A section is a function of the rounds and of those choices that apply to it, and yields rows."""
+    function = pkgutil.resolve_name(f"benchmarks.{SECTIONS[section]}")
+    parameters = inspect.signature(function).parameters
+    chosen = {name: value for name, value in choices.items() if value is not None and name in parameters}
+    started = time.monotonic()
+    print(f"\n### {section}\n\n{HEADER}", flush=True)
+    for row in function(rounds, **chosen):
+        print(row, flush=True)
+        _keep(section, row)
+    print(f"  {section} took {time.monotonic() - started:.0f} s", file=sys.stderr)
+
+
+def _results_path(section: str) -> Path:
+    return WORK / (f"{section}-avx2.json" if held_to_avx2() else f"{section}.json")
+
+
+def _latest(section: str) -> list[Row]:
+    path = _results_path(section)
+    return [Row(**fields) for fields in json.loads(path.read_text())] if path.exists() else []
+
+
+def _keep(section: str, row: Row) -> None:
+    """A row that is run again replaces the earlier one, and leaves the rest of its section."""
+    rows = {(each.case, each.peer_name): each for each in [*_latest(section), row]}
+    _results_path(section).write_text(json.dumps([dataclasses.asdict(each) for each in rows.values()]))
 
 
 def _draw(rows: list[Row], path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    rows = [row for row in rows if row.unit == "tokens/s" and row.peer_name.startswith(("llama.cpp", "transformers"))]
+    peers = "llama.cpp", "transformers", "PEFT"
+    rows = [row for row in rows if row.unit == "tokens/s" and row.peer_name.startswith(peers)]
     plt.rcParams |= {"svg.fonttype": "none", "font.size": 8, "axes.spines.top": False, "axes.spines.right": False}
     _, axes = plt.subplots(figsize=(8, 0.22 * len(rows) + 0.8), layout="constrained")
-    labels, ratios = [f"{row.case}, against {row.peer_name}" for row in rows], [row.ratio for row in rows]
+    labels = [f"{row.case}, against {row.peer_name}" for row in rows]
+    ratios = [row.ratio for row in rows]
     bars = axes.barh(labels, ratios, color=["#3a7ca5" if ratio >= 1 else "#c8553d" for ratio in ratios])
     axes.bar_label(bars, fmt="%.2f", padding=2)
     axes.axvline(1, color="black", linewidth=0.8)

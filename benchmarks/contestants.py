@@ -1,121 +1,203 @@
-"""What runs in the fresh processes. Each imports only its own library, so that peak memory is its own."""
+"""What runs in the contestants' processes. Each imports only its own library, so that peak memory is its own.
 
+workers.py says how they take turns. All of ours but `ours_stepping` also run on the last release.
+"""
+
+import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 
-from .harness import Figures, peak_mib, seconds
+from .harness import Figures, held_to_avx2, seconds
+from .workers import TakeTurn
 
-PROMPT, LONG_PROMPT = 512, 4096
+PROMPT = 512
+LONG_PROMPT = 4096
+STEP_SIZES = (1, 4, 8)
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_STEP_DEPTH = 64  # tokens in the cache before a timed step
+_STEP_REPEATS = 7
+_MOST_ROUNDS = 100  # of a training run
 
 
 def random_ids(count: int) -> list[int]:
     return torch.randint(100, 8000, (count,)).tolist()
 
 
-def _ours(folder: Path, format: str) -> Any:
+def _load(folder: Path, format: str = "bf16") -> Any:
+    import fakmodels
+    from fakmodels import ops
+
+    kernels = ops.backends.select(torch.device("cpu"), torch.float32).describe()
+    if not kernels.startswith("cpu (avx2," if held_to_avx2() else "cpu"):
+        raise RuntimeError(f"these are not the kernels that were to be measured: {kernels}")
+    return fakmodels.load(folder, "cpu", quantize=format if format in ("int8", "int4") else None)
+
+
+def _has_experts(model: Any) -> bool:
+    return hasattr(model.spec.layers[0].ffn, "experts")
+
+
+def _timed_generation(model: Any) -> Callable[..., float]:
+    """A function of a prompt and a number of new tokens, which gives the seconds that they take, without drafts."""
     import fakmodels
 
-    model = fakmodels.load(folder, "cpu", quantize=format if format in ("int8", "int4") else None)
+    settings: dict[str, Any] = {"stop_ids": ()}
+    if hasattr(fakmodels, "Engine"):  # the release has neither an engine nor drafts
+        settings["draft"] = "off"
+    if _has_experts(model):  # greedy tokens of random weights repeat, and would keep the same experts in the cache
+        settings |= {"temperature": 100.0, "top_k": 20}
 
-    def run(prompts: list[list[int]], new: int, **options: Any) -> float:
-        # Greedy tokens of random weights repeat, and would keep the same experts in the processor's cache.
-        sampling = {"temperature": 100.0, "top_k": 20} if "experts" in str(model) else {}
-        return seconds(fakmodels.generate, model, prompts, new, stop_ids=(), **sampling, **options)
+    def run(prompt: list[int], new: int, **options: Any) -> float:
+        return seconds(fakmodels.generate, model, [prompt], new, **settings, **options)
 
-    run([random_ids(4)], 3)
-    return model, run
-
-
-def _decode_rate(run: Callable[..., float], prompts: list[list[int]], new: int, **options: Any) -> float:
-    """Tokens/s from the extra time for `new` more tokens, which includes recording the step and sampling."""
-    return len(prompts) * new / (run(prompts, new + 1, **options) - run(prompts, 1, **options))
+    return run
 
 
-def ours_generating(
-    folder: Path, format: str, new: int, prompt: int = PROMPT, batch: int = 0, again: bool = False
-) -> Figures:
-    model, run = _ours(folder, format)
-    figures = {"decode": _decode_rate(run, [[1]], new)}
-    if prompt:
-        figures["prefill"] = [prompt / run([random_ids(prompt)], 1) for _ in range(2)][-1]  # llama-bench warms up too
-    if again:  # by now most experts have been paged in
-        figures["again"] = _decode_rate(run, [[1]], new)
-    figures["peak"] = peak_mib()
-    if batch:
-        figures["batch"] = _decode_rate(run, [random_ids(1) for _ in range(batch)], new)
+def _decode_rate(run: Callable[..., float], prompt: list[int], new: int, **options: Any) -> float:
+    """Tokens/s from the extra time for `new` more tokens, sampling included. Both runs record a step, or neither."""
+    return new / (run(prompt, 2 + new, **options) - run(prompt, 2, **options))
 
+
+def ours_prefilling(take_turn: TakeTurn, folder: Path, format: str, prompt: int) -> None:
+    model = _load(folder, format)
+    run = _timed_generation(model)
+    weights = sum(m.in_features * m.out_features for m in model.model.modules() if hasattr(m, "in_features"))
+    while True:
+        take_turn({"speed": prompt / run(random_ids(prompt), 1), "operations": 2 * weights})
+
+
+def ours_decoding(take_turn: TakeTurn, folder: Path, format: str, new: int) -> None:
+    model = _load(folder, format)
+    run = _timed_generation(model)
+    sizes = _weight_sizes(model)
+    if _has_experts(model):
+        run(random_ids(64), 1)  # pages the experts in
+    while True:
+        take_turn({"speed": _decode_rate(run, [1], new), **sizes})
+
+
+def _weight_sizes(model: Any) -> Figures:
+    """The bytes that are held, and those that one token reads: the head, and all but the idle experts."""
+    held = read = 0.0
+    for name, tensor in model.state_dict().items():
+        if model.spec.tied and "embed_tokens" in name:  # it is the head
+            continue
+        held += tensor.nbytes
+        if ".experts." in name:
+            ffn = model.spec.layers[0].ffn
+            read += tensor.nbytes * ffn.k / ffn.experts
+        elif "embed_tokens" not in name:
+            read += tensor.nbytes
+    return {"held": held, "read": read}
+
+
+def ours_stepping(take_turn: TakeTurn, folder: Path, format: str, prompt: int) -> None:
+    """The seconds of a replayed step of each size, and those of one token of a prefill."""
+    from fakmodels import ops
+    from fakmodels.generation.runner import Runner
+
+    model = _load(folder, format)
+    run = _timed_generation(model)
+    runner = Runner(model)
+    runner.resize(1, 2 * _STEP_DEPTH)
+
+    def step(size: int) -> float:
+        runner.cache.rewind(0, _STEP_DEPTH)
+        taken = seconds(runner.step, {0: random_ids(size)})
+        if runner.replay_obstacle:
+            raise RuntimeError(f"the step was not replayed: {runner.replay_obstacle}")
+        return taken
+
+    with ops.precision("fast"):
+        runner.read(0, random_ids(_STEP_DEPTH), predict=False)
+        while True:
+            repeats = [{size: step(size) for size in STEP_SIZES} for _ in range(_STEP_REPEATS)]
+            figures = {f"step of {size}": median(repeat[size] for repeat in repeats) for size in STEP_SIZES}
+            take_turn(figures | {"prefill token": run(random_ids(prompt), 1) / prompt})
+
+
+def ours_after_a_long_prompt(take_turn: TakeTurn, folder: Path, format: str, new: int) -> None:
+    model = _load(folder, format)
+    run = _timed_generation(model)
+    ids = random_ids(LONG_PROMPT)
     cache = model.new_cache()
-    cache.reserve(max(prompt, new))
-    state = {name: t.nbytes for name, t in model.state_dict().items() if not (model.spec.tied and "lm_head" in name)}
-    ffn = model.spec.layers[0].ffn
-    read = sum(
-        size * (ffn.k / ffn.experts if ".experts." in name else model.spec.tied if "embed_tokens" in name else 1)
-        for name, size in state.items()
-    )
-    layers = sum(
-        module.in_features * module.out_features for module in model.model.modules() if hasattr(module, "in_features")
-    )
-    return figures | {"held": (sum(state.values()) + cache.nbytes) / 2**20, "read": read, "operations": 2 * layers}
-
-
-def ours_after_a_long_prompt(folder: Path, format: str, new: int, repeats: int) -> Figures:
-    model, run = _ours(folder, format)
-    ids, cache = [random_ids(LONG_PROMPT)], model.new_cache()
-    cache.reserve(LONG_PROMPT + new + 1)
+    cache.reserve(LONG_PROMPT + new + 2)
     run(ids, 1, cache=cache)
-    return {f"decode {i}": _decode_rate(run, ids, new, cache=cache) for i in range(repeats)}
+    while True:
+        take_turn({"speed": _decode_rate(run, ids, new, cache=cache)})
 
 
-def transformers_generating(folder: Path, dtype: str, new: int, prompt: int) -> Figures:
+def ours_generating(take_turn: TakeTurn, folder: Path, format: str, new: int, prompt: int) -> None:
+    run = _timed_generation(_load(folder, format))
+    while True:
+        take_turn({"prefill": prompt / run(random_ids(prompt), 1), "decode": _decode_rate(run, [1], new)})
+
+
+def transformers_generating(take_turn: TakeTurn, folder: Path, dtype: str, new: int, prompt: int) -> None:
     import transformers
 
-    packed = "quantization_config" in (folder / "config.json").read_text()
-    unpack = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if packed else {}  # or it fetches code
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **unpack)
+    options: dict[str, Any] = {"dtype": dtype}
+    if "quantization_config" in (folder / "config.json").read_text():  # unpack it, or transformers fetches code
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
-    def run(length: int, count: int) -> float:
-        ids = torch.tensor([random_ids(length)])
-        return seconds(model.generate, ids, max_new_tokens=count, min_new_tokens=count, do_sample=False)
+    def run(ids: list[int], count: int) -> float:
+        return seconds(model.generate, torch.tensor([ids]), max_new_tokens=count, min_new_tokens=count, do_sample=False)
 
     with torch.inference_mode():
-        run(1, 3), run(prompt, 1)
-        return {"decode": new / (run(1, new + 1) - run(1, 1)), "prefill": prompt / run(prompt, 1)}
+        while True:
+            take_turn({"prefill": prompt / run(random_ids(prompt), 1), "decode": _decode_rate(run, [1], new)})
 
 
-def ours_training(folder: Path, method: str, checkpointing: bool, tokens: int, steps: int, rank: int = 16) -> Figures:
+def ours_training(
+    take_turn: TakeTurn, folder: Path, method: str, checkpointing: bool, tokens: int, rank: int = 16
+) -> None:
+    """One run of `train`, which waits for its turn before each forward pass. A round is all that lies between two."""
     import fakmodels
     from fakmodels.training.data import Example
 
-    ids = random_ids(tokens + 1)
+    model = _load(folder)
+    started: float | None = None
+
+    def between_steps(*_: object) -> None:
+        nonlocal started
+        if started is not None:
+            take_turn({"speed": tokens / (time.perf_counter() - started)})
+        started = time.perf_counter()
+
+    model.register_forward_pre_hook(between_steps)
     recipe = fakmodels.Recipe(
         method=method,
         rank=rank,
-        steps=steps,
+        steps=_MOST_ROUNDS,
         batch_size=1,
         max_length=tokens + 1,
         eval_fraction=0,
         activation_checkpointing="on" if checkpointing else "off",
     )
-    examples = [Example(ids, [-100, *ids[1:]])] * steps
-    history = fakmodels.train(fakmodels.load(folder, "cpu"), examples, None, recipe, progress=False)
-    return {"speed": tokens / history.metrics[-1]["seconds"]}
+    ids = random_ids(tokens + 1)
+    fakmodels.train(model, [Example(ids, [-100, *ids[1:]])] * _MOST_ROUNDS, None, recipe, progress=False)
 
 
-def transformers_training(folder: Path, method: str, checkpointing: bool, tokens: int, steps: int) -> Figures:
+def transformers_training(
+    take_turn: TakeTurn, folder: Path, method: str, checkpointing: bool, tokens: int, dtype: str, adapter_dtype: str
+) -> None:
     import peft
     import transformers
 
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).train()
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if method == "lora":
-        model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS))
+        config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS)
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=adapter_dtype == "float32")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, ids = torch.optim.AdamW(trained, lr=1e-5, fused=True), torch.tensor([random_ids(tokens + 1)])
+    optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
+    ids = torch.tensor([random_ids(tokens + 1)])
 
     def step() -> None:
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
@@ -123,4 +205,5 @@ def transformers_training(folder: Path, method: str, checkpointing: bool, tokens
         optimizer.step()
         optimizer.zero_grad()
 
-    return {"speed": tokens / [seconds(step) for _ in range(steps)][-1]}
+    while True:
+        take_turn({"speed": tokens / seconds(step)})

@@ -1,104 +1,179 @@
-"""Generation against llama.cpp and transformers."""
+"""Generation against llama.cpp, transformers and the last release. No side uses drafts."""
 
 import compileall
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
+from itertools import product
 from statistics import median
 
-from . import llama_cpp
-from .contestants import LONG_PROMPT, PROMPT, ours_after_a_long_prompt, ours_generating, transformers_generating
-from .harness import Figures, Row, by_turns, fresh, limits, seconds, share
-from .models import folder_of
+from . import contestants, llama_cpp, release
+from .contestants import LONG_PROMPT, PROMPT, STEP_SIZES
+from .harness import Figures, Row, Samples, by_turns, has_bfloat16, limits, seconds, share
+from .models import MODELS, folder_of, size_of
+from .workers import race, worker
 
-NEW_TOKENS = {"qwen3-0.6b": 128, "smollm2-135m": 256}
-
-
-def against_llama_cpp(rounds: int) -> Iterator[Row]:
-    for name, new in NEW_TOKENS.items():
-        folder = folder_of(name)
-        probe = llama_cpp.gguf_of(name, folder, "int4")
-        flash = llama_cpp.best_flash(probe, PROMPT, 0), llama_cpp.best_flash(probe, 0, new)
-        for format, theirs in llama_cpp.FORMATS.items():
-            batch = 8 if format == "bf16" else 0
-            ours, peer, machine = by_turns(
-                rounds,
-                {
-                    "fakmodels": partial(fresh, ours_generating, folder, format, new, PROMPT, batch),
-                    "llama.cpp": partial(_llama_cpp, llama_cpp.gguf_of(name, folder, format), flash, new),
-                    "machine": limits,
-                },
-            ).values()
-            case, label = f"{name}, {format}", f"llama.cpp {theirs}"
-            note = share(median(ours["decode"]) * ours["read"][0], machine["bandwidth"], "GB/s")
-            yield Row(f"{case}: decode", "tokens/s", ours["decode"], label, peer["decode"], note)
-            note = share(median(ours["prefill"]) * ours["operations"][0], machine["flops"], "GFLOP/s")
-            yield Row(f"{case}: prefill {PROMPT}", "tokens/s", ours["prefill"], label, peer["prefill"], note)
-            if batch:
-                yield Row(f"{case}: 8 prompts at once", "tokens/s", ours["batch"], "one prompt", ours["decode"])
-            note = f"weights and cache + {median(ours['peak']) - ours['held'][0]:.0f} MiB"
-            yield Row(f"{case}: peak memory", "MiB", ours["peak"], note=note)
+FORMATS = tuple(llama_cpp.FORMATS)
+_DECODE_BYTES = 40e9  # read in one round of decoding: about a second's worth
+_BYTES_PER_BFLOAT16_BYTE = {"bf16": 1, "int8": 17 / 32, "int4": 9 / 32}
 
 
-def _llama_cpp(path: Path, flash: tuple[str, str], new: int) -> Figures:
-    return {
-        "prefill": llama_cpp.bench(path, flash[0], PROMPT, 0)[0],
-        "decode": llama_cpp.bench(path, flash[1], 0, new)[0],
+def _new_tokens(name: str, format: str) -> int:
+    model_bytes = size_of(folder_of(name)) * _BYTES_PER_BFLOAT16_BYTE[format]
+    return min(128, max(12, round(_DECODE_BYTES / model_bytes)))
+
+
+def _llama_cpp(name: str, format: str, flash: str, prompt: int, new: int) -> Callable[[], Figures]:
+    path = llama_cpp.gguf_of(name, folder_of(name), format)
+    return lambda: {"speed": median(llama_cpp.bench(path, flash, prompt, new))}
+
+
+def _best_flash(name: str, prompt: int, new: int, depth: int = 0) -> str:
+    return llama_cpp.best_flash(llama_cpp.gguf_of(name, folder_of(name), "int4"), prompt, new, depth)
+
+
+def _label(format: str) -> str:
+    return f"llama.cpp {llama_cpp.FORMATS[format]}"
+
+
+def _share_of_bandwidth(ours: Samples, machine: Samples) -> str:
+    return share(median(ours["speed"]) * median(ours["read"]), machine["bandwidth"], "GB/s")
+
+
+def prefill(
+    rounds: int, models: Sequence[str] = MODELS, formats: Sequence[str] = FORMATS, tokens: int = PROMPT
+) -> Iterator[Row]:
+    for name in models:
+        flash = _best_flash(name, tokens, 0)
+        for format in formats:
+            sides = {
+                "fakmodels": worker(contestants.ours_prefilling, folder_of(name), format, tokens),
+                "llama.cpp": _llama_cpp(name, format, flash, tokens, 0),
+            }
+            ours, peer = race(rounds, sides).values()
+            note = f"{median(ours['speed']) * median(ours['operations']) / 1e9:,.0f} GFLOP/s"
+            case = f"{name}, {format}: prefill {tokens}"
+            yield Row(case, "tokens/s", ours["speed"], _label(format), peer["speed"], note)
+
+
+def decode(rounds: int, models: Sequence[str] = MODELS, formats: Sequence[str] = FORMATS) -> Iterator[Row]:
+    for name in models:
+        flash = _best_flash(name, 0, _new_tokens(name, "int4"))
+        for format in formats:
+            yield from _decode(name, format, flash, rounds)
+
+
+def _decode(name: str, format: str, flash: str, rounds: int) -> Iterator[Row]:
+    """The memory's speed drifts most, so decoding gets twice the rounds."""
+    new = _new_tokens(name, format)
+    sides = {
+        "fakmodels": worker(contestants.ours_decoding, folder_of(name), format, new),
+        "llama.cpp": _llama_cpp(name, format, flash, 0, new),
+        "machine": limits,
     }
+    ours, peer, machine = race(2 * rounds, sides).values()
+    note = _share_of_bandwidth(ours, machine)
+    yield Row(f"{name}, {format}: decode", "tokens/s", ours["speed"], _label(format), peer["speed"], note)
+    peak = max(ours["peak"])
+    note = f"the weights + {peak - median(ours['held']) / 2**20:,.0f} MiB"
+    yield Row(f"{name}, {format}: peak memory", "MiB", [peak], note=note)
 
 
-def long_context(rounds: int) -> Iterator[Row]:
+def steps(
+    rounds: int, models: Sequence[str] = MODELS, formats: Sequence[str] = FORMATS, tokens: int = PROMPT
+) -> Iterator[Row]:
+    """Steps of several tokens, as drafts and batches make them, against the least that they could cost."""
+    for name, format in product(models, formats):
+        (ours,) = race(
+            rounds, {"fakmodels": worker(contestants.ours_stepping, folder_of(name), format, tokens)}
+        ).values()
+        yield from step_rows(f"{name}, {format}", ours)
+
+
+def step_rows(case: str, samples: Samples) -> Iterator[Row]:
+    """A step cannot beat one token's step, which reads the weights, nor the arithmetic of as many prompt tokens."""
+    ms = {key: [1000 * taken for taken in samples[key]] for key in samples}
+    yield Row(f"{case}: a step of 1", "ms", ms["step of 1"])
+    for size in STEP_SIZES[1:]:
+        at_prefill_rate = [size * taken for taken in ms["prefill token"]]
+        floors = {"one token's step": ms["step of 1"], "the prefill rate": at_prefill_rate}
+        larger = max(floors, key=lambda floor, floors=floors: median(floors[floor]))
+        yield Row(f"{case}: a step of {size}", "ms", ms[f"step of {size}"], larger, floors[larger])
+
+
+def decode_against_release(
+    rounds: int, models: Sequence[str] = MODELS, formats: Sequence[str] = FORMATS
+) -> Iterator[Row]:
+    for name, format in product(models, formats):
+        settings = folder_of(name), format, _new_tokens(name, format)
+        yield _against_release(f"{name}, {format}: decode", 2 * rounds, contestants.ours_decoding, *settings)
+
+
+def prefill_against_release(
+    rounds: int, models: Sequence[str] = MODELS, formats: Sequence[str] = FORMATS, tokens: int = PROMPT
+) -> Iterator[Row]:
+    for name, format in product(models, formats):
+        settings = folder_of(name), format, tokens
+        yield _against_release(f"{name}, {format}: prefill {tokens}", rounds, contestants.ours_prefilling, *settings)
+
+
+def _against_release(case: str, rounds: int, contestant: Callable[..., None], *arguments: object) -> Row:
+    sides = {
+        "fakmodels": worker(contestant, *arguments),
+        release.COMMIT: worker(contestant, *arguments, source=release.source()),
+    }
+    ours, peer = race(rounds, sides).values()
+    return Row(case, "tokens/s", ours["speed"], release.COMMIT, peer["speed"])
+
+
+def gpt_oss_decode(rounds: int, models: Sequence[str] = ("gpt-oss-20b",)) -> Iterator[Row]:
+    """Writes a 13.8 GB checkpoint."""
+    for name in models:
+        folder = folder_of(name)
+        sides = {"fakmodels": worker(contestants.ours_decoding, folder, "mxfp4", 16), "machine": limits}
+        ours, machine = race(2 * rounds, sides).values()
+        yield Row(f"{name}, mxfp4: decode", "tokens/s", ours["speed"], note=_share_of_bandwidth(ours, machine))
+        yield Row(f"{name}, mxfp4: peak memory", "MiB", [max(ours["peak"])], "its files", [size_of(folder) / 2**20])
+
+
+def gpt_oss_prefill(rounds: int, models: Sequence[str] = ("gpt-oss-20b",), tokens: int = PROMPT) -> Iterator[Row]:
+    return prefill_against_release(rounds, models, ["mxfp4"], tokens)
+
+
+def long_context(
+    rounds: int, models: Sequence[str] = ("qwen3-0.6b", "smollm2-135m"), formats: Sequence[str] = FORMATS
+) -> Iterator[Row]:
     """The prompt takes minutes, so each side reads it once and then decodes `rounds` times."""
-    for name, new in NEW_TOKENS.items():
-        folder, new = folder_of(name), new // 2
-        flash = llama_cpp.best_flash(llama_cpp.gguf_of(name, folder, "int4"), 0, 16, depth=1024)
-        for format, theirs in llama_cpp.FORMATS.items():
+    new = 64
+    for name in models:
+        folder = folder_of(name)
+        flash = _best_flash(name, 0, 16, depth=1024)
+        for format in formats:
             peer = llama_cpp.bench(llama_cpp.gguf_of(name, folder, format), flash, 0, new, LONG_PROMPT, rounds)
-            figures = fresh(ours_after_a_long_prompt, folder, format, new, rounds)
-            ours = [figures[f"decode {i}"] for i in range(rounds)]
-            yield Row(f"{name}, {format}: decode after {LONG_PROMPT:,}", "tokens/s", ours, f"llama.cpp {theirs}", peer)
+            side = worker(contestants.ours_after_a_long_prompt, folder, format, new)
+            (ours,) = race(rounds, {"fakmodels": side}).values()
+            case = f"{name}, {format}: decode after {LONG_PROMPT:,}"
+            yield Row(case, "tokens/s", ours["speed"], _label(format), peer)
 
 
 def experts(rounds: int) -> Iterator[Row]:
-    name, new = "qwen3-30b-a3b-4-layers", 256
-    folder = folder_of(name)
-    path = llama_cpp.gguf_of(name, folder, "int4")
-    flash = llama_cpp.best_flash(path, 0, 64)
-    ours, peer, machine = by_turns(
-        rounds,
-        {
-            "fakmodels": partial(fresh, ours_generating, folder, "int4", new, 0),
-            "llama.cpp": lambda: {"decode": llama_cpp.bench(path, flash, 0, new)[0]},
-            "machine": limits,
-        },
-    ).values()
-    note = share(median(ours["decode"]) * ours["read"][0], machine["bandwidth"], "GB/s")
-    yield Row(f"{name}, int4: decode", "tokens/s", ours["decode"], "llama.cpp Q4_0", peer["decode"], note)
+    name = "qwen3-30b-a3b-4-layers"
+    yield from _decode(name, "int4", _best_flash(name, 0, 64), rounds)
     yield from _against_transformers("gpt-oss-20b-2-layers", "mxfp4", rounds, prompt=64)
 
 
-def whole_gpt_oss(rounds: int) -> Iterator[Row]:
-    """Writes a 13.8 GB checkpoint."""
-    folder = folder_of("gpt-oss-20b")
-    generating = partial(ours_generating, folder, "mxfp4", new=24, prompt=128, again=True)
-    ours, machine = by_turns(rounds, {"fakmodels": partial(fresh, generating), "machine": limits}).values()
-    for key, what in (("decode", "decode, first 24 tokens"), ("again", "decode, after the prefills")):
-        note = share(median(ours[key]) * ours["read"][0], machine["bandwidth"], "GB/s")
-        yield Row(f"gpt-oss-20b, mxfp4: {what}", "tokens/s", ours[key], note=note)
-    yield Row("gpt-oss-20b, mxfp4: prefill 128", "tokens/s", ours["prefill"])
-    size = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 2**20
-    yield Row("gpt-oss-20b, mxfp4: peak memory", "MiB", ours["peak"], "its files", [size])
-
-
-def against_transformers(rounds: int) -> Iterator[Row]:
-    yield from _against_transformers("qwen3-0.6b", "bf16", rounds, PROMPT)
-    folder, flags = folder_of("smollm2-135m"), ["--device", "cpu", "--prompt", "Hi", "--max-new-tokens", "1"]
+def against_transformers(rounds: int, models: Sequence[str] = ("qwen3-0.6b",), tokens: int = PROMPT) -> Iterator[Row]:
+    for name in models:
+        yield from _against_transformers(name, "bf16", rounds, tokens)
+    folder = folder_of("smollm2-135m")
     for package in ("fakmodels", "ops"):  # as pip has compiled the peer
         compileall.compile_dir(package, quiet=1)
-    ours = [sys.executable, "generate.py", "--model", folder, *flags]
-    commands = {"fakmodels": ours, "transformers": [sys.executable, "-c", _FIRST_TOKEN, folder]}
+    flags = ["--device", "cpu", "--prompt", "Hi", "--max-new-tokens", "1"]
+    commands = {
+        "fakmodels": [sys.executable, "generate.py", "--model", folder, *flags],
+        "transformers": [sys.executable, "-c", _FIRST_TOKEN, folder],
+    }
     ours, peer = by_turns(rounds, {name: partial(_timed, command) for name, command in commands.items()}).values()
     yield Row("smollm2-135m: command to first token", "s", ours["seconds"], "transformers", peer["seconds"])
 
@@ -124,14 +199,14 @@ def _timed(command: list) -> Figures:
 
 def _against_transformers(name: str, format: str, rounds: int, prompt: int) -> Iterator[Row]:
     """Each figure is set against transformers' better dtype for it."""
-    # Without bfloat16 instructions the peer's prefill in that dtype takes minutes, so it is kept short.
-    has_bfloat16 = "bf16" in Path("/proc/cpuinfo").read_text()
-    folder, dtypes = folder_of(name), ("bfloat16", "float32")
-    contestants = {"fakmodels": partial(fresh, ours_generating, folder, format, 64, prompt)}
+    folder = folder_of(name)
+    dtypes = "bfloat16", "float32"
+    sides = {"fakmodels": worker(contestants.ours_generating, folder, format, 64, prompt)}
     for dtype in dtypes:
-        length = prompt if dtype == "float32" or has_bfloat16 else prompt // 8
-        contestants[dtype] = partial(fresh, transformers_generating, folder, dtype, 16, length)
-    samples = by_turns(rounds, contestants)
+        # Without bfloat16 instructions the peer's prefill in that dtype takes minutes, so it is kept short.
+        length = prompt if dtype == "float32" or has_bfloat16() else prompt // 8
+        sides[dtype] = worker(contestants.transformers_generating, folder, dtype, 16, length)
+    samples = race(rounds, sides)
     for key, what, unit, best in (
         ("decode", "decode", "tokens/s", max),
         ("prefill", f"prefill {prompt}", "tokens/s", max),

@@ -1,7 +1,6 @@
-"""Running contestants by turns, each in a fresh process, and the rows that come of it."""
+"""Running contestants by turns, and the rows that come of it."""
 
 import json
-import multiprocessing
 import os
 import re
 import statistics
@@ -10,7 +9,6 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -59,18 +57,24 @@ def threads() -> int:
     return int(os.environ["OMP_NUM_THREADS"])
 
 
-def fresh(function: Callable[..., Figures], *arguments: Any) -> Figures:
-    """The function's figures from a new process, and that process's peak resident MiB, mapped pages included."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_with_peak, function, *arguments).result()
+def hold_to_avx2() -> None:
+    """Keep every contestant to AVX2, whatever the processor has. Call it before torch is imported."""
+    os.environ["FAKMODELS_CPU_BUILD"] = "avx2"
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    os.environ["MKL_ENABLE_INSTRUCTIONS"] = "AVX2"
 
 
-def _with_peak(function: Callable[..., Figures], *arguments: Any) -> Figures:
-    figures = function(*arguments)
-    return {"peak": peak_mib()} | figures
+def held_to_avx2() -> bool:
+    return os.environ.get("FAKMODELS_CPU_BUILD") == "avx2"
+
+
+def has_bfloat16() -> bool:
+    return not held_to_avx2() and "bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def peak_mib() -> float:
+    """This process's peak resident memory, mapped pages included."""
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
@@ -87,11 +91,11 @@ def by_turns(rounds: int, contestants: Mapping[str, Callable[[], Figures]]) -> d
 
 def limits() -> Figures:
     """The machine's read bandwidth in bytes/s, and its float32 operations/s."""
-    program, source = WORK / "machine", Path(__file__).with_name("machine.c")
+    program = WORK / ("machine-avx2" if held_to_avx2() else "machine")
     if not program.exists():
-        subprocess.run(
-            ["cc", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", source, "-o", program], check=True
-        )
+        source = Path(__file__).with_name("machine.c")
+        processor = "-march=haswell" if held_to_avx2() else "-march=native"
+        subprocess.run(["cc", "-O2", processor, "-ffp-contract=fast", "-fopenmp", source, "-o", program], check=True)
     return json.loads(subprocess.check_output([program]))
 
 

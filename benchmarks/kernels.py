@@ -11,16 +11,22 @@ from fakmodels import ops
 
 from .harness import Row, limits, seconds, share
 
+
+def _clamped_swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
 PLAIN: dict[ops.Activation, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "silu": lambda gate, up: F.silu(gate) * up,
     "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
     "gelu_erf": lambda gate, up: F.gelu(gate) * up,
-    "clamped_swiglu": lambda gate, up: (g := gate.clamp(max=7)) * torch.sigmoid(1.702 * g) * (up.clamp(-7, 7) + 1),
+    "clamped_swiglu": _clamped_swiglu,
 }
 
 
 def ffn_operations(tokens: int, width: int, inner: int) -> int:
-    """Three products, and three operations for each gated element."""
+    """Three matmuls, and three operations for each gated element."""
     return 3 * 2 * tokens * width * inner + 3 * tokens * inner
 
 
@@ -39,11 +45,9 @@ def against_torch(rounds: int) -> Iterator[Row]:
             ours, peer = _rates(3 * gate.nbytes, 10 * rounds, fused, partial(plain, gate, up))
             yield Row(f"{name} gate, {tokens:,} x {inner:,}", "GB/s", ours, "torch", peer)
 
-    x, (w_gate, w_up), w_down = (
-        torch.randn(512, width),
-        torch.randn(2, inner, width) / 32,
-        torch.randn(width, inner) / 32,
-    )
+    x = torch.randn(512, width)
+    w_gate, w_up = torch.randn(2, inner, width) / 32
+    w_down = torch.randn(width, inner) / 32
     for dtype in (torch.float32, torch.bfloat16):
         ours, peer = _rates(
             ffn_operations(512, width, inner),

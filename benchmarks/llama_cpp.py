@@ -12,15 +12,16 @@ import torch
 
 import fakmodels
 
-from .harness import WORK, Figures, threads
+from .harness import WORK, Figures, held_to_avx2, threads
 
 VERSION = "0.3.38"
 FORMATS = {"bf16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+_AVX2_ALONE = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{part}=ON" for part in ("AVX", "AVX2", "BMI2", "FMA", "F16C"))]
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE}
 
 
 def program(name: str) -> Path:
-    build = WORK / "llama.cpp"
+    build = WORK / ("llama.cpp-avx2" if held_to_avx2() else "llama.cpp")
     if not (build / "bin" / name).exists():
         source = WORK / f"llama_cpp_python-{VERSION}"
         if not source.exists():
@@ -37,7 +38,7 @@ def program(name: str) -> Path:
             "-B",
             build,
             "-DCMAKE_BUILD_TYPE=Release",
-            "-DGGML_NATIVE=ON",
+            *(_AVX2_ALONE if held_to_avx2() else ["-DGGML_NATIVE=ON"]),
             *off,
         )
         _run("cmake", "--build", build, "-j", str(threads()), "--target", name)
@@ -64,8 +65,10 @@ def gguf_of(name: str, folder: Path, format: str) -> Path:
 
 def _write(folder: Path, path: Path) -> None:
     """For speed alone: it has no vocabulary, and Llama's q and k are not permuted."""
-    model, config = fakmodels.load(folder, "cpu"), json.loads((folder / "config.json").read_text())
-    architecture, attention = _ARCHITECTURES[config["model_type"]], model.spec.layers[0].attention
+    model = fakmodels.load(folder, "cpu")
+    config = json.loads((folder / "config.json").read_text())
+    architecture = _ARCHITECTURES[config["model_type"]]
+    attention = model.spec.layers[0].attention
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_tokenizer_model("none")
     settings = {
@@ -117,6 +120,6 @@ def bench(path: Path, flash: str, prompt: int, new: int, depth: int = 0, repeats
 
 def best_flash(path: Path, prompt: int, new: int, depth: int = 0) -> str:
     """Whether flash attention is the faster setting for this kind of test."""
-    speeds: Figures = {flash: max(bench(path, flash, prompt, new, depth, 2)) for flash in ("on", "off")}
+    speeds: Figures = {flash: max(bench(path, flash, prompt, new, depth, 2 if new else 1)) for flash in ("on", "off")}
     print(f"  llama.cpp, flash attention, for {prompt=} {new=} {depth=}: {speeds}", file=sys.stderr)
     return max(speeds, key=speeds.__getitem__)

@@ -15,6 +15,8 @@ from fakmodels.checkpoint.loading import find_architecture
 
 from .harness import WORK
 
+MODELS = ("qwen3-0.6b", "smollm2-1.7b")  # those of the main tables
+REAL = {"smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 # A name here: the named config that it begins as, and what is changed.
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3-0.6b": ("qwen3-0.6b", {}),
@@ -25,13 +27,19 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def folder_of(name: str) -> Path:
-    if name == "smollm2-135m":
+    if name in REAL:
         patterns = ["*.json", "model.safetensors"]
-        return Path(huggingface_hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(REAL[name], allow_patterns=patterns))
+    if name not in SHAPES:
+        raise ValueError(f"unknown model {name!r}: choose from {', '.join([*REAL, *SHAPES])}")
     folder = WORK / name
     if not (folder / "model.safetensors.index.json").exists():
         _write_random(folder, *SHAPES[name])
     return folder
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
 
 def _write_random(folder: Path, name: str, changes: dict[str, Any]) -> None:
@@ -49,11 +57,12 @@ def _write_random(folder: Path, name: str, changes: dict[str, Any]) -> None:
         tensors = {}
         for key, shape in shapes.items():
             if "quantization_config" in config and key.endswith(("gate_up_proj", "down_proj")):
-                blocks = shape[0], shape[2], shape[1] // 32
+                experts, inputs, outputs = shape
+                blocks = experts, outputs, inputs // 32
                 tensors[f"{key}_blocks"] = torch.randint(-(2**63), 2**63 - 1, (*blocks, 2)).view(torch.uint8)
                 tensors[f"{key}_scales"] = torch.randint(118, 121, blocks, dtype=torch.uint8)
             else:
-                tensors[key] = _normal(shape) + ("norm" in key)
+                tensors[key] = _normal(shape) + (1 if "norm" in key else 0)
         if config.get("tie_word_embeddings") and "lm_head.weight" in tensors:  # Qwen3-0.6B does store it twice
             tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
         safetensors.torch.save_file(tensors, folder / file, metadata={"format": "pt"})

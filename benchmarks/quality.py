@@ -20,7 +20,8 @@ def from_gguf(matrix: torch.Tensor, kind: str) -> ops.Packed:
     """The gguf package's Q8_0 or Q4_0 blocks, in our order. Nothing is lost."""
     raw = torch.from_numpy(gguf.quants.quantize(matrix.detach().float().numpy(), gguf.GGMLQuantizationType[kind]))
     blocks = raw.view(matrix.shape[0], matrix.shape[1] // 32, -1)
-    scales, codes = blocks[..., :2].contiguous().view(torch.int16).squeeze(-1), blocks[..., 2:].contiguous()
+    scales = blocks[..., :2].contiguous().view(torch.int16).squeeze(-1)
+    codes = blocks[..., 2:].contiguous()
     if kind == "Q8_0":
         return ops.Packed(codes.view(torch.int8), scales)
     nibbles = torch.cat((codes & 15, codes >> 4), dim=-1)  # GGUF pairs input i with i + 16
@@ -31,7 +32,8 @@ def from_gguf(matrix: torch.Tensor, kind: str) -> ops.Packed:
 def against_gguf(rounds: int) -> Iterator[Row]:
     """The mean KL divergence from float32 over 512 tokens of each of eight topics of Python's reference manual."""
     folder = folder_of("smollm2-135m")
-    tokenizer, exact = fakmodels.load_tokenizer(folder), fakmodels.load(folder, "cpu", torch.float32)
+    tokenizer = fakmodels.load_tokenizer(folder)
+    exact = fakmodels.load(folder, "cpu", torch.float32)
     texts = [torch.tensor([tokenizer.encode(pydoc_data.topics.topics[topic])[:512]]) for topic in TOPICS]
     expected = [exact(ids)[0].log_softmax(dim=1) for ids in texts]
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.generation import step_rows
 from benchmarks.harness import Row
 from benchmarks.kernels import ffn_operations
 from benchmarks.quality import against_gguf, from_gguf
@@ -23,6 +24,13 @@ def test_an_ffn_counts_the_matmuls_that_torch_counts_and_three_operations_for_ea
 def test_a_row_gives_medians_their_spread_and_their_ratio():
     row = Row("decode", "tokens/s", [30, 10, 20], "a peer", [8, 8, 9])
     assert str(row) == "| decode | tokens/s | 20 (10–30) | 8 (8–9), a peer | **2.50** |  |"
+
+
+def test_a_step_is_set_against_the_larger_of_its_two_floors():
+    seconds = {"step of 1": [0.020], "step of 4": [0.025], "step of 8": [0.048], "prefill token": [0.004]}
+    _, four, eight = step_rows("a model", seconds)
+    assert (four.peer_name, four.ratio) == ("one token's step", pytest.approx(1.25))
+    assert (eight.peer_name, eight.ratio) == ("the prefill rate", pytest.approx(1.5))
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
