@@ -12,11 +12,15 @@ class BuildHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         build = runpy.run_path(str(root / "ops/backends/cpu/build.py"))
-        try:
-            libraries = [build["ensure_library"](name) for name in build["BUILDS"]]
-        except OSError as error:
-            self.app.display_warning(f"The slower portable back end will be used: {error}")
-            libraries = []
+        libraries = []
+        for name in reversed(build["BUILDS"]):  # from the scalar one, without which no other is used
+            try:
+                libraries.append(build["ensure_library"](name))
+            except OSError as error:
+                if not libraries:
+                    self.app.display_warning(f"The slower portable back end will be used: {error}")
+                    break
+                self.app.display_warning(f"The {name} kernels will be missing: {error}")
         if version == "editable":
             return
         for path in (

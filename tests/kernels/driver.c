@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 int run(const void *launches, int64_t count, int64_t threads, char *scratch);
-int vector_builds(void);
+int cpu_features(void);
 extern const int64_t scratch_bytes;
 
 static void receive(void *to, size_t size) {
@@ -20,7 +20,7 @@ static int64_t word(void) {
 }
 
 int main(int argc, char **argv) {
-    if (argc > 1) return printf("%d\n", vector_builds()) < 0;
+    if (argc > 1) return printf("%d\n", cpu_features()) < 0;
     char *scratch = aligned_alloc(4096, 64 * scratch_bytes);
     for (;;) {
         char name[64], *buffers[32];
@@ -36,7 +36,7 @@ int main(int argc, char **argv) {
             arguments[i] = word() + (buffer < 0 ? 0 : (intptr_t)buffers[buffer]);
         }
         const void *launch[] = {dlsym(RTLD_DEFAULT, name), arguments};
-        if (!launch[0] || !run(launch, 1, threads, scratch)) return 1;
+        if (!launch[0] || run(launch, 1, threads, scratch)) return 1;
         for (int i = 0; i < buffer_count; i++) {
             fwrite(buffers[i], 1, sizes[i], stdout);
             free(buffers[i]);

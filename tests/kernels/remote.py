@@ -18,7 +18,7 @@ def pytest_configure():
     command = shlex.split(os.environ["KERNEL_DRIVER"])
     driver = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def launch(_, name, *arguments):
+    def submit(_, name, arguments):
         global launches
         launches += 1
         tensors = [value for value in arguments if isinstance(value, torch.Tensor) and value.data_ptr()]
@@ -44,7 +44,7 @@ def pytest_configure():
         for address, result in zip(buffers, results, strict=True):
             ctypes.memmove(address, result, len(result))
 
-    Kernels.launch = launch
+    Kernels.submit = submit
 
 
 def pytest_terminal_summary(terminalreporter):

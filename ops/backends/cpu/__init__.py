@@ -1,6 +1,5 @@
-"""The C back end. Its kernels compute in float32, and read weights in place in any stored format."""
+"""The C back end. Its kernels sum in float32, and read weights in place in any stored format."""
 
-import functools
 from itertools import pairwise
 
 import torch
@@ -10,11 +9,15 @@ from ...activation import ACTIVATIONS, Gating
 from ...packed import Matrix, Packed
 from ...precision import Rounding
 from ...scoring import Scoring
-from ..portable import Backend, Step
-from ..portable.quantize import INT4_REACHES
-from . import arguments, matmul
-from .arguments import Arguments, dense, empty, empty_heads, floats, heads, integers, with_dense_rows
+from ..portable import AdamWStep, Backend, Step
+from ..portable.quantize import INT4_SCALE_CANDIDATES
+from . import arguments, attention, matmul
+from .arguments import DENSE_FORMATS, ceil_div, dense, empty, empty_heads, floats, integers, readable, with_dense_rows
 from .launch import Kernels
+from .layout import Fields
+from .recording import current_recording
+
+_THIN = 32  # columns, as of a LoRA matrix
 
 
 class Cpu(Backend):
@@ -23,8 +26,8 @@ class Cpu(Backend):
     def __init__(self) -> None:
         self.kernels = Kernels()
         self.launch = self.kernels.launch
+        self._matmuls = matmul.Matmuls(self.kernels)
         self._most_channels = self.kernels.constant("most_channels")
-        self._split_keys = self.kernels.constant("split_keys")
         # glibc keeps freed memory up to twice the largest block it has yet freed (if under 32 MiB). Free a large one,
         # or each layer's activations go back to the system, and the next layer spends a third of its time on faults.
         empty(31 << 20, dtype=torch.uint8)
@@ -38,12 +41,20 @@ class Cpu(Backend):
     # Rows
 
     def checked_indices(self, indices: Tensor, size: int, what: str, lowest: int = 0) -> Tensor:
-        return indices if self.kernels.is_recording else super().checked_indices(indices, size, what, lowest)
+        return indices if current_recording() else super().checked_indices(indices, size, what, lowest)
 
     def gather_rows(self, table: Matrix, ids: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
-        out = empty(ids.shape[0], table.shape[1])
+        table_rows, width = table.shape
+        out = empty(len(ids), width)
         self.launch(
-            "gather_rows", *arguments.matrix(table), *table.shape, integers(ids), ids.shape[0], float(scale), out
+            "gather_rows",
+            table=arguments.matrix(table),
+            table_rows=table_rows,
+            width=width,
+            ids=integers(ids),
+            count=len(ids),
+            scale=scale,
+            out=out,
         )
         return out.to(dtype)
 
@@ -52,11 +63,14 @@ class Cpu(Backend):
         sums = super().scatter_rows(grad, places, len(touched), dtype)
         return sums.new_zeros(rows, grad.shape[1]).index_copy_(0, touched, sums)
 
-    # Products
+    # Matmuls
+
+    def matmul_input(self, x: Tensor, matrix: Matrix, rounding: Rounding) -> matmul.Input:
+        return self._matmuls.prepare(x, matrix, rounding)
 
     def matmul(
         self,
-        x: Tensor,
+        x: Tensor | matmul.Input,
         matrix: Matrix,
         offsets: Tensor | None = None,
         *,
@@ -65,14 +79,17 @@ class Cpu(Backend):
         into: Tensor | None = None,
         rounding: Rounding = "none",
     ) -> Tensor:
-        if not isinstance(matrix, Packed) and 1 not in matrix.stride()[-2:] and offsets is not None:
+        prepared = None
+        if isinstance(x, matmul.Input):
+            prepared, x = x, x.x
+        if offsets is not None and isinstance(matrix, Tensor) and 1 not in matrix.stride()[-2:]:
             # No kernel reads such a view, and one expert at a time is copied rather than all.
             return super().matmul(x, matrix, offsets, bias=bias, scale=scale, into=into)
-        exact = rounding == "none"
-        if not exact and into is None and offsets is None and matmul.suits_amx(x, matrix):
+        if rounding != "none" and into is None and offsets is None and matmul.suits_amx(x, matrix):
             return super().matmul(x.bfloat16(), matrix, bias=bias, scale=scale).to(x.dtype)
+        prepared = prepared or self._matmuls.prepare(x, matrix, rounding)
         y = empty(x.shape[0], matrix.shape[-2]) if into is None else floats(into)
-        matmul.matmul(self.kernels, x, matrix, offsets, bias, scale, y, into is not None, exact)
+        self._matmuls.multiply(prepared, matrix, offsets, bias, scale, y, accumulate=into is not None)
         if into is None:
             return y.to(x.dtype)
         return into if y is into else into.copy_(y)
@@ -87,77 +104,153 @@ class Cpu(Backend):
         rounding: Rounding = "none",
     ) -> Tensor:
         if offsets is None:
-            if into is None and x.shape[1] <= 32 < grad.shape[1]:  # LoRA's B: let the long side run along the lanes
-                return self.matmul(x.float().mT, grad.mT).mT.contiguous()
-            return self.matmul(grad.float().mT, x.mT, into=into)
+            if into is None and x.shape[1] <= _THIN < grad.shape[1]:  # let the long side run along the lanes
+                return self.outer(x, grad, rounding=rounding).mT.contiguous()
+            prepared = self._matmuls.prepare(grad.mT, x.mT, rounding)
+            total = empty(grad.shape[1], x.shape[1]) if into is None else floats(into)
+            self._matmuls.multiply(prepared, x.mT, None, None, 1.0, total, accumulate=into is not None)
+            return total if into is None or total is into else into.copy_(total)
         total = torch.zeros(len(offsets) - 1, grad.shape[1], x.shape[1], dtype=torch.float32, device="cpu")
         for expert, (start, stop) in enumerate(pairwise(offsets.tolist())):
             if stop > start:
-                self.outer(grad[start:stop], x[start:stop], into=total[expert])
+                self.outer(grad[start:stop], x[start:stop], into=total[expert], rounding=rounding)
         return total
 
     def quantize(self, blocks: Tensor, format: str) -> tuple[Tensor, Tensor]:
         packed = Packed.empty(blocks.shape, format, blocks.device)
-        reaches = torch.tensor(INT4_REACHES, dtype=torch.float32, device="cpu")
-        settings = len(blocks), arguments.FORMATS[format], reaches, len(reaches)
-        self.launch("quantize", *dense(blocks), *settings, packed.blocks, packed.scales)
+        self.launch(
+            "quantize",
+            values=dense(blocks),
+            blocks=len(blocks),
+            format=format,
+            scale_candidates=torch.tensor(INT4_SCALE_CANDIDATES, dtype=torch.float32, device="cpu"),
+            candidate_count=len(INT4_SCALE_CANDIDATES),
+            codes=packed.blocks,
+            scales=packed.scales,
+        )
         return packed.blocks[:, 0], packed.scales[:, 0].view(torch.float16)
 
     # Element by element
 
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if x.dtype == dtype:
+            return x
+        outermost_first = sorted(range(x.dim()), key=x.stride, reverse=True)
+        stored = empty(*(x.shape[axis] for axis in outermost_first), dtype=dtype)
+        return stored.permute([outermost_first.index(axis) for axis in range(x.dim())]).detach().copy_(x)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         out = empty(*x.shape)
-        self.launch("add", floats(x), floats(y), out, x.numel())
+        self.launch("add", x=floats(x), y=floats(y), count=x.numel(), out=out)
         return out.to(x.dtype)
 
     def softcap(self, x: Tensor, cap: float) -> Tensor:
         out = empty(*x.shape)
-        self.launch("softcap", floats(x), out, x.numel(), float(cap))
+        self.launch("softcap", x=floats(x), count=x.numel(), cap=cap, out=out)
         return out.to(x.dtype)
 
     def gate(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
         out = empty(*gate.shape)
-        self.launch("gated", *_gate_arguments(gate, up, gating), None, out, None)
+        self.launch("gated", **_gate_arguments(gate, up, gating), grad=None, out=out, up_grad=None)
         return out.to(gate.dtype)
 
     def gate_backward(self, grad: Tensor, gate: Tensor, up: Tensor, gating: Gating) -> tuple[Tensor, Tensor]:
-        dgate, dup = empty(*gate.shape), empty(*gate.shape)
-        self.launch("gated", *_gate_arguments(gate, up, gating), floats(grad), dgate, dup)
+        dgate = empty(*gate.shape)
+        dup = empty(*gate.shape)
+        self.launch("gated", **_gate_arguments(gate, up, gating), grad=floats(grad), out=dgate, up_grad=dup)
         return dgate.to(gate.dtype), dup.to(gate.dtype)
+
+    # The optimiser
+
+    def adamw(
+        self, weight: Tensor, low: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamWStep
+    ) -> None:
+        state = {"weight": weight, "low": low, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+        self.launch("adamw", **state, grad=grad, count=weight.numel(), **step._asdict())
+        torch.autograd.graph.increment_version(weight)  # as torch's own writes do
+
+    def squared_norm(self, x: Tensor) -> Tensor:
+        parts = empty(ceil_div(x.numel(), self.kernels.constant("norm_chunk")))
+        self.launch("squared_norm", x=dense(x), count=x.numel(), parts=parts)
+        return parts.double().sum().float()
 
     # Row by row
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float, round_first: bool) -> Tensor:
         if round_first and x.dtype != torch.float32:
             return super().rms_norm(x, weight, eps, offset, round_first)
-        out = empty(*x.shape)
-        self.launch("rms_norm", floats(x), *dense(weight), *x.shape, float(eps), float(offset), None, out)
-        return out.to(x.dtype)
+        return self._norm(x, weight, eps, offset, grad=None)
 
     def rms_norm_backward(self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-        dx = empty(*x.shape)
-        self.launch("rms_norm", floats(x), *dense(weight), *x.shape, float(eps), float(offset), floats(grad), dx)
-        return dx.to(x.dtype)
+        return self._norm(x, weight, eps, offset, floats(grad))
+
+    def _norm(self, x: Tensor, weight: Tensor, eps: float, offset: float, grad: Tensor | None) -> Tensor:
+        rows, width = x.shape
+        out = empty(rows, width)
+        self.launch(
+            "rms_norm",
+            x=floats(x),
+            weight=dense(weight),
+            rows=rows,
+            width=width,
+            eps=eps,
+            offset=offset,
+            grad=grad,
+            out=out,
+        )
+        return out.to(x.dtype)
 
     def rope_table(
         self, positions: Tensor, frequencies: Tensor, amplitude: float, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        pairs = frequencies.shape[0]
-        cos, sin = empty(*positions.shape, pairs), empty(*positions.shape, pairs)
+        cos = empty(*positions.shape, len(frequencies))
+        sin = empty(*positions.shape, len(frequencies))
         self.launch(
-            "rope_table", integers(positions), floats(frequencies), positions.numel(), pairs, float(amplitude), cos, sin
+            "rope_table",
+            positions=integers(positions),
+            frequencies=floats(frequencies),
+            count=positions.numel(),
+            pairs=len(frequencies),
+            amplitude=amplitude,
+            cos=cos,
+            sin=sin,
         )
         return cos, sin
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        source, out = with_dense_rows(x.float()), empty_heads(*x.shape)
-        shape = *x.shape[:3], cos.shape[2]
-        self.launch("rotate", source, *source.stride()[:3], *shape, floats(cos), floats(sin), cos.shape[0], out)
+        batch, heads, length, _ = x.shape
+        source = with_dense_rows(x.float())
+        out = empty_heads(*x.shape)
+        self.launch(
+            "rotate",
+            x=source,
+            batch_stride=source.stride(0),
+            head_stride=source.stride(1),
+            position_stride=source.stride(2),
+            batch=batch,
+            heads=heads,
+            length=length,
+            pairs=cos.shape[2],
+            cos=floats(cos),
+            sin=floats(sin),
+            table_batch=cos.shape[0],
+            out=out,
+        )
         return out.to(x.dtype)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor, softcap: float | None) -> Tensor:
-        wide, losses = floats(logits), empty(logits.shape[0])
-        self.launch("cross_entropy", wide, integers(labels), *logits.shape, float(softcap or 0), losses)
+        rows, width = logits.shape
+        wide = floats(logits)
+        losses = empty(rows)
+        self.launch(
+            "cross_entropy",
+            logits=wide,
+            labels=integers(labels),
+            rows=rows,
+            width=width,
+            cap=softcap or 0,
+            losses=losses,
+        )
         if wide is not logits:
             logits.copy_(wide)
         return losses
@@ -165,20 +258,44 @@ class Cpu(Backend):
     # Experts
 
     def route(self, logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-        weights, experts = empty(logits.shape[0], k), empty(logits.shape[0], k, dtype=torch.int64)
-        self.launch("route", floats(logits), *logits.shape, k, bool(renormalize), weights, experts)
-        return weights.to(logits.dtype), experts
+        tokens, experts = logits.shape
+        weights = empty(tokens, k)
+        chosen = empty(tokens, k, dtype=torch.int64)
+        self.launch(
+            "route",
+            logits=floats(logits),
+            tokens=tokens,
+            experts=experts,
+            k=k,
+            renormalize=bool(renormalize),
+            weights=weights,
+            chosen=chosen,
+        )
+        return weights.to(logits.dtype), chosen
 
     def group(self, experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        tokens, slots, offsets = (
-            empty(*shape, dtype=torch.int64) for shape in ((experts.numel(),), experts.shape, (count + 1,))
+        tokens = empty(experts.numel(), dtype=torch.int64)
+        slots = empty(*experts.shape, dtype=torch.int64)
+        offsets = empty(count + 1, dtype=torch.int64)
+        self.launch(
+            "group",
+            chosen=integers(experts),
+            choices=experts.numel(),
+            k=experts.shape[1],
+            experts=count,
+            tokens=tokens,
+            slots=slots,
+            offsets=offsets,
         )
-        self.launch("group", integers(experts), experts.numel(), experts.shape[1], count, tokens, slots, offsets)
         return tokens, slots, offsets
 
     def combine(self, rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-        out = empty(slots.shape[0], rows.shape[1])
-        self.launch("combine", floats(rows), slots, floats(weights), *slots.shape, rows.shape[1], out)
+        tokens, k = slots.shape
+        width = rows.shape[1]
+        out = empty(tokens, width)
+        self.launch(
+            "combine", rows=floats(rows), slots=slots, weights=floats(weights), tokens=tokens, k=k, width=width, out=out
+        )
         return out.to(rows.dtype)
 
     # Attention. Heads too wide for the kernels' scratch space go to the portable code.
@@ -196,8 +313,11 @@ class Cpu(Backend):
     ) -> tuple[Tensor, Tensor]:
         if max(q.shape[3], v.shape[3]) > self._most_channels:
             return super().attention(q, k, v, sinks, starts, mask, scoring)
-        out, lse = empty_heads(*q.shape[:3] + v.shape[3:]), empty(*q.shape[:3])
-        self.launch("attention", *_attention_arguments(q, k, v, out, scoring, sinks, None, starts, mask), lse)
+        out = empty_heads(*q.shape[:3] + v.shape[3:])
+        lse = empty(*q.shape[:3])
+        pairs = self._uses_bf16(rounding)
+        shared = attention.shared_arguments(q, k, v, out, scoring, pairs=pairs, sinks=sinks, starts=starts, mask=mask)
+        self.launch("attention", attention=shared, lse=lse)
         return out.to(q.dtype), lse
 
     def attention_backward(
@@ -215,22 +335,13 @@ class Cpu(Backend):
     ) -> tuple[Tensor, Tensor, Tensor]:
         if max(q.shape[3], v.shape[3]) > self._most_channels:
             return super().attention_backward(grad, q, k, v, out, lse, starts, mask, scoring)
-        batch, kv_heads, keys, _ = k.shape
-        dq = empty_heads(*q.shape)
-        # One for each query head, so that heads can run side by side; 16 channels make a tile.
-        dk, dv = (
-            empty(batch, kv_heads, q.shape[1] // kv_heads, keys, -(-x.shape[3] // 16) * 16).zero_() for x in (k, v)
-        )
-        shared = _attention_arguments(q, k, v, out.float(), scoring, None, None, starts, mask)
-        self.launch("attention_backward", *shared, floats(lse), *heads(grad.float()), *heads(dq), dk, dv)
-        dk, dv = (functools.reduce(torch.add, d[..., : x.shape[3]].unbind(2)) for d, x in ((dk, k), (dv, v)))
+        pairs = self._uses_bf16(rounding)
+        shared = attention.shared_arguments(q, k, v, out, scoring, pairs=pairs, starts=starts, mask=mask)
+        dq, dk, dv = attention.backward(self.kernels, shared, grad, lse)
         return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
 
     def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
-        tensors = *heads(k.float()), *heads(v.float()), *heads(keys), *heads(values)
-        return self.launch(
-            "store", *tensors, integers(positions), integers(rows), keys.shape[0], *k.shape[:3], *keys.shape[2:]
-        )
+        attention.store(self.kernels, k, v, keys, values, positions, rows)
 
     def cached_attention(
         self,
@@ -242,46 +353,36 @@ class Cpu(Backend):
         sinks: Tensor | None,
         scoring: Scoring,
     ) -> Tensor:
-        batch, query_heads, length, dim = q.shape
-        if length != 1 and dim > self._most_channels:
+        is_one_query = q.shape[2] == 1
+        if not is_one_query and q.shape[3] > self._most_channels:
             return super().cached_attention(q, keys, values, positions, rows, sinks, scoring)
         out = empty_heads(*q.shape)
-        shared = _attention_arguments(q, keys, values, out, scoring, sinks, positions, None, None, rows)
-        if length == 1:
-            splits = -(-keys.shape[2] // self._split_keys)
-            partials = empty(batch, query_heads, splits, dim + 2)
-            self.launch("attend_splits", *shared, partials, splits)
-            self.launch("merge_splits", *shared, partials, splits)
+        shared = attention.shared_arguments(q, keys, values, out, scoring, sinks=sinks, positions=positions, rows=rows)
+        if is_one_query:
+            attention.decode(self.kernels, shared)
         else:
-            self.launch("attention", *shared, None)
+            self.launch("attention", attention=shared, lse=None)
         return out.to(q.dtype)
 
+    def _uses_bf16(self, rounding: Rounding) -> bool:
+        return rounding == "fast" and self.kernels.has_bf16
 
-def _gate_arguments(gate: Tensor, up: Tensor, gating: Gating) -> Arguments:
-    gate, up = gate.float(), up.float()
+
+def _gate_arguments(gate: Tensor, up: Tensor, gating: Gating) -> Fields:
+    gate = readable(gate)
+    up = up.to(gate.dtype)
     if gate.stride() != up.stride():
-        gate, up = gate.contiguous(), up.contiguous()
-    constants = ACTIVATIONS.index(gating.activation), float(gating.alpha), float(gating.limit)
-    return gate, up, *gate.shape, *gate.stride(), *constants
-
-
-def _attention_arguments(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    scoring: Scoring,
-    sinks: Tensor | None,
-    positions: Tensor | None,
-    starts: Tensor | None,
-    mask: Tensor | None,
-    rows: Tensor | None = None,
-) -> Arguments:
-    batch, query_heads, length, dim = q.shape
-    return (
-        *(*heads(q.float()), *heads(k), *heads(v), *heads(out)),
-        *(batch, query_heads, k.shape[1], length, k.shape[2], dim, v.shape[3]),
-        *(float(scoring.scale), float(scoring.softcap or 0), scoring.window, *dense(sinks)),
-        *(integers(positions), integers(starts), None if mask is None else mask.contiguous()),
-        *(integers(rows), k.shape[0]),
-    )
+        gate = gate.contiguous()
+        up = up.contiguous()
+    return {
+        "gate": gate,
+        "up": up,
+        "format": DENSE_FORMATS[gate.dtype],
+        "rows": gate.shape[0],
+        "width": gate.shape[1],
+        "row_stride": gate.stride(0),
+        "step": gate.stride(1),
+        "activation": ACTIVATIONS.index(gating.activation),
+        "alpha": gating.alpha,
+        "limit": gating.limit,
+    }

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ...packed import Matrix, Packed
-from .launch import Argument
+from .layout import Fields
+from .recording import aligned_bytes, current_recording
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, "int8": 3, "int4": 4, "mxfp4": 5}
-Arguments = tuple[Argument, ...]
+DENSE_FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _LARGE_BYTES = 2**20
 
 
@@ -19,16 +19,23 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
     Torch's aligned blocks never fit the holes that their twins leave, which costs a training step a third more memory.
     """
-    size = 4 * math.prod(shape)
-    if size < _LARGE_BYTES or dtype != torch.float32:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    block = np.empty(size + 64, np.uint8)
-    return torch.from_numpy(np.ndarray(shape, np.float32, block, offset=-block.ctypes.data % 64))
+    size = math.prod(shape) * dtype.itemsize
+    recording = current_recording()
+    # Indices are never reused in a recording: a late thread may still count its tasks from them.
+    if recording and size and dtype != torch.int64:
+        return _tensor_on(recording.allocate(size), shape, dtype)
+    if size >= _LARGE_BYTES:
+        return _tensor_on(aligned_bytes(size), shape, dtype)
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _tensor_on(block: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(block, dtype=dtype).view(shape).detach()  # autograd lets nobody change a view
 
 
 def empty_heads(batch: int, heads: int, length: int, dim: int) -> Tensor:
     """Stored position by position, so that merging the heads is free."""
-    return empty(batch, length, heads, dim).transpose(1, 2).detach()  # autograd lets nobody change a view
+    return empty(batch, length, heads, dim).transpose(1, 2).detach()
 
 
 def floats(x: Tensor) -> Tensor:
@@ -44,33 +51,66 @@ def with_dense_rows(x: Tensor) -> Tensor:
 
 
 def readable(x: Tensor) -> Tensor:
-    return x if x.dtype in FORMATS else x.float()
+    return x if x.dtype in DENSE_FORMATS else x.float()
 
 
-def dense(x: Tensor | None) -> Arguments:
+def dense(x: Tensor | None) -> Fields:
+    """`Dense` in formats.h."""
     if x is None:
-        return None, 0
+        return {"data": None, "format": "float32"}
     x = readable(x).contiguous()
-    return x, FORMATS[x.dtype]
+    return {"data": x, "format": DENSE_FORMATS[x.dtype]}
 
 
-def heads(x: Tensor) -> Arguments:
+def heads(x: Tensor) -> Fields:
+    """`Heads` in attention.h."""
     x = with_dense_rows(x)
-    batch, head, position, _ = x.stride()
-    size = x.element_size()
-    return x, FORMATS[x.dtype], batch * size, head * size, position * size
+    batch, head, position, _ = (stride * x.element_size() for stride in x.stride())
+    return {
+        "data": x,
+        "format": DENSE_FORMATS[x.dtype],
+        "batch_stride": batch,
+        "head_stride": head,
+        "position_stride": position,
+    }
 
 
-def matrix(m: Matrix) -> Arguments:
-    """The stored rows of a matrix or a stack."""
-    if not isinstance(m, Packed):
-        m = with_dense_rows(readable(m))
-        return FORMATS[m.dtype], m, *_strides(m, m.dim() - 2), None, 0, 0
-    blocks = m.blocks if m.blocks.stride()[-2:] == (m.blocks.shape[-1], 1) else m.blocks.contiguous()
-    scales, row_axis = with_dense_rows(m.scales), m.scales.dim() - 2
-    return FORMATS[m.format], blocks, *_strides(blocks, row_axis), scales, *_strides(scales, row_axis)
+def matrix(m: Matrix) -> Fields:
+    """`Matrix` in formats.h: the stored rows of a matrix or a stack."""
+    is_stack = len(m.shape) == 3
+    if isinstance(m, Packed):
+        format = m.format
+        data = m.blocks if m.blocks.stride()[-2:] == (m.blocks.shape[-1], 1) else m.blocks.contiguous()
+        scales = with_dense_rows(m.scales)
+    else:
+        data = with_dense_rows(readable(m))
+        format = DENSE_FORMATS[data.dtype]
+        scales = None
+    expert_stride, row_stride = _strides(data, is_stack)
+    scales_expert_stride, scales_row_stride = _strides(scales, is_stack)
+    return {
+        "format": format,
+        "data": data,
+        "expert_stride": expert_stride,
+        "row_stride": row_stride,
+        "scales": scales,
+        "scales_expert_stride": scales_expert_stride,
+        "scales_row_stride": scales_row_stride,
+    }
 
 
-def _strides(x: Tensor, row_axis: int) -> tuple[int, int]:
+def _strides(x: Tensor | None, is_stack: bool) -> tuple[int, int]:
     """Of an expert and of a row, in bytes."""
-    return row_axis * x.stride(0) * x.element_size(), x.stride(row_axis) * x.element_size()
+    if x is None:
+        return 0, 0
+    if is_stack:
+        return x.stride(0) * x.element_size(), x.stride(1) * x.element_size()
+    return 0, x.stride(0) * x.element_size()
+
+
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple

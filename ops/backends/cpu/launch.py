@@ -1,84 +1,83 @@
 """Calling the C kernels: at once, or from a recorded list that a whole decode step is replayed from."""
 
 import ctypes
+import logging
 import mmap
-import struct
+import os
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..portable import NotReplayable
-from .build import BUILDS, ensure_library
+from ..portable import Step
+from . import build
+from .layout import Layout, Word, exported_text
+from .recording import Recording, current_recording
 
-Argument = Tensor | int | float | None
+_OUT_OF_MEMORY, _REFUSED = 1, 2  # what `run` in threads.c returns
 
 
-class _ThisThread(threading.local):
-    recording: "Recording | None" = None
-    scratch: Any = b""
+class _Descriptor(ctypes.Structure):  # how `Kernel` in kernel.h begins
+    _fields_ = (("arguments_name", ctypes.c_char_p), ("arguments_size", ctypes.c_int64))
+
+
+class _Launch(ctypes.Structure):  # as in threads.c
+    _fields_ = (("kernel", ctypes.c_void_p), ("arguments", ctypes.c_char_p))
+
+
+class _Kernel(NamedTuple):
+    address: int
+    layout: Layout
+
+
+class _Scratch(threading.local):
+    memory: Any = b""
 
 
 class Kernels:
     """The best build for this processor."""
 
     def __init__(self) -> None:
-        self.build = BUILDS[ctypes.CDLL(str(ensure_library("scalar"))).vector_builds()]
-        self._library = ctypes.CDLL(str(ensure_library(self.build)))
-        self._library.run.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
+        probe = ctypes.CDLL(str(build.ensure_library("scalar")))
+        names = exported_text(probe, "feature_names").split()
+        self.features = frozenset(name for bit, name in enumerate(names) if probe.cpu_features() >> bit & 1)
+        self.build = build.choose(self.features)
+        self._library = ctypes.CDLL(str(build.ensure_library(self.build)))
+        self._library.run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
         self._scratch_bytes = self.constant("scratch_bytes")
-        self._known: dict[str, tuple[int, struct.Struct]] = {}
-        self._thread = _ThisThread()
+        self._scratch = _Scratch()
+        self._known: dict[str, _Kernel] = {}
+        self._lost_threads = False
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._leave_threads)
+
+    @property
+    def has_bf16(self) -> bool:
+        """Whether `dot_pairs` is one instruction. Without it, rounding to bfloat16 would gain nothing."""
+        return self.build == "avx512" and "avx512_bf16" in self.features
 
     def constant(self, name: str) -> int:
         return ctypes.c_int64.in_dll(self._library, name).value
 
-    @property
-    def is_recording(self) -> bool:
-        return self._thread.recording is not None
+    def launch(self, name: str, /, **arguments: Any) -> None:
+        """Run a kernel, or note it if a step is being recorded. The arguments are the fields of its struct."""
+        kernel = self._known.get(name) or self._find(name)
+        self.submit(name, kernel.layout.words(arguments))
 
-    def launch(self, name: str, *arguments: Argument) -> None:
-        """The arguments are the fields of the kernel's struct: a tensor is its address, and None a null pointer."""
-        kernel, layout = self._known.get(name) or self._find(name, arguments)
-        packed = layout.pack(
-            *[
-                (value.data_ptr() or _no_address(value)) if isinstance(value, Tensor) else value or 0
-                for value in arguments
-            ]
-        )
-        if recording := self._thread.recording:
-            recording.launches.append((kernel, packed))
-            recording.memory += [value.untyped_storage() for value in arguments if isinstance(value, Tensor)]
+    def submit(self, name: str, words: list[Word]) -> None:
+        kernel = self._known[name]
+        launch = kernel.address, kernel.layout.pack(words)
+        if recording := current_recording():
+            recording.add(launch, [word for word in words if isinstance(word, Tensor)])
         else:
-            self._run(_table([(kernel, packed)]))
+            self._run(_table([launch]))
 
-    def _find(self, name: str, arguments: Sequence[Argument]) -> tuple[int, struct.Struct]:
-        descriptor = ctypes.c_int64.in_dll(self._library, f"{name}_kernel")  # which begins with its struct's size
-        layout = struct.Struct("".join("d" if isinstance(value, float) else "q" for value in arguments))
-        assert layout.size == descriptor.value, f"{name} takes {descriptor.value // 8} arguments"
-        self._known[name] = ctypes.addressof(descriptor), layout
-        return self._known[name]
-
-    def _run(self, table: bytes) -> None:
-        threads, thread = torch.get_num_threads(), self._thread
-        if len(thread.scratch) < threads * self._scratch_bytes:
-            pages = mmap.mmap(-1, threads * self._scratch_bytes, access=mmap.ACCESS_COPY)
-            thread.scratch = (ctypes.c_char * len(pages)).from_buffer(pages)
-        if not self._library.run(table, len(table) // 16, threads, thread.scratch):
-            raise MemoryError("no memory is left to run a kernel")
-
-    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(self, step: Step) -> Step:
         """Note the step's launches without running them. It must do nothing else that a replay would miss."""
-        recording = self._thread.recording = Recording()
-        try:
-            with recording, _NoHostReads():
-                result = step()
-        finally:
-            self._thread.recording = None
+        recording = Recording()
+        result = recording.watch(step)
         table = _table(recording.launches)
 
         def replay(_keep_alive: Recording = recording) -> Tensor:
@@ -87,49 +86,33 @@ class Kernels:
 
         return replay
 
+    def _find(self, name: str) -> _Kernel:
+        descriptor = _Descriptor.in_dll(self._library, f"{name}_kernel")
+        layout = Layout(self._library, descriptor.arguments_name.decode())
+        if layout.size != descriptor.arguments_size:
+            raise TypeError(f"{layout.name} has {descriptor.arguments_size} bytes in C, not {layout.size}")
+        self._known[name] = _Kernel(ctypes.addressof(descriptor), layout)
+        return self._known[name]
 
-def _no_address(tensor: Tensor) -> int:
-    if tensor.numel():
-        raise TypeError(f"the C kernels cannot read a {type(tensor).__name__} that has no memory of its own")
-    return 0
+    def _run(self, table: ctypes.Array[_Launch]) -> None:
+        if self._lost_threads:
+            self._lost_threads = False
+            logging.getLogger("fakmodels").warning("A forked process runs on one thread: spawn it to use more")
+        threads = torch.get_num_threads()
+        if len(self._scratch.memory) < threads * self._scratch_bytes:
+            pages = mmap.mmap(-1, threads * self._scratch_bytes, access=mmap.ACCESS_COPY)
+            self._scratch.memory = (ctypes.c_char * len(pages)).from_buffer(pages)
+        status = self._library.run(table, len(table), threads, self._scratch.memory)
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError("no memory is left to run a kernel")
+        if status == _REFUSED:
+            raise ValueError("a C kernel was given a format that it does not take")
+
+    def _leave_threads(self) -> None:
+        """OpenMP's threads do not survive a fork, and a child that asked for them would wait for ever."""
+        self._lost_threads = torch.get_num_threads() > 1
+        torch.set_num_threads(1)
 
 
-def _table(launches: Sequence[tuple[int, bytes]]) -> bytes:
-    """C's array of launches. It points into the given bytes, which must outlive it."""
-    return b"".join(
-        [
-            struct.pack("qq", kernel, ctypes.cast(ctypes.c_char_p(packed), ctypes.c_void_p).value)
-            for kernel, packed in launches
-        ]
-    )
-
-
-class _NoHostReads(TorchFunctionMode):
-    """These hand a tensor's values to Python without dispatching, so a replay would freeze them."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
-            raise NotReplayable(f"the step reads a tensor with {func.__name__}()")
-        return func(*args, **(kwargs or {}))
-
-
-class Recording(TorchDispatchMode):
-    """Lets torch allocate and make views, and nothing more: only launches are replayed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.launches: list[tuple[int, bytes]] = []
-        self.memory: list[torch.UntypedStorage] = []  # every buffer lives, and none is used twice
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports the compiler, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (func.is_view or func is torch.ops.aten.empty.memory_format):
-            raise NotReplayable(f"the step calls torch's {func.overloadpacket.__name__}")
-        result = func(*args, **(kwargs or {}))
-        # Under inference mode `reshape` and `to` arrive whole, and they may copy.
-        if func.is_view and isinstance(result, Tensor) and result.untyped_storage() is not args[0].untyped_storage():
-            raise NotReplayable(f"the step calls torch's {func.overloadpacket.__name__}")
-        return result
+def _table(launches: Sequence[tuple[int, bytes]]) -> ctypes.Array[_Launch]:
+    return (_Launch * len(launches))(*launches)

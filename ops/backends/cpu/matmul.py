@@ -1,90 +1,162 @@
-"""Choosing a product's kernel, and how its work is divided."""
+"""Choosing a matmul's arithmetic, rounding its input, and dividing its work."""
+
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...formats import BLOCK
+from ... import formats
 from ...packed import Matrix, Packed
+from ...precision import Rounding
 from . import arguments
-from .arguments import empty, floats
+from .arguments import ceil_div, empty, floats, round_up
 from .launch import Kernels
 
-_FEW_TOKENS = 24  # up to here, reading the weights is the limit
-_STREAM_BYTES = 2**19  # of weights in such a task: long enough to stream, short enough to even out the threads
-_HAS_AMX = torch.cpu._is_amx_tile_supported()
+Arithmetic = Literal["float32", "bfloat16", "int8"]  # of the products; sums are always float32
+
+_STREAM_BYTES = 2**19  # of weights in a task of few tokens: long enough to stream, short enough to even out the threads
+_HAS_AMX = torch.cpu._is_amx_tile_supported()  # noqa: SLF001
+
+
+class Input(NamedTuple):
+    """A matmul's x [tokens, inputs], and what the kernel reads in its place."""
+
+    x: Tensor
+    arithmetic: Arithmetic
+    rounded: Tensor
+
+
+def choose_arithmetic(matrix: Matrix, rounding: Rounding, has_bf16: bool) -> Arithmetic:
+    if rounding == "none" or not matrix.shape[-1]:
+        return "float32"
+    # A packed matrix's transpose has its scales along the outputs, where no integer sum can share one.
+    if isinstance(matrix, Packed) and not matrix.transposed and (rounding == "fast" or matrix.format != "mxfp4"):
+        return "int8"
+    return "bfloat16" if rounding == "fast" and has_bf16 else "float32"
 
 
 def suits_amx(x: Tensor, matrix: Matrix) -> bool:
-    """Whether to leave a product to torch, whose tile instructions have many times the vector units' peak.
+    """Whether to leave a matmul to torch, whose tile instructions have many times the vector units' peak.
 
-    They round x and the result to bfloat16, so they get only large products, and never a head's logits.
+    They round x and the result to bfloat16, so they get only large matmuls, and never a head's logits.
     """
     large = x.shape[0] >= 128 and matrix.shape[0] * matrix.shape[1] >= 2**21 and matrix.shape[0] < 2**15
     return _HAS_AMX and large and isinstance(matrix, Tensor) and matrix.dtype == torch.bfloat16
 
 
-def matmul(
-    kernels: Kernels,
-    x: Tensor,
-    matrix: Matrix,
-    offsets: Tensor | None,
-    bias: Tensor | None,
-    scale: float,
-    y: Tensor,
-    accumulate: bool,
-    exact: bool,
-) -> None:
-    tokens, inputs = x.shape
-    outputs, experts = matrix.shape[-2], 1 if offsets is None else matrix.shape[0]
+class Matmuls:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self._few_tokens = kernels.constant("most_dot_tokens")  # up to here, reading the weights is the limit
+        self._run_inputs = kernels.constant("run_inputs")
+        self._run_bytes = kernels.constant("run_bytes")
+
+    def prepare(self, x: Tensor, matrix: Matrix, rounding: Rounding) -> Input:
+        """Round x as far as `rounding` allows and this matrix repays."""
+        arithmetic = choose_arithmetic(matrix, rounding, self.kernels.has_bf16)
+        if arithmetic == "float32":
+            return Input(x, arithmetic, x.float())
+        if arithmetic == "bfloat16":
+            return Input(x, arithmetic, self._round_to_bf16(x))
+        assert isinstance(matrix, Packed)
+        return Input(x, arithmetic, self._round_to_int8(x, matrix.format))
+
+    def _round_to_int8(self, x: Tensor, format: str) -> Tensor:
+        tokens, width = x.shape
+        runs = empty(ceil_div(width, self._run_inputs), tokens, self._run_bytes, dtype=torch.uint8)
+        self.kernels.launch("round_to_int8", x=floats(x), tokens=tokens, width=width, format=format, runs=runs)
+        return runs
+
+    def _round_to_bf16(self, x: Tensor) -> Tensor:
+        """[tokens, words], where a word holds two."""
+        tokens, width = x.shape
+        pairs = empty(tokens, ceil_div(width, 2))
+        if _is_transposed(x):
+            kernel, stored = "round_transposed_to_bf16", x.mT
+        else:
+            kernel, stored = "round_to_bf16", x
+        self.kernels.launch(kernel, x=arguments.matrix(stored), tokens=tokens, width=width, out=pairs)
+        return pairs
+
+    def multiply(
+        self,
+        input: Input,
+        matrix: Matrix,
+        offsets: Tensor | None,
+        bias: Tensor | None,
+        scale: float,
+        y: Tensor,
+        accumulate: bool,
+    ) -> None:
+        """y = scale * x @ matrix.T + bias, or y += that."""
+        tokens, inputs = input.x.shape
+        outputs = matrix.shape[-2]
+        experts = 1 if offsets is None else matrix.shape[0]
+        transposed = _is_transposed(matrix)
+        groups = min(experts, max(tokens, 1))
+        if tokens <= self._few_tokens * groups and not transposed:
+            division = _divide_streams(outputs, groups, inputs * _bytes_per_weight(matrix))
+        else:
+            division = _divide_tiles(tokens, outputs, groups)
+        shared = {
+            "w": arguments.matrix(matrix.mT if transposed else matrix),
+            "transposed": transposed,
+            "tokens": tokens,
+            "inputs": inputs,
+            "outputs": outputs,
+            "offsets": offsets,
+            "experts": experts,
+            "bias": arguments.dense(bias),
+            "scale": scale,
+            "accumulate": accumulate,
+            "y": y,
+            "task_tokens": division.tokens,
+            "task_outputs": division.outputs,
+        }
+        if input.arithmetic == "int8":
+            self.kernels.launch("integer_matmul", m=shared, runs=input.rounded)
+        else:
+            x_row, x_step = input.rounded.stride()
+            pairs = input.arithmetic == "bfloat16"
+            self.kernels.launch("float_matmul", m=shared, x=input.rounded, pairs=pairs, x_row=x_row, x_step=x_step)
+
+
+def _is_transposed(matrix: Matrix) -> bool:
+    """Whether the stored rows are the matrix's columns."""
     if isinstance(matrix, Packed):
-        transposed, row_bytes = matrix.transposed, inputs * matrix.blocks.shape[-1] // BLOCK
-    else:
-        transposed, row_bytes = matrix.stride(-1) != 1 and matrix.stride(-2) == 1, inputs * matrix.element_size()
-    stored = arguments.matrix(matrix.mT if transposed else matrix)
-    division = _divide(tokens, outputs, min(experts, max(tokens, 1)), row_bytes)
-    product = (
-        *stored,
-        transposed,
-        tokens,
-        inputs,
-        outputs,
-        offsets,
-        experts,
-        *arguments.dense(bias),
-        float(scale),
-        accumulate,
-        y,
-        *division,
-    )
-
-    if exact or transposed or not inputs or not isinstance(matrix, Packed) or matrix.format == "mxfp4":
-        x = x.float()
-        kernels.launch("matmul", *product, x, *x.stride())
-        return
-    blocks = _round_up(inputs // BLOCK, 4)
-    rounded = empty(tokens, blocks, BLOCK, dtype=torch.int8), empty(tokens, blocks), empty(tokens, blocks), blocks
-    kernels.launch("round_inputs", floats(x), tokens, inputs, arguments.FORMATS[matrix.format], *rounded)
-    kernels.launch("integer_matmul", *product, *rounded)
+        return matrix.transposed
+    return matrix.stride(-1) != 1 and matrix.stride(-2) == 1
 
 
-def _divide(tokens: int, outputs: int, groups: int, row_bytes: int) -> tuple[int, int]:
-    """Tokens and outputs per task. The outputs are whole blocks, as a packed matrix's transpose needs."""
+def _bytes_per_weight(matrix: Matrix) -> float:
+    return formats.named(matrix.format).bytes_per_weight if isinstance(matrix, Packed) else matrix.element_size()
+
+
+class _Division(NamedTuple):
+    """The size of a task. Its outputs are whole blocks, as a packed matrix's transpose needs."""
+
+    tokens: int
+    outputs: int
+
+
+def _divide_streams(outputs: int, groups: int, row_bytes: float) -> _Division:
+    """For few tokens: the same number of tasks for each thread."""
     threads = torch.get_num_threads()
-    if tokens <= _FEW_TOKENS * groups:
-        rounds = max(1, round(groups * outputs * row_bytes / (threads * _STREAM_BYTES)))
-        across = -(-rounds * threads // groups)
-        return 512, _round_up(max(1, -(-outputs // across)), BLOCK)
-    # Tiles pay once per task for copying x's rows, and once for widening the weights: keep tasks large, but plentiful.
-    task_tokens, task_outputs = 516, 256
-    while groups * -(-tokens // groups // task_tokens) * -(-outputs // task_outputs) < 4 * threads:
-        if task_outputs > 128 or (task_outputs > 64 and task_tokens <= 132):
-            task_outputs //= 2
-        elif task_tokens > 72:
-            task_tokens = _round_up(task_tokens // 2, 12)
+    rounds = max(1, round(groups * outputs * row_bytes / (threads * _STREAM_BYTES)))
+    tasks_per_group = ceil_div(rounds * threads, groups)
+    return _Division(512, round_up(max(1, ceil_div(outputs, tasks_per_group)), formats.BLOCK))
+
+
+def _divide_tiles(tokens: int, outputs: int, groups: int) -> _Division:
+    """Tiles pay once per task for copying x's rows, and once for converting the weights: large tasks, but plenty."""
+    task = _Division(528, 256)
+    while (
+        groups * ceil_div(tokens // groups, task.tokens) * ceil_div(outputs, task.outputs) < 4 * torch.get_num_threads()
+    ):
+        if task.outputs > 128 or (task.outputs > 64 and task.tokens <= 144):
+            task = _Division(task.tokens, task.outputs // 2)
+        elif task.tokens > 72:
+            task = _Division(round_up(task.tokens // 2, 24), task.outputs)
         else:
             break
-    return task_tokens, task_outputs
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return task

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 # int4 codes run from -8 to 7. Each try maps a block's largest magnitude to minus one of these, then refits the scale.
-INT4_REACHES = (6.5, 7.0, 7.25, 7.5, 7.75, 8.0, 8.25, 8.5, 8.75, 9.0, 9.5, -7.0, -7.5)
+INT4_SCALE_CANDIDATES = (6.5, 7.0, 7.25, 7.5, 7.75, 8.0, 8.25, 8.5, 8.75, 9.0, 9.5, -7.0, -7.5)
 _PIECE = 2**16  # blocks at a time
 
 
@@ -23,8 +23,8 @@ def _int4(blocks: Tensor) -> tuple[Tensor, Tensor]:
     extreme = blocks.gather(1, blocks.abs().argmax(dim=1, keepdim=True))
     scales = extreme / -8
     best = torch.zeros_like(extreme)
-    for reach in INT4_REACHES:
-        codes = _codes(blocks, extreme / -reach, -8, 7)
+    for candidate in INT4_SCALE_CANDIDATES:
+        codes = _codes(blocks, extreme / -candidate, -8, 7)
         weighted = codes * blocks.square()
         overlap = (weighted * blocks).sum(dim=1, keepdim=True)
         fitted = overlap / (weighted * codes).sum(dim=1, keepdim=True).clamp(min=1e-30)

@@ -1,35 +1,44 @@
 // The arguments that the attention kernels share.
 #pragma once
+#include "formats.h"
 #include "functions.h"
-#include "kernel.h"
-#include "tiles.h"
 
-#define MOST_CHANNELS 512  // what the scratch space holds
-EXPORT extern const i64 most_channels;
-
-typedef struct {  // [batch, heads, positions, channels]; strides are in bytes
+ARGUMENTS(Heads,  // [batch, heads, positions, channels]; strides are in bytes
     char *data;
-    i64 format, batch_stride, head_stride, position_stride;
-} Heads;
+    Format format;
+    i64 batch_stride, head_stride, position_stride;
+);
 
 INLINE void *head_at(const Heads *h, i64 batch, i64 head, i64 position) {
     return h->data + batch * h->batch_stride + head * h->head_stride + position * h->position_stride;
 }
 
-typedef struct {
-    Heads q, k, v, out;
-    i64 batch, heads, kv_heads, length, keys, dim, value_dim;  // key j is in slot j % keys
-    double scale, softcap;                                     // 0: no cap
-    i64 window;                                                // 0: none
+ARGUMENTS(CacheRows,
+    const i64 *rows;  // [batch]: the row of the keys and values that each entry uses; NULL for its own
+    i64 count;        // of rows there. Ops check against it, but cannot while a step is replayed.
+);
+
+INLINE i64 cache_row(CacheRows c, i64 batch) { return c.rows ? min(max(c.rows[batch], 0), c.count - 1) : batch; }
+
+ARGUMENTS(Attention,
+    Heads q, k, v, out;  // q and out are float32
+    i64 batch, heads, kv_heads, length, dim, value_dim;
+    i64 keys;               // key j is in slot j % keys
+    double scale, softcap;  // 0: no cap
+    i64 window;             // 0: none
+    i64 pairs;              // round to bfloat16 for the matmuls
     Dense sinks;
     const i64 *positions;  // [batch, length], with -1 for padding; NULL if the queries are the last keys
-    const i64 *starts;     // [batch, length], or NULL
-    const uint8_t *mask;   // [batch, keys], or NULL
-    const i64 *rows;
-    i64 ring_rows;
-} Attention;
+    CacheRows cache;
+    const i64 *starts;  // [batch, length]: the first key of each query's example, or NULL
+    const char *mask;   // [batch, keys]: 0 for padding, or NULL
+);
 
-INLINE i64 ring_row(const Attention *a, i64 batch) { return a->rows ? min(max(a->rows[batch], 0), a->ring_rows - 1) : batch; }
+INLINE i64 attention_tasks(const Attention *a, i64 tasks) {
+    return if_known(is_dense(a->k.format) && is_dense(a->v.format) && is_dense(a->sinks.format), tasks);
+}
+
+INLINE i64 next_slot(const Attention *a, i64 slot) { return slot + 1 == a->keys ? 0 : slot + 1; }
 
 typedef struct {
     i64 first, last;  // empty if first > last
@@ -37,10 +46,10 @@ typedef struct {
 
 // The keys that a query sees, before the mask.
 INLINE Span span_of(const Attention *a, i64 batch, i64 query) {
-    i64 last = a->positions ? min(a->positions[batch * a->length + query], (i64)1 << 62) : query + a->keys - a->length;
+    i64 last = query + a->keys - a->length;
+    if (a->positions) last = min(a->positions[batch * a->length + query], (i64)1 << 62);
     if (last < 0) return (Span){0, -1};
     i64 first = max(0, last + 1 - (a->window ? min(a->window, a->keys) : a->keys));
-    return (Span){a->starts ? max(first, a->starts[batch * a->length + query]) : first, last};
+    if (a->starts) first = max(first, a->starts[batch * a->length + query]);
+    return (Span){first, last};
 }
-
-INLINE vec capped(vec scores, float cap) { return cap ? cap * hyperbolic_tangent(scores / cap) : scores; }

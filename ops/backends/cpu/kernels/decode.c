@@ -1,8 +1,9 @@
-// The cache's kernels: storing keys and values, and attention for one query per row.
+// Attention for one query per batch entry, which is bound by memory.
 //
-// That attention is bound by memory. The keys are cut into splits, so that a few key/value heads can occupy many
-// threads. A task reads one split once for all the query heads of its group, and a second kernel merges the splits.
+// The keys are cut into splits, so that a few key/value heads can occupy many threads. A task reads one split once for
+// all the query heads of its group, and a second kernel merges the splits.
 #include "attention.h"
+#include "dots.h"
 
 #define SPLIT 128
 #define HEADS_AT_ONCE 8
@@ -10,41 +11,23 @@
 
 EXPORT const i64 split_keys = SPLIT;
 
-typedef struct {
-    Heads k, v, keys, values;
-    const i64 *positions, *rows;
-    i64 ring_rows, batch, kv_heads, length, capacity, dim;
-} Store;
-
-static void narrow(const float *from, i64 dim, i64 format, char *to) {
-    if (format == F32) return (void)memcpy(to, from, dim * sizeof(float));
-    for (i64 i = 0; format == BF16 && i < dim; i++) {
-        uint32_t bits;
-        memcpy(&bits, from + i, 4);
-        ((uint16_t *)to)[i] = isnan(from[i]) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    }
-    if (format == BF16) return;
-    i64 i = 0;
-    for (; i + LANES <= dim; i += LANES) store_f16(to + 2 * i, load(from + i));
-    for (; i < dim; i++) ((uint16_t *)to)[i] = to_f16(from[i]);
-}
-
-KERNEL(store, Store, row_tasks(a->batch * a->length, a->kv_heads * a->dim)) {
-    EACH_ROW(token, a->batch * a->length, a->kv_heads * a->dim) {
-        i64 batch = token / a->length, i = token % a->length, slot = a->positions[token] % a->capacity;
-        i64 row = a->rows ? min(max(a->rows[batch], 0), a->ring_rows - 1) : batch;
-        for (i64 head = 0; a->positions[token] >= 0 && head < a->kv_heads; head++) {
-            narrow(head_at(&a->k, batch, head, i), a->dim, a->keys.format, head_at(&a->keys, row, head, slot));
-            narrow(head_at(&a->v, batch, head, i), a->dim, a->values.format, head_at(&a->values, row, head, slot));
-        }
-    }
-}
-
-typedef struct {
+ARGUMENTS(Decode,
     Attention attention;
-    float *partials;  // [batch, heads, most_splits, dim + 2]: the weighted values, the peak and the total weight
+    float *partials;  // [batch, heads, most_splits, 2 + dim]
     i64 most_splits;
-} Decode;
+);
+
+// One split's share of one head's softmax.
+typedef struct {
+    float peak, total;  // of the scores, and of e^(score - peak)
+    float values[];     // weighted likewise
+} Partial;
+
+// The keys and values of one split.
+typedef struct {
+    i64 count;
+    const char *keys[SPLIT], *values[SPLIT];
+} Split;
 
 INLINE i64 splits_of(const Attention *a, i64 batch) {
     Span span = span_of(a, batch, 0);
@@ -57,98 +40,135 @@ static i64 longest_splits(const Attention *a) {
     return splits;
 }
 
-INLINE float *partial_of(const Decode *a, i64 batch, i64 head, i64 split) {
-    return a->partials + ((batch * a->attention.heads + head) * a->most_splits + split) * (a->attention.dim + 2);
+INLINE Partial *partial_of(const Decode *a, i64 batch, i64 head, i64 split) {
+    i64 index = (batch * a->attention.heads + head) * a->most_splits + split;
+    return (Partial *)(a->partials + index * (2 + a->attention.dim));
 }
 
-// out[head][from : from + vectors * LANES] = the sum over keys of weights[head][key] * values[key]
-INLINE void weigh_values(i64 format, const int heads, const int vectors, const char **values, i64 keys, i64 from,
-                         i64 dim, float (*weights)[SPLIT], float *out, i64 out_stride) {
+static void find_split(const Attention *a, i64 batch, i64 kv_head, i64 index, Split *split) {
+    const Span span = span_of(a, batch, 0);
+    const i64 first = span.first + index * SPLIT;
+    const i64 row = cache_row(a->cache, batch);
+    split->count = min(SPLIT, span.last + 1 - first);
+    for (i64 j = 0, slot = first % a->keys; j < split->count; j++, slot = next_slot(a, slot)) {
+        split->keys[j] = head_at(&a->k, row, kv_head, slot);
+        split->values[j] = head_at(&a->v, row, kv_head, slot);
+    }
+}
+
+// scores[head][key], for `heads` heads whose queries start at q. The values are prefetched meanwhile.
+static void score_split(const Attention *a, const Split *split, const float *q, i64 heads, float (*scores)[SPLIT]) {
+    const i64 quarter = ceil_div(split->count, STREAMS);
+    const i64 value_bytes = a->dim * element_bytes(a->v.format);
+    const float scale = a->scale;
+    for (i64 i = 0; i < quarter; i++) {
+        Row rows[STREAMS];
+        UNROLLED for (int r = 0; r < STREAMS; r++) {
+            i64 j = min(i + r * quarter, split->count - 1);
+            rows[r] = (Row){.data = split->keys[j]};
+            for (i64 line = 0; line < value_bytes; line += 64) __builtin_prefetch(split->values[j] + line, 0, 2);
+        }
+        Dots dots[HEADS_AT_ONCE];
+        dot_rows(a->k.format, rows, q, a->q.head_stride / sizeof(float), heads, a->dim, dots);
+        for (i64 h = 0; h < heads; h++)
+            UNROLLED for (int r = 0; r < STREAMS; r++) scores[h][i + r * quarter] = dots[h][r] * scale;
+    }
+}
+
+// Turns scores into weights relative to their peak.
+static void exponentiate(float *scores, i64 keys, float cap, Partial *out) {
+    vec peaks = splat(-INFINITY);
+    EACH_VECTOR(j, keys) {
+        if (cap) store(scores + j, capped(load_some(scores + j, keys - j, 0), cap));
+        peaks = larger(peaks, load_some(scores + j, keys - j, -INFINITY));
+    }
+    const float peak = largest(peaks);
+    vec total = {0};
+    EACH_VECTOR(j, keys) {
+        vec weights = exponential(load_some(scores + j, keys - j, -INFINITY) - peak);
+        store(scores + j, weights);
+        total += weights;
+    }
+    out->peak = peak;
+    out->total = sum(total);
+}
+
+// For each head, `vectors` vectors of channels from `from`: the sum over keys of weights[head][key] * values[key].
+INLINE void weigh_channels(Format format, const int heads, const int vectors, const Split *split, i64 from, i64 dim,
+                           float (*weights)[SPLIT], Partial **out) {
     vec sums[2][VALUE_VECTORS];
     CLEAR(sums, heads, vectors);
-    for (i64 j = 0; j < keys; j++) {
+    for (i64 j = 0; j < split->count; j++) {
         UNROLLED for (int i = 0; i < vectors; i++) {
-            vec value = load_dense_some(format, values[j], from + i * LANES, vectors > 1 ? LANES : dim - from);
+            vec value = load_dense_some(format, split->values[j], from + i * LANES, vectors > 1 ? LANES : dim - from);
             UNROLLED for (int h = 0; h < heads; h++) sums[h][i] = madd(splat(weights[h][j]), value, sums[h][i]);
         }
     }
     UNROLLED for (int h = 0; h < heads; h++)
-        UNROLLED for (int i = 0; i < vectors; i++) store_some(out + h * out_stride + from + i * LANES, dim - from, sums[h][i]);
+        UNROLLED for (int i = 0; i < vectors; i++) store_some(out[h]->values + from + i * LANES, dim - from, sums[h][i]);
 }
 
-INLINE void weigh_heads(i64 format, const int heads, const char **values, i64 keys, i64 dim, float (*weights)[SPLIT],
-                        float *out, i64 out_stride) {
+INLINE void weigh_values(Format format, const int heads, const Split *split, i64 dim, float (*weights)[SPLIT],
+                         Partial **out) {
     i64 from = 0;
     for (; from + VALUE_VECTORS * LANES <= dim; from += VALUE_VECTORS * LANES)
-        weigh_values(format, heads, VALUE_VECTORS, values, keys, from, dim, weights, out, out_stride);
-    for (; from < dim; from += LANES) weigh_values(format, heads, 1, values, keys, from, dim, weights, out, out_stride);
+        weigh_channels(format, heads, VALUE_VECTORS, split, from, dim, weights, out);
+    for (; from < dim; from += LANES) weigh_channels(format, heads, 1, split, from, dim, weights, out);
 }
 
-static void attend_split(const Decode *a, i64 batch, i64 head, i64 heads, i64 split) {
+static void attend_split(const Decode *a, const Split *split, i64 batch, i64 head, i64 heads, i64 index) {
     const Attention *at = &a->attention;
-    const Span span = span_of(at, batch, 0);
-    const i64 first = span.first + split * SPLIT, keys = min(SPLIT, span.last + 1 - first), dim = at->dim;
-    const i64 kv_head = head / (at->heads / at->kv_heads), format = at->k.format, quarter = ceil_div(keys, STREAMS);
-    const char *key_rows[SPLIT], *value_rows[SPLIT];
-    for (i64 j = 0, slot = first % at->keys; j < keys; j++, slot = slot + 1 == at->keys ? 0 : slot + 1)
-        key_rows[j] = head_at(&at->k, ring_row(at, batch), kv_head, slot), value_rows[j] = head_at(&at->v, ring_row(at, batch), kv_head, slot);
-
-    float weights[HEADS_AT_ONCE][SPLIT], dots[HEADS_AT_ONCE][STREAMS];
-    for (i64 i = 0; i < quarter; i++) {
-        Row rows[STREAMS];
-        UNROLLED for (int r = 0; r < STREAMS; r++) {
-            i64 j = min(i + r * quarter, keys - 1);
-            rows[r] = (Row){key_rows[j], NULL};
-            for (i64 line = 0; line < dim * element_bytes(format); line += 64) __builtin_prefetch(value_rows[j] + line, 0, 2);
-        }
-        dot_rows(format, rows, head_at(&at->q, batch, head, 0), at->q.head_stride / 4, heads, dim, dots);
-        for (i64 h = 0; h < heads; h++)
-            UNROLLED for (int r = 0; r < STREAMS; r++) weights[h][i + r * quarter] = dots[h][r] * (float)at->scale;
-    }
-
-    float *out = partial_of(a, batch, head, split);
-    const i64 out_stride = a->most_splits * (dim + 2);
+    float weights[HEADS_AT_ONCE][SPLIT];
+    Partial *out[HEADS_AT_ONCE];
+    score_split(at, split, head_at(&at->q, batch, head, 0), heads, weights);
     for (i64 h = 0; h < heads; h++) {
-        vec peaks = splat(-INFINITY), total = {0};
-        EACH_VECTOR(j, keys) {
-            if (at->softcap) store(weights[h] + j, capped(load_some(weights[h] + j, keys - j, 0), at->softcap));
-            peaks = larger(peaks, load_some(weights[h] + j, keys - j, -INFINITY));
-        }
-        float peak = largest(peaks);
-        EACH_VECTOR(j, keys) {
-            vec weight = exponential(load_some(weights[h] + j, keys - j, -INFINITY) - peak);
-            store(weights[h] + j, weight), total += weight;
-        }
-        out[h * out_stride + dim] = peak, out[h * out_stride + dim + 1] = sum(total);
+        out[h] = partial_of(a, batch, head + h, index);
+        exponentiate(weights[h], split->count, at->softcap, out[h]);
     }
     i64 h = 0;
-    for (; h + 2 <= heads; h += 2)
-        WITH_DENSE_FORMAT(format, weigh_heads, 2, value_rows, keys, dim, weights + h, out + h * out_stride, out_stride);
-    if (h < heads) WITH_DENSE_FORMAT(format, weigh_heads, 1, value_rows, keys, dim, weights + h, out + h * out_stride, out_stride);
+    for (; h + 2 <= heads; h += 2) WITH_DENSE_FORMAT(at->v.format, weigh_values, 2, split, at->dim, weights + h, out + h);
+    if (h < heads) WITH_DENSE_FORMAT(at->v.format, weigh_values, 1, split, at->dim, weights + h, out + h);
 }
 
-KERNEL(attend_splits, Decode, a->attention.batch * a->attention.kv_heads * longest_splits(&a->attention)) {
+INLINE i64 all_splits(const Attention *a) { return a->batch * a->kv_heads * longest_splits(a); }
+
+// Batch entries vary fastest, so that those which share a row of the cache find its keys still at hand.
+KERNEL(attend_splits, Decode, attention_tasks(&a->attention, all_splits(&a->attention))) {
     const Attention *at = &a->attention;
-    i64 group = at->heads / at->kv_heads, units = at->batch * at->kv_heads;
-    i64 split = task / units, batch = task % units / at->kv_heads, head = task % at->kv_heads * group;
-    for (i64 h = 0; split < splits_of(at, batch) && h < group; h += HEADS_AT_ONCE)
-        attend_split(a, batch, head + h, min(HEADS_AT_ONCE, group - h), split);
+    const i64 batch = task % at->batch;
+    const i64 kv_head = task / at->batch % at->kv_heads;
+    const i64 index = task / at->batch / at->kv_heads;
+    const i64 group = at->heads / at->kv_heads;
+    if (index >= splits_of(at, batch)) return;
+    Split split;
+    find_split(at, batch, kv_head, index, &split);
+    for (i64 h = 0; h < group; h += HEADS_AT_ONCE)
+        attend_split(a, &split, batch, kv_head * group + h, min(HEADS_AT_ONCE, group - h), index);
 }
 
-KERNEL(merge_splits, Decode, row_tasks(a->attention.batch * a->attention.heads, a->attention.dim * longest_splits(&a->attention) + 1)) {
+static void merge_head(const Decode *a, i64 batch, i64 head) {
     const Attention *at = &a->attention;
-    const i64 dim = at->dim, work = dim * longest_splits(at) + 1;
-    EACH_ROW(unit, at->batch * at->heads, work) {
-        i64 batch = unit / at->heads, head = unit % at->heads, splits = splits_of(at, batch);
-        float sink = at->sinks.data ? element(at->sinks, head) : -INFINITY, peak = sink;
-        for (i64 split = 0; split < splits; split++) peak = fmaxf(peak, partial_of(a, batch, head, split)[dim]);
-        float *restrict out = head_at(&at->out, batch, head, 0), total = expf(sink - peak);
-        memset(out, 0, dim * sizeof(float));
-        for (i64 split = 0; split < splits; split++) {
-            const float *partial = partial_of(a, batch, head, split), share = expf(partial[dim] - peak);
-            total += share * partial[dim + 1];
-            for (i64 d = 0; d < dim; d++) out[d] += share * partial[d];
-        }
-        for (i64 d = 0; splits && d < dim; d++) out[d] /= total;
+    const i64 splits = splits_of(at, batch);
+    const i64 dim = at->dim;
+    const float sink = at->sinks.data ? element(at->sinks, head) : -INFINITY;
+    float peak = sink;
+    for (i64 split = 0; split < splits; split++) peak = fmaxf(peak, partial_of(a, batch, head, split)->peak);
+
+    float *restrict out = memset(head_at(&at->out, batch, head, 0), 0, dim * sizeof(float));
+    float total = expf(sink - peak);
+    for (i64 split = 0; split < splits; split++) {
+        const Partial *partial = partial_of(a, batch, head, split);
+        const float share = expf(partial->peak - peak);
+        total += share * partial->total;
+        for (i64 d = 0; d < dim; d++) out[d] += share * partial->values[d];
     }
+    if (!splits) return;  // padding
+    for (i64 d = 0; d < dim; d++) out[d] /= total;
+}
+
+INLINE i64 merge_work(const Attention *a) { return a->dim * longest_splits(a) + 1; }  // for each head
+
+KERNEL(merge_splits, Decode, row_tasks(a->attention.batch * a->attention.heads, merge_work(&a->attention))) {
+    const Attention *at = &a->attention;
+    EACH_ROW(unit, task, at->batch * at->heads, merge_work(at)) merge_head(a, unit / at->heads, unit % at->heads);
 }

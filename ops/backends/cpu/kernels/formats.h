@@ -1,78 +1,127 @@
-// Reading weights as they are stored. ops/packed.py describes the block formats.
+// Reading and writing values as they are stored. ops/formats.py describes the block formats.
 #pragma once
-#include "vector.h"
+#include "kernel.h"
 
-enum { F32, BF16, F16, INT8, INT4, MXFP4 };
+typedef i64 Format;
+enum { F32, BF16, F16, INT8, INT4, MXFP4 };  // in the order of format_names, from which Python takes the numbers
+
 #define BLOCK 32
 #define BLOCK_VECTORS (BLOCK / LANES)
 
-// Calls function(format, ...) with the format as a constant, so that each gets its own compiled loop.
-#define WITH_DENSE_FORMAT(format, function, ...) \
-    (format == F32 ? function(F32, __VA_ARGS__)  \
-                   : format == BF16 ? function(BF16, __VA_ARGS__) : function(F16, __VA_ARGS__))
-#define WITH_BLOCK_FORMAT(format, function, ...)  \
-    (format == INT8 ? function(INT8, __VA_ARGS__) \
-                    : format == INT4 ? function(INT4, __VA_ARGS__) : function(MXFP4, __VA_ARGS__))
+INLINE int is_dense(Format format) { return format == F32 || format == BF16 || format == F16; }
+INLINE int is_packed(Format format) { return format == INT8 || format == INT4 || format == MXFP4; }
+INLINE i64 if_known(int known, i64 tasks) { return known ? tasks : UNKNOWN_FORMAT; }
 
-typedef struct {
+// Calls function(format, ...) with the format as a constant, so that each gets its own compiled loop. A kernel has
+// refused any other format before its tasks start.
+#define WITH_FORMAT(format, first, second, third, function, ...) \
+    do {                                                         \
+        switch (format) {                                        \
+            case first: function(first, __VA_ARGS__); break;     \
+            case second: function(second, __VA_ARGS__); break;   \
+            case third: function(third, __VA_ARGS__); break;     \
+            default: __builtin_trap();                           \
+        }                                                        \
+    } while (0)
+#define WITH_DENSE_FORMAT(format, ...) WITH_FORMAT(format, F32, BF16, F16, __VA_ARGS__)
+#define WITH_PACKED_FORMAT(format, ...) WITH_FORMAT(format, INT8, INT4, MXFP4, __VA_ARGS__)
+
+ARGUMENTS(Dense,
     const char *data;  // NULL if absent
-    i64 format;
-} Dense;
+    Format format;
+);
 
-typedef struct {  // strides are in bytes
-    i64 format;
+ARGUMENTS(Matrix,  // or a stack of them; strides are in bytes
+    Format format;
     const char *data;
     i64 expert_stride, row_stride;
-    const char *scales;
+    const char *scales;  // NULL in a dense format
     i64 scales_expert_stride, scales_row_stride;
-} Matrix;
+);
 
 typedef struct {
     const char *data, *scales;
 } Row;
 
-INLINE i64 element_bytes(i64 format) { return format == F32 ? 4 : 2; }
-INLINE i64 block_bytes(i64 format) { return format == INT8 ? BLOCK : BLOCK / 2; }
+INLINE i64 element_bytes(Format format) { return format == F32 ? 4 : 2; }
+INLINE i64 scale_bytes(Format format) { return format == MXFP4 ? 1 : 2; }
 
-INLINE Row row_of(const Matrix *m, i64 expert, i64 row) {
-    const char *data = m->data + expert * m->expert_stride + row * m->row_stride;
-    return (Row){data, m->scales ? m->scales + expert * m->scales_expert_stride + row * m->scales_row_stride : NULL};
+// Of 32 values, without their scale.
+INLINE i64 block_bytes(Format format) {
+    if (is_dense(format)) return BLOCK * element_bytes(format);
+    return format == INT8 ? BLOCK : BLOCK / 2;
 }
 
-INLINE vec load_dense(i64 format, const char *data, i64 i) {
-    return format == F32 ? load(data + 4 * i) : format == BF16 ? load_bf16(data + 2 * i) : load_f16(data + 2 * i);
+INLINE Row row_of(const Matrix *m, i64 expert, i64 index) {
+    Row row = {.data = m->data + expert * m->expert_stride + index * m->row_stride};
+    if (m->scales) row.scales = m->scales + expert * m->scales_expert_stride + index * m->scales_row_stride;
+    return row;
+}
+
+INLINE vec load_dense(Format format, const char *data, i64 i) {
+    if (format == F32) return load(data + 4 * i);
+    return format == BF16 ? load_bf16(data + 2 * i) : load_f16(data + 2 * i);
 }
 
 // As load_some: lanes from `count` on are zero.
-INLINE vec load_dense_some(i64 format, const char *data, i64 i, i64 count) {
+INLINE vec load_dense_some(Format format, const char *data, i64 i, i64 count) {
     if (count >= LANES) return load_dense(format, data, i);
     vec padded = load_bytes(data + i * element_bytes(format), count * element_bytes(format));
     return load_dense(format, (const char *)&padded, 0);
 }
 
-INLINE float element(Dense v, i64 i) {
-    if (v.format == F32) return ((const float *)v.data)[i];
-    uint16_t bits = ((const uint16_t *)v.data)[i];
-    return v.format == F16 ? from_f16(bits) : ((vec)(uvec){(uint32_t)bits << 16})[0];
+INLINE float element(Dense v, i64 i) { return load_dense_some(v.format, v.data, i, 1)[0]; }
+
+// The nearest bfloat16, ties to even, in the low half of each lane.
+INLINE uvec nearest_bf16(vec v) {
+    uvec bits = (uvec)v;
+    uvec nearest = bits + 0x7FFF + (bits >> 16 & 1);
+    return (uvec)choose(v == v, (vec)nearest, splat(NAN)) >> 16;
 }
 
+// Two bfloat16 in each lane, as dot_pairs takes them.
+INLINE vec pair_up(vec first, vec second) { return (vec)(nearest_bf16(first) | nearest_bf16(second) << 16); }
+
+INLINE void store_dense(Format format, char *data, i64 i, vec v) {
+    if (format == F32) store(data + 4 * i, v);
+    else if (format == BF16) store_halves(data + 2 * i, nearest_bf16(v));
+    else store_f16(data + 2 * i, v);
+}
+
+INLINE void store_dense_some(Format format, char *data, i64 i, i64 count, vec v) {
+    if (count >= LANES) return store_dense(format, data, i, v);
+    char whole[BYTES];
+    store_dense(format, whole, 0, v);
+    memcpy(data + i * element_bytes(format), whole, count * element_bytes(format));
+}
+
+// What the sixteen codes of a 4-bit format stand for. MXFP4's values are doubled, which makes them whole numbers.
+static const int8_t INT4_VALUES[16] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+static const int8_t MXFP4_VALUES[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+// 2^(exponent - 127), of which the least is subnormal.
+INLINE vec mxfp4_scales(uvec exponents) { return larger((vec)(exponents << 23), splat(0x1p-127f)); }
+
 // A block's values are codes * scale * block_unit. The unit is apart, because times a scale it could underflow.
-INLINE float block_unit(i64 format) { return format == INT8 ? 1 : format == INT4 ? NIBBLE_UNIT : NIBBLE_UNIT / 2; }
+INLINE float block_unit(Format format) {
+    if (format == INT8) return 1;
+    return format == INT4 ? NIBBLE_UNIT : NIBBLE_UNIT / 2;
+}
 
-extern const uint32_t mxfp4_scales[256];  // the bits of 2^(i - 127)
-
-INLINE vec load_block(i64 format, Row row, i64 block, vec *codes) {
-    static const int8_t int4[16] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
-    static const int8_t doubled_e2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+// Fills `codes` with BLOCK_VECTORS vectors, and returns the scale.
+INLINE vec load_block(Format format, Row row, i64 block, vec *codes) {
     const char *data = row.data + block * block_bytes(format);
     if (format == INT8) {
         UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) codes[i] = load_i8(data + i * LANES);
     } else {
-        load_nibbles(data, format == INT4 ? int4 : doubled_e2m1, codes);
+        load_nibbles(data, format == INT4 ? INT4_VALUES : MXFP4_VALUES, codes);
     }
-    if (format == MXFP4) return (vec)(mxfp4_scales[(uint8_t)row.scales[block]] + (uvec){0});
+    if (format == MXFP4) return mxfp4_scales(splat_word((uint8_t)row.scales[block]));
     return splat_f16(((const uint16_t *)row.scales)[block]);
 }
 
-// out[i] = row[start + i], for i below count. In a block format, start and count are whole blocks.
-void widen_row(i64 format, Row row, i64 start, i64 count, float *out);
+// out[i] = row[start + i], for i below count. In a packed format, start and count are whole blocks.
+void widen_row(Format format, Row row, i64 start, i64 count, float *out);
+
+// The other way, to a dense format.
+void narrow_row(Format format, const float *from, i64 count, void *out);

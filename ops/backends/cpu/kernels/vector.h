@@ -5,11 +5,18 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define APART static __attribute__((noinline))  // for a hot loop that needs every register
+#define NOINLINE static __attribute__((noinline))  // for a hot loop that needs every register
 #define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
+
 // For sums that live in registers. `= {0}` would become a slow string instruction, and put them in memory.
-#define CLEAR(sums, rows, columns) \
-    UNROLLED for (int r_ = 0; r_ < (rows); r_++) UNROLLED for (int c_ = 0; c_ < (columns); c_++) sums[r_][c_] = (__typeof__(sums[0][0])){0}
+#define CLEAR(sums, rows, columns)                 \
+    UNROLLED for (int r_ = 0; r_ < (rows); r_++)   \
+        UNROLLED for (int c_ = 0; c_ < (columns); c_++) sums[r_][c_] = (__typeof__(sums[0][0])){0}
+
+// For sums that must not: the compiler would keep them in the registers that the loop needs.
+#define IN_MEMORY(sums) __asm__ volatile("" : : "r"(sums) : "memory")
+
 typedef int64_t i64;
 
 #if defined(USE_AVX512)
@@ -34,31 +41,53 @@ INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
-INLINE vec splat(float x) { return x - (vec){0}; }
-INLINE vec load(const void *from) { vec v; memcpy(&v, from, BYTES); return v; }
+INLINE vec load(const void *from) {
+    vec v;
+    memcpy(&v, from, BYTES);
+    return v;
+}
+
 INLINE void store(void *to, vec v) { memcpy(to, &v, BYTES); }
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE uvec splat_word(uint32_t word) { return word + (uvec){0}; }
+
+// The 32 bits at `from`, untouched, in every lane.
+INLINE vec load_splat(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, 4);
+    return (vec)splat_word(word);
+}
+
+INLINE ivec lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ivec)load(numbers);
+}
+
 INLINE vec to_float(ivec v) { return __builtin_convertvector(v, vec); }
-INLINE vec choose(ivec condition, vec yes, vec no) { return (vec)((condition & (ivec)yes) | (~condition & (ivec)no)); }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec magnitude(vec v) { return (vec)((uvec)v & 0x7FFFFFFF); }
 INLINE uvec low_nibbles(uvec v) { return v & 0x0F0F0F0F; }
 INLINE uvec high_nibbles(uvec v) { return v >> 4 & 0x0F0F0F0F; }
 
-// What each header below provides:
+// What each header below provides. For floats:
 //   madd(a, b, c)             a * b + c
 //   larger, smaller(a, b)     b if either is NaN, or NaN
+//   largest(v), square_root(v)
 //   sum4(a, b, c, d, out)     the four sums across lanes, each added up in the same order
 //   transpose(v)              LANES vectors, in place
+//   even_lanes, odd_lanes     of a and then b
 //   load_bf16, load_f16, load_i8, store_f16, from_f16, to_f16, splat_f16
 //   load_nibbles(p, table, v) the 32 values table[code] / NIBBLE_UNIT of a 4-bit block
+// For integers:
 //   dot_bytes(sum, w, x)      each lane gains its four products of bytes: x is signed, and w signed plus BYTE_BIAS
-//   dot_nibbles(sum, w, x)    the same for w in 0 to 15, into a narrow sum that holds eight calls;
-//   widen_sum(sum)            that sum as int32
-//   load_halves(p)            in each four lanes, the first 16 of the next 32 bytes
+//   dot_nibbles(sum, w, x)    the same for small unsigned w. With NARROW_SUMS, a lane is two 16-bit sums,
+//   widen_sum(sum)            which this adds up
+//   look_up(table, codes)     table[code] for each byte, where codes are below 16
 //   add_pairs(a, b)           in each four lanes, a's neighbours added and then b's; all must fit in 16 bits
 //   spread(p)                 p[j] in the four lanes from 4j
 //   gather_f16(p)             p[i][j] in lane 4j + i
 //   IN_ORDER(sum)             keeps the compiler from reordering a running integer sum
-//   relax()                   a hint inside a spinning loop
+// And relax(), a hint inside a spinning loop.
 #if defined(USE_AVX512)
 #include "vector_avx512.h"
 #elif defined(USE_AVX2)
@@ -69,16 +98,22 @@ INLINE uvec high_nibbles(uvec v) { return v >> 4 & 0x0F0F0F0F; }
 #include "vector_scalar.h"
 #endif
 
-#if LANES < 16  // what AVX-512 alone does otherwise
-#define BYTE_BIAS 0u
+#if LANES < 16  // what AVX-512 alone has instructions for
 // p[j] in the eight lanes from 8j.
 INLINE vec spread_wide(const float *p) { return splat(*p); }
 INLINE vec spread_wide_f16(const uint16_t *p) { return splat_f16(*p); }
+
 // Fewer than BYTES, and then zeros.
 INLINE vec load_bytes(const void *p, i64 count) {
     vec padded = {0};
     memcpy(&padded, p, count);
     return padded;
+}
+
+// Each lane holds two bfloat16, and gains both products.
+INLINE vec dot_pairs(vec sum, vec a, vec b) {
+    sum = madd((vec)((uvec)a & 0xFFFF0000), (vec)((uvec)b & 0xFFFF0000), sum);
+    return madd((vec)((uvec)a << 16), (vec)((uvec)b << 16), sum);
 }
 #endif
 
@@ -88,18 +123,40 @@ INLINE float sum(vec v) {
     return sums[0];
 }
 
-INLINE float largest(vec v) {
-    float best = v[0];
-    for (int i = 1; i < LANES; i++) best = v[i] > best ? v[i] : best;
-    return best;
+// out[i] = the sum of lanes i, i + 4 and so on.
+INLINE void sum_quads(vec v, float *out) {
+    typedef float quad __attribute__((vector_size(16)));
+    quad quads[LANES / 4];
+    store(quads, v);
+    UNROLLED for (int i = 1; i < LANES / 4; i++) quads[0] += quads[i];
+    memcpy(out, quads, sizeof(quad));
 }
 
-// The ends of rows: `count` may be below LANES, and the missing lanes read as `fill`.
+// The low 16 or 8 bits of each lane, side by side.
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef uint8_t low_bytes __attribute__((vector_size(LANES)));
+
+INLINE void store_halves(void *to, uvec v) {
+    halves narrow = __builtin_convertvector(v, halves);
+    memcpy(to, &narrow, sizeof narrow);
+}
+
+INLINE void store_low_bytes(void *to, uvec v) {
+    low_bytes narrow = __builtin_convertvector(__builtin_convertvector(v, halves), low_bytes);
+    memcpy(to, &narrow, sizeof narrow);
+}
+
+// The ends of rows: `count` may fall short of a vector, and the rest reads as `fill`, or as zeros.
 INLINE vec load_some(const float *from, i64 count, float fill) {
     if (count >= LANES) return load(from);
-    float lanes[LANES];
-    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? from[i] : fill;
-    return load(lanes);
+    return choose(lane_numbers() < (int32_t)count, load_bytes(from, count * sizeof(float)), splat(fill));
+}
+
+INLINE vec load_bytes_some(const void *from, i64 count) { return count >= BYTES ? load(from) : load_bytes(from, count); }
+
+INLINE uvec load_low_bytes_some(const void *from, i64 count) {
+    vec padded = count >= LANES ? load_bytes(from, LANES) : load_bytes(from, count);
+    return (uvec)__builtin_convertvector(load_i8(&padded), ivec) & 255;
 }
 
 INLINE void store_some(float *to, i64 count, vec v) {

@@ -1,9 +1,20 @@
-// AVX2, with FMA and F16C. vector.h says what each function does.
+// AVX2 with FMA and F16C, and with AVX-VNNI if it is compiled for that. vector.h says what each function does.
 #pragma once
 
 INLINE vec madd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE vec square_root(vec v) { return _mm256_sqrt_ps(v); }
+
+INLINE float largest(vec v) {
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_max_ps(two, _mm_movehdup_ps(two))[0];
+}
+
+INLINE vec in_order(vec quarters) { return (vec)_mm256_permute4x64_pd((__m256d)quarters, 0xD8); }
+INLINE vec even_lanes(vec a, vec b) { return in_order(_mm256_shuffle_ps(a, b, 0x88)); }
+INLINE vec odd_lanes(vec a, vec b) { return in_order(_mm256_shuffle_ps(a, b, 0xDD)); }
 
 INLINE void sum4(vec a, vec b, vec c, vec d, float *out) {
     vec ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
@@ -55,17 +66,34 @@ INLINE void load_nibbles(const void *p, const int8_t *table, vec *v) {
     }
 }
 
-INLINE ivec widen_sum(ivec sum) { return (ivec)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+INLINE ivec add_halves(__m256i v) { return (ivec)_mm256_madd_epi16(v, _mm256_set1_epi16(1)); }
+INLINE ivec add_pairs(ivec a, ivec b) { return add_halves(_mm256_packs_epi32((__m256i)a, (__m256i)b)); }
+
+#ifdef __AVXVNNI__
+#define BYTE_BIAS 128u
+#define NARROW_SUMS 0
+INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {
+    return (ivec)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
+}
+INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x); }
+INLINE ivec widen_sum(ivec sum) { return sum; }
+#else
+#define BYTE_BIAS 0u
+#define NARROW_SUMS 1
+INLINE ivec widen_sum(ivec sum) { return add_halves((__m256i)sum); }
 INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) {
     return (ivec)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
 }
-INLINE ivec add_pairs(ivec a, ivec b) { return widen_sum((ivec)_mm256_packs_epi32((__m256i)a, (__m256i)b)); }
 INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {  // the instruction wants one side unsigned: move w's sign to x
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w));
-    return sum + widen_sum((ivec)pairs);
+    return sum + add_halves(pairs);
+}
+#endif
+
+INLINE uvec look_up(const uint8_t *table, uvec codes) {
+    return (uvec)_mm256_shuffle_epi8(in_both_halves(table), (__m256i)codes);
 }
 
-INLINE uvec load_halves(const int8_t *p) { return (uvec)_mm256_loadu2_m128i((const void *)(p + 32), (const void *)p); }
 INLINE vec spread(const float *p) { return _mm256_blend_ps(splat(p[0]), splat(p[1]), 0xF0); }
 INLINE vec gather_f16(const uint16_t *const *p) {
     const __m128i places = _mm_setr_epi16(0x100, 0x504, 0x908, 0xD0C, 0x302, 0x706, 0xB0A, 0xF0E);

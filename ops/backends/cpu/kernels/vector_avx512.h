@@ -6,6 +6,14 @@
 INLINE vec madd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE float largest(vec v) { return _mm512_reduce_max_ps(v); }
+INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
+
+// Only processors with AVX-512 BF16 have this instruction, and only they are sent work that needs it.
+INLINE vec dot_pairs(vec sum, vec a, vec b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
 
 INLINE void sum4(vec a, vec b, vec c, vec d, float *out) {
     vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
@@ -15,11 +23,16 @@ INLINE void sum4(vec a, vec b, vec c, vec d, float *out) {
     _mm_storeu_ps(out, _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1));
 }
 
+INLINE vec pick(vec a, vec b, ivec lanes) { return _mm512_permutex2var_ps(a, (__m512i)lanes, b); }
+INLINE vec even_lanes(vec a, vec b) { return pick(a, b, 2 * LANE_NUMBERS); }
+INLINE vec odd_lanes(vec a, vec b) { return pick(a, b, 2 * LANE_NUMBERS + 1); }
+
 INLINE void transpose(vec *v) {  // four perfect shuffles
-    const ivec low = LANE_NUMBERS >> 1 | (LANE_NUMBERS & 1) << 4, high = low + 8;
+    const ivec low = LANE_NUMBERS >> 1 | (LANE_NUMBERS & 1) << 4;
+    const ivec high = low + 8;
     UNROLLED for (int round = 0; round < 4; round++) {
         vec zipped[16];
-        UNROLLED for (int i = 0; i < 16; i++) zipped[i] = _mm512_permutex2var_ps(v[i / 2], (__m512i)(i % 2 ? high : low), v[i / 2 + 8]);
+        UNROLLED for (int i = 0; i < 16; i++) zipped[i] = pick(v[i / 2], v[i / 2 + 8], i % 2 ? high : low);
         UNROLLED for (int i = 0; i < 16; i++) v[i] = zipped[i];
     }
 }
@@ -27,8 +40,9 @@ INLINE void transpose(vec *v) {  // four perfect shuffles
 INLINE vec load_bytes(const void *p, i64 count) { return (vec)_mm512_maskz_loadu_epi8((1ull << count) - 1, p); }
 
 INLINE vec load_bf16(const void *p) {
-    __m512i halves = _mm512_castsi256_si512(_mm256_loadu_si256(p));
-    return (vec)_mm512_maskz_permutexvar_epi8(0xCCCCCCCCCCCCCCCC, (__m512i)(LANE_NUMBERS * 0x02020000 + 0x01000000), halves);
+    const __m512i places = (__m512i)(LANE_NUMBERS * 0x02020000 + 0x01000000);
+    __m512i stored = _mm512_castsi256_si512(_mm256_loadu_si256(p));
+    return (vec)_mm512_maskz_permutexvar_epi8(0xCCCCCCCCCCCCCCCC, places, stored);
 }
 INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vec load_i8(const void *p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(p))); }
@@ -43,20 +57,30 @@ INLINE void load_nibbles(const void *p, const int8_t *table, vec *v) {
     UNROLLED for (int i = 0; i < 2; i++) {
         i64 codes;
         memcpy(&codes, (const char *)p + 8 * i, 8);
-        v[i] = _mm512_permutexvar_ps(_mm512_multishift_epi64_epi8((__m512i)(4 * LANE_NUMBERS), _mm512_set1_epi64(codes)), load_i8(table));
+        __m512i shifted = _mm512_multishift_epi64_epi8((__m512i)(4 * LANE_NUMBERS), _mm512_set1_epi64(codes));
+        v[i] = _mm512_permutexvar_ps(shifted, load_i8(table));
     }
 }
 
 #define BYTE_BIAS 128u
-INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) { return (ivec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
+#define NARROW_SUMS 0
+INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {  // with the intrinsic, gcc copies every sum to another register
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+}
 INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x); }
 INLINE ivec widen_sum(ivec sum) { return sum; }
 INLINE ivec add_pairs(ivec a, ivec b) {
     return (ivec)_mm512_madd_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b), _mm512_set1_epi16(1));
 }
 
-INLINE uvec load_halves(const int8_t *p) { return (uvec)_mm512_shuffle_f32x4(load(p), load(p + 48), 0xD8); }
-INLINE vec spread(const float *p) { return _mm512_permutexvar_ps((__m512i)(LANE_NUMBERS / 4), _mm512_castps128_ps512(_mm_loadu_ps(p))); }
+INLINE uvec look_up(const uint8_t *table, uvec codes) {
+    return (uvec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)codes);
+}
+
+INLINE vec spread(const float *p) {
+    return _mm512_permutexvar_ps((__m512i)(LANE_NUMBERS / 4), _mm512_castps128_ps512(_mm_loadu_ps(p)));
+}
 INLINE vec spread_wide(const float *p) { return _mm512_mask_mov_ps(splat(p[0]), 0xFF00, splat(p[1])); }
 INLINE vec spread_wide_f16(const uint16_t *p) {
     const __m256i places = _mm256_set_m128i(_mm_set1_epi16(0x302), _mm_set1_epi16(0x100));
@@ -66,8 +90,9 @@ INLINE vec gather_f16(const uint16_t *const *p) {
     const __m256i places = _mm256_setr_epi16(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
     __m256i fours[4];
     UNROLLED for (int i = 0; i < 4; i++) fours[i] = _mm256_broadcastq_epi64(_mm_loadl_epi64((const void *)p[i]));
-    __m256i all = _mm256_blend_epi32(_mm256_blend_epi32(fours[0], fours[1], 0x0C), _mm256_blend_epi32(fours[2], fours[3], 0xC0), 0xF0);
-    return _mm512_cvtph_ps(_mm256_permutexvar_epi16(places, all));
+    __m256i low = _mm256_blend_epi32(fours[0], fours[1], 0x0C);
+    __m256i high = _mm256_blend_epi32(fours[2], fours[3], 0xC0);
+    return _mm512_cvtph_ps(_mm256_permutexvar_epi16(places, _mm256_blend_epi32(low, high, 0xF0)));
 }
 
 INLINE void relax(void) { _mm_pause(); }

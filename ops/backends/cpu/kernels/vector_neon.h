@@ -4,11 +4,22 @@
 INLINE vec madd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec larger(vec a, vec b) { return vmaxq_f32(a, b); }
 INLINE vec smaller(vec a, vec b) { return vminq_f32(a, b); }
-INLINE void sum4(vec a, vec b, vec c, vec d, float *out) { store(out, vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d))); }
+INLINE float largest(vec v) { return vmaxvq_f32(v); }
+INLINE vec square_root(vec v) { return vsqrtq_f32(v); }
+INLINE vec even_lanes(vec a, vec b) { return vuzp1q_f32(a, b); }
+INLINE vec odd_lanes(vec a, vec b) { return vuzp2q_f32(a, b); }
+
+INLINE void sum4(vec a, vec b, vec c, vec d, float *out) {
+    store(out, vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)));
+}
 
 INLINE void transpose(vec *v) {
-    vec a = vzip1q_f32(v[0], v[2]), b = vzip1q_f32(v[1], v[3]), c = vzip2q_f32(v[0], v[2]), d = vzip2q_f32(v[1], v[3]);
-    v[0] = vzip1q_f32(a, b), v[1] = vzip2q_f32(a, b), v[2] = vzip1q_f32(c, d), v[3] = vzip2q_f32(c, d);
+    vec low_even = vzip1q_f32(v[0], v[2]), low_odd = vzip1q_f32(v[1], v[3]);
+    vec high_even = vzip2q_f32(v[0], v[2]), high_odd = vzip2q_f32(v[1], v[3]);
+    v[0] = vzip1q_f32(low_even, low_odd);
+    v[1] = vzip2q_f32(low_even, low_odd);
+    v[2] = vzip1q_f32(high_even, high_odd);
+    v[3] = vzip2q_f32(high_even, high_odd);
 }
 
 INLINE vec load_bf16(const void *p) { return (vec)vshll_n_u16(vld1_u16(p), 16); }
@@ -36,12 +47,14 @@ INLINE void load_nibbles(const void *p, const int8_t *table, vec *v) {
     }
 }
 
+#define BYTE_BIAS 0u
+#define NARROW_SUMS 0
 INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) { return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
 INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x); }
 INLINE ivec widen_sum(ivec sum) { return sum; }
 INLINE ivec add_pairs(ivec a, ivec b) { return vpaddq_s32(a, b); }
+INLINE uvec look_up(const uint8_t *table, uvec codes) { return (uvec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes); }
 
-INLINE uvec load_halves(const int8_t *p) { return (uvec)load(p); }
 INLINE vec spread(const float *p) { return splat(*p); }
 INLINE vec gather_f16(const uint16_t *const *p) { return load_f16((uint16_t[]){*p[0], *p[1], *p[2], *p[3]}); }
 

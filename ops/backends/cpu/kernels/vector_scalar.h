@@ -6,6 +6,10 @@
 INLINE vec madd(vec a, vec b, vec c) { return a * b + c; }
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
 INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
+INLINE float largest(vec v) { return fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3])); }
+INLINE vec square_root(vec v) { return (vec){sqrtf(v[0]), sqrtf(v[1]), sqrtf(v[2]), sqrtf(v[3])}; }
+INLINE vec even_lanes(vec a, vec b) { return (vec){a[0], a[2], b[0], b[2]}; }
+INLINE vec odd_lanes(vec a, vec b) { return (vec){a[1], a[3], b[1], b[3]}; }
 
 INLINE void transpose(vec *v) {
     vec old[LANES] = {v[0], v[1], v[2], v[3]};
@@ -19,8 +23,8 @@ INLINE void sum4(vec a, vec b, vec c, vec d, float *out) {
 }
 
 INLINE uvec load_u16(const void *p) {
-    const uint16_t *halves = p;
-    return (uvec){halves[0], halves[1], halves[2], halves[3]};
+    const uint16_t *bits = p;
+    return (uvec){bits[0], bits[1], bits[2], bits[3]};
 }
 
 INLINE vec widen_f16(uvec bits) {
@@ -56,6 +60,8 @@ INLINE void load_nibbles(const void *p, const int8_t *table, vec *v) {
         v[i] = (vec){table[pairs[0] & 15], table[pairs[0] >> 4], table[pairs[1] & 15], table[pairs[1] >> 4]};
 }
 
+#define BYTE_BIAS 0u
+#define NARROW_SUMS 0
 static inline ivec dot_bytes(ivec sum, uvec w, uvec x) {
     for (int shift = 0; shift < 32; shift += 8) sum += ((ivec)(w << shift) >> 24) * ((ivec)(x << shift) >> 24);
     return sum;
@@ -64,7 +70,13 @@ INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x);
 INLINE ivec widen_sum(ivec sum) { return sum; }
 INLINE ivec add_pairs(ivec a, ivec b) { return (ivec){a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]}; }
 
-INLINE uvec load_halves(const int8_t *p) { return (uvec)load(p); }
+static inline uvec look_up(const uint8_t *table, uvec codes) {
+    uint8_t bytes[BYTES];
+    store(bytes, (vec)codes);
+    for (int i = 0; i < BYTES; i++) bytes[i] = table[bytes[i]];
+    return (uvec)load(bytes);
+}
+
 INLINE vec spread(const float *p) { return splat(*p); }
 INLINE vec gather_f16(const uint16_t *const *p) { return widen_f16((uvec){*p[0], *p[1], *p[2], *p[3]}); }
 

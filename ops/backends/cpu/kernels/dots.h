@@ -1,0 +1,19 @@
+// The inner loop for few rows of x, where memory is the limit: dot products with four stored rows at once. Callers take
+// the four from far apart, because one thread reads four streams faster than one. Each weight is read and converted
+// once for all the tokens, and a token's result does not depend on how many there are.
+#pragma once
+#include "formats.h"
+
+#define STREAMS 4
+#ifndef PREFETCH_BYTES
+#define PREFETCH_BYTES (LANES == 16 ? 1536 : 512)
+#endif
+#define MOST_DOT_TOKENS 32
+
+typedef float Dots[STREAMS];  // of one token with each row
+
+// out[t][r] = x[t] · rows[r], for each of `tokens` rows of x, which are x_row floats apart.
+void dot_rows(Format format, const Row *rows, const float *x, i64 x_row, i64 tokens, i64 width, Dots *out);
+
+// The same where both hold bfloat16. x_row counts pairs.
+void dot_bf16_rows(const Row *rows, const float *x, i64 x_row, i64 tokens, i64 width, Dots *out);

@@ -1,0 +1,135 @@
+#include "flash.h"
+
+EXPORT const i64 most_channels = MOST_CHANNELS;
+
+void find_block(const Attention *a, i64 batch, i64 head, i64 heads, i64 first_row, Block *b) {
+    b->a = a;
+    b->batch = batch;
+    b->kv_head = head / (a->heads / a->kv_heads);
+    b->count = min(QUERIES, a->length * heads - first_row);
+    b->columns = in_tiles(b->count);
+    b->any = (Span){INT64_MAX, -1};
+    b->all = (Span){0, INT64_MAX};
+    for (i64 i = 0; i < b->columns; i++) {
+        i64 row = first_row + min(i, b->count - 1);  // spare columns repeat the last query
+        b->head[i] = head + row % heads;
+        b->query[i] = row / heads;
+        Span span = span_of(a, batch, b->query[i]);
+        b->spans[i] = span;
+        b->all = (Span){max(b->all.first, span.first), min(b->all.last, span.last)};
+        if (span.first <= span.last) b->any = (Span){min(b->any.first, span.first), max(b->any.last, span.last)};
+    }
+    b->any.first = max(b->any.first, b->any.last + 1 - a->keys);
+}
+
+INLINE float *query_row(const Block *b, const Heads *heads, i64 i) {
+    return head_at(heads, b->batch, b->head[i], b->query[i]);
+}
+
+// LANES words of a row, from `word`, and zeros past its end.
+INLINE vec load_words(const float *row, i64 dim, i64 word, int pairs) {
+    if (!pairs) return load_some(row + word, dim - word, 0);
+    i64 left = dim - 2 * word;
+    vec low = load_some(row + 2 * word, left, 0);
+    vec high = left > LANES ? load_some(row + 2 * word + LANES, left - LANES, 0) : splat(0);
+    return pair_up(even_lanes(low, high), odd_lanes(low, high));
+}
+
+void read_across(const Block *b, const Heads *source, i64 dim, int pairs, Across *across) {
+    EACH_VECTOR(i, b->columns) {
+        EACH_VECTOR(word, words_of(dim, pairs)) {
+            vec square[LANES];
+            for (int r = 0; r < LANES; r++) square[r] = load_words(query_row(b, source, i + r), dim, word, pairs);
+            transpose(square);
+            UNROLLED for (int r = 0; r < LANES; r++) store(across[word + r] + i, square[r]);
+        }
+    }
+}
+
+void write_across(const Block *b, const Heads *target, i64 dim, Across *across) {
+    EACH_VECTOR(i, b->count) {
+        EACH_VECTOR(d, dim) {
+            vec square[LANES];
+            UNROLLED for (int r = 0; r < LANES; r++) square[r] = load(across[d + r] + i);
+            transpose(square);
+            for (i64 r = 0; r < min(LANES, b->count - i); r++)
+                store_some(query_row(b, target, i + r) + d, dim - d, square[r]);
+        }
+    }
+}
+
+void pair_up_rows(float *rows, i64 count, i64 width, i64 pitch) {
+    for (i64 j = 0; j < count; j += 2) {
+        EACH_VECTOR(i, width) {
+            vec first = load_some(rows + j * pitch + i, width - i, 0);
+            vec second = j + 1 < count ? load_some(rows + (j + 1) * pitch + i, width - i, 0) : splat(0);
+            store_some(rows + j / 2 * pitch + i, width - i, pair_up(first, second));
+        }
+    }
+}
+
+INLINE int is_padding(const Attention *a, i64 batch, i64 key) { return a->mask && !a->mask[batch * a->keys + key]; }
+
+// tile[key, word]. Padding reads as zeros, whatever it holds.
+static void read_tile(const Block *b, const Heads *source, i64 dim, Keys keys, int pairs, float *tile) {
+    const Attention *a = b->a;
+    const i64 words = words_of(dim, pairs);
+    const char *ring = head_at(source, cache_row(a->cache, b->batch), b->kv_head, 0);
+    for (i64 j = 0, slot = keys.first % a->keys; j < keys.count; j++, slot = next_slot(a, slot)) {
+        const char *row = ring + slot * source->position_stride;
+        for (i64 line = 0; line < dim * element_bytes(source->format); line += 64)
+            __builtin_prefetch(row + 8 * source->position_stride + line);
+        if (is_padding(a, b->batch, slot)) memset(tile + j * words, 0, words * sizeof(float));
+        else read_words(source->format, (Row){.data = row}, 0, dim, pairs, tile + j * words);
+    }
+}
+
+// A product whose B and C are across the queries. Narrow builds take a tile's columns at a time, which fit their L1.
+static void multiply_across(const Block *b, Product p, Across *input, Across *out) {
+    p.pairs = b->a->pairs;
+    p.b_row = p.c_row = PITCH;
+    p.b_panel = TILE_COLUMNS;
+    for (i64 i = 0; i < b->columns; i += WIDE_COLUMNS) {
+        p.columns = min(WIDE_COLUMNS, b->columns - i);
+        p.b = input[0] + i;
+        p.c = out[0] + i;
+        multiply(&p);
+    }
+}
+
+void dot_with_keys(const Block *b, const Heads *source, i64 dim, Keys keys, Across *across, float scale, float *tile,
+                   Across *out) {
+    const i64 words = words_of(dim, b->a->pairs);
+    read_tile(b, source, dim, keys, b->a->pairs, tile);
+    Product p = {.rows = keys.count, .depth = words, .a = tile, .a_row = words, .a_step = 1, .scale = scale};
+    multiply_across(b, p, across, out);
+}
+
+void add_weighted(const Block *b, const Heads *source, i64 dim, Keys keys, Across *weights, float *tile, Across *out) {
+    read_tile(b, source, dim, keys, 0, tile);
+    if (b->a->pairs) {
+        pair_up_rows(tile, keys.count, dim, dim);
+        pair_up_rows(weights[0], keys.count, b->columns, PITCH);
+    }
+    const i64 words = words_of(keys.count, b->a->pairs);
+    Product p = {.rows = dim, .depth = words, .a = tile, .a_row = 1, .a_step = dim, .scale = 1, .accumulate = 1};
+    multiply_across(b, p, weights, out);
+}
+
+void find_scores(const Block *b, Keys keys, Across *q, float *tile, Across *scores) {
+    const Attention *a = b->a;
+    dot_with_keys(b, &a->k, a->dim, keys, q, a->scale, tile, scores);
+    const int all_visible = !a->mask && b->all.first <= keys.first && keys.first + keys.count - 1 <= b->all.last;
+    if (all_visible && !a->softcap) return;
+    EACH_VECTOR(i, b->columns) {
+        ivec first = {0}, last = {0};  // within the tile
+        for (int r = 0; r < LANES; r++) {
+            first[r] = min(max(b->spans[i + r].first - keys.first, 0), KEYS);
+            last[r] = min(max(b->spans[i + r].last - keys.first, -1), KEYS);
+        }
+        for (int j = 0; j < keys.count; j++) {
+            ivec visible = (first <= j) & (j <= last) & -!is_padding(a, b->batch, keys.first + j);
+            store(scores[j] + i, choose(visible, capped(load(scores[j] + i), a->softcap), splat(-INFINITY)));
+        }
+    }
+}

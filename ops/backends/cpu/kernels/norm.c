@@ -1,0 +1,39 @@
+// RMSNorm, and the gradient of its input.
+#include "formats.h"
+
+ARGUMENTS(Norm,
+    const float *x;  // [rows, width]
+    Dense weight;    // [width]
+    i64 rows, width;
+    double eps, offset;
+    const float *grad;  // NULL in the forward pass
+    float *out;         // or x's gradient
+);
+
+INLINE vec gain_at(Format format, const Norm *a, i64 i) {
+    return load_dense_some(format, a->weight.data, i, a->width - i) + (float)a->offset;
+}
+
+INLINE void norm_row(Format format, const Norm a, i64 row) {
+    const float *x = a.x + row * a.width;
+    const float *grad = a.grad ? a.grad + row * a.width : NULL;
+    vec squares = {0}, overlap = {0};
+    EACH_VECTOR(i, a.width) {
+        vec value = load_some(x + i, a.width - i, 0);
+        squares += value * value;
+        if (grad) overlap += value * load_some(grad + i, a.width - i, 0) * gain_at(format, &a, i);
+    }
+    float inverse_rms = 1 / sqrtf(sum(squares) / a.width + (float)a.eps);
+    float along = sum(overlap) * inverse_rms / a.width;  // the part of the gradient that lies along x
+    EACH_VECTOR(i, a.width) {
+        vec normed = load_some(x + i, a.width - i, 0) * inverse_rms;
+        vec gain = gain_at(format, &a, i);
+        vec result = normed * gain;
+        if (grad) result = inverse_rms * (load_some(grad + i, a.width - i, 0) * gain - normed * along);
+        store_some(a.out + row * a.width + i, a.width - i, result);
+    }
+}
+
+KERNEL(rms_norm, Norm, if_known(is_dense(a->weight.format), row_tasks(a->rows, a->width))) {
+    EACH_ROW(row, task, a->rows, a->width) WITH_DENSE_FORMAT(a->weight.format, norm_row, *a, row);
+}

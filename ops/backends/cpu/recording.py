@@ -1,0 +1,89 @@
+"""Watching a step while its launches are noted, so that a replay misses nothing."""
+
+import threading
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..portable import NotReplayable, Step
+
+
+class _ThisThread(threading.local):
+    recording: "Recording | None" = None
+
+
+_thread = _ThisThread()
+
+
+def current_recording() -> "Recording | None":
+    return _thread.recording
+
+
+class Recording:
+    """A step's launches, and the memory that they point into."""
+
+    def __init__(self) -> None:
+        self.launches: list[tuple[int, bytes]] = []  # each kernel's address, and its packed arguments
+        self._storages: list[torch.UntypedStorage] = []
+        self._blocks: dict[int, np.ndarray] = {}  # all that `allocate` has made, by address
+        self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # by size
+
+    def watch(self, step: Step) -> Tensor:
+        _thread.recording = self
+        try:
+            with _OnlyViews(), _NoHostReads():
+                return step()
+        finally:
+            _thread.recording = None
+
+    def add(self, launch: tuple[int, bytes], tensors: list[Tensor]) -> None:
+        self.launches.append(launch)
+        storages = (tensor.untyped_storage() for tensor in tensors)
+        self._storages += [storage for storage in storages if storage.data_ptr() not in self._blocks]
+
+    def allocate(self, size: int) -> np.ndarray:
+        """Bytes for an activation. Later ones reuse them once it has died, so a replay stays in the cache."""
+        block = self._free[size].pop() if self._free[size] else aligned_bytes(size)
+        self._blocks[block.ctypes.data] = block
+        lent = block.view()
+        weakref.finalize(lent, self._free[size].append, block).atexit = False
+        return lent
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """Uninitialised, and starting at a cache line."""
+    spare = np.empty(size + 64, np.uint8)
+    start = -spare.ctypes.data % 64
+    return spare[start : start + size]
+
+
+class _NoHostReads(TorchFunctionMode):
+    """These hand a tensor's values to Python without dispatching, so a replay would freeze them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
+            raise NotReplayable(f"the step reads a tensor with {func.__name__}()")
+        return func(*args, **(kwargs or {}))
+
+
+class _OnlyViews(TorchDispatchMode):
+    """Lets torch allocate and make views, and nothing more: only launches are replayed."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports the compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (func.is_view or func is torch.ops.aten.empty.memory_format):
+            raise NotReplayable(f"the step calls torch's {func.overloadpacket.__name__}")
+        result = func(*args, **(kwargs or {}))
+        # Under inference mode `reshape` and `to` arrive whole, and they may copy.
+        if func.is_view and isinstance(result, Tensor) and result.untyped_storage() is not args[0].untyped_storage():
+            raise NotReplayable(f"the step calls torch's {func.overloadpacket.__name__}")
+        return result
