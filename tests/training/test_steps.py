@@ -172,9 +172,9 @@ def test_bfloat16_adamw_keeps_small_updates():
     assert torch.equal(weight, torch.full_like(weight, 0.99))
 
 
-def test_bfloat16_adamw_follows_float32_as_gradients_shrink(monkeypatch):
+def test_bfloat16_adamw_follows_float32_as_gradients_shrink(backend, monkeypatch):
     """A second moment rounded to the nearest bfloat16 would not decay, and the steps would come out too short."""
-    monkeypatch.setattr("fakmodels.training.optimizer._CPU_CHUNK", 100)
+    monkeypatch.setattr("fakmodels.ops.backends.portable.adamw._CPU_CHUNK", 100)
     start = torch.randn(16, 16).bfloat16()
     ours, theirs = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float())
     optimizer, reference = AdamW({"weight": ours}, 1e-3, 0.1), torch.optim.AdamW([theirs], 1e-3, weight_decay=0.1)

@@ -21,16 +21,15 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """
     size = math.prod(shape) * dtype.itemsize
     recording = current_recording()
+    stand_in = np.dtype(f"u{dtype.itemsize}")  # numpy has no bfloat16
     # Indices are never reused in a recording: a late thread may still count its tasks from them.
     if recording and size and dtype != torch.int64:
-        return _tensor_on(recording.allocate(size), shape, dtype)
-    if size >= _LARGE_BYTES:
-        return _tensor_on(aligned_bytes(size), shape, dtype)
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def _tensor_on(block: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.frombuffer(block, dtype=dtype).view(shape).detach()  # autograd lets nobody change a view
+        array = recording.allocate(shape, stand_in)
+    elif size >= _LARGE_BYTES:
+        array = aligned_bytes(size).view(stand_in).reshape(shape)
+    else:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(array).view(dtype).detach()  # autograd lets nobody change a view
 
 
 def empty_heads(batch: int, heads: int, length: int, dim: int) -> Tensor:

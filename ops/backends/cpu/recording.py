@@ -1,5 +1,6 @@
 """Watching a step while its launches are noted, so that a replay misses nothing."""
 
+import math
 import threading
 import weakref
 from collections import defaultdict
@@ -47,11 +48,12 @@ class Recording:
         storages = (tensor.untyped_storage() for tensor in tensors)
         self._storages += [storage for storage in storages if storage.data_ptr() not in self._blocks]
 
-    def allocate(self, size: int) -> np.ndarray:
-        """Bytes for an activation. Later ones reuse them once it has died, so a replay stays in the cache."""
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """Room for an activation. Later ones reuse it once that has died, so a replay stays in the cache."""
+        size = math.prod(shape) * dtype.itemsize
         block = self._free[size].pop() if self._free[size] else aligned_bytes(size)
         self._blocks[block.ctypes.data] = block
-        lent = block.view()
+        lent = block.view(dtype).reshape(shape)
         weakref.finalize(lent, self._free[size].append, block).atexit = False
         return lent
 
