@@ -194,6 +194,16 @@ def test_a_run_never_writes_over_its_inputs(checkpoint, tmp_path):
         train_once(fakmodels.load(checkpoint("qwen3")), copy, tokenizer=fakmodels.load_tokenizer(copy), overwrite=True)
 
 
+@pytest.mark.slow
+def test_training_does_not_import_torchs_compiler(checkpoint):
+    code = (
+        "import sys, fakmodels; model = fakmodels.load(sys.argv[1], 'cpu');"
+        "fakmodels.train(model, [{'text': 'Hello'}], None, fakmodels.Recipe(steps=1));"
+        "sys.exit('torch._dynamo' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, checkpoint("llama")], cwd=ROOT).returncode == 0
+
+
 def test_other_work_is_never_overwritten_unasked(command, tmp_path):
     out = tmp_path / "out"
     out.mkdir()
