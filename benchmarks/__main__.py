@@ -62,7 +62,7 @@ def main(
         threads: For every contestant.
         models: In place of a section's own, such as qwen3-0.6b, smollm2-135m or smollm2-1.7b.
         formats: Of bf16, int8 and int4, for the sections that generate.
-        tokens: In a prompt or a training step, in place of 512.
+        tokens: In a prompt or a training step, in place of 512. For the serving sections, in a reply.
         avx2: Hold our kernels, torch and llama.cpp to AVX2. llama.cpp is built a second time for that.
         chart: Draw the latest speed ratios of every section to this SVG file.
     """

@@ -102,8 +102,8 @@ def ours_stepping(take_turn: TakeTurn, folder: Path, format: str, prompt: int) -
 
     model = _load(folder, format)
     run = _timed_generation(model)
-    runner = Runner(model)
-    runner.resize(1, 2 * _STEP_DEPTH)
+    runner = Runner(model, model.new_cache())
+    runner.cache.reserve(2 * _STEP_DEPTH)
 
     def step(size: int) -> float:
         runner.cache.rewind(0, _STEP_DEPTH)

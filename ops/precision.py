@@ -5,13 +5,12 @@ back end in both passes.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, cast, get_args
+from typing import Literal, cast, get_args
 
 import torch
 from torch import Tensor
-from torch.utils import checkpoint as torch_checkpoint
 
 from .packed import Matrix, Packed
 
@@ -79,16 +78,3 @@ def as_rounding(name: str) -> Rounding:
 def saved_dtype(activation: Tensor, rounding: Rounding) -> torch.dtype:
     """The dtype in which an activation waits for the backward pass."""
     return torch.bfloat16 if rounding == "fast" and activation.dtype == torch.float32 else activation.dtype
-
-
-def checkpoint(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """torch's activation checkpointing. The second run has the first one's precision, wherever backward is called."""
-    if torch.compiler.is_compiling():  # both runs are traced now
-        return torch_checkpoint.checkpoint(function, *arguments, use_reentrant=False)
-    chosen = current_precision()
-
-    def in_that_precision(*arguments: Any) -> Tensor:
-        with precision(chosen):
-            return function(*arguments)
-
-    return torch_checkpoint.checkpoint(in_that_precision, *arguments, use_reentrant=False)

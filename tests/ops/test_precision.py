@@ -144,6 +144,20 @@ def test_checkpointing_changes_no_bit_of_a_fast_gradient(stored):
     assert all(map(torch.equal, gradients(model.checkpoint_activations(), ids, "fast"), plain))
 
 
+def test_a_checkpointed_function_runs_again_on_its_first_back_end():
+    seen = []
+
+    def function(x):
+        seen.append(ops.backend())
+        return x.exp()
+
+    with ops.use_backend("portable"):
+        y = ops.checkpoint(function, torch.ones(2, requires_grad=True))
+    with ops.use_backend("cpu"):
+        y.sum().backward()
+    assert seen == ["portable", "portable"]
+
+
 def test_a_checkpointed_layer_does_not_repeat_its_down_projection(spy):
     model = model_in(FP32).checkpoint_activations()
     gradients(model, torch.randint(512, (1, 5)), "auto")
