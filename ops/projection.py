@@ -54,7 +54,7 @@ class Projection:
         """y, after `find_low_rank`. x may be what `Backend.matmul_input` made of it."""
         matmul = self.backend.matmul
         y = matmul(x, self.matrix, offsets, bias=self.tensors.bias, rounding=self.meta.rounding)
-        if self.tensors.lora_b is None:
+        if self.low_rank is None or self.tensors.lora_b is None:
             return y
         scale = self.meta.lora_scale
         return matmul(self.low_rank, self.tensors.lora_b, offsets, scale=scale, into=y, rounding=self.training_rounding)

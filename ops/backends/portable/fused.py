@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...scoring import Scoring
 
 # torch's public attention does not return the log-sum-exp, so this file calls the operators beneath it.
+# ruff: noqa: SLF001
 aten = torch.ops.aten
 _boundaries: Any = WeakIdKeyDictionary()  # by `starts`, which all layers share: the host waits for it once
 

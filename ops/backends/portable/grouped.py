@@ -27,7 +27,7 @@ def matmul(x: Tensor, stack: Matrix, offsets: Tensor, bias: Tensor | None, scale
                 y[start:stop] = dense(x[start:stop], stack[expert], None if bias is None else bias[expert], scale)
         return y
     if isinstance(stack, Tensor) and has_kernel(x) and _suits_kernel(x, stack):
-        y = torch._grouped_mm(x, stack.mT, offsets[1:].int())
+        y = torch._grouped_mm(x, stack.mT, offsets[1:].int())  # noqa: SLF001
     else:
         tiles = _Tiles.of(offsets, x.shape[0])
         products = [x[rows] @ _matrices(stack, experts, x.dtype).mT for experts, rows, _ in tiles.pieces(stack.shape)]
