@@ -32,6 +32,7 @@ class Cache:
         self._rows = [_Row() for _ in range(batch)]
         self._capacity = 0
         self._rewinds = False
+        self._longest_step = min(state.longest_step for state in self.states)
         self._edits = 0
         self._users: list[None] = []  # not a lock, which could not be copied or pickled
 
@@ -91,7 +92,8 @@ class Cache:
 
     @property
     def longest_step(self) -> float:
-        return min(state.longest_step for state in self.states)
+        """How many tokens of one row a step may carry."""
+        return self._longest_step
 
     def length(self, row: int) -> int:
         return self._rows[row].length
@@ -148,6 +150,7 @@ class Cache:
             for state in self.states:
                 state.allow_rewinding()
             self.resize(len(self._rows), self._capacity)
+            self._longest_step = min(state.longest_step for state in self.states)
             self._rewinds = True
 
     def reusable(self, row: int, ids: Sequence[int]) -> int:

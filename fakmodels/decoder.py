@@ -147,6 +147,8 @@ class Decoder(nn.Module):
         return Cache([layer.attention for layer in self.spec.layers], batch, self.device, dtype)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if assign:
+            self.kept.clear()
         result = super().load_state_dict(state_dict, strict, assign)
         if assign and self.spec.tied:  # the head and the table each got a parameter of their own
             self.tie_weights()

@@ -186,6 +186,8 @@ class Engine(RequestMaker):
         if not self._exclusive:
             for each in self._runners:
                 each.notice_changes()
+                if scheduler.waiting:
+                    each.notice_training()
         if self._cache.edits != self._cache_edits:  # a lent cache has served another call, or a step was interrupted
             scheduler.realign()
         admitted, failures = scheduler.schedule()

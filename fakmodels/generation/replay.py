@@ -1,9 +1,9 @@
 """Recorded steps. A replay runs no Python, so this also watches everything that a recording took for granted."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +11,8 @@ from .. import ops
 from ..cache import Cache
 from ..decoder import Decoder
 from ..layer_state import Placement
-from ..layers.plain import global_hooks, hooks_of, users_code
+from ..layers.plain import users_code
+from ..layers.torch_internals import forward_hooks_of, global_hooks, members_of, writes_to
 
 _STEP_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32)  # and then multiples of 16
 _MOST_RECORDED_TOKENS = 128  # over all sizes: a recording keeps every activation of its step
@@ -22,9 +23,35 @@ def padded_size(tokens: int) -> int:
     return next((size for size in _STEP_SIZES if size >= tokens), tokens + -tokens % 16)
 
 
-class Recording(NamedTuple):
-    inputs: Tensor  # [3, size]: each token's id, position and row
-    replay: Callable[[], Tensor]  # gives logits [size, 1, vocabulary], which the next replay overwrites
+class Recording:
+    """One size of step. Raises NotReplayable if it cannot be captured."""
+
+    def __init__(self, model: Decoder, cache: Cache, backend: ops.backends.Backend, size: int) -> None:
+        self._host_inputs = np.zeros((3, size), np.int64)  # each token's id, position and row
+        self._host_inputs[1] = -1  # capturing may run the step, and padding leaves the cache as it is
+        with torch.inference_mode(False):  # or it could not be written outside that mode
+            self._inputs = torch.from_numpy(self._host_inputs).to(model.device)  # on a CPU, the same memory
+        self._is_on_host = self._inputs.is_cpu
+        ids, positions, rows = self._inputs
+        placement = Placement(cache.states, positions[:, None], rows, recorded=True)
+        for rope in model.model.ropes:  # its frequencies are found on first use, with torch's arithmetic
+            rope.table(placement.positions)
+        weak_model = weakref.proxy(model)
+        self._replay = backend.capture(lambda: weak_model(ids[:, None], cache=placement)[:, 0])
+
+    def __call__(self, ids: list[int], positions: list[int], rows: list[int]) -> np.ndarray:
+        """Logits [tokens, vocabulary], which the next call may overwrite."""
+        padding = self._host_inputs.shape[1] - len(ids)
+        self._host_inputs[:] = [ids + ids[:1] * padding, positions + [-1] * padding, rows + [0] * padding]
+        if not self._is_on_host:
+            self._inputs.copy_(torch.from_numpy(self._host_inputs))
+        return on_host(self._replay())[: len(ids)]
+
+
+def on_host(logits: Tensor) -> np.ndarray:
+    if logits.is_cpu and logits.dtype == torch.float32:
+        return logits.numpy()
+    return logits.float().cpu().numpy()
 
 
 class Recordings:
@@ -34,6 +61,8 @@ class Recordings:
         self.snapshot = Snapshot(model)
         self.users_code = users_code(model)
         self.obstacle = self.users_code  # why the latest step that was not replayed was not
+        self._device = model.device
+        self._dtype = model.dtype
         self._conditions: tuple[Any, ...] = ()
         self._by_size: dict[int, Recording | None] = {}  # the last used comes last; None if it cannot be recorded
 
@@ -45,9 +74,8 @@ class Recordings:
         """The step of this size, recorded now if need be."""
         if self.users_code:
             return None
-        device = model.device
-        backend = ops.backends.select(device, model.dtype)
-        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        backend = ops.backends.select(self._device, self._dtype)
+        autocast = torch.is_autocast_enabled(self._device.type) and torch.get_autocast_dtype(self._device.type)
         conditions = cache.allocations, backend, ops.current_precision(), autocast
         if conditions != self._conditions:
             self._conditions = conditions
@@ -57,24 +85,13 @@ class Recordings:
         else:
             while self._by_size and sum(self._by_size) + size > max(_MOST_RECORDED_TOKENS, 3 * size):
                 del self._by_size[next(iter(self._by_size))]
-            recording = self._record(model, cache, backend, size)
+            try:
+                recording = Recording(model, cache, backend, size)
+            except ops.backends.NotReplayable as reason:
+                self.obstacle = str(reason)
+                recording = None
         self._by_size[size] = recording
         return recording
-
-    def _record(self, model: Decoder, cache: Cache, backend: ops.backends.Backend, size: int) -> Recording | None:
-        with torch.inference_mode(False):  # or it could not be written outside that mode
-            inputs = torch.zeros(3, size, dtype=torch.int64, device=model.device)
-        ids, positions, rows = inputs
-        positions.fill_(-1)  # capturing may run the step, and padding leaves the cache as it is
-        placement = Placement(cache.states, positions[:, None], rows, recorded=True)
-        for rope in model.model.ropes:  # its frequencies are found on first use, with torch's arithmetic
-            rope.table(placement.positions)
-        weak_model = weakref.proxy(model)
-        try:
-            return Recording(inputs, backend.capture(lambda: weak_model(ids[:, None], cache=placement)))
-        except ops.backends.NotReplayable as reason:
-            self.obstacle = str(reason)
-            return None
 
 
 class Snapshot:
@@ -88,31 +105,28 @@ class Snapshot:
         self._root = _attributes(root)
         self._children = children
         self._classes = self._classes_now(model)
-        self._live: list[Any] = global_hooks()
-        self._live += [vars(base) for base in {base for cls in self._classes for base in cls.__mro__}]
-        self._live += [vars(module) for module in children]
-        self._stores: list[Any] = []
+        watched: list[Any] = global_hooks()
+        watched += [vars(base) for base in {base for cls in self._classes for base in cls.__mro__}]
+        watched += [vars(module) for module in children]
         for module in (root, *children):
-            self._live += [module._modules, *hooks_of(module)]
-            self._stores += [module._parameters, module._buffers]
+            watched += [*members_of(module), *forward_hooks_of(module)]
+        self._empty = [live for live in watched if not live]  # most are, and these are the quickest to check
+        self._live = [live for live in watched if live]
         self._copies = [dict(live) for live in self._live]
-        self._addresses = [tensor.data_ptr() for tensor in self._tensors()]
+        self._tensors = [*model.parameters(), *model.buffers()]
+        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
 
     def is_stale(self, model: Decoder) -> bool:
         try:
-            if self._live != self._copies or self._root != _attributes(model):
+            if any(self._empty) or self._live != self._copies or self._root != _attributes(model):
                 return True
-        except (RuntimeError, ValueError):  # an attribute now holds another tensor or array, and the two were compared
+        except (RuntimeError, ValueError):  # a name now holds another tensor or array, and the two were compared
             return True
-        addresses = [tensor.data_ptr() for tensor in self._tensors()]
+        addresses = [tensor.data_ptr() for tensor in self._tensors]
         return addresses != self._addresses or self._classes != self._classes_now(model)
 
     def writes(self) -> int:
-        """How often torch has written to the weights in place. It does not count writes through `.data`."""
-        return sum(tensor._version for tensor in self._tensors() if not tensor.is_inference())
-
-    def _tensors(self) -> list[Tensor]:
-        return [tensor for store in self._stores for tensor in store.values() if tensor is not None]
+        return sum(map(writes_to, self._tensors))
 
     def _classes_now(self, model: Decoder) -> list[type]:
         return [type(model), *map(type, self._children)]

@@ -6,13 +6,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .. import ops
 from ..cache import Cache
 from ..decoder import Decoder
 from ..layer_state import Placement
-from .replay import Recordings, padded_size
+from .replay import Recordings, on_host, padded_size
 from .settings import notice_once
 
 PREFILL_CHUNK = 512
@@ -66,11 +65,14 @@ class Runner:
 
     def notice_changes(self) -> None:
         """If the model has changed, record again, and reuse no keys that the old one made."""
-        stale = self._recordings.snapshot.is_stale(self.model)
-        if stale:
+        if self._recordings.snapshot.is_stale(self.model):
             self._recordings = Recordings(self.model)
+            self.cache.forget_ids()
+
+    def notice_training(self) -> None:
+        """Weights that were changed in place keep their recordings, but their old keys must not be reused."""
         writes = self._recordings.snapshot.writes()
-        if stale or writes != self._writes:
+        if writes != self._writes:
             self._writes = writes
             self.cache.forget_ids()
 
@@ -89,7 +91,7 @@ class Runner:
         with self.cache.extending({row: ids}):
             if predict or not self.is_plain:
                 logits = model(chunk, cache=placement, logits_to_keep=1)
-                return _on_host(logits[0]) if predict else None
+                return on_host(logits[0]) if predict else None
             model.model(chunk, cache=placement, keep=0)
             return None
 
@@ -108,28 +110,15 @@ class Runner:
             positions += range(start, start + len(tokens))
             rows += [row] * len(tokens)
         with self.cache.extending(new_ids):
-            logits = self._replayed(ids, positions, rows)
+            recording = self._recordings.get(self.model, self.cache, padded_size(len(ids)))
+            logits = recording(ids, positions, rows) if recording else None
             # A replay cannot widen a float16 cache that overflows. It gives NaN, and the plain pass then does.
             if logits is None or not np.isfinite(logits[:, 0]).all():
                 logits = self._computed(ids, positions, rows)
         return logits
 
-    def _replayed(self, ids: list[int], positions: list[int], rows: list[int]) -> np.ndarray | None:
-        size = padded_size(len(ids))
-        recording = self._recordings.get(self.model, self.cache, size)
-        if recording is None:
-            return None
-        padding = size - len(ids)
-        inputs = [ids + ids[:1] * padding, positions + [-1] * padding, rows + [0] * padding]
-        recording.inputs.copy_(torch.from_numpy(np.array(inputs, np.int64)))
-        return _on_host(recording.replay()[: len(ids), 0])
-
     def _computed(self, ids: list[int], positions: list[int], rows: list[int]) -> np.ndarray:
         inputs = torch.tensor([ids, positions, rows], device=self.model.device)
         id_column, position_column, row_column = inputs[:, :, None]
         placement = Placement(self.cache.states, position_column, row_column[:, 0])
-        return _on_host(self.model(id_column, cache=placement)[:, 0])
-
-
-def _on_host(logits: Tensor) -> np.ndarray:
-    return logits.float().cpu().numpy()
+        return on_host(self.model(id_column, cache=placement)[:, 0])

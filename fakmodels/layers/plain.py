@@ -1,10 +1,11 @@
 """Whether calling a module runs any code of a user's. Shortcuts that would skip such code step aside for it."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
+
+from .torch_internals import global_hooks, hooks_of
 
 Class = TypeVar("Class", bound=type[nn.Module])
 _PACKAGE = __name__.partition(".")[0]
@@ -31,20 +32,6 @@ def _lookup(cls: type, name: str) -> Any:
 
 
 built_in(nn.ModuleList)
-
-
-def global_hooks() -> list[dict[int, Callable]]:
-    home = nn.modules.module
-    return [
-        home._global_forward_hooks,
-        home._global_forward_pre_hooks,
-        home._global_backward_hooks,
-        home._global_backward_pre_hooks,
-    ]
-
-
-def hooks_of(module: nn.Module) -> list[dict[int, Callable]]:
-    return [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
 
 
 def is_watched(module: nn.Module) -> bool:

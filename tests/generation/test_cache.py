@@ -114,18 +114,22 @@ def test_keys_and_values_past_float16s_range(checkpoint, backend, family, large,
     assert [state.keys.dtype for state in runner.cache.states] == [torch.float16, torch.float32]
 
 
-def test_one_key_past_float16s_range_is_noticed_by_a_replayed_step_whatever_its_score(checkpoint):
-    """An infinite key could score minus infinity, and vanish from the softmax with no NaN to tell of it."""
-    for sign in (1, -1):
-        model = fakmodels.load(checkpoint("qwen2"), "cpu", torch.bfloat16)
-        attention = model.model.layers[1].self_attn
-        attention.k_proj.bias[6] = 70_000  # the channel that RoPE turns least
-        attention.q_proj.weight[6::14] = 0
-        attention.q_proj.bias[6::14] = sign * 2**-20
-        runner = Runner(model)
-        runner.resize(1, 6)
-        runner.step({0: [5]})
-        assert runner.cache.states[1].keys.dtype == torch.float32
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_one_key_past_float16s_range_is_noticed_by_a_replayed_step_whatever_its_score(checkpoint, family, sign):
+    """An infinite key could score minus infinity, or be capped, and leave no NaN to tell of it."""
+    model = fakmodels.load(checkpoint(family), "cpu", torch.bfloat16)
+    attention = model.model.layers[1].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.bias = torch.nn.Parameter(torch.zeros(projection.out_features))
+    attention.q_proj.weight.zero_()
+    attention.q_proj.bias[6::14] = sign * 2**-20  # in each head, the channel that RoPE turns least
+    runner = Runner(model)
+    runner.resize(1, 6)
+    runner.step({0: [5]})
+    attention.k_proj.bias[6] = 70_000
+    runner.step({0: [6]})
+    assert runner.cache.states[1].keys.dtype == torch.float32
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe"])
