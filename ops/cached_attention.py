@@ -8,6 +8,7 @@ from torch import Tensor
 from .backends import Backend
 from .checks import check_devices, check_float, check_integer, check_same_dtype, check_shape
 from .function import Gradients, apply, autocast_input
+from .precision import Rounding, resolve_rounding
 from .scoring import Scoring, checked_scoring
 
 
@@ -24,6 +25,7 @@ def cached_attention(
     window: int | None = None,
     softcap: float | None = None,
     scale: float | None = None,
+    allow_rounding: bool = False,
 ) -> Tensor:
     """Write k and v into the cache, then attend to it. There is no backward pass.
 
@@ -32,7 +34,7 @@ def cached_attention(
     zeros. The ring must be large enough that no write replaces a key which one of these queries sees.
 
     With rows [batch], entry i uses row rows[i] of the rings, which may have any number of rows. Entries may share a
-    row, since all are stored before any attends.
+    row, since all are stored before any attends. `allow_rounding` is as in `attention`, for lengths above 1.
     """
     q, k, v = autocast_input(q), autocast_input(k), autocast_input(v)
     scoring = checked_scoring(q, k, v, sinks, scale, softcap, window)
@@ -52,10 +54,13 @@ def cached_attention(
         raise ValueError(f"the cache must be contiguous, with room for the {length} new positions")
     if keys.element_size() > q.element_size() and keys.dtype == torch.float64:
         raise TypeError(f"a float64 cache needs float64 queries, not {q.dtype}")
-    return apply(CachedAttention, q, k, v, keys, values, positions, rows, sinks, scoring)
+    rounding = resolve_rounding(allow_rounding)
+    return apply(CachedAttention, q, k, v, keys, values, positions, rows, sinks, scoring, rounding)
 
 
 class CachedAttention(torch.autograd.Function):
+    """keys[row, :, p % capacity] = k, and likewise values; then out = softmax(scale * q keysᵀ where visible) values."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -69,11 +74,12 @@ class CachedAttention(torch.autograd.Function):
         rows: Tensor | None,
         sinks: Tensor | None,
         scoring: Scoring,
+        rounding: Rounding,
     ) -> Tensor:
         if rows is not None:
             rows = backend.checked_indices(rows, keys.shape[0], "cache row")
         backend.store(k, v, keys, values, positions, rows)
-        return backend.cached_attention(q, keys, values, positions, rows, sinks, scoring)
+        return backend.cached_attention(q, keys, values, positions, rows, sinks, scoring, rounding)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:

@@ -15,7 +15,7 @@ from ..layers.plain import users_code
 from ..layers.torch_internals import forward_hooks_of, global_hooks, members_of, writes_to
 
 _STEP_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32)  # and then multiples of 16
-_MOST_RECORDED_TOKENS = 128  # over all sizes: a recording keeps every activation of its step
+_MOST_RECORDED_TOKENS = 128  # over all sizes: a recording keeps its logits, and about one layer's activations
 
 
 def padded_size(tokens: int) -> int:

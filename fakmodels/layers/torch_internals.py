@@ -1,7 +1,5 @@
 """The private state of torch's that we read, since it has no public way to ask."""
 
-# ruff: noqa: SLF001
-
 from typing import Any
 
 from torch import Tensor, nn

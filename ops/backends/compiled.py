@@ -98,8 +98,9 @@ class Compiled(Backend):
         rows: Tensor | None,
         sinks: Tensor | None,
         scoring: Scoring,
+        rounding: Rounding = "none",
     ) -> Tensor:
-        return _cached_attention(q, keys, values, positions, rows, sinks, *scoring)
+        return _cached_attention(q, keys, values, positions, rows, sinks, *scoring, rounding)
 
 
 COMPILED = Compiled()
@@ -213,9 +214,11 @@ def _cached_attention(
     scale: float,
     softcap: float | None,
     window: int | None,
+    rounding: str,
 ) -> Tensor:
     scoring = Scoring(scale, softcap, window)
-    return _real(q).cached_attention(q, keys, values, positions, rows, sinks, scoring).contiguous()
+    out = _real(q).cached_attention(q, keys, values, positions, rows, sinks, scoring, as_rounding(rounding))
+    return out.contiguous()
 
 
 @_matmul.register_fake

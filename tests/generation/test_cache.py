@@ -158,3 +158,17 @@ def test_the_last_ffn_runs_only_for_wanted_logits_unless_it_is_hooked(checkpoint
         with module.register_forward_hook(lambda *_: None):
             model(IDS, cache=model.new_cache(), logits_to_keep=2)
         assert tokens == [*earlier, 24]
+
+
+def test_a_prompts_attention_is_rounded_only_where_that_is_allowed_and_the_precision_is_fast(backend):
+    q, k, v = torch.randn(3, 1, 2, 40, 32)
+
+    def attend(precision, allowed):
+        rings = torch.zeros(2, 1, 2, 40, 32, dtype=torch.float16)
+        with fakmodels.ops.precision(precision):
+            return fakmodels.ops.cached_attention(q, k, v, *rings, torch.arange(40)[None], allow_rounding=allowed)
+
+    exact = attend("exact", True)
+    assert torch.equal(attend("fast", False), exact)
+    assert torch.equal(attend("auto", True), exact)
+    assert relative_error(attend("fast", True), exact) < 2 * torch.finfo(torch.bfloat16).eps

@@ -354,12 +354,16 @@ class Cpu(Backend):
         rows: Tensor | None,
         sinks: Tensor | None,
         scoring: Scoring,
+        rounding: Rounding = "none",
     ) -> Tensor:
         is_one_query = q.shape[2] == 1
         if not is_one_query and q.shape[3] > self._most_channels:
             return super().cached_attention(q, keys, values, positions, rows, sinks, scoring)
         out = empty_heads(*q.shape)
-        shared = attention.shared_arguments(q, keys, values, out, scoring, sinks=sinks, positions=positions, rows=rows)
+        pairs = not is_one_query and self._uses_bf16(rounding)
+        shared = attention.shared_arguments(
+            q, keys, values, out, scoring, pairs=pairs, sinks=sinks, positions=positions, rows=rows
+        )
         if is_one_query:
             attention.decode(self.kernels, shared)
         else:
