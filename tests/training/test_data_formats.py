@@ -74,6 +74,7 @@ LAST_REPLY_ONLY = {
     "label": {"messages": PROMPT + GOOD, "label": True},
     "chosen": {"prompt": PROMPT, "chosen": GOOD, "rejected": BAD},
     "chosen with no prompt": {"chosen": PROMPT + GOOD, "rejected": PROMPT + BAD},
+    "chosen_messages": {"chosen_messages": PROMPT + GOOD, "rejected_messages": PROMPT + BAD},
     "chosen that repeats the prompt": {"prompt": "Again.", "chosen": PROMPT + GOOD, "rejected": PROMPT + BAD},
     "chosen after ShareGPT": {"conversations": sharegpt("2+2?", "5", "Again."), "chosen": sharegpt("", "4")[1]},
     "chosen after history": {"instruction": "Again.", "history": [["2+2?", "5"]], "chosen": "4", "rejected": "6"},
@@ -139,6 +140,17 @@ def test_the_older_function_keys_mean_tools(load):
     assert load({"messages": old, "functions": [function]}) == load({"messages": new, "tools": [function]})
 
 
+def test_typed_parts_mean_reasoning_and_calls(tokenizers):
+    call = {"name": "add", "arguments": {"a": 1}}
+    parts = [{"type": "reasoning", "value": "Hm."}, {"type": "tool_call", "value": json.dumps(call)}]
+    typed = [user("Sum?"), assistant(parts), {"role": "tool", "content": [{"type": "text", "value": "1"}]}]
+    plain = [user("Sum?"), assistant("", reasoning="Hm.", tool_calls=[call]), {"role": "tool", "content": "1"}]
+    rows = [{"messages": [*messages, assistant("One.")]} for messages in (typed, plain)]
+    first, second = (load_examples([row], tokenizers["qwen3"], max_length=4096) for row in rows)
+    assert first == second
+    assert "Hm." in show(first.examples[0], tokenizers["qwen3"])
+
+
 def test_a_rows_variables_reach_the_template(tokenizers):
     row = {"messages": [user("a"), assistant("b")], "chat_template_kwargs": {"reasoning_effort": "high"}}
     [example] = load_examples([row], tokenizers["gpt-oss"], max_length=4096).examples
@@ -150,6 +162,7 @@ def test_a_rows_variables_reach_the_template(tokenizers):
     [
         {"city": "Tromsø", "days": [1, None]},
         {"role": "captain", "content": "none"},
+        {"type": "file", "text": "a.txt"},
         {"from": "NOK", "value": 3},
         [{"type": "PERSON", "text": "Ada"}],
         ["a", "b"],
@@ -176,13 +189,13 @@ MIXED_PARTS = [{"type": "text", "text": "b", "weight": 0}, {"type": "text", "tex
         ({"messages": [user("a", train=True), assistant("b")]}, "train marks a user message"),
         ({"messages": [user("a"), assistant(MIXED_PARTS)]}, "weight differs between the parts"),
         ({"messages": [user([{"type": "image_url", "image_url": {}}]), assistant("b")]}, "image_url"),
-        ({"messages": [user("a"), assistant([{"type": "tool_call", "value": "{}"}])]}, "tool_call"),
+        ({"messages": [user("a"), assistant([{"type": "tool_use", "name": "f"}])]}, "tool_use"),
         ({"prompt": [user("a"), assistant("b")], "completion": GOOD}, "prompt ends in a reply that completion"),
         (PAIR | {"images": ["a.png"]}, "images"),
         (PAIR | {"videos": ["a.mp4"]}, "videos"),
         (PAIR | {"kto_tag": "perhaps"}, "kto_tag must be"),
         (PAIR | {"history": [["a"]]}, "history"),
-        (PAIR | {"reflection": "Wrong.", "corrected": "c"}, "corrected .*--completion-column"),
+        (PAIR | {"reflection": "Wrong.", "corrected": "c"}, "corrected.*--completion-column"),
         ({"question": "a", "choices": ["b", "c"], "answer": 1}, "choices"),
         ({"chosen": "a b", "rejected": "a c"}, "chosen needs a prompt"),
         ({"prompt": "a", "completions": ["b"], "labels": [True]}, "completions is not supported"),

@@ -17,12 +17,8 @@ _CONTEXT_KEYS = ("input", "context", "article")  # these follow the prompt, afte
 _MEDIA_KEYS = ("images", "image", "videos", "video", "audios", "audio")
 _TOKEN_MASKS = ("labels", "completion_mask", "assistant_masks")
 
-# With one of these, the usual columns are not the whole prompt, or not the answer to learn.
-_AMBIGUOUS = {
-    "choices": "put them into the prompt, or name the columns to read with --prompt-column and --completion-column",
-    "corrected": "name the answer to learn with --completion-column",
-    "revision": "name the answer to learn with --completion-column",
-}
+# Beside these columns of axolotl's, the usual ones are not the whole prompt, or not the answer to learn.
+_AMBIGUOUS = (("question", "choices"), ("reflection", "corrected"), ("critiques", "revision"))
 
 
 @dataclass(frozen=True)
@@ -46,14 +42,16 @@ def recognize(row: Row, columns: Columns) -> str | TextFile | Chat:
         return document
     if shape == Shape(TEXT):
         return row.text(TEXT)
-    if not columns.named and shape.answer and (key := row.first_filled(*_AMBIGUOUS)):
-        raise ValueError(f"the column {key} changes what this row means: {_AMBIGUOUS[key]}")
+    for keys in _AMBIGUOUS:
+        if shape.answer and not columns.named and all(map(row.first_filled, keys)):
+            advice = "name the columns to read with --prompt-column and --completion-column"
+            raise ValueError(f"with {' and '.join(keys)}, it is not clear what to learn: {advice}")
     return read_chat(row, shape, columns)
 
 
 def read_chat(row: Row, shape: Shape, columns: Columns) -> Chat:
     if not columns.named and (key := row.first_filled(*_MEDIA_KEYS)):
-        raise ValueError(f"{key} is not supported: these models read only text")
+        raise ValueError(f"{key} is not supported: these models read only text, so remove the column")
     request = _request(row, shape)
     if request is None:
         turns = _dialogue(row, shape, _prompt(row, shape, columns))
@@ -127,7 +125,8 @@ def _repeats_prompt(answer: list[Turn], prompt: list[Turn]) -> bool:
     """Preference sets often give the whole chat as the answer, whether or not the prompt has a column too."""
     if not answer or answer[0].role not in ("system", "user"):
         return False
-    return not prompt or prompt[-1].message in [turn.message for turn in answer]
+    said = [turn.message["content"].strip() for turn in answer if turn.role != "assistant"]
+    return not prompt or prompt[-1].message["content"].strip() in said
 
 
 def _history(row: Row) -> list[Turn]:

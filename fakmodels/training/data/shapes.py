@@ -9,7 +9,8 @@ from .row import Row, key_of
 
 TEXT = "text"
 CHAT_KEYS = ("messages", "conversations", "conversation")
-CHOSEN_KEYS = ("chosen", "chosen_response", "preferred_output", "preferred_completion")  # the better of two answers
+# The better of two answers.
+CHOSEN_KEYS = ("chosen", "chosen_messages", "chosen_response", "preferred_output", "preferred_completion")
 _PROMPT_KEYS = ("instruction", "prompt", "question", "input")
 _ANSWER_KEYS = ("completion", "output", "response", "answer", "generation", *CHOSEN_KEYS)
 _ADVICE = "name other columns with --prompt-column and --completion-column"
@@ -41,6 +42,7 @@ _SHAPES = (
     Shape("question", "response"),
     Shape("prompt", "generation"),
     Shape(None, "chosen"),
+    Shape(None, "chosen_messages"),
 )
 # To generate, `text` comes last: beside a prompt, it is an earlier answer, or the prompt and its answer joined.
 _PROMPT_SHAPES = (

@@ -19,10 +19,9 @@ _TEMPLATE_KEYS = ("tool_calls", "tool_call_id", *REASONING_KEYS)  # these go to 
 _MARKS = ("weight", "loss_weight", "train", "training")
 _SPAN_MARKS = ("train_detail", "training_detail", "reasoning_training_detail")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_OTHER_PARTS = (
-    *("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url", "file"),
-    *("refusal", "reasoning", "thinking", "tool_call", "tool_use", "tool_result"),
-)
+_REPLY_PARTS = ("refusal", "reasoning", "thinking", "tool_call")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url", "file")
+_PARTS = (*_TEXT_PARTS, *_REPLY_PARTS, *_MEDIA_PARTS, "tool_use", "tool_result")
 
 
 @dataclass(frozen=True)
@@ -68,9 +67,9 @@ def read_turn(given: object) -> Turn:
 
     message = {"role": role} | _body(fields, speaker, role)
     marks = _marks(fields, role)
-    parts = _parts(message.get("content")) if role != "tool" else None
+    parts = _parts(message.get("content"), role)
     if parts is not None:
-        message["content"] = "".join(_part_text(part) for part in parts)
+        message |= _joined(parts, role)
         marks |= _marks_of_parts(parts, role)
     elif role == "assistant" and "content" in message:
         message["content"] = as_answer(message["content"], "content")
@@ -114,21 +113,33 @@ def _marks_of_parts(parts: list[Row], role: str) -> set[bool]:
     return marks
 
 
-def _parts(content: object) -> list[Row] | None:
+def _parts(content: object, role: str) -> list[Row] | None:
     """The parts that the content consists of, or None if it is text or data."""
-    items = [content] if isinstance(content, Mapping) else content
-    if not isinstance(items, list | tuple) or not all(isinstance(item, Mapping) for item in items):
+    if not isinstance(content, list | tuple) or not all(isinstance(item, Mapping) for item in content):
         return None
-    is_typed = any(item.get("type") in _TEXT_PARTS + _OTHER_PARTS for item in items)
-    is_bare_text = items is content and all(item.keys() == {"text"} for item in items)
-    return [Row(item) for item in items] if is_typed or is_bare_text else None
+    parts = [Row(item, "part") for item in content]
+    if role == "tool":  # a result may be any data, whatever `type` means in it
+        is_text = [part.peek("type") in _TEXT_PARTS and part.first_filled("text", "value") for part in parts]
+        return parts if parts and all(is_text) else None
+    is_typed = any(part.peek("type") in _PARTS for part in parts)
+    is_bare_text = all(part.keys == ["text"] for part in parts)
+    return parts if is_typed or is_bare_text else None
 
 
-def _part_text(part: Row) -> str:
-    kind = part.peek("type") or "text"
-    key = next((key for key in ("text", "value", "content") if key in part.keys), None)
-    if kind not in _TEXT_PARTS:
-        raise ValueError(f"content must be text or a list of text parts, and has a part of type {kind!r:.40}")
-    if key is None:
-        raise ValueError(f"a text part has no text; its keys are {', '.join(part.keys)}")
-    return part.text(key)
+def _joined(parts: list[Row], role: str) -> dict[str, Any]:
+    """The content, reasoning and calls in a message's parts."""
+    message: dict[str, Any] = {"content": ""}
+    for part in parts:
+        kind = part.peek("type") or "text"
+        if kind not in _TEXT_PARTS and not (kind in _REPLY_PARTS and role == "assistant"):
+            raise ValueError(f"content must be text or a list of text parts, and has a part of type {kind!r:.40}")
+        key = next((key for key in ("text", "value", "content", kind) if key in part.keys), None)
+        if key is None:
+            raise ValueError(f"a part of type {kind} has no text or value; its keys are {', '.join(part.keys)}")
+        if kind == "tool_call":
+            message.setdefault("tool_calls", []).append(part.nested(key))
+        elif kind in ("reasoning", "thinking"):
+            message["reasoning"] = message.get("reasoning", "") + part.text(key)
+        else:
+            message["content"] += part.text(key)
+    return message
