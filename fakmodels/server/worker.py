@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from ..generation import Engine, Event, Request
 from .errors import ApiError
@@ -36,7 +37,7 @@ class Job:
 
 
 class Worker:
-    """Call its methods on the event loop. Only `_step_while_open` runs in the other thread."""
+    """Call its methods on the event loop. Only `_step_while_open` runs in the engine's thread."""
 
     def __init__(self, engine: Engine, metrics: Metrics, capacity: int) -> None:
         self._engine = engine
@@ -44,6 +45,8 @@ class Worker:
         self._capacity = capacity  # choices that may be running or waiting
         self._jobs: dict[Request, Job] = {}  # of each request that has not finished
         self._preparing = 0  # choices that have a place, and are being tokenised
+        # Few threads: each takes time from the engine's, and keeps the memory of the longest prompt that it has seen.
+        self._tokenisers = ThreadPoolExecutor(2, "tokeniser")
         self._has_work = threading.Event()
         self.is_open = False
 
@@ -57,12 +60,13 @@ class Worker:
         self.is_open = False
         self._has_work.set()
         self._thread.join()
+        self._tokenisers.shutdown()
 
     async def submit(self, body: Body) -> Job:
         self._check_room(body.choices)
         self._preparing += body.choices
         try:
-            job = Job(await asyncio.to_thread(body.requests, self._engine))
+            job = Job(await asyncio.wrap_future(self._tokenisers.submit(body.requests, self._engine)))
         finally:
             self._preparing -= body.choices
         self.check_open()
