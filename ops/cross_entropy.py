@@ -118,6 +118,8 @@ def _loss_and_grads(head: Projection, x: Tensor, needs_dx: bool, labels: Tensor,
     loss, dx, totals = _zeroed_sums(x, head.tensors, needs_dx, head.meta.needs_grad)
     labelled = torch.empty_like(labels) if labels.is_meta else (labels != IGNORED).nonzero().squeeze(1)
     chunk_logits = _CPU_CHUNK if x.is_cpu else _GPU_CHUNK
+    if x.is_cpu and head.meta.rounding == "fast":  # a rounded copy of their gradient takes half as much room again
+        chunk_logits = chunk_logits * 2 // 3
     for rows in labelled.split(max(1, chunk_logits // max(vocabulary, 1))):
         hidden = x[rows]
         logits = head.forward(hidden)

@@ -77,8 +77,6 @@ class Audited:
             rounded, doubt = in_8_bits(x)
             operands = [(rounded, weights)]
             slack = abs(scale) * per_expert(doubt, weights.abs(), offsets)
-            if matrix.format == "mxfp4":
-                operands.append((x.double(), weights))
         else:  # whether bfloat16 pays depends on the processor and on the sizes
             may_round = rounding == "fast"
             operands = [(a, b) for a in roundings_of(x, may_round) for b in roundings_of(weights, may_round)]
