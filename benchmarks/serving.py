@@ -57,6 +57,7 @@ def speculation(
             servers.ours(model, format, "off") as plain,
             servers.theirs(model, format, *_their_draft(), *flags) as peer,
         ):
+            _warm_up([drafting, plain, peer], tokens)
             rates = _decode_rates([drafting, plain, peer], questions, tokens, rounds)
         ours, ours_plain, theirs = rates
         case = f"{Path(model).name}, {format}: chat with a draft"
@@ -97,9 +98,15 @@ def ngrams(
     """
     for format in formats:
         with servers.ours(model, format, "ngram") as drafting, servers.ours(model, format, "off") as plain:
+            _warm_up([drafting, plain], tokens)
             for work, texts in (("editing a text", workloads.EDITS), ("chat", workloads.QUESTIONS)):
                 ours, ours_plain = _decode_rates([drafting, plain], texts[:prompts], tokens, rounds)
                 yield Row(f"{Path(model).name}, {format}: {work}, n-grams", "tokens/s", ours, "no draft", ours_plain)
+
+
+def _warm_up(clients: list[openai.OpenAI], tokens: int) -> None:
+    for client in clients:
+        servers.ask(client, workloads.as_chat(workloads.WARM_UP), tokens)
 
 
 def _decode_rates(clients: list[openai.OpenAI], texts: Sequence[str], tokens: int, rounds: int) -> list[list[float]]:

@@ -31,6 +31,16 @@ EDITS = [
     "morning, so use the stairs if you can. If you would rather work from home that day, let your manager know.",
 ]
 
+# Not timed. Its answer has both copied and new text, so a server records the sizes of step that it will need.
+WARM_UP = (
+    "Copy the first sentence of this notice, and then say in your own words what it means for visitors:\n\n"
+    "The north path of the park is closed until the bridge has been rebuilt. The spring floods washed away two of its "
+    "supports, and engineers have found cracks in a third. Walkers can reach the lake by the south path, which is a "
+    "little longer but has no steps. Dogs must be kept on a lead there, because sheep graze on both sides. The cafe "
+    "and the boat hire stay open as usual, and parking is free for as long as the work lasts. We expect to finish "
+    "before the autumn, if the weather allows, and will post any news on the board at the main gate."
+)
+
 SYSTEM_PROMPT = """\
 You are the assistant of a shop that sells and repairs bicycles. You answer customers' questions about products, \
 repairs, orders and riding. Be friendly and accurate, use plain words, and say so when you do not know.
