@@ -1,13 +1,14 @@
 """The flags of the commands that generate."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from .options import ModelOptions
 
 if TYPE_CHECKING:
     from ..decoder import Decoder
     from ..generation import Engine
+    from ..generation.speculation import Draft
     from ..text import Tokenizer
 
 
@@ -35,11 +36,11 @@ class EngineOptions(ModelOptions):
             exclusive=True,
         )
 
-    def _load_draft(self, model: "Decoder") -> "Decoder | str | None":
+    def _load_draft(self, model: "Decoder") -> "Draft":
         from ..checkpoint import load
 
         if self.draft is not None and self.draft not in ("ngram", "off"):
             return load(self.draft, model.device, quantize=self.draft_quantize)
         if self.draft_quantize:
             raise ValueError("--draft-quantize needs a model as --draft")
-        return self.draft
+        return cast("Draft", self.draft)

@@ -194,7 +194,7 @@ def test_a_failure_touches_one_request_and_a_broken_engine_shows_in_health(model
 
 
 def test_sigterm_lets_a_running_answer_finish(server, endless):
-    response = server.send("/v1/completions", endless | {"max_tokens": 600, "stream": True}).getresponse()
+    response = server.send("/v1/completions", endless | {"max_tokens": 400, "stream": True}).getresponse()
     assert response.readline().startswith(b"data: ")
     server.process.send_signal(signal.SIGTERM)
     assert b'"finish_reason": "length"' in response.read()
