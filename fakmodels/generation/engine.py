@@ -147,9 +147,11 @@ class Engine(RequestMaker):
         """Cancel what is left, and leave the recorded steps with the model for its next engine."""
         for request in (*self._arrivals, *self._scheduler.waiting, *self._scheduler.running.values()):
             request.cancel()
-        runners, self._runners = self._runners, []
-        for each in runners:
-            each.close()
+        self._arrivals.clear()
+        self._scheduler.drop_cancelled()
+        self._scheduler.release_finished()
+        while self._runners:
+            self._runners.pop().close()
 
     def step(self) -> list[Event]:
         """One pass for the requests that are decoding, and one chunk's worth of long prompts.

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Literal
 
 from torch import nn
 
@@ -31,7 +32,7 @@ def check_draft(model: Decoder, draft: Draft) -> None:
     if not hasattr(draft, "spec"):
         raise ValueError(f'draft must be a loaded model, "ngram" or "off", not {draft!r:.60}')
     ours = model.spec.vocab_size
-    theirs = draft.spec.vocab_size  # type: ignore[union-attr]
+    theirs = draft.spec.vocab_size
     if abs(ours - theirs) > ours // 100:  # models of one family may pad their tables differently
         raise ValueError(f"the draft model must share the vocabulary, but has {theirs:,} tokens for {ours:,}")
 
@@ -42,7 +43,7 @@ class Speculation:
     def __init__(self, main: Runner, draft: Runner | None) -> None:
         model = main.model
         self._cache = main.cache
-        self._step_cost = _StepCost(_token_cost(model))
+        self._step_cost = partial(_step_cost, _token_cost(model))
         self._guesses: dict[Request, tuple[Guess, int]] = {}  # of this step, with each request's length before it
         self._drafter: Drafter = NgramDrafter()
         if draft is not None:
@@ -86,13 +87,9 @@ class Speculation:
         return Counter(row for _, row in candidates[:best_count])
 
 
-class _StepCost(NamedTuple):
+def _step_cost(per_token: float, tokens: int) -> float:
     """In steps of one token."""
-
-    per_token: float
-
-    def __call__(self, tokens: int) -> float:
-        return 1 + self.per_token * (tokens - 1)
+    return 1 + per_token * (tokens - 1)
 
 
 def _token_cost(model: Decoder) -> float:
