@@ -46,6 +46,9 @@ class Speculation:
         self._step_cost = partial(_step_cost, _token_cost(model))
         self._guesses: dict[Request, tuple[Guess, int]] = {}  # of this step, with each request's length before it
         self._drafter: Drafter = NgramDrafter()
+        # Each size of step is recorded once, which on a small model takes as long as twenty steps. N-grams often gain
+        # too little to pay for many, so they keep to every fourth size.
+        self._size_multiple = 4 if draft is None else 1
         if draft is not None:
             share = min(_MOST_DRAFT_SHARE, 1.3 * _weight_bytes(draft.model) / _weight_bytes(model))
             self._drafter = ModelDrafter(draft, model.spec.vocab_size, self._step_cost, share)
@@ -80,8 +83,9 @@ class Speculation:
         best_count = 0
         for count, (chance, _) in enumerate(candidates[: _LARGEST_STEP - size], 1):
             expected += chance
-            rate = expected / self._step_cost(padded_size(size + count))
-            if rate > best_rate:
+            padded = padded_size(size + count)
+            rate = expected / self._step_cost(padded)
+            if rate > best_rate and (padded % self._size_multiple == 0 or padded == padded_size(size)):
                 best_rate = rate
                 best_count = count
         return Counter(row for _, row in candidates[:best_count])

@@ -57,7 +57,7 @@ class Trunk(nn.Module):
             context.routing = routing
             checkpointing = self.checkpointing and torch.is_grad_enabled()
             for layer in self.layers:
-                x = _checkpointed(layer, x, context) if checkpointing else layer(x, context, None)
+                x = ops.checkpoint(layer, x, context) if checkpointing else layer(x, context, None)
             return self.norm(x)
 
         with placed(cache, input_ids, inputs_embeds, attention_mask) as placement:
@@ -120,16 +120,3 @@ def _checked_mask(mask: Tensor | None, batch: int, length: int) -> Tensor | None
     if mask.shape != (batch, length):
         raise ValueError(f"attention_mask must have shape [{batch}, {length}], not {list(mask.shape)}")
     return mask != 0
-
-
-def _checkpointed(layer: nn.Module, x: Tensor, context: Context) -> Tensor:
-    """The backward pass runs the layer again, outside any `use_backend` block. `ops.checkpoint` keeps the precision."""
-    if torch.compiler.is_compiling():
-        return ops.checkpoint(layer, x, context)
-    backend = ops.backend(x.device, x.dtype)
-
-    def on_that_backend(x: Tensor) -> Tensor:
-        with ops.use_backend(backend):
-            return layer(x, context)
-
-    return ops.checkpoint(on_that_backend, x)
