@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import fakmodels
-from tests.server.conftest import wait_until
+from tests.server.conftest import CONTEXT, wait_until
 from tests.server.test_refusals import BAD_BODIES, BAD_FIELDS, CHAT, GOOD, schema
 
 REQUESTS = int(os.environ.get("FAKMODELS_SOAK", 400))
@@ -58,6 +58,9 @@ def test_a_soak_ends_with_flat_memory_and_no_wrong_answer(server, model, tokeniz
     outcomes = Counter()
     mebibytes = []
     with ThreadPoolExecutor(8) as pool:
+        # A thread keeps the memory of the longest prompt that it has tokenised, so let each see that one first.
+        too_long = GOOD | {"messages": [{"role": "user", "content": "x" * CONTEXT}]}
+        assert {response.status for response in pool.map(server.fetch, [CHAT] * 8, [too_long] * 8)} == {400}
         for quarter in range(4):
             outcomes.update(pool.map(visit, range(quarter, REQUESTS, 4)))
             wait_until(lambda: server.load() == 0)
