@@ -11,10 +11,11 @@ from ...precision import Rounding
 from ...scoring import Scoring
 from ..portable import AdamWStep, Backend, Step
 from ..portable.quantize import INT4_SCALE_CANDIDATES
-from . import arguments, attention, matmul
+from . import arguments, attention
 from .arguments import DENSE_FORMATS, ceil_div, dense, empty, empty_heads, floats, integers, readable, with_dense_rows
 from .launch import Kernels
 from .layout import Fields
+from .matmul import Input, Matmuls, as_input, suits_amx
 from .recording import current_recording
 
 _THIN = 32  # columns, as of a LoRA matrix
@@ -26,7 +27,7 @@ class Cpu(Backend):
     def __init__(self) -> None:
         self.kernels = Kernels()
         self.launch = self.kernels.launch
-        self._matmuls = matmul.Matmuls(self.kernels)
+        self._matmuls = Matmuls(self.kernels)
         self._most_channels = self.kernels.constant("most_channels")
         # glibc keeps freed memory up to twice the largest block it has yet freed (if under 32 MiB). Free a large one,
         # or each layer's activations go back to the system, and the next layer spends a third of its time on faults.
@@ -65,12 +66,12 @@ class Cpu(Backend):
 
     # Matmuls
 
-    def matmul_input(self, x: Tensor, matrix: Matrix, rounding: Rounding) -> matmul.Input:
-        return self._matmuls.prepare(x, matrix, rounding)
+    def matmul_input(self, x: Tensor) -> Input:
+        return as_input(x)
 
     def matmul(
         self,
-        x: Tensor | matmul.Input,
+        x: Tensor | Input,
         matrix: Matrix,
         offsets: Tensor | None = None,
         *,
@@ -79,37 +80,30 @@ class Cpu(Backend):
         into: Tensor | None = None,
         rounding: Rounding = "none",
     ) -> Tensor:
-        prepared = None
-        if isinstance(x, matmul.Input):
-            prepared, x = x, x.x
+        input = as_input(x)
+        x = input.x
         if offsets is not None and isinstance(matrix, Tensor) and 1 not in matrix.stride()[-2:]:
             # No kernel reads such a view, and one expert at a time is copied rather than all.
             return super().matmul(x, matrix, offsets, bias=bias, scale=scale, into=into)
-        if rounding != "none" and into is None and offsets is None and matmul.suits_amx(x, matrix):
+        if rounding != "none" and into is None and offsets is None and suits_amx(x, matrix):
             return super().matmul(x.bfloat16(), matrix, bias=bias, scale=scale).to(x.dtype)
-        prepared = prepared or self._matmuls.prepare(x, matrix, rounding)
-        y = empty(x.shape[0], matrix.shape[-2]) if into is None else floats(into)
-        self._matmuls.multiply(prepared, matrix, offsets, bias, scale, y, accumulate=into is not None)
-        if into is None:
-            return y.to(x.dtype)
-        return into if y is into else into.copy_(y)
+        y = self._matmuls.multiply(input, matrix, rounding, into, offsets, bias, scale)
+        return y.to(x.dtype) if into is None else y
 
     def outer(
         self,
-        grad: Tensor,
+        grad: Tensor | Input,
         x: Tensor,
         offsets: Tensor | None = None,
         *,
         into: Tensor | None = None,
         rounding: Rounding = "none",
     ) -> Tensor:
+        grad = as_input(grad).narrowest() if self._uses_bf16(rounding) else as_input(grad).x
         if offsets is None:
             if into is None and x.shape[1] <= _THIN < grad.shape[1]:  # let the long side run along the lanes
-                return self.outer(x, grad, rounding=rounding).mT.contiguous()
-            prepared = self._matmuls.prepare(grad.mT, x.mT, rounding)
-            total = empty(grad.shape[1], x.shape[1]) if into is None else floats(into)
-            self._matmuls.multiply(prepared, x.mT, None, None, 1.0, total, accumulate=into is not None)
-            return total if into is None or total is into else into.copy_(total)
+                return self._matmuls.multiply(as_input(x.mT), grad.mT, rounding, None).mT.contiguous()
+            return self._matmuls.multiply(as_input(grad.mT), x.mT, rounding, into)
         total = torch.zeros(len(offsets) - 1, grad.shape[1], x.shape[1], dtype=torch.float32, device="cpu")
         for expert, (start, stop) in enumerate(pairwise(offsets.tolist())):
             if stop > start:

@@ -19,11 +19,19 @@ _HAS_AMX = torch.cpu._is_amx_tile_supported()  # noqa: SLF001
 
 
 class Input(NamedTuple):
-    """A matmul's x [tokens, inputs], and what the kernel reads in its place."""
+    """The x [tokens, inputs] of several matmuls, and each rounding of it that one of them has needed."""
 
     x: Tensor
-    arithmetic: Arithmetic
-    rounded: Tensor
+    rounded: dict[str, Tensor]  # by the format of the weights that it suits
+
+    def narrowest(self) -> Tensor:
+        """x, or its bfloat16 copy if there is one."""
+        pairs = self.rounded.get("bfloat16")
+        return self.x if pairs is None else pairs.view(torch.bfloat16)[:, : self.x.shape[1]]
+
+
+def as_input(x: Tensor | Input) -> Input:
+    return x if isinstance(x, Input) else Input(x, {})
 
 
 def choose_arithmetic(matrix: Matrix, rounding: Rounding, has_bf16: bool) -> Arithmetic:
@@ -51,15 +59,11 @@ class Matmuls:
         self._run_inputs = kernels.constant("run_inputs")
         self._run_bytes = kernels.constant("run_bytes")
 
-    def prepare(self, x: Tensor, matrix: Matrix, rounding: Rounding) -> Input:
-        """Round x as far as `rounding` allows and this matrix repays."""
-        arithmetic = choose_arithmetic(matrix, rounding, self.kernels.has_bf16)
-        if arithmetic == "float32":
-            return Input(x, arithmetic, x.float())
-        if arithmetic == "bfloat16":
-            return Input(x, arithmetic, self._round_to_bf16(x))
-        assert isinstance(matrix, Packed)
-        return Input(x, arithmetic, self._round_to_int8(x, matrix.format))
+    def _rounded(self, input: Input, format: str) -> Tensor:
+        if format not in input.rounded:
+            is_packed = format in formats.FORMATS
+            input.rounded[format] = self._round_to_int8(input.x, format) if is_packed else self._round_to_bf16(input.x)
+        return input.rounded[format]
 
     def _round_to_int8(self, x: Tensor, format: str) -> Tensor:
         tokens, width = x.shape
@@ -82,13 +86,13 @@ class Matmuls:
         self,
         input: Input,
         matrix: Matrix,
-        offsets: Tensor | None,
-        bias: Tensor | None,
-        scale: float,
-        y: Tensor,
-        accumulate: bool,
-    ) -> None:
-        """y = scale * x @ matrix.T + bias, or y += that."""
+        rounding: Rounding,
+        into: Tensor | None,
+        offsets: Tensor | None = None,
+        bias: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        """scale * x @ matrix.T + bias in float32, or added to `into`."""
         tokens, inputs = input.x.shape
         outputs = matrix.shape[-2]
         experts = 1 if offsets is None else matrix.shape[0]
@@ -98,6 +102,7 @@ class Matmuls:
             division = _divide_streams(outputs, groups, inputs * _bytes_per_weight(matrix))
         else:
             division = _divide_tiles(tokens, outputs, groups)
+        y = empty(tokens, outputs) if into is None else floats(into)
         shared = {
             "w": arguments.matrix(matrix.mT if transposed else matrix),
             "transposed": transposed,
@@ -108,17 +113,20 @@ class Matmuls:
             "experts": experts,
             "bias": arguments.dense(bias),
             "scale": scale,
-            "accumulate": accumulate,
+            "accumulate": into is not None,
             "y": y,
             "task_tokens": division.tokens,
             "task_outputs": division.outputs,
         }
-        if input.arithmetic == "int8":
-            self.kernels.launch("integer_matmul", m=shared, runs=input.rounded)
+        arithmetic = choose_arithmetic(matrix, rounding, self.kernels.has_bf16)
+        if arithmetic == "int8":
+            assert isinstance(matrix, Packed)
+            self.kernels.launch("integer_matmul", m=shared, runs=self._rounded(input, matrix.format))
         else:
-            x_row, x_step = input.rounded.stride()
-            pairs = input.arithmetic == "bfloat16"
-            self.kernels.launch("float_matmul", m=shared, x=input.rounded, pairs=pairs, x_row=x_row, x_step=x_step)
+            pairs = arithmetic == "bfloat16"
+            x = self._rounded(input, "bfloat16") if pairs else input.x.float()
+            self.kernels.launch("float_matmul", m=shared, x=x, pairs=pairs, x_row=x.stride(0), x_step=x.stride(1))
+        return y if into is None or y is into else into.copy_(y)
 
 
 def _is_transposed(matrix: Matrix) -> bool:
@@ -151,7 +159,7 @@ def _divide_tiles(tokens: int, outputs: int, groups: int) -> _Division:
     """Tiles pay once per task for copying x's rows, and once for converting the weights: large tasks, but plenty."""
     task = _Division(528, 256)
     while (
-        groups * ceil_div(tokens // groups, task.tokens) * ceil_div(outputs, task.outputs) < 4 * torch.get_num_threads()
+        groups * ceil_div(tokens // groups, task.tokens) * ceil_div(outputs, task.outputs) < 2 * torch.get_num_threads()
     ):
         if task.outputs > 128 or (task.outputs > 64 and task.tokens <= 144):
             task = _Division(task.tokens, task.outputs // 2)

@@ -28,18 +28,16 @@ INLINE float *query_row(const Block *b, const Heads *heads, i64 i) {
 
 // LANES words of a row, from `word`, and zeros past its end.
 INLINE vec load_words(const float *row, i64 dim, i64 word, int pairs) {
-    if (!pairs) return load_some(row + word, dim - word, 0);
-    i64 left = dim - 2 * word;
-    vec low = load_some(row + 2 * word, left, 0);
-    vec high = left > LANES ? load_some(row + 2 * word + LANES, left - LANES, 0) : splat(0);
-    return pair_up(even_lanes(low, high), odd_lanes(low, high));
+    return pairs ? load_pairs(F32, (const char *)row, 2 * word, dim - 2 * word) : load_some(row + word, dim - word, 0);
 }
 
 void read_across(const Block *b, const Heads *source, i64 dim, int pairs, Across *across) {
     EACH_VECTOR(i, b->columns) {
+        const float *rows[LANES];
+        for (int r = 0; r < LANES; r++) rows[r] = query_row(b, source, i + r);
         EACH_VECTOR(word, words_of(dim, pairs)) {
             vec square[LANES];
-            for (int r = 0; r < LANES; r++) square[r] = load_words(query_row(b, source, i + r), dim, word, pairs);
+            UNROLLED for (int r = 0; r < LANES; r++) square[r] = load_words(rows[r], dim, word, pairs);
             transpose(square);
             UNROLLED for (int r = 0; r < LANES; r++) store(across[word + r] + i, square[r]);
         }
@@ -60,27 +58,47 @@ void write_across(const Block *b, const Heads *target, i64 dim, Across *across) 
 
 void pair_up_rows(float *rows, i64 count, i64 width, i64 pitch) {
     for (i64 j = 0; j < count; j += 2) {
-        EACH_VECTOR(i, width) {
-            vec first = load_some(rows + j * pitch + i, width - i, 0);
-            vec second = j + 1 < count ? load_some(rows + (j + 1) * pitch + i, width - i, 0) : splat(0);
-            store_some(rows + j / 2 * pitch + i, width - i, pair_up(first, second));
-        }
+        const float *second = j + 1 < count ? rows + (j + 1) * pitch : NULL;
+        zip_rows(F32, rows + j * pitch, second, width, rows + j / 2 * pitch, TILE_COLUMNS);
     }
 }
 
 INLINE int is_padding(const Attention *a, i64 batch, i64 key) { return a->mask && !a->mask[batch * a->keys + key]; }
 
-// tile[key, word]. Padding reads as zeros, whatever it holds.
-static void read_tile(const Block *b, const Heads *source, i64 dim, Keys keys, int pairs, float *tile) {
+// Where each key's row is stored. Padding gets NULL, and reads as zeros whatever it holds.
+static void find_rows(const Block *b, const Heads *source, Keys keys, const char **rows) {
     const Attention *a = b->a;
-    const i64 words = words_of(dim, pairs);
     const char *ring = head_at(source, cache_row(a->cache, b->batch), b->kv_head, 0);
-    for (i64 j = 0, slot = keys.first % a->keys; j < keys.count; j++, slot = next_slot(a, slot)) {
-        const char *row = ring + slot * source->position_stride;
-        for (i64 line = 0; line < dim * element_bytes(source->format); line += 64)
-            __builtin_prefetch(row + 8 * source->position_stride + line);
-        if (is_padding(a, b->batch, slot)) memset(tile + j * words, 0, words * sizeof(float));
-        else read_words(source->format, (Row){.data = row}, 0, dim, pairs, tile + j * words);
+    for (i64 j = 0, slot = keys.first % a->keys; j < keys.count; j++, slot = next_slot(a, slot))
+        rows[j] = is_padding(a, b->batch, slot) ? NULL : ring + slot * source->position_stride;
+}
+
+INLINE void prefetch_ahead(const Heads *source, const char *row, i64 dim) {
+    for (i64 line = 0; row && line < dim * element_bytes(source->format); line += 64)
+        __builtin_prefetch(row + 8 * source->position_stride + line);
+}
+
+// tile[key, word of channels]
+static void read_tile(const Block *b, const Heads *source, i64 dim, Keys keys, float *tile) {
+    const i64 words = words_of(dim, b->a->pairs);
+    const char *rows[KEYS];
+    find_rows(b, source, keys, rows);
+    for (i64 j = 0; j < keys.count; j++) {
+        prefetch_ahead(source, rows[j], dim);
+        if (rows[j]) read_words(source->format, (Row){.data = rows[j]}, 0, dim, b->a->pairs, tile + j * words);
+        else memset(tile + j * words, 0, words * sizeof(float));
+    }
+}
+
+// tile[pair of keys, channel]
+static void read_zipped_tile(const Block *b, const Heads *source, i64 dim, Keys keys, float *tile) {
+    const char *rows[KEYS + 1];
+    find_rows(b, source, keys, rows);
+    rows[keys.count] = NULL;
+    for (i64 j = 0; j < keys.count; j += 2) {
+        prefetch_ahead(source, rows[j], dim);
+        prefetch_ahead(source, rows[j + 1], dim);
+        zip_rows(source->format, rows[j], rows[j + 1], dim, tile + j / 2 * dim, TILE_COLUMNS);
     }
 }
 
@@ -100,16 +118,17 @@ static void multiply_across(const Block *b, Product p, Across *input, Across *ou
 void dot_with_keys(const Block *b, const Heads *source, i64 dim, Keys keys, Across *across, float scale, float *tile,
                    Across *out) {
     const i64 words = words_of(dim, b->a->pairs);
-    read_tile(b, source, dim, keys, b->a->pairs, tile);
+    read_tile(b, source, dim, keys, tile);
     Product p = {.rows = keys.count, .depth = words, .a = tile, .a_row = words, .a_step = 1, .scale = scale};
     multiply_across(b, p, across, out);
 }
 
 void add_weighted(const Block *b, const Heads *source, i64 dim, Keys keys, Across *weights, float *tile, Across *out) {
-    read_tile(b, source, dim, keys, 0, tile);
     if (b->a->pairs) {
-        pair_up_rows(tile, keys.count, dim, dim);
+        read_zipped_tile(b, source, dim, keys, tile);
         pair_up_rows(weights[0], keys.count, b->columns, PITCH);
+    } else {
+        read_tile(b, source, dim, keys, tile);
     }
     const i64 words = words_of(keys.count, b->a->pairs);
     Product p = {.rows = dim, .depth = words, .a = tile, .a_row = 1, .a_step = dim, .scale = 1, .accumulate = 1};

@@ -46,5 +46,5 @@ void find_scores(const Block *b, Keys keys, Across *q, float *tile, Across *scor
 // out[:, query] += the sum over keys of weights[key, query] * source[key, :]. The weights are overwritten.
 void add_weighted(const Block *b, const Heads *source, i64 dim, Keys keys, Across *weights, float *tile, Across *out);
 
-// `count` rows, `pitch` floats apart, become half as many rows of pairs, in place. A missing last row is zeros.
+// `count` rows of whole tiles, `pitch` floats apart, become half as many rows of pairs, in place.
 void pair_up_rows(float *rows, i64 count, i64 width, i64 pitch);

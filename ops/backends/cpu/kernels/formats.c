@@ -1,4 +1,4 @@
-// Converting rows between the stored formats and float32.
+// Reading rows of any stored format as float32.
 #include "formats.h"
 
 EXPORT const char format_names[] = "float32 bfloat16 float16 int8 int4 mxfp4";
@@ -21,16 +21,6 @@ INLINE void widen_packed(Format format, Row row, i64 start, i64 count, float *ou
 void widen_row(Format format, Row row, i64 start, i64 count, float *out) {
     if (is_dense(format)) WITH_DENSE_FORMAT(format, widen_dense, row, start, count, out);
     else WITH_PACKED_FORMAT(format, widen_packed, row, start, count, out);
-}
-
-INLINE void narrow_dense(Format format, const float *from, i64 count, char *out) {
-    i64 i = 0;
-    for (; i + LANES <= count; i += LANES) store_dense(format, out, i, load(from + i));
-    if (i < count) store_dense_some(format, out, i, count - i, load_some(from + i, count - i, 0));
-}
-
-void narrow_row(Format format, const float *from, i64 count, void *out) {
-    WITH_DENSE_FORMAT(format, narrow_dense, from, count, out);
 }
 
 ARGUMENTS(Gather,

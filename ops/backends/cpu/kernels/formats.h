@@ -72,16 +72,6 @@ INLINE vec load_dense_some(Format format, const char *data, i64 i, i64 count) {
 
 INLINE float element(Dense v, i64 i) { return load_dense_some(v.format, v.data, i, 1)[0]; }
 
-// The nearest bfloat16, ties to even, in the low half of each lane.
-INLINE uvec nearest_bf16(vec v) {
-    uvec bits = (uvec)v;
-    uvec nearest = bits + 0x7FFF + (bits >> 16 & 1);
-    return (uvec)choose(v == v, (vec)nearest, splat(NAN)) >> 16;
-}
-
-// Two bfloat16 in each lane, as dot_pairs takes them.
-INLINE vec pair_up(vec first, vec second) { return (vec)(nearest_bf16(first) | nearest_bf16(second) << 16); }
-
 INLINE void store_dense(Format format, char *data, i64 i, vec v) {
     if (format == F32) store(data + 4 * i, v);
     else if (format == BF16) store_halves(data + 2 * i, nearest_bf16(v));
@@ -122,6 +112,3 @@ INLINE vec load_block(Format format, Row row, i64 block, vec *codes) {
 
 // out[i] = row[start + i], for i below count. In a packed format, start and count are whole blocks.
 void widen_row(Format format, Row row, i64 start, i64 count, float *out);
-
-// The other way, to a dense format.
-void narrow_row(Format format, const float *from, i64 count, void *out);

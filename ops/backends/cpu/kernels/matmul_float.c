@@ -4,12 +4,14 @@
 #include "tiles.h"
 
 #ifndef DEPTH
-#define DEPTH 256          // words at a time: a strip of x stays in L1,
+#define DEPTH 512          // words at a time: a strip of x stays in L1,
 #endif
 #define PANEL_OUTPUTS 256  // and this many outputs' weights in L2
 #ifndef STRIP_ROWS
 #define STRIP_ROWS (2 * TILE_ROWS)
 #endif
+
+#define STRIP_PITCH (DEPTH + 16)
 
 EXPORT const i64 most_dot_tokens = MOST_DOT_TOKENS;
 
@@ -26,6 +28,9 @@ typedef struct {
     i64 words;
     int pairs;
 } Slab;
+
+// From one tile of a panel to the next. The spare line keeps them out of each other's sets in L1.
+INLINE i64 tile_stride_of(Slab slab) { return (slab.words + 1) * TILE_COLUMNS; }
 
 static void by_dots(const FloatMatmul *a, Part part) {
     const Matmul *m = &a->m;
@@ -44,7 +49,7 @@ static void prefetch_row(Format format, Row row, i64 start, i64 count) {
 
 // A panel is [output / 16][word][output % 16]. Here stored rows run along the inputs, so squares of words are turned.
 static void pack_panel(const Matmul *m, Part part, Slab slab, float *panel) {
-    float rows[LANES][2 * DEPTH + LANES];
+    float rows[LANES][2 * DEPTH + LANES] __attribute__((aligned(64)));
     for (i64 n = 0; n < in_tiles(part.outputs); n += LANES) {
         for (i64 r = 0; r < LANES; r++) {
             i64 output = part.output + min(n + r, part.outputs - 1);
@@ -53,7 +58,7 @@ static void pack_panel(const Matmul *m, Part part, Slab slab, float *panel) {
             read_words(m->w.format, row_of(&m->w, part.expert, output), slab.first, slab.count, slab.pairs, rows[r]);
             store(rows[r] + slab.words, splat(0));
         }
-        float *column = panel + (n - n % TILE_COLUMNS) * slab.words + n % TILE_COLUMNS;
+        float *column = panel + n / TILE_COLUMNS * tile_stride_of(slab) + n % TILE_COLUMNS;
         EACH_VECTOR(k, slab.words) {
             vec square[LANES];
             UNROLLED for (int r = 0; r < LANES; r++) square[r] = load(rows[r] + k);
@@ -64,28 +69,36 @@ static void pack_panel(const Matmul *m, Part part, Slab slab, float *panel) {
     }
 }
 
+// The part's outputs in stored row k of the slab, in a dense format. A packed one is widened into `space`.
+static Dense transposed_row(const Matmul *m, Part part, Slab slab, i64 k, float *space) {
+    const Format format = m->w.format;
+    if (k + 8 < slab.count) prefetch_row(format, row_of(&m->w, part.expert, slab.first + k + 8), part.output, part.outputs);
+    const Row row = row_of(&m->w, part.expert, slab.first + k);
+    if (slab.pairs && is_dense(format)) return (Dense){row.data + part.output * element_bytes(format), format};
+    widen_row(format, row, part.output, part.outputs, space);
+    return (Dense){(const char *)space, F32};
+}
+
 // The same panel from stored rows that run along the outputs, as in the backward pass.
 static void pack_transposed_panel(const Matmul *m, Part part, Slab slab, float *panel) {
-    const i64 per_word = slab.pairs ? 2 : 1;
-    float rows[2][PANEL_OUTPUTS] = {0};
+    const i64 tile_stride = tile_stride_of(slab);
+    float space[2][PANEL_OUTPUTS] = {0};
     for (i64 word = 0; word < slab.words; word++) {
-        for (i64 half = 0; half < per_word; half++) {
-            i64 k = word * per_word + half;
-            if (k + 8 < slab.count)
-                prefetch_row(m->w.format, row_of(&m->w, part.expert, slab.first + k + 8), part.output, part.outputs);
-            if (k == slab.count) memset(rows[half], 0, sizeof rows[half]);
-            else widen_row(m->w.format, row_of(&m->w, part.expert, slab.first + k), part.output, part.outputs, rows[half]);
+        float *out = panel + word * TILE_COLUMNS;
+        if (slab.pairs) {
+            const Dense first = transposed_row(m, part, slab, 2 * word, space[0]);
+            const char *second = 2 * word + 1 < slab.count ? transposed_row(m, part, slab, 2 * word + 1, space[1]).data : NULL;
+            zip_rows(first.format, first.data, second, part.outputs, out, tile_stride);
+            continue;
         }
-        EACH_VECTOR(n, in_tiles(part.outputs)) {
-            float *column = panel + (n - n % TILE_COLUMNS) * slab.words + n % TILE_COLUMNS;
-            vec first = load(rows[0] + n);
-            store(column + word * TILE_COLUMNS, slab.pairs ? pair_up(first, load(rows[1] + n)) : first);
-        }
+        transposed_row(m, part, slab, word, space[0]);
+        for (i64 n = 0; n < part.outputs; n += TILE_COLUMNS)
+            memcpy(out + n / TILE_COLUMNS * tile_stride, space[0] + n, TILE_COLUMNS * sizeof(float));
     }
 }
 
 // Rows of x are often 4 KiB apart, and would compete for the same few lines of L1: copy them side by side.
-static void pack_strip(const FloatMatmul *a, i64 token, i64 tokens, Slab slab, float (*strip)[DEPTH]) {
+static void pack_strip(const FloatMatmul *a, i64 token, i64 tokens, Slab slab, float (*strip)[STRIP_PITCH]) {
     if (!slab.words) return;  // an empty x has no address
     const float *x = (const float *)a->x + token * a->x_row + words_of(slab.first, slab.pairs) * a->x_step;
     if (a->x_step == 1) {
@@ -107,7 +120,7 @@ static void multiply_ragged(Product p, i64 columns) {
     float *y = p.c + p.columns;
     const i64 y_row = p.c_row;
     for (i64 t = 0; p.accumulate && t < p.rows; t++) memcpy(edge[t], y + t * y_row, columns * sizeof(float));
-    p.b += p.columns * p.depth;
+    p.b += p.columns / TILE_COLUMNS * p.b_panel;
     p.columns = TILE_COLUMNS;
     p.c = edge[0];
     p.c_row = TILE_COLUMNS;
@@ -140,7 +153,7 @@ static void prefetch_slab(const Matmul *m, Part part, i64 input, i64 inputs, i64
 static void by_tiles(const FloatMatmul *a, Part part, float *panel) {
     const Matmul *m = &a->m;
     const i64 ragged = part.outputs % TILE_COLUMNS;
-    const i64 slab_inputs = a->pairs ? 2 * DEPTH : DEPTH;
+    const i64 slab_inputs = a->pairs ? 2 * DEPTH : 256;
     if (m->bias.data) start_with_bias(m, part);
     for (i64 input = 0; input < max(m->inputs, 1); input += slab_inputs) {
         Slab slab = {.first = input, .count = min(slab_inputs, m->inputs - input), .pairs = a->pairs};
@@ -148,14 +161,14 @@ static void by_tiles(const FloatMatmul *a, Part part, float *panel) {
         if (m->transposed) pack_transposed_panel(m, part, slab, panel);
         else pack_panel(m, part, slab, panel);
         for (i64 token = part.token; token < part.token + part.tokens; token += STRIP_ROWS) {
-            float strip[STRIP_ROWS][DEPTH];
+            float strip[STRIP_ROWS][STRIP_PITCH] __attribute__((aligned(64)));
             Product p = {
                 .rows = min(STRIP_ROWS, part.token + part.tokens - token),
                 .columns = part.outputs - ragged,
                 .depth = slab.words,
                 .pairs = slab.pairs,
-                .a = strip[0], .a_row = DEPTH, .a_step = 1,
-                .b = panel, .b_row = TILE_COLUMNS, .b_panel = slab.words * TILE_COLUMNS,
+                .a = strip[0], .a_row = STRIP_PITCH, .a_step = 1,
+                .b = panel, .b_row = TILE_COLUMNS, .b_panel = tile_stride_of(slab),
                 .c = m->y + token * m->outputs + part.output, .c_row = m->outputs,
                 .scale = m->scale,
                 .accumulate = input > 0 || m->accumulate || m->bias.data,

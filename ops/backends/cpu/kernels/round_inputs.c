@@ -13,44 +13,50 @@ ARGUMENTS(RoundToInt8,
     void *runs;
 );
 
-INLINE void round_block(Format format, const float *x, Run *run, i64 block) {
-    vec values[BLOCK_VECTORS];
-    vec top = {0};
-    vec poison = {0};  // NaN if any input is not finite
-    UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) {
-        values[j] = load(x + j * LANES);
-        top = larger(top, magnitude(values[j]));
-        poison += values[j] * 0;
-    }
-    const float scale = largest(top) / 127;
-    const float inverse = scale > 1e-36f ? 1 / scale : 0;
-    vec codes[BLOCK_VECTORS];  // in the low byte of each lane
-    vec total = {0};
-    UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) {
-        codes[j] = values[j] * inverse + ROUNDER;
-        total += codes[j] - ROUNDER;
-    }
-
+INLINE void store_codes(Format format, const vec *codes, Run *run, i64 block) {
     if (format == INT8) {
         UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) store_low_bytes(run->codes[block] + j * LANES, (uvec)codes[j]);
-    } else {
-        UNROLLED for (int j = 0; j < BLOCK_VECTORS; j += 2) {
-            store_low_bytes(run->evens[block] + j / 2 * LANES, (uvec)even_lanes(codes[j], codes[j + 1]));
-            store_low_bytes(run->odds[block] + j / 2 * LANES, (uvec)odd_lanes(codes[j], codes[j + 1]));
-        }
+        return;
     }
-    float sums[4];
-    sum4(total, poison, total, poison, sums);
-    run->scales[block] = (format == MXFP4 ? scale / 2 : scale) + sums[1];  // MXFP4's values are read doubled
-    run->offsets[block] = -sums[0] * code_bias(format);
+    UNROLLED for (int j = 0; j < BLOCK_VECTORS; j += 2) {
+        store_low_bytes(run->evens[block] + j / 2 * LANES, (uvec)even_lanes(codes[j], codes[j + 1]));
+        store_low_bytes(run->odds[block] + j / 2 * LANES, (uvec)odd_lanes(codes[j], codes[j + 1]));
+    }
+}
+
+// LANES blocks at once, so that each lane finds one's scale. They go to block `first` of the run and onwards.
+INLINE void round_blocks(Format format, const float *x, Run *run, i64 first) {
+    vec tops[LANES];
+    UNROLLED for (int b = 0; b < LANES; b++) {
+        tops[b] = splat(0);
+        UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) tops[b] = larger(tops[b], magnitude(load(x + b * BLOCK + j * LANES)));
+    }
+    const vec scales = fold(tops, 1) / 127;
+    float inverses[LANES];
+    store(inverses, choose(scales > 1e-36f, 1 / scales, splat(0)));
+
+    vec totals[LANES];
+    UNROLLED for (int b = 0; b < LANES; b++) {
+        vec codes[BLOCK_VECTORS];  // in the low byte of each lane
+        totals[b] = splat(0);
+        UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) {
+            codes[j] = load(x + b * BLOCK + j * LANES) * inverses[b] + ROUNDER;
+            totals[b] += codes[j] - ROUNDER;
+        }
+        store_codes(format, codes, run, first + b);
+    }
+    const vec sums = fold(totals, 0);  // NaN if an input was not finite, which the scale then carries
+    store(run->scales + first, (format == MXFP4 ? scales / 2 : scales) + sums * 0);  // MXFP4's values are read doubled
+    store(run->offsets + first, sums * -(float)code_bias(format));
 }
 
 INLINE void round_token(Format format, const RoundToInt8 *a, i64 token) {
-    static const float zeros[BLOCK];
-    const i64 blocks = a->width / BLOCK;
-    for (i64 block = 0; block < ceil_div(blocks, 4) * 4; block++) {
-        Run *run = (Run *)a->runs + block / RUN_BLOCKS * a->tokens + token;
-        round_block(format, block < blocks ? a->x + token * a->width + block * BLOCK : zeros, run, block % RUN_BLOCKS);
+    float padded[LANES * BLOCK];
+    EACH_VECTOR(block, a->width / BLOCK) {
+        const float *x = a->x + token * a->width + block * BLOCK;
+        const i64 left = a->width - block * BLOCK;
+        if (left < LANES * BLOCK) x = memcpy(memset(padded, 0, sizeof padded), x, left * sizeof(float));
+        round_blocks(format, x, (Run *)a->runs + block / RUN_BLOCKS * a->tokens + token, block % RUN_BLOCKS);
     }
 }
 
@@ -66,20 +72,11 @@ ARGUMENTS(RoundToBf16,
 
 KERNEL(round_to_bf16, RoundToBf16, if_known(is_dense(a->x.format), row_tasks(a->tokens, a->width))) {
     const i64 words = words_of(a->width, 1);
-    EACH_ROW(token, task, a->tokens, a->width) {
-        const char *x = row_of(&a->x, 0, token).data;
-        char *out = (char *)a->out + token * words * 4;
-        memset(out + (words - 1) * 4, 0, 4);
-        if (a->x.format == F32) {
-            narrow_row(BF16, (const float *)x, a->width, out);
-            continue;
-        }
-        EACH_VECTOR(i, a->width)
-            store_dense_some(BF16, out, i, a->width - i, load_dense_some(a->x.format, x, i, a->width - i));
-    }
+    EACH_ROW(token, task, a->tokens, a->width)
+        read_words(a->x.format, row_of(&a->x, 0, token), 0, a->width, 1, (float *)a->out + token * words);
 }
 
-#define TRANSPOSED_TOKENS (4 * LANES)  // in a task
+#define TRANSPOSED_TOKENS 256  // in a task
 
 // Up to LANES tokens of one input, or zeros past the last input.
 INLINE vec load_column(const RoundToBf16 *a, i64 token, i64 input) {

@@ -70,15 +70,29 @@ void multiply(const Product *p) {
     else multiply_floats(p);
 }
 
+INLINE void read_pairs(Format format, const char *row, i64 start, i64 count, float *out) {
+    i64 i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) store(out + i / 2, load_pairs(format, row, start + i, 2 * LANES));
+    if (i < count) store_some(out + i / 2, words_of(count - i, 1), load_pairs(format, row, start + i, count - i));
+}
+
 void read_words(Format format, Row row, i64 start, i64 count, int pairs, float *out) {
-    if (!pairs) return widen_row(format, row, start, count, out);
-    if (format == BF16) {
-        memcpy(out, row.data + 2 * start, 2 * count);
-    } else if (format == F32) {
-        narrow_row(BF16, (const float *)row.data + start, count, out);
-    } else {
-        widen_row(format, row, start, count, out);
-        narrow_row(BF16, out, count, out);  // in place: each vector is written behind those still to be read
+    if (pairs && is_dense(format)) {
+        WITH_DENSE_FORMAT(format, read_pairs, row.data, start, count, out);
+        return;
     }
-    if (count % 2) ((uint16_t *)out)[count] = 0;
+    widen_row(format, row, start, count, out);
+    if (pairs) read_pairs(F32, (const char *)out, 0, count, out);  // in place: the writes stay behind the reads
+}
+
+INLINE void zip_dense(Format format, const char *first, const char *second, i64 count, float *out, i64 tile_stride) {
+    EACH_VECTOR(i, count) {
+        vec low = first ? load_dense_some(format, first, i, count - i) : splat(0);
+        vec high = second ? load_dense_some(format, second, i, count - i) : splat(0);
+        store(out + (uint64_t)i / TILE_COLUMNS * tile_stride + (uint64_t)i % TILE_COLUMNS, pair_up(low, high));
+    }
+}
+
+void zip_rows(Format format, const void *first, const void *second, i64 count, float *out, i64 tile_stride) {
+    WITH_DENSE_FORMAT(format, zip_dense, first, second, count, out, tile_stride);
 }

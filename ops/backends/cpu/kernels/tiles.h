@@ -28,5 +28,17 @@ void multiply(const Product *p);
 INLINE i64 in_tiles(i64 count) { return ceil_div(count, TILE_COLUMNS) * TILE_COLUMNS; }
 INLINE i64 words_of(i64 count, int pairs) { return pairs ? ceil_div(count, 2) : count; }
 
-// row[start : start + count] as words. An odd count of bfloat16 is padded with a zero. `out` has room for count floats.
+// LANES pairs from element i of a dense row that has `left` more, and zeros past its end.
+INLINE vec load_pairs(Format format, const char *row, i64 i, i64 left) {
+    if (format == BF16) return load_bytes_some(row + 2 * i, 2 * left);
+    vec second = left > LANES ? load_dense_some(format, row, i + LANES, left - LANES) : splat(0);
+    return pair_neighbours(load_dense_some(format, row, i, left), second);
+}
+
+// row[start : start + count] as words. An odd count of bfloat16 is padded with a zero. In a packed format, `out` needs
+// room for `count` floats.
 void read_words(Format format, Row row, i64 start, i64 count, int pairs, float *out);
+
+// Pairs of one element from each of two dense rows, where NULL is a row of zeros. Whole vectors are written, and each
+// tile's columns `tile_stride` after the last's. `out` may be the first row.
+void zip_rows(Format format, const void *first, const void *second, i64 count, float *out, i64 tile_stride);

@@ -69,6 +69,13 @@ INLINE vec magnitude(vec v) { return (vec)((uvec)v & 0x7FFFFFFF); }
 INLINE uvec low_nibbles(uvec v) { return v & 0x0F0F0F0F; }
 INLINE uvec high_nibbles(uvec v) { return v >> 4 & 0x0F0F0F0F; }
 
+// The nearest bfloat16, ties to even, in the low half of each lane.
+INLINE uvec nearest_bf16(vec v) {
+    uvec bits = (uvec)v;
+    uvec nearest = bits + 0x7FFF + (bits >> 16 & 1);
+    return (uvec)choose(v == v, (vec)nearest, splat(NAN)) >> 16;
+}
+
 // What each header below provides. For floats:
 //   madd(a, b, c)             a * b + c
 //   larger, smaller(a, b)     b if either is NaN, or NaN
@@ -110,7 +117,11 @@ INLINE vec load_bytes(const void *p, i64 count) {
     return padded;
 }
 
-// Each lane holds two bfloat16, and gains both products.
+// Two bfloat16 in each lane: one from each vector, or neighbours from a and then b.
+INLINE vec pair_up(vec first, vec second) { return (vec)(nearest_bf16(first) | nearest_bf16(second) << 16); }
+INLINE vec pair_neighbours(vec a, vec b) { return pair_up(even_lanes(a, b), odd_lanes(a, b)); }
+
+// Each lane gains the products of both halves.
 INLINE vec dot_pairs(vec sum, vec a, vec b) {
     sum = madd((vec)((uvec)a & 0xFFFF0000), (vec)((uvec)b & 0xFFFF0000), sum);
     return madd((vec)((uvec)a << 16), (vec)((uvec)b << 16), sum);
@@ -121,6 +132,18 @@ INLINE float sum(vec v) {
     float sums[4];
     sum4(v, v, v, v, sums);
     return sums[0];
+}
+
+// Lane i is the sum, or the largest, of the lanes of v[i]. There are LANES vectors, which are overwritten.
+INLINE vec fold(vec *v, const int to_largest) {
+    UNROLLED for (int count = LANES / 2; count; count /= 2) {
+        UNROLLED for (int i = 0; i < count; i++) {
+            vec evens = even_lanes(v[2 * i], v[2 * i + 1]);
+            vec odds = odd_lanes(v[2 * i], v[2 * i + 1]);
+            v[i] = to_largest ? larger(evens, odds) : evens + odds;
+        }
+    }
+    return v[0];
 }
 
 // out[i] = the sum of lanes i, i + 4 and so on.

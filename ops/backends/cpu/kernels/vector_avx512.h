@@ -9,10 +9,21 @@ INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
 INLINE float largest(vec v) { return _mm512_reduce_max_ps(v); }
 INLINE vec square_root(vec v) { return _mm512_sqrt_ps(v); }
 
-// Only processors with AVX-512 BF16 have this instruction, and only they are sent work that needs it.
+// Only processors with AVX-512 BF16 have the next two instructions, and only they are sent work in pairs.
 INLINE vec dot_pairs(vec sum, vec a, vec b) {
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
+}
+
+INLINE vec pair_neighbours(vec a, vec b) {
+    vec pairs;
+    __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(a), "v"(b));
+    return pairs;
+}
+
+INLINE vec pair_up(vec first, vec second) {
+    const ivec places = LANE_NUMBERS | (LANE_NUMBERS + 16) << 16;
+    return (vec)_mm512_permutexvar_epi16((__m512i)places, (__m512i)pair_neighbours(first, second));
 }
 
 INLINE void sum4(vec a, vec b, vec c, vec d, float *out) {
