@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .backends import Backend
-from .packed import Packed, matrix_from
+from .packed import matrix_from
 from .precision import Rounding, saved_dtype
 from .weight import WeightMeta, WeightTensors
 
@@ -43,10 +43,9 @@ class Projection:
         return self.meta.needs_grad.base or self.meta.needs_grad.lora_a
 
     def forward(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:
-        self.find_low_rank(x, offsets)
-        return self.output(x, offsets)
+        return project([self], x, offsets)[0]
 
-    def find_low_rank(self, x: Tensor, offsets: Tensor | None = None) -> None:
+    def find_low_rank(self, x: Any, offsets: Tensor | None = None) -> None:
         if self.tensors.lora_a is not None:
             self.low_rank = self.backend.matmul(x, self.tensors.lora_a, offsets, rounding=self.training_rounding)
 
@@ -77,18 +76,19 @@ class Projection:
         scale = self.meta.lora_scale
         lora_a = self.tensors.lora_a
         lora_b = self.tensors.lora_b
+        shared = self.backend.matmul_input(grad)
         dbias = dlora_a = dlora_b = None
 
         if needs_dx:
-            dx = matmul(grad, self.matrix.mT, offsets, into=dx, rounding=rounding)
+            dx = matmul(shared, self.matrix.mT, offsets, into=dx, rounding=rounding)
         if needs.base:
             assert x is not None
-            dbase = outer(grad, x, offsets, into=dbase, rounding=rounding)
+            dbase = outer(shared, x, offsets, into=dbase, rounding=rounding)
         if needs.bias:
             dbias = outer(grad.new_ones(grad.shape[0], 1), grad, offsets).squeeze(-2)  # a sum in a fixed order
 
         if lora_a is not None and lora_b is not None and (needs_dx or needs.lora_a):
-            low_rank_grad = matmul(grad, lora_b.mT, offsets, rounding=rounding)  # g B
+            low_rank_grad = matmul(shared, lora_b.mT, offsets, rounding=rounding)  # g B
             if needs_dx:
                 dx = matmul(low_rank_grad, lora_a.mT, offsets, scale=scale, into=dx, rounding=rounding)
             if needs.lora_a:
@@ -96,7 +96,7 @@ class Projection:
                 dlora_a = outer(low_rank_grad * scale, x, offsets, rounding=rounding)
         if needs.lora_b:
             assert self.low_rank is not None
-            dlora_b = outer(grad, self.low_rank * scale, offsets, rounding=rounding)
+            dlora_b = outer(shared, self.low_rank * scale, offsets, rounding=rounding)
         return dx, WeightTensors(base=dbase, scales=None, bias=dbias, lora_a=dlora_a, lora_b=dlora_b)
 
 
@@ -109,13 +109,10 @@ def unflatten(backend: Backend, metas: Sequence[WeightMeta], tensors: Sequence[T
 
 
 def project(projections: Sequence[Projection], x: Tensor, offsets: Tensor | None = None) -> list[Tensor]:
-    """Each projection of one input. Where they would all round it in the same way, that is done once."""
-    first = projections[0]
-    shared = x
-    if len(projections) > 1 and all(_format(other) == _format(first) for other in projections):
-        shared = first.backend.matmul_input(x, first.matrix, first.meta.rounding)
+    """Each projection of one input. Those that round it in the same way share that work."""
+    shared = projections[0].backend.matmul_input(x)
     for projection in projections:
-        projection.find_low_rank(x, offsets)
+        projection.find_low_rank(shared, offsets)
     return [projection.output(shared, offsets) for projection in projections]
 
 
@@ -134,11 +131,6 @@ def project_backward(
         dx, own_grads = projection.backward(grad, x, offsets, needs_dx=needs_dx, dx=dx)
         weight_grads.extend(own_grads)
     return dx, weight_grads
-
-
-def _format(projection: Projection) -> object:
-    matrix = projection.matrix
-    return matrix.format if isinstance(matrix, Packed) else matrix.dtype
 
 
 def narrowed(projections: Sequence[Projection], activation: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class Spy(ops.backends.Backend):
         self.calls = []
         self.shared_inputs = 0
 
-    def matmul_input(self, x, matrix, rounding):
+    def matmul_input(self, x):
         self.shared_inputs += 1
         return x
 

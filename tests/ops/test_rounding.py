@@ -60,14 +60,17 @@ class Audited:
     def __getattr__(self, name):
         return getattr(self.backend, name)
 
-    def matmul_input(self, x, matrix, rounding):
-        self.inputs.append((self.backend.matmul_input(x, matrix, rounding), x))
+    def matmul_input(self, x):
+        self.inputs.append((self.backend.matmul_input(x), x))
         return self.inputs[-1][0]
+
+    def given(self, x):
+        return next((given for prepared, given in self.inputs if prepared is x), x)
 
     def matmul(self, x, matrix, offsets=None, *, bias=None, scale=1.0, into=None, rounding="none"):
         added = 0.0 if into is None else into.double()
         y = self.backend.matmul(x, matrix, offsets, bias=bias, scale=scale, into=into, rounding=rounding)
-        x = next((given for prepared, given in self.inputs if prepared is x), x)
+        x = self.given(x)
         if bias is not None:
             added = added + (bias if offsets is None else bias.repeat_interleave(offsets.diff(), dim=0))
         weights = ops.reference.unpack(matrix, torch.float64)
@@ -88,6 +91,7 @@ class Audited:
     def outer(self, grad, x, offsets=None, *, into=None, rounding="none"):
         added = 0.0 if into is None else into.double()
         total = self.backend.outer(grad, x, offsets, into=into, rounding=rounding)
+        grad = self.given(grad)
 
         def outer_of(a, b):
             if offsets is None:
@@ -126,6 +130,7 @@ def test_the_oracle_sees_one_input_that_is_off_by_one_step(stored, audited, monk
     right = audited.backend.matmul
 
     def one_step_off(x, *arguments, **options):
+        x = audited.given(x)
         moved = x.clone()
         moved[0, x[0, :32].abs().argmin()] += x[0, :32].abs().max() / 127
         return right(moved, *arguments, **options)

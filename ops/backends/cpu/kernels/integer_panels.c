@@ -4,6 +4,9 @@
 
 #define PANEL_VECTORS 2
 #define PANEL_TOKENS (LANES == 16 ? 8 : 4)
+#ifndef XP
+#define XP 1
+#endif
 #define PANEL_ROWS (PANEL_VECTORS * LANES)
 #define WORDS (BLOCK / 4)
 
@@ -99,6 +102,8 @@ INLINE void multiply_panel(Format format, const int tokens, const Run *restrict 
     Prefetch prefetch = *shared;
     NOT_UNROLLED for (i64 block = 0; block < blocks; block++) {
         prefetch_some(&prefetch);
+        const i64 share = tokens * sizeof(Run) / RUN_BLOCKS;  // of the next tokens' runs
+        UNROLLED for (int i = 0; i < XP * share; i += 64) __builtin_prefetch((const char *)(x + tokens) + block * share + i);
         UNROLLED for (int word = 0; word < WORDS; word += words_per_sum) {
             ivec dots[PANEL_TOKENS][PANEL_VECTORS];
             CLEAR(dots, tokens, PANEL_VECTORS);
@@ -116,31 +121,48 @@ INLINE void multiply_panel(Format format, const int tokens, const Run *restrict 
     *shared = prefetch;
 }
 
-// Takes the most tokens that a compiled loop is for, and returns how many.
-INLINE void multiply_some(Format format, i64 *tokens, const Run *x, const PanelBlock *panel, i64 blocks,
+INLINE void multiply_tile(Format format, i64 tokens, const Run *x, const PanelBlock *panel, i64 blocks,
                           vec (*sums)[PANEL_VECTORS], Prefetch *prefetch) {
-    if (*tokens >= PANEL_TOKENS) multiply_panel(format, *tokens = PANEL_TOKENS, x, panel, blocks, sums, prefetch);
-    else if (*tokens >= 4) multiply_panel(format, *tokens = 4, x, panel, blocks, sums, prefetch);
-    else if (*tokens >= 2) multiply_panel(format, *tokens = 2, x, panel, blocks, sums, prefetch);
+    if (tokens == PANEL_TOKENS) multiply_panel(format, PANEL_TOKENS, x, panel, blocks, sums, prefetch);
+    else if (tokens == 4) multiply_panel(format, 4, x, panel, blocks, sums, prefetch);
+    else if (tokens == 2) multiply_panel(format, 2, x, panel, blocks, sums, prefetch);
     else multiply_panel(format, 1, x, panel, blocks, sums, prefetch);
 }
 
-NOINLINE void multiply_tokens(Format format, i64 tokens, const Run *x, PanelSpace *s, i64 blocks, Prefetch *prefetch) {
-    for (i64 token = 0, taken; token < tokens; token += taken) {
-        taken = tokens - token;
-        WITH_PACKED_FORMAT(format, multiply_some, &taken, x + token, s->panel, blocks, s->sums + token, prefetch);
+// The most of these tokens that a loop is compiled for.
+INLINE i64 tile_tokens(i64 left) {
+    if (left >= PANEL_TOKENS) return PANEL_TOKENS;
+    return left >= 4 ? 4 : min(left, 2);
+}
+
+INLINE void prefetch_outputs(const Matmul *m, Part tile) {
+    for (i64 t = tile.token; t < tile.token + tile.tokens; t++)
+        for (i64 i = 0; i < tile.outputs; i += 16) __builtin_prefetch(m->y + t * m->outputs + tile.output + i, 1);
+}
+
+INLINE void write_outputs(const Matmul *m, Part tile, vec (*sums)[PANEL_VECTORS]) {
+    for (i64 t = 0; t < tile.tokens; t++) {
+        float *y = m->y + (tile.token + t) * m->outputs + tile.output;
+        EACH_VECTOR(i, tile.outputs) {
+            vec initial = initial_outputs(m, tile.expert, tile.token + t, tile.output + i, tile.outputs - i);
+            store_some(y + i, tile.outputs - i, madd(sums[t][i / LANES], splat(m->scale), initial));
+        }
     }
 }
 
-static void write_panel(const Matmul *m, Part part, i64 output, vec (*sums)[PANEL_VECTORS]) {
-    const i64 outputs = min(PANEL_ROWS, part.output + part.outputs - output);
-    for (i64 t = 0; t < part.tokens; t++) {
-        float *y = m->y + (part.token + t) * m->outputs + output;
-        EACH_VECTOR(i, outputs) {
-            __builtin_prefetch(y + 8 * m->outputs + i, 1);
-            vec initial = initial_outputs(m, part.expert, part.token + t, output + i, outputs - i);
-            store_some(y + i, outputs - i, madd(sums[t][i / LANES], splat(m->scale), initial));
-        }
+// The packed panel, which holds `blocks` blocks from `first`, meets every token. After the last block y is written.
+NOINLINE void multiply_tokens(const IntegerMatmul *a, Part part, i64 first, i64 blocks, PanelSpace *s, Prefetch *prefetch) {
+    const int is_last = (first + blocks) * BLOCK == a->m.inputs;
+    Part tile = part;
+    for (i64 done = 0; done < part.tokens; done += tile.tokens) {
+        tile.token = part.token + done;
+        tile.tokens = tile_tokens(part.tokens - done);
+        vec(*sums)[PANEL_VECTORS] = s->sums + done;
+        for (i64 t = 0; !first && t < tile.tokens; t++) CLEAR((sums + t), 1, PANEL_VECTORS);
+        if (is_last) prefetch_outputs(&a->m, tile);
+        const Run *x = run_of(a, tile.token, first);
+        WITH_PACKED_FORMAT(a->m.w.format, multiply_tile, tile.tokens, x, s->panel, blocks, sums, prefetch);
+        if (is_last) write_outputs(&a->m, tile, sums);
     }
 }
 
@@ -165,15 +187,16 @@ void multiply_by_integer_panels(const IntegerMatmul *a, Part part, void *scratch
             .stop = row_of(&m->w, part.expert, min(output + 2 * PANEL_ROWS, stop)).scales,
             .lines = PANEL_ROWS * RUN_BLOCKS * scale_bytes(format) / 64,
         };
-        memset(s->sums, 0, part.tokens * sizeof s->sums[0]);
+        Part panel = part;
+        panel.output = output;
+        panel.outputs = min(PANEL_ROWS, stop - output);
         for (i64 first = 0; first < blocks; first += RUN_BLOCKS) {
             const i64 count = min(RUN_BLOCKS, blocks - first);
             prefetch_some(&scales);
             prefetch.lines = pack_lines;
             WITH_PACKED_FORMAT(format, pack_panel, rows, first, count, s->panel, &prefetch);
             prefetch.lines = multiply_lines;
-            multiply_tokens(format, part.tokens, run_of(a, part.token, first), s, count, &prefetch);
+            multiply_tokens(a, panel, first, count, s, &prefetch);
         }
-        write_panel(m, part, output, s->sums);
     }
 }

@@ -11,6 +11,9 @@
 #define STRIP_ROWS (2 * TILE_ROWS)
 #endif
 
+#ifndef AHEAD
+#define AHEAD 8
+#endif
 #define STRIP_PITCH (DEPTH + 16)
 
 EXPORT const i64 most_dot_tokens = MOST_DOT_TOKENS;
@@ -72,7 +75,7 @@ static void pack_panel(const Matmul *m, Part part, Slab slab, float *panel) {
 // The part's outputs in stored row k of the slab, in a dense format. A packed one is widened into `space`.
 static Dense transposed_row(const Matmul *m, Part part, Slab slab, i64 k, float *space) {
     const Format format = m->w.format;
-    if (k + 8 < slab.count) prefetch_row(format, row_of(&m->w, part.expert, slab.first + k + 8), part.output, part.outputs);
+    if (k + AHEAD < slab.count) prefetch_row(format, row_of(&m->w, part.expert, slab.first + k + AHEAD), part.output, part.outputs);
     const Row row = row_of(&m->w, part.expert, slab.first + k);
     if (slab.pairs && is_dense(format)) return (Dense){row.data + part.output * element_bytes(format), format};
     widen_row(format, row, part.output, part.outputs, space);
@@ -137,19 +140,6 @@ static void start_with_bias(const Matmul *m, Part part) {
     }
 }
 
-#ifndef NEXT
-#define NEXT 1
-#endif
-// The stored rows from `first` to `stop`, in units of 1 / `shares`, of the slab that starts at `input`.
-static void prefetch_slab(const Matmul *m, Part part, i64 input, i64 inputs, i64 share, i64 shares) {
-    inputs = min(inputs, m->inputs - input);
-    const i64 rows = m->transposed ? inputs : part.outputs;
-    for (i64 r = share * rows / shares; inputs > 0 && r < (share + 1) * rows / shares; r++) {
-        if (m->transposed) prefetch_row(m->w.format, row_of(&m->w, part.expert, input + r), part.output, part.outputs);
-        else prefetch_row(m->w.format, row_of(&m->w, part.expert, part.output + r), input, inputs);
-    }
-}
-
 static void by_tiles(const FloatMatmul *a, Part part, float *panel) {
     const Matmul *m = &a->m;
     const i64 ragged = part.outputs % TILE_COLUMNS;
@@ -174,7 +164,6 @@ static void by_tiles(const FloatMatmul *a, Part part, float *panel) {
                 .accumulate = input > 0 || m->accumulate || m->bias.data,
             };
             pack_strip(a, token, p.rows, slab, strip);
-            if (NEXT) prefetch_slab(m, part, input + slab_inputs, slab_inputs, (token - part.token) / STRIP_ROWS, ceil_div(part.tokens, STRIP_ROWS));
             multiply(&p);
             if (ragged) multiply_ragged(p, ragged);
         }
