@@ -12,4 +12,10 @@ def test_with_amx_torch_takes_large_products_and_only_outside_autograd(monkeypat
         torch.testing.assert_close(ops.linear(x, weight), exact, atol=1e-3, rtol=0)
         with torch.no_grad():
             torch.testing.assert_close(ops.linear(x[:127], weight), exact[:127], atol=1e-3, rtol=0)
-            assert torch.equal(ops.linear(x, weight), torch.nn.functional.linear(x.bfloat16(), weight).float())
+            handed_over = ops.linear(x, weight)
+            with ops.precision("exact"):
+                torch.testing.assert_close(ops.linear(x, weight), exact, atol=1e-3, rtol=0)
+    assert torch.equal(handed_over, torch.nn.functional.linear(x.bfloat16(), weight).float())
+    # It rounds x, and then the result once: the sums between are not in bfloat16.
+    rounded_input = x.bfloat16().double() @ weight.double().T
+    torch.testing.assert_close(handed_over.double(), rounded_input, atol=1e-3, rtol=2**-8)

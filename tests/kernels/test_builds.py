@@ -18,6 +18,8 @@ SANITIZERS = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recove
 CPU_INFO = Path("/proc/cpuinfo")
 HAS_AVX512 = CPU_INFO.exists() and {"avx512vbmi", "avx512_vnni"} <= set(CPU_INFO.read_text().split())
 ON_AVX512 = pytest.mark.skipif(not HAS_AVX512, reason="needs AVX-512, which qemu does not emulate")
+HAS_AVX_VNNI = CPU_INFO.exists() and "avx_vnni" in CPU_INFO.read_text().split()
+ON_AVX_VNNI = pytest.mark.skipif(not HAS_AVX_VNNI, reason="needs AVX-VNNI, which qemu does not emulate")
 
 
 def need(*programs):
@@ -40,6 +42,7 @@ def driver(folder, name, compiler, flags=()):
         pytest.param("neon", "aarch64-linux-gnu-gcc", [], [*ARM, "-cpu", "neoverse-n1"], id="neon"),
         pytest.param("scalar", "gcc", [], [], id="scalar"),
         pytest.param("avx2", "gcc", SANITIZERS, [], id="avx2 sanitised"),
+        pytest.param("avx-vnni", "gcc", [], [], id="avx-vnni", marks=ON_AVX_VNNI),
         pytest.param("avx512", "gcc", SANITIZERS, [], id="avx512 sanitised", marks=ON_AVX512),
     ],
 )
@@ -72,6 +75,19 @@ def test_the_vector_build_is_chosen_only_where_it_runs(tmp_path, compiler, emula
 @ON_AVX512
 def test_avx512_is_chosen_where_it_runs():
     assert Kernels().build == "avx512"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the builds for x86-64")
+@pytest.mark.parametrize(
+    ("features", "chosen"),
+    [("", "scalar"), ("avx2", "avx2"), ("avx2 avx_vnni", "avx-vnni"), ("avx2 avx_vnni avx512", "avx512")],
+)
+def test_the_best_build_that_the_features_allow_is_chosen(features, chosen, monkeypatch):
+    monkeypatch.delenv("FAKMODELS_CPU_BUILD", raising=False)
+    assert build.choose(set(features.split())) == chosen
+    monkeypatch.setenv("FAKMODELS_CPU_BUILD", "neon")
+    with pytest.raises(ValueError, match=f"this processor runs {chosen}"):
+        build.choose(set(features.split()))
 
 
 def test_without_a_compiler_one_line_says_so_and_forcing_the_kernels_is_an_error(tmp_path):

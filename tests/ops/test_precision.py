@@ -23,11 +23,6 @@ class Spy(ops.backends.Backend):
 
     def __init__(self):
         self.calls = []
-        self.shared_inputs = 0
-
-    def matmul_input(self, x):
-        self.shared_inputs += 1
-        return x
 
     def matmul(self, x, matrix, offsets=None, *, rounding="none", **options):
         self.calls.append((matrix, rounding))
@@ -173,12 +168,18 @@ def test_each_half_of_a_lora_pair_is_multiplied_once_in_each_pass(spy):
     assert {spy.uses(tensor) for name, tensor in tensors.items() if name.endswith((".a", ".b"))} == {2}
 
 
-def test_projections_of_one_format_share_their_input(spy):
+def test_projections_of_one_format_round_their_input_once_on_the_cpu(monkeypatch):
     model = model_in("int4")
-    model(torch.randint(512, (1, 5)))
-    assert spy.shared_inputs == 2 * len(model.model.layers)  # q, k and v; gate and up
-    ops.multi_linear(torch.randn(3, 32), [cases.matrix(4, 32, stored=stored) for stored in ("int4", "int8")])
-    assert spy.shared_inputs == 2 * len(model.model.layers)
+    with ops.use_backend("cpu"), ops.precision("fast"):
+        kernels = ops.backends.running(torch.device("cpu"), torch.float32).kernels
+        launched = []
+        launch = kernels.launch
+        monkeypatch.setattr(kernels, "launch", lambda name, **fields: launched.append(name) or launch(name, **fields))
+        model.model(torch.randint(512, (1, 5)))
+        assert launched.count("round_to_int8") == 4 * len(model.model.layers)  # q, k and v; o; gate and up; down
+        launched.clear()
+        ops.multi_linear(torch.randn(3, 32), [cases.matrix(4, 32, stored=name) for name in ("int4", "int8", "int4")])
+        assert launched.count("round_to_int8") == 2
 
 
 def saved_bytes(build, precision, frozen=()):

@@ -14,7 +14,7 @@ from .launch import Kernels
 
 Arithmetic = Literal["float32", "bfloat16", "int8"]  # of the products; sums are always float32
 
-_STREAM_BYTES = 2**19  # of weights in a task of few tokens: long enough to stream, short enough to even out the threads
+_STREAM_BYTES = 2**20  # of weights in a task of few tokens: long enough to stream, short enough to even out the threads
 _HAS_AMX = torch.cpu._is_amx_tile_supported()  # noqa: SLF001
 
 

@@ -5,9 +5,7 @@
 #include "formats.h"
 
 #define STREAMS 4
-#ifndef PREFETCH_BYTES
 #define PREFETCH_BYTES (LANES == 16 ? 1536 : 512)
-#endif
 #define MOST_DOT_TOKENS 32
 
 typedef float Dots[STREAMS];  // of one token with each row

@@ -7,12 +7,7 @@
 // Sixteen blocks of one token. x is [inputs / 512, tokens] of these, so that a piece of the weights meets every token in
 // one sweep of memory. A token's last run is padded with zeros to a multiple of four blocks.
 typedef struct {
-    union {
-        int8_t codes[RUN_BLOCKS][BLOCK];  // for int8 weights
-        struct {                          // for 4-bit ones: the inputs that meet the low nibbles, and the high
-            int8_t evens[RUN_BLOCKS][BLOCK / 2], odds[RUN_BLOCKS][BLOCK / 2];
-        };
-    };
+    int8_t halves[2][RUN_BLOCKS][BLOCK / 2];  // of a block: for int8 weights its front and back, else its evens and odds
     float scales[RUN_BLOCKS];
     float offsets[RUN_BLOCKS];  // the sum of the codes times -code_bias
 } Run;
@@ -41,5 +36,4 @@ INLINE uvec biased(Format format, uvec codes) {
     return format == INT4 ? codes : look_up(mxfp4, codes);
 }
 
-void multiply_by_integer_dots(const IntegerMatmul *a, Part part);                   // few tokens
-void multiply_by_integer_panels(const IntegerMatmul *a, Part part, void *scratch);  // many
+void multiply_by_integer_panels(const IntegerMatmul *a, Part part, void *scratch);

@@ -1,17 +1,16 @@
 // The integer matmul for few tokens. Lanes run along the inputs of four rows, as in dots.h.
 #include "integer.h"
 
-// One vector of each row, unpacked once for all the tokens.
+#define STEP_BLOCKS (LANES / 4)  // half of each fills a vector
+
+// One step of the four rows, unpacked once for all the tokens.
 typedef struct {
-    uvec codes[STREAMS][2];  // biased: an int8 block, or the low and the high nibbles
-    vec scales[STREAMS];     // of each row for int8; else in the first alone, where lane 4b + r is row r's block b
+    uvec halves[STREAMS][2];  // biased, and split as a Run's codes are
+    vec scales;               // lane 4b + r is that of row r's block b
 } Weights;
 
-#define INT8_VECTORS (BLOCK > BYTES ? BLOCK / BYTES : 1)
-INLINE i64 blocks_per_step(Format format) { return max(1, BYTES / block_bytes(format)); }
-
 INLINE vec gather_scales(Format format, const Row *rows, i64 block) {
-    if (format == INT4) {
+    if (format != MXFP4) {
         const uint16_t *scales[STREAMS];
         UNROLLED for (int r = 0; r < STREAMS; r++) scales[r] = (const uint16_t *)rows[r].scales + block;
         return gather_f16(scales);
@@ -29,103 +28,90 @@ INLINE void unpack(Format format, const Row *rows, i64 block, Weights *w) {
     UNROLLED for (int r = 0; r < STREAMS; r++) {
         const char *data = rows[r].data + block * block_bytes(format);
         if (format == INT8) {
-            UNROLLED for (int v = 0; v < INT8_VECTORS; v++) w->codes[r][v] = biased(INT8, (uvec)load(data + v * BYTES));
-            w->scales[r] = spread_wide_f16((const uint16_t *)rows[r].scales + block);
+            split_blocks(data, w->halves[r]);
         } else {
-            w->codes[r][0] = biased(format, low_nibbles((uvec)load(data)));
-            w->codes[r][1] = biased(format, high_nibbles((uvec)load(data)));
+            w->halves[r][0] = low_nibbles((uvec)load(data));
+            w->halves[r][1] = high_nibbles((uvec)load(data));
         }
+        UNROLLED for (int half = 0; half < 2; half++) w->halves[r][half] = biased(format, w->halves[r][half]);
     }
-    if (format != INT8) w->scales[0] = gather_scales(format, rows, block);
+    w->scales = gather_scales(format, rows, block);
 }
 
-INLINE void add_int8(const Weights *w, const Run *x, i64 block, vec *sums) {
-    const int8_t *codes = x->codes[block];
-    const vec scale = spread_wide(x->scales + block);
-    const ivec excess = BYTE_BIAS ? dot_bytes((ivec){0}, in_each_byte(BYTE_BIAS), (uvec)load(codes)) : (ivec){0};
-    UNROLLED for (int r = 0; r < STREAMS; r++) {
-        ivec dots = -excess;
-        UNROLLED for (int v = 0; v < INT8_VECTORS; v++) dots = dot_bytes(dots, w->codes[r][v], (uvec)load(codes + v * BYTES));
-        sums[r] = madd(to_float(dots), w->scales[r] * scale, sums[r]);
-    }
-}
-
-INLINE ivec dot_both_nibbles(uvec low, uvec high, uvec evens, uvec odds) {
-    return widen_sum(dot_nibbles(dot_nibbles((ivec){0}, low, evens), high, odds));
-}
-
-// A vector of 4-bit weights spans LANES / 4 blocks. The four rows' sums meet in one vector before they are scaled.
-INLINE void add_nibbles(Format format, const Weights *w, const Run *x, i64 block, vec *sum) {
-    const uvec evens = (uvec)load(x->evens[block]);
-    const uvec odds = (uvec)load(x->odds[block]);
-    // MXFP4's bias goes at once, or add_pairs would overflow. int4's goes last, for all four rows together.
-    const uvec bias = in_each_byte(code_bias(format));
-    const ivec excess = format == MXFP4 ? dot_both_nibbles(bias, bias, evens, odds) : (ivec){0};
+// Each row's sums lie in four lanes a block. They meet in one vector, laid out as the scales are, before those apply.
+INLINE vec add_token(Format format, const Weights *w, const Run *x, i64 block, vec sum) {
+    const uvec first = (uvec)load(x->halves[0][block]);
+    const uvec second = (uvec)load(x->halves[1][block]);
     ivec dots[STREAMS];
-    UNROLLED for (int r = 0; r < STREAMS; r++) dots[r] = dot_both_nibbles(w->codes[r][0], w->codes[r][1], evens, odds) - excess;
-    vec whole = to_float(add_pairs(add_pairs(dots[0], dots[1]), add_pairs(dots[2], dots[3])));
-    if (format == INT4) whole += spread(x->offsets + block);
-    *sum = madd(whole, w->scales[0] * spread(x->scales + block), *sum);
+    UNROLLED for (int r = 0; r < STREAMS; r++) {
+        const uvec *codes = w->halves[r];
+        if (format == INT8) dots[r] = dot_bytes(dot_bytes((ivec){0}, codes[0], first), codes[1], second);
+        else dots[r] = widen_sum(dot_nibbles(dot_nibbles((ivec){0}, codes[0], first), codes[1], second));
+    }
+    ivec merged;
+    if (format == INT4) merged = add_short_pairs(add_short_pairs(dots[0], dots[1]), add_short_pairs(dots[2], dots[3]));
+    else merged = add_pairs(add_pairs(dots[0], dots[1]), add_pairs(dots[2], dots[3]));
+    vec whole = to_float(merged);
+    if (code_bias(format)) whole += spread(x->offsets + block);
+    return madd(whole, w->scales * spread(x->scales + block), sum);
 }
 
 // Block `block` of the rows meets block `at` of each token's run.
-INLINE void dot_step(Format format, const Row *rows, i64 block, const Run *x, i64 at, i64 tokens, vec (*sums)[STREAMS]) {
+INLINE void dot_step(Format format, const Row *rows, i64 block, const Run *x, i64 at, i64 tokens, vec *sums) {
     Weights w;
     unpack(format, rows, block, &w);
-    NOT_UNROLLED for (i64 t = 0; t < tokens; t++) {
-        if (format == INT8) add_int8(&w, x + t, at, sums[t]);
-        else add_nibbles(format, &w, x + t, at, sums[t]);
-    }
+    NOT_UNROLLED for (i64 t = 0; t < tokens; t++) sums[t] = add_token(format, &w, x + t, at, sums[t]);
 }
 
-// Part of a vector is left at the end of the rows: read a padded copy.
-INLINE void last_dot_step(Format format, const Row *rows, i64 block, i64 left, const Run *x, i64 tokens,
-                          vec (*sums)[STREAMS]) {
-    vec data[STREAMS], scales[STREAMS];
+// Less than a step is left at the end of the rows: read a padded copy.
+INLINE void last_dot_step(Format format, const Row *rows, i64 block, i64 left, const Run *x, i64 tokens, vec *sums) {
+    vec data[STREAMS][2], scales[STREAMS];
     Row copies[STREAMS];
+    const i64 bytes = left * block_bytes(format);
     UNROLLED for (int r = 0; r < STREAMS; r++) {
-        data[r] = load_bytes(rows[r].data + block * block_bytes(format), left * block_bytes(format));
+        const char *stored = rows[r].data + block * block_bytes(format);
+        data[r][0] = load_bytes_some(stored, bytes);
+        data[r][1] = bytes > BYTES ? load_bytes(stored + BYTES, bytes - BYTES) : splat(0);
         scales[r] = load_bytes(rows[r].scales + block * scale_bytes(format), left * scale_bytes(format));
-        copies[r] = (Row){(char *)&data[r], (char *)&scales[r]};
+        copies[r] = (Row){(char *)data[r], (char *)&scales[r]};
     }
     dot_step(format, copies, 0, x, block % RUN_BLOCKS, tokens, sums);
 }
 
-INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec (*sums)[STREAMS],
-                     Dots *out) {
-    const i64 step = blocks_per_step(format);
+INLINE void prefetch_step(Format format, const Row *rows, i64 block) {
+    UNROLLED for (int line = 0; line < STEP_BLOCKS * block_bytes(format); line += 64)
+        UNROLLED for (int r = 0; r < STREAMS; r++)
+            __builtin_prefetch(rows[r].data + block * block_bytes(format) + line + PREFETCH_BYTES);
+}
+
+INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec *sums, Dots *out) {
     const i64 blocks = a->m.inputs / BLOCK;
-    const i64 whole = blocks - blocks % step;
-    const int sums_per_token = format == INT8 ? STREAMS : 1;
-    for (i64 t = 0; t < tokens; t++) CLEAR((sums + t), 1, sums_per_token);
+    const i64 whole = blocks - blocks % STEP_BLOCKS;
+    for (i64 t = 0; t < tokens; t++) sums[t] = splat(0);
     for (i64 first = 0; first < whole; first += RUN_BLOCKS) {
         const Run *x = run_of(a, token, first);
         UNROLLED for (int r = 0; r < STREAMS; r++) __builtin_prefetch(rows[r].scales + first * scale_bytes(format) + 256);
-        NOT_UNROLLED for (i64 block = first; block < min(first + RUN_BLOCKS, whole); block += step) {
-            UNROLLED for (int r = 0; r < STREAMS; r++)
-                __builtin_prefetch(rows[r].data + block * block_bytes(format) + PREFETCH_BYTES);
+        NOT_UNROLLED for (i64 block = first; block < min(first + RUN_BLOCKS, whole); block += STEP_BLOCKS) {
+            prefetch_step(format, rows, block);
             dot_step(format, rows, block, x, block - first, tokens, sums);
         }
     }
-    const i64 left = step == 2 ? 1 : blocks - whole;  // a constant, where it can be
+    const i64 left = STEP_BLOCKS == 2 ? 1 : blocks - whole;  // a constant, where it can be
     if (whole < blocks) last_dot_step(format, rows, whole, left, run_of(a, token, whole), tokens, sums);
-    for (i64 t = 0; t < tokens; t++) {
-        if (format == INT8) sum4(sums[t][0], sums[t][1], sums[t][2], sums[t][3], out[t]);
-        else sum_quads(sums[t][0], out[t]);
-    }
+    for (i64 t = 0; t < tokens; t++) sum_quads(sums[t], out[t]);
 }
 
 NOINLINE void dot_one_token(const IntegerMatmul *a, i64 token, const Row *rows, Dots *out) {
-    vec sums[1][STREAMS];  // in registers
+    vec sums[1];  // in a register
     WITH_PACKED_FORMAT(a->m.w.format, sum_rows, a, token, 1, rows, sums, out);
 }
 
 NOINLINE void dot_tokens(const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, Dots *out) {
-    vec sums[MOST_DOT_TOKENS][STREAMS];
+    vec sums[MOST_DOT_TOKENS];
     WITH_PACKED_FORMAT(a->m.w.format, sum_rows, a, token, tokens, rows, sums, out);
 }
 
-void multiply_by_integer_dots(const IntegerMatmul *a, Part part) {
+static void multiply_by_integer_dots(const IntegerMatmul *a, Part part) {
     Dots dots[MOST_DOT_TOKENS];
     for (Streams s = streams_of(&a->m, part); s.step < s.length; advance(&a->m, part, &s, dots)) {
         if (part.tokens == 1) dot_one_token(a, part.token, s.rows, dots);
@@ -133,11 +119,11 @@ void multiply_by_integer_dots(const IntegerMatmul *a, Part part) {
     }
 }
 
-#ifndef INT_DOTS
-#define INT_DOTS 12
-#endif
+// From more tokens than this, turning the weights into panels pays.
+#define MOST_INTEGER_DOT_TOKENS (LANES == 16 ? 12 : 7)
+
 KERNEL(integer_matmul, IntegerMatmul, if_known(is_packed(a->m.w.format), matmul_tasks(&a->m))) {
     Part part = part_of(&a->m, task);
-    if (part.expert_tokens <= INT_DOTS) multiply_by_integer_dots(a, part);
+    if (part.expert_tokens <= MOST_INTEGER_DOT_TOKENS) multiply_by_integer_dots(a, part);
     else multiply_by_integer_panels(a, part, scratch);
 }

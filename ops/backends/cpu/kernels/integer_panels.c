@@ -4,9 +4,6 @@
 
 #define PANEL_VECTORS 2
 #define PANEL_TOKENS (LANES == 16 ? 8 : 4)
-#ifndef XP
-#define XP 1
-#endif
 #define PANEL_ROWS (PANEL_VECTORS * LANES)
 #define WORDS (BLOCK / 4)
 
@@ -75,18 +72,12 @@ INLINE void pack_panel(Format format, const Row *rows, i64 first, i64 blocks, Pa
     }
 }
 
-// The four inputs that meet one word of a panel's block.
-INLINE const int8_t *word_of(Format format, const Run *x, i64 block, int word) {
-    if (format == INT8) return x->codes[block] + 4 * word;
-    return word < WORDS / 2 ? x->evens[block] + 4 * word : x->odds[block] + 4 * (word - WORDS / 2);
-}
-
 // Adds words `from` to `to` of one block to each token's dots.
 INLINE void dot_words(Format format, const int tokens, const Run *x, const PanelBlock *w, i64 block, const int from,
                       const int to, ivec (*dots)[PANEL_VECTORS]) {
     UNROLLED for (int word = from; word < to; word++) {
         UNROLLED for (int t = 0; t < tokens; t++) {
-            uvec inputs = (uvec)load_splat(word_of(format, x + t, block, word));
+            uvec inputs = (uvec)load_splat(x[t].halves[word / 4][block] + word % 4 * 4);
             UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
                 if (format == INT8) dots[t][v] = dot_bytes(dots[t][v], w->codes[word][v], inputs);
                 else dots[t][v] = dot_nibbles(dots[t][v], w->codes[word][v], inputs);
@@ -103,7 +94,7 @@ INLINE void multiply_panel(Format format, const int tokens, const Run *restrict 
     NOT_UNROLLED for (i64 block = 0; block < blocks; block++) {
         prefetch_some(&prefetch);
         const i64 share = tokens * sizeof(Run) / RUN_BLOCKS;  // of the next tokens' runs
-        UNROLLED for (int i = 0; i < XP * share; i += 64) __builtin_prefetch((const char *)(x + tokens) + block * share + i);
+        UNROLLED for (int i = 0; i < share; i += 64) __builtin_prefetch((const char *)(x + tokens) + block * share + i);
         UNROLLED for (int word = 0; word < WORDS; word += words_per_sum) {
             ivec dots[PANEL_TOKENS][PANEL_VECTORS];
             CLEAR(dots, tokens, PANEL_VECTORS);

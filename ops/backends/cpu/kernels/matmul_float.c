@@ -3,17 +3,14 @@
 #include "matmul.h"
 #include "tiles.h"
 
-#ifndef DEPTH
-#define DEPTH 512          // words at a time: a strip of x stays in L1,
-#endif
-#define PANEL_OUTPUTS 256  // and this many outputs' weights in L2
-#ifndef STRIP_ROWS
+// A slab of the inputs at a time: a strip of x then stays in L1, and a panel of weights in L2. Processors that multiply
+// pairs have the larger L2.
+#define FLOAT_DEPTH 256
+#define DEPTH 512  // in words
+#define PANEL_OUTPUTS 256
 #define STRIP_ROWS (2 * TILE_ROWS)
-#endif
 
-#ifndef AHEAD
-#define AHEAD 8
-#endif
+#define ROWS_AHEAD 16  // how far a transposed panel prefetches
 #define STRIP_PITCH (DEPTH + 16)
 
 EXPORT const i64 most_dot_tokens = MOST_DOT_TOKENS;
@@ -75,7 +72,7 @@ static void pack_panel(const Matmul *m, Part part, Slab slab, float *panel) {
 // The part's outputs in stored row k of the slab, in a dense format. A packed one is widened into `space`.
 static Dense transposed_row(const Matmul *m, Part part, Slab slab, i64 k, float *space) {
     const Format format = m->w.format;
-    if (k + AHEAD < slab.count) prefetch_row(format, row_of(&m->w, part.expert, slab.first + k + AHEAD), part.output, part.outputs);
+    if (k + ROWS_AHEAD < slab.count) prefetch_row(format, row_of(&m->w, part.expert, slab.first + k + ROWS_AHEAD), part.output, part.outputs);
     const Row row = row_of(&m->w, part.expert, slab.first + k);
     if (slab.pairs && is_dense(format)) return (Dense){row.data + part.output * element_bytes(format), format};
     widen_row(format, row, part.output, part.outputs, space);
@@ -143,7 +140,7 @@ static void start_with_bias(const Matmul *m, Part part) {
 static void by_tiles(const FloatMatmul *a, Part part, float *panel) {
     const Matmul *m = &a->m;
     const i64 ragged = part.outputs % TILE_COLUMNS;
-    const i64 slab_inputs = a->pairs ? 2 * DEPTH : 256;
+    const i64 slab_inputs = a->pairs ? 2 * DEPTH : FLOAT_DEPTH;
     if (m->bias.data) start_with_bias(m, part);
     for (i64 input = 0; input < max(m->inputs, 1); input += slab_inputs) {
         Slab slab = {.first = input, .count = min(slab_inputs, m->inputs - input), .pairs = a->pairs};

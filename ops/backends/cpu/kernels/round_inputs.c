@@ -14,13 +14,11 @@ ARGUMENTS(RoundToInt8,
 );
 
 INLINE void store_codes(Format format, const vec *codes, Run *run, i64 block) {
-    if (format == INT8) {
-        UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) store_low_bytes(run->codes[block] + j * LANES, (uvec)codes[j]);
-        return;
-    }
-    UNROLLED for (int j = 0; j < BLOCK_VECTORS; j += 2) {
-        store_low_bytes(run->evens[block] + j / 2 * LANES, (uvec)even_lanes(codes[j], codes[j + 1]));
-        store_low_bytes(run->odds[block] + j / 2 * LANES, (uvec)odd_lanes(codes[j], codes[j + 1]));
+    UNROLLED for (int j = 0; j < BLOCK_VECTORS / 2; j++) {
+        vec first = format == INT8 ? codes[j] : even_lanes(codes[2 * j], codes[2 * j + 1]);
+        vec second = format == INT8 ? codes[BLOCK_VECTORS / 2 + j] : odd_lanes(codes[2 * j], codes[2 * j + 1]);
+        store_low_bytes(run->halves[0][block] + j * LANES, (uvec)first);
+        store_low_bytes(run->halves[1][block] + j * LANES, (uvec)second);
     }
 }
 

@@ -90,7 +90,9 @@ INLINE uvec nearest_bf16(vec v) {
 //   dot_nibbles(sum, w, x)    the same for small unsigned w. With NARROW_SUMS, a lane is two 16-bit sums,
 //   widen_sum(sum)            which this adds up
 //   look_up(table, codes)     table[code] for each byte, where codes are below 16
-//   add_pairs(a, b)           in each four lanes, a's neighbours added and then b's; all must fit in 16 bits
+//   split_blocks(p, halves)   of LANES / 4 blocks of 32 bytes, the front halves and the back ones
+//   add_pairs(a, b)           in each four lanes, a's neighbours added and then b's
+//   add_short_pairs(a, b)     the same in fewer instructions, where a and b fit in 16 bits
 //   spread(p)                 p[j] in the four lanes from 4j
 //   gather_f16(p)             p[i][j] in lane 4j + i
 //   IN_ORDER(sum)             keeps the compiler from reordering a running integer sum
@@ -106,10 +108,6 @@ INLINE uvec nearest_bf16(vec v) {
 #endif
 
 #if LANES < 16  // what AVX-512 alone has instructions for
-// p[j] in the eight lanes from 8j.
-INLINE vec spread_wide(const float *p) { return splat(*p); }
-INLINE vec spread_wide_f16(const uint16_t *p) { return splat_f16(*p); }
-
 // Fewer than BYTES, and then zeros.
 INLINE vec load_bytes(const void *p, i64 count) {
     vec padded = {0};

@@ -67,7 +67,10 @@ INLINE void load_nibbles(const void *p, const int8_t *table, vec *v) {
 }
 
 INLINE ivec add_halves(__m256i v) { return (ivec)_mm256_madd_epi16(v, _mm256_set1_epi16(1)); }
-INLINE ivec add_pairs(ivec a, ivec b) { return add_halves(_mm256_packs_epi32((__m256i)a, (__m256i)b)); }
+INLINE ivec add_pairs(ivec a, ivec b) {
+    return (ivec)_mm256_shuffle_ps((vec)a, (vec)b, 0x88) + (ivec)_mm256_shuffle_ps((vec)a, (vec)b, 0xDD);
+}
+INLINE ivec add_short_pairs(ivec a, ivec b) { return add_halves(_mm256_packs_epi32((__m256i)a, (__m256i)b)); }
 
 #ifdef __AVXVNNI__
 #define BYTE_BIAS 128u
@@ -94,6 +97,10 @@ INLINE uvec look_up(const uint8_t *table, uvec codes) {
     return (uvec)_mm256_shuffle_epi8(in_both_halves(table), (__m256i)codes);
 }
 
+INLINE void split_blocks(const char *p, uvec *out) {
+    out[0] = (uvec)_mm256_loadu2_m128i((const void *)(p + 32), (const void *)p);
+    out[1] = (uvec)_mm256_loadu2_m128i((const void *)(p + 48), (const void *)(p + 16));
+}
 INLINE vec spread(const float *p) { return _mm256_blend_ps(splat(p[0]), splat(p[1]), 0xF0); }
 INLINE vec gather_f16(const uint16_t *const *p) {
     const __m128i places = _mm_setr_epi16(0x100, 0x504, 0x908, 0xD0C, 0x302, 0x706, 0xB0A, 0xF0E);

@@ -82,6 +82,9 @@ INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {  // with the intrinsic, gcc co
 INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x); }
 INLINE ivec widen_sum(ivec sum) { return sum; }
 INLINE ivec add_pairs(ivec a, ivec b) {
+    return (ivec)_mm512_shuffle_ps((vec)a, (vec)b, 0x88) + (ivec)_mm512_shuffle_ps((vec)a, (vec)b, 0xDD);
+}
+INLINE ivec add_short_pairs(ivec a, ivec b) {
     return (ivec)_mm512_madd_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b), _mm512_set1_epi16(1));
 }
 
@@ -89,13 +92,12 @@ INLINE uvec look_up(const uint8_t *table, uvec codes) {
     return (uvec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)codes);
 }
 
+INLINE void split_blocks(const char *p, uvec *out) {
+    out[0] = (uvec)_mm512_shuffle_f32x4(load(p), load(p + 64), 0x88);
+    out[1] = (uvec)_mm512_shuffle_f32x4(load(p), load(p + 64), 0xDD);
+}
 INLINE vec spread(const float *p) {
     return _mm512_permutexvar_ps((__m512i)(LANE_NUMBERS / 4), _mm512_castps128_ps512(_mm_loadu_ps(p)));
-}
-INLINE vec spread_wide(const float *p) { return _mm512_mask_mov_ps(splat(p[0]), 0xFF00, splat(p[1])); }
-INLINE vec spread_wide_f16(const uint16_t *p) {
-    const __m256i places = _mm256_set_m128i(_mm_set1_epi16(0x302), _mm_set1_epi16(0x100));
-    return _mm512_cvtph_ps(_mm256_shuffle_epi8(_mm256_broadcastd_epi32(_mm_loadu_si32(p)), places));
 }
 INLINE vec gather_f16(const uint16_t *const *p) {
     const __m256i places = _mm256_setr_epi16(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);

@@ -55,6 +55,8 @@ INLINE ivec widen_sum(ivec sum) { return sum; }
 INLINE ivec add_pairs(ivec a, ivec b) { return vpaddq_s32(a, b); }
 INLINE uvec look_up(const uint8_t *table, uvec codes) { return (uvec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes); }
 
+INLINE ivec add_short_pairs(ivec a, ivec b) { return add_pairs(a, b); }
+INLINE void split_blocks(const char *p, uvec *out) { memcpy(out, p, 2 * BYTES); }
 INLINE vec spread(const float *p) { return splat(*p); }
 INLINE vec gather_f16(const uint16_t *const *p) { return load_f16((uint16_t[]){*p[0], *p[1], *p[2], *p[3]}); }
 

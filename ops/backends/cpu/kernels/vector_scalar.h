@@ -77,6 +77,8 @@ static inline uvec look_up(const uint8_t *table, uvec codes) {
     return (uvec)load(bytes);
 }
 
+INLINE ivec add_short_pairs(ivec a, ivec b) { return add_pairs(a, b); }
+INLINE void split_blocks(const char *p, uvec *out) { memcpy(out, p, 2 * BYTES); }
 INLINE vec spread(const float *p) { return splat(*p); }
 INLINE vec gather_f16(const uint16_t *const *p) { return widen_f16((uvec){*p[0], *p[1], *p[2], *p[3]}); }
 
