@@ -30,8 +30,8 @@ def need(*programs):
 
 def driver(folder, name, compiler, flags=()):
     """Without OpenMP, so these also run the pthread form."""
-    sources = [*flags, "-rdynamic", "-D_GNU_SOURCE", str(Path(__file__).with_name("driver.c"))]
-    build.compile_kernels(folder / "driver", name, [compiler], sources)
+    flags = [*flags, "-rdynamic", "-D_GNU_SOURCE"]
+    build.compile_kernels(folder / "driver", name, [compiler], flags, [Path(__file__).with_name("driver.c")])
     return str(folder / "driver")
 
 

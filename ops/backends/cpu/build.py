@@ -58,10 +58,12 @@ def library_path(build: str) -> Path:
     return SOURCES.with_name(f"kernels-{build}-{digest.hexdigest()[:12]}.so")
 
 
-def compile_kernels(output: Path, build: str, compiler: Sequence[str], flags: Sequence[str]) -> None:
+def compile_kernels(
+    output: Path, build: str, compiler: Sequence[str], flags: Sequence[str], extra_sources: Sequence[Path] = ()
+) -> None:
     """Compile the sources side by side, and link them."""
     command = [*compiler, *FLAGS, *ALL_BUILDS[build].flags.split(), *flags, "-pthread"]
-    sources = sorted(SOURCES.glob("*.c"))
+    sources = [*sorted(SOURCES.glob("*.c")), *extra_sources]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [f"{folder}/{source.stem}.o" for source in sources]
         list(pool.map(lambda source, to: _run([*command, "-c", str(source), "-o", to]), sources, objects))
