@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .layer_state import KVRing, LayerState, Placement
-from .spec import AttentionSpec
+from .layer_state import LayerState, Placement, new_state
+from .spec import MixerSpec
 
 
 @dataclass
@@ -25,8 +25,8 @@ class Cache:
     Each row has its own length, and padding is never stored. A length moves on only after its pass has succeeded.
     """
 
-    def __init__(self, layers: Sequence[AttentionSpec], batch: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.states: Sequence[LayerState] = [KVRing(spec, batch, device, dtype) for spec in layers]
+    def __init__(self, layers: Sequence[MixerSpec], batch: int, device: torch.device, dtype: torch.dtype) -> None:
+        self.states: Sequence[LayerState] = [new_state(spec, batch, device, dtype) for spec in layers]
         self.dtype = dtype  # unless a layer has had to widen its own
         self._device = device
         self._rows = [_Row() for _ in range(batch)]

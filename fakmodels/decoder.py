@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from . import ops
 from .cache import Cache
 from .layer_state import Placement
+from .layers.kinds import module_for
 from .layers.linear import Linear, fusable_weight
 from .layers.loss import next_token_loss
 from .layers.plain import built_in
@@ -44,7 +45,7 @@ class Decoder(nn.Module):
         self.origin = Origin()
         self.retrained = False  # whether the weights are no longer those of the origin
         self.kept = _Kept()
-        self.model = Trunk(spec)
+        self.model: Trunk = module_for(spec)(spec)
         with torch.device("meta" if spec.tied else torch.get_default_device()):
             self.lm_head = Linear(spec.width, spec.vocab_size, bias=False)
         if spec.tied:
@@ -151,6 +152,10 @@ class Decoder(nn.Module):
         if assign and self.spec.tied:  # the head and the table each got a parameter of their own
             self.tie_weights()
         return result
+
+    def ignores_tensor(self, name: str) -> bool:
+        """Whether a checkpoint may hold this tensor, by our name for it, although the model has no use for it."""
+        return False
 
     def tie_weights(self) -> None:
         table = self.model.embed_tokens.matrix()

@@ -4,13 +4,14 @@ import math
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import singledispatch
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from . import ops
-from .spec import AttentionSpec
+from .spec import AttentionSpec, MixerSpec
 
 _MOST_SPARE_SLOTS = 128
 _LAZY_BYTES = 2**20
@@ -57,6 +58,39 @@ class Placement:
     recorded: bool = False  # the pass is being captured, so Python may not look at its values
 
 
+class Stateless:
+    """The state of a layer that remembers nothing of its own."""
+
+    allocations = 0
+    longest_step = math.inf
+
+    def row_bytes(self, capacity: int) -> int:
+        return 0
+
+    def resize(self, capacity: int, written: Sequence[int]) -> None:
+        pass
+
+    def allow_rewinding(self) -> None:
+        pass
+
+    def can_resume(self, length: int, written: int) -> bool:
+        return True
+
+    def copy_row(self, source: int, target: int, length: int, written: int) -> None:
+        pass
+
+    def clear_row(self, row: int, written: int) -> None:
+        pass
+
+
+class HeldKeys(NamedTuple):
+    """Rings with every key and value that this pass's queries see, as `ops.cached_attention` takes them."""
+
+    keys: Tensor
+    values: Tensor
+    rows: Tensor | None
+
+
 class KVRing:
     """Keys and values, [rows, kv_heads, slots, head_dim]. Position p is in slot p % slots.
 
@@ -67,8 +101,8 @@ class KVRing:
         self.window = spec.window
         self.spare = 0
         self.allocations = 0
-        self.keys = _zeros((rows, spec.kv_heads, 0, spec.head_dim), device, dtype)
-        self.values = _zeros(self.keys.shape, device, dtype)
+        self.keys = lazy_zeros((rows, spec.kv_heads, 0, spec.head_dim), device, dtype)
+        self.values = lazy_zeros(self.keys.shape, device, dtype)
 
     @property
     def slots(self) -> int:
@@ -88,7 +122,7 @@ class KVRing:
             return
 
         def resized(ring: Tensor) -> Tensor:
-            new = _zeros((len(written), heads, self._slots_for(capacity), dim), ring.device, ring.dtype)
+            new = lazy_zeros((len(written), heads, self._slots_for(capacity), dim), ring.device, ring.dtype)
             for row, count in enumerate(written):
                 if count:  # a ring whose size changes has not wrapped, so each key keeps its slot
                     new[row, :, :count] = ring[row, :, :count]
@@ -118,13 +152,21 @@ class KVRing:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, placement: Placement, **scoring: Any) -> Tensor:
         """Store k and v, and attend to everything held. The shapes are those of `ops.cached_attention`."""
+        out, _ = self.attend_and_share(q, k, v, placement, **scoring)
+        return out
+
+    def attend_and_share(
+        self, q: Tensor, k: Tensor, v: Tensor, placement: Placement, **scoring: Any
+    ) -> tuple[Tensor, HeldKeys]:
+        """As `attend`, for a layer whose keys and values later layers of this pass read too."""
         if not placement.recorded and self._would_overflow(k, v):
             self._widen()
         may_wrap = self.window is not None and self.slots == self.window + self.spare
         if may_wrap and q.shape[2] > self.longest_step:
             return self._attend_in_longer_ring(q, k, v, placement, scoring)
-        rings = self.keys, self.values
-        return ops.cached_attention(q, k, v, *rings, placement.positions, rows=placement.rows, **scoring)
+        held = HeldKeys(self.keys, self.values, placement.rows)
+        out = ops.cached_attention(q, k, v, held.keys, held.values, placement.positions, rows=held.rows, **scoring)
+        return out, held
 
     def _slots_for(self, capacity: int) -> int:
         return capacity if self.window is None else min(capacity, self.window + self.spare)
@@ -142,7 +184,7 @@ class KVRing:
 
     def _attend_in_longer_ring(
         self, q: Tensor, k: Tensor, v: Tensor, placement: Placement, scoring: dict[str, Any]
-    ) -> Tensor:
+    ) -> tuple[Tensor, HeldKeys]:
         """In our own ring, the end of a chunk would replace keys that its first queries need."""
         batch, heads, length, dim = k.shape
         positions = placement.positions
@@ -163,7 +205,16 @@ class KVRing:
         out = ops.cached_attention(q, k, v, longer_keys, longer_values, positions, **scoring)
         _copy_positions(longer_keys, entries, self.keys, rows, held_after)
         _copy_positions(longer_values, entries, self.values, rows, held_after)
-        return out
+        return out, HeldKeys(longer_keys, longer_values, None)
+
+
+@singledispatch
+def new_state(spec: MixerSpec, rows: int, device: torch.device, dtype: torch.dtype) -> LayerState:
+    """A kind of mixer says what it remembers with `new_state.register`."""
+    raise TypeError(f"no state is registered for {type(spec).__name__}")
+
+
+new_state.register(AttentionSpec, KVRing)
 
 
 def _copy_positions(
@@ -173,7 +224,7 @@ def _copy_positions(
     target[target_rows[:, None], :, positions % target.shape[2]] = copied
 
 
-def _zeros(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Tensor:
+def lazy_zeros(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Tensor:
     """On a CPU a large ring is mapped, so that its pages cost neither time nor memory until they are written."""
     if torch.compiler.is_compiling():
         return torch.zeros(tuple(shape), device=device, dtype=dtype)

@@ -1,12 +1,15 @@
-"""A decoder, described layer by layer. Families turn published configs into these; layers know nothing else."""
+"""A decoder, described layer by layer. Families turn published configs into these; layers know nothing else.
+
+A family whose parts are its own subclasses these specs in its own file, and gives each a module there.
+"""
 
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from .ops import Activation, Rope
 from .validation import MustBe, check_fields
 
-__all__ = ["AttentionSpec", "FFNSpec", "LayerSpec", "MoESpec", "NormSpec", "Spec"]
+__all__ = ["AttentionSpec", "FFNSpec", "LayerSpec", "MixerSpec", "MoESpec", "NormSpec", "Spec"]
 
 Residual = Literal["pre", "post", "sandwich", "parallel"]
 MAX_LAYERS = 1024
@@ -17,21 +20,30 @@ def _up_to(most: int) -> MustBe:
     return MustBe(f"from 1 to {most:,}", ge=1, le=most)
 
 
-_Count = Annotated[int, _up_to(4096)]  # of heads, of a head's channels, or of experts
-_Width = Annotated[int, _up_to(2**20)]
-_Length = Annotated[int, _up_to(2**40)]
-_Positive = Annotated[float, MustBe("positive and finite", gt=0, lt=_MAX_FLOAT)]
+Count = Annotated[int, _up_to(4096)]  # of heads, of a head's channels, or of experts
+Width = Annotated[int, _up_to(2**20)]
+Length = Annotated[int, _up_to(2**40)]
+Positive = Annotated[float, MustBe("positive and finite", gt=0, lt=_MAX_FLOAT)]
 
 
-class _Validated:
+KINDS: dict[str, type["SpecPart"]] = {}  # by the names that saved specs have for them
+
+
+class SpecPart:
+    """A frozen dataclass whose fields are checked, and which a saved spec can name."""
+
     __pydantic_config__: ClassVar = {"extra": "forbid"}  # a saved spec with a field from a later release is refused
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        KINDS[cls.__name__] = cls
 
     def __post_init__(self) -> None:
         check_fields(self)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NormSpec(_Validated):
+class NormSpec(SpecPart):
     """The arguments of `ops.rms_norm`."""
 
     eps: Annotated[float, MustBe("finite and at least 0", ge=0, lt=_MAX_FLOAT)] = 1e-6
@@ -40,41 +52,71 @@ class NormSpec(_Validated):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionSpec(_Validated):
-    heads: _Count
-    kv_heads: _Count
-    head_dim: _Count
-    rope: Rope | None = None
+class MixerSpec(SpecPart):
+    """The part of a layer that mixes tokens: attention, or something in its place."""
+
+    module_name: ClassVar[str] = "self_attn"  # in checkpoints
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        """Those whose tables it reads, which are found once for all layers."""
+        return ()
+
+    def saved_values(self, copies: bool) -> int:
+        """How many values one token leaves in it for the backward pass. With `copies`, each op rounds its own."""
+        raise NotImplementedError(f"{type(self).__name__} must define saved_values")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(MixerSpec):
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    rope: Rope | None = None  # it turns the first `rope.dim` channels of a head
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: NormSpec | None = None  # on each head, before RoPE
-    window: _Length | None = None
-    softcap: _Positive | None = None
-    scale: _Positive | None = None  # head_dim ** -0.5 if None
+    window: Length | None = None
+    softcap: Positive | None = None
+    scale: Positive | None = None  # head_dim ** -0.5 if None
     sinks: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.heads % self.kv_heads:
             raise ValueError(f"{self.heads} query heads cannot share {self.kv_heads} key/value heads evenly")
-        if self.rope is not None and self.rope.dim != self.head_dim:
+        if self.rope is not None and self.rope.dim > self.head_dim:
             raise ValueError(f"RoPE is for heads of {self.rope.dim} channels, but head_dim is {self.head_dim}")
 
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return () if self.rope is None else (self.rope,)
+
+    def saved_values(self, copies: bool) -> int:
+        q = self.heads * self.head_dim
+        k = v = self.kv_heads * self.head_dim
+        norm_inputs = q + k if self.qk_norm else 0
+        output = 2 * q if copies else q  # both attention and o_proj save it
+        return norm_inputs + q + k + v + output
+
 
 @dataclass(frozen=True, kw_only=True)
-class FFNSpec(_Validated):
-    inner: _Width
+class FFNSpec(SpecPart):
+    inner: Width
     activation: Activation
     bias: bool = False
-    alpha: _Positive = 1.702  # these two are read by clamped_swiglu alone
-    limit: _Positive = 7.0
+    alpha: Positive = 1.702  # these two are read by clamped_swiglu alone
+    limit: Positive = 7.0
+
+    def saved_values(self, width: int) -> int:
+        return 2 * self.inner
 
 
 @dataclass(frozen=True, kw_only=True)
-class MoESpec(_Validated):
+class MoESpec(SpecPart):
     expert: FFNSpec
-    experts: _Count
-    k: _Count  # experts per token
+    experts: Count
+    k: Count  # experts per token
     renormalize: bool
     router_bias: bool = False
     router_name: Literal["gate", "router"] = "gate"  # the router's name in checkpoints
@@ -85,9 +127,12 @@ class MoESpec(_Validated):
         if self.k > self.experts:
             raise ValueError(f"k must be from 1 to the {self.experts:,} experts, not {self.k:,}")
 
+    def saved_values(self, width: int) -> int:
+        return self.k * (self.expert.saved_values(width) + width)
+
 
 @dataclass(frozen=True, kw_only=True)
-class LayerSpec(_Validated):
+class LayerSpec(SpecPart):
     """How a layer's two bodies join the residual stream x:
 
     pre       x += body(norm(x))
@@ -96,21 +141,31 @@ class LayerSpec(_Validated):
     parallel  x += attention(n) + ffn(n), where n = norm(x)
     """
 
-    attention: AttentionSpec
+    attention: MixerSpec
     ffn: FFNSpec | MoESpec
     residual: Residual = "pre"
 
+    @property
+    def has_experts(self) -> bool:
+        return isinstance(self.ffn, MoESpec)
+
+    def saved_values(self, width: int, copies: bool) -> int:
+        """How many values one token leaves in the layer for the backward pass, which memory estimates go by."""
+        norm_inputs = (4 if self.residual == "sandwich" else 2) * width
+        projection_inputs = 2 * width
+        return norm_inputs + projection_inputs + self.attention.saved_values(copies) + self.ffn.saved_values(width)
+
 
 @dataclass(frozen=True, kw_only=True)
-class Spec(_Validated):
+class Spec(SpecPart):
     vocab_size: Annotated[int, _up_to(2**24)]
-    width: _Width
+    width: Width
     layers: tuple[LayerSpec, ...]
-    context: _Length  # the most tokens that generation will reach
+    context: Length  # the most tokens that generation will reach
     norm: NormSpec = NormSpec()
     tied: bool = False  # the head is the embedding table
-    embedding_scale: _Positive = 1.0
-    logit_softcap: _Positive | None = None
+    embedding_scale: Positive = 1.0
+    logit_softcap: Positive | None = None
     padding_idx: int | None = None  # this row of the table gets no gradient from the lookup
 
     def __post_init__(self) -> None:

@@ -14,8 +14,9 @@ from ..families import Config, family_of
 from ..families.rope_settings import with_old_rope_keys
 from ..files import read_settings
 from ..origin import Origin
-from ..spec import MAX_LAYERS, MoESpec, Spec
-from ..validation import refuse_unknown, validated
+from ..spec import MAX_LAYERS, Spec
+from ..validation import refuse_unknown
+from .saved_spec import spec_from_json, spec_to_json
 
 CONFIG = "config.json"
 OWN_TYPE = "fakmodels"  # the model_type of what transformers would misread
@@ -76,7 +77,9 @@ def read_architecture(config: dict[str, Any], *, strict: bool = False) -> Archit
     if config.get("model_type") == OWN_TYPE:
         return _read_own(ConfigReader(config))
     family = family_of(config.get("model_type"))
-    config = with_old_rope_keys(family.respell_config(config))
+    config = family.respell_config(config)
+    if family.old_rope_keys:
+        config = with_old_rope_keys(config)
     reader = Config(config)
     reader.get("model_type", str)
     quantization = reader.get("quantization_config", dict, None)
@@ -86,7 +89,7 @@ def read_architecture(config: dict[str, Any], *, strict: bool = False) -> Archit
             "with quantize= to make it smaller, and with adapter= for an adapter that was trained on this one"
         )
     spec = family.read_config(reader)
-    if quantization and not any(isinstance(layer.ffn, MoESpec) for layer in spec.layers):
+    if quantization and not any(layer.has_experts for layer in spec.layers):
         raise ValueError("quantization_config says mxfp4, which is for experts, and this model has none")
     if strict:
         refuse_unknown(reader.unread(), reader.asked | _HARMLESS)
@@ -101,7 +104,7 @@ def _read_own(config: ConfigReader) -> Architecture:
         raise ValueError(f"format_version is {version!r}, and this release reads {FORMAT_VERSION}: upgrade fakmodels")
     if len(config.table("spec").get("layers", list)) > MAX_LAYERS:  # pydantic would first report on each of them
         raise ValueError(f"a model may have at most {MAX_LAYERS:,} layers")
-    spec = validated(Spec, config.get("spec", dict), "spec")
+    spec = spec_from_json(config.get("spec", dict))
     published = config.get("published", dict, None)
     cls = family_of(published.get("model_type")) if published else Decoder
     return Architecture(cls, spec, published)
@@ -123,5 +126,5 @@ def config_to_save(model: Decoder, packed_formats: set[str]) -> Mapping[str, Any
             published.pop("quantization_config", None)
         if packed_formats <= {"mxfp4"} and read_architecture(published).spec == spec:
             return published
-    fields = dataclasses.asdict(spec)
+    fields = spec_to_json(spec)
     return {"model_type": OWN_TYPE, "format_version": FORMAT_VERSION, "spec": fields, "published": published}

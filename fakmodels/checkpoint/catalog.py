@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 from .. import ops
 from ..config_reader import ConfigReader
 from ..files import read_settings
-from ..spec import LayerSpec, MoESpec, Residual
+from ..spec import AttentionSpec, LayerSpec, MoESpec, Residual
 from ..validation import refuse_unknown
 from .architecture import Architecture, read_architecture
 
@@ -64,11 +64,10 @@ def _read_changes(table: ConfigReader) -> dict[str, Any]:
 
 
 def _changed(layer: LayerSpec, changes: dict[str, Any]) -> LayerSpec:
-    attention = replace(
-        layer.attention,
-        qkv_bias=changes.get("qkv_bias", layer.attention.qkv_bias),
-        out_bias=changes.get("out_bias", layer.attention.out_bias),
-    )
+    attention = layer.attention
+    if isinstance(attention, AttentionSpec):
+        qkv_bias = changes.get("qkv_bias", attention.qkv_bias)
+        attention = replace(attention, qkv_bias=qkv_bias, out_bias=changes.get("out_bias", attention.out_bias))
     dense = layer.ffn.expert if isinstance(layer.ffn, MoESpec) else layer.ffn
     dense = replace(
         dense,

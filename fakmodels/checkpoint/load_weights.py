@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from .. import ops
 from ..decoder import Decoder
 from ..devices import check_fits
+from ..layers import Embedding
+from ..layers.matrices import named_matrices
 from .packing import adopt_stored_formats, to_quantize
 from .safetensors_io import FLOATS, Stored, pieces
 from .tensor_names import match_tensors
@@ -41,11 +43,12 @@ def fill(
         reason = f"their width is no multiple of {ops.formats.BLOCK}"
         log.warning("Not quantised, as %s: %d matrices, from %s", reason, len(awkward), awkward[0])
     state = model.state_dict(keep_vars=True)
+    tables = {f"{path}.{name}" for path, module, name in named_matrices(model) if module.stays_mapped}
 
     def is_mapped(name: str) -> bool:
         first, *others = sources[name]
         # Among quantised matrices even a norm's weight is copied: reading it would map megabytes of its neighbours.
-        as_stored = not state[name].is_floating_point() or (first.dtype == dtype and not packing)
+        as_stored = not state[name].is_floating_point() or name in tables or (first.dtype == dtype and not packing)
         return device.type == "cpu" and not others and as_stored
 
     copied = [state[name] for name in sources if not is_mapped(name)]
@@ -66,7 +69,9 @@ def fill(
             _assign(model, name, _converted(parts, like, dtype if like.is_floating_point() else like.dtype, device))
     for name, tensor in replacements.items():
         _assign(model, name, tensor.to(device, dtype, copy=True))
-    model.model.embed_tokens.model_dtype = dtype
+    for embedding in model.modules():
+        if isinstance(embedding, Embedding):
+            embedding.model_dtype = dtype
     if model.spec.tied:
         model.tie_weights()
 

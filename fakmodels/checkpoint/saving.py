@@ -100,7 +100,7 @@ def _matrices_to_unpack(model: Decoder) -> set[tuple[Matrices, str]]:
 
 
 def _tensors(model: Decoder, unpacked: set[tuple[Matrices, str]], published: bool) -> Iterator[tuple[str, Tensor]]:
-    """In the published layout, each expert's matrices are stored apart, unless the family stores inputs first."""
+    """In the published layout, each expert's matrices are stored apart, unless the family keeps the stacks."""
     tied = saved_spec(model).tied
     for path, module in model.named_modules():
         if path.endswith("_lora") or (module is model.lm_head and tied):
@@ -108,8 +108,10 @@ def _tensors(model: Decoder, unpacked: set[tuple[Matrices, str]], published: boo
         tensors: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
         if isinstance(module, Matrices):
             tensors |= _merged_and_packed(module, unpacked, model.dtype)
+        else:
+            tensors |= dict(module.named_buffers(recurse=False))
         for name, tensor in tensors.items():
-            if published and isinstance(module, Experts) and not module.inputs_first and name in module.matrix_names:
+            if published and isinstance(module, Experts) and not module.saved_stacked and name in module.matrix_names:
                 names = per_expert_names(path, module, name)
                 yield from zip(names, tensor.detach().flatten(0, 1).chunk(len(names)), strict=True)
             else:

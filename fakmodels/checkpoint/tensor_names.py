@@ -55,7 +55,7 @@ def per_expert_names(path: str, experts: Experts, name: str) -> list[str]:
 
 def match_tensors(model: Decoder, tensors: dict[str, Stored], skip: set[str]) -> dict[str, list[Stored]]:
     """For each of the model's tensors but those in `skip`, the stored ones that make it up."""
-    unmatched = dict(tensors)
+    unmatched = {name: stored for name, stored in tensors.items() if not model.ignores_tensor(name)}
     sources: dict[str, list[Stored]] = {}
     for name, like in model.state_dict().items():
         if name in skip or (model.spec.tied and name.startswith("lm_head.")):

@@ -29,6 +29,7 @@ class Options(ModelOptions):
 
 def run(options: Options) -> int:
     from .. import ops
+    from ..spec import AttentionSpec
     from ..verification import MAX_TOKENS, MIN_TOKENS, verify
 
     if not MIN_TOKENS <= options.tokens <= MAX_TOKENS:
@@ -56,7 +57,8 @@ def run(options: Options) -> int:
         print(f"{name:15}{shown.name:13}{shown.error:<9.1e}{shown.limit:<9.1e}{'MISMATCH' if departed else 'ok'}")
         if departed:
             departures.setdefault(len(stages) - stages.index(shown), f"{shown.name} ({name})")
-    window = max(layer.attention.window or 0 for layer in model.spec.layers)
+    mixers = [layer.attention for layer in model.spec.layers]
+    window = max((mixer.window or 0 for mixer in mixers if isinstance(mixer, AttentionSpec)), default=0)
     if window >= len(ids):
         print(f"The text is inside the window of {window}: --tokens {window + MIN_TOKENS} would test the sliding.")
     if departures:

@@ -34,6 +34,7 @@ class Config(ConfigReader):
     def __init__(self, values: Mapping[str, Any], within: str = "") -> None:
         super().__init__(values, within)
         self.unread_rope_keys: list[str] = []
+        self.fixed = dict(_FIXED)  # a family that implements one of these takes it out
 
     def activation(self, key: str) -> Activation:
         name = self.get(key, str)
@@ -64,18 +65,18 @@ class Config(ConfigReader):
         kv_heads = self.size("num_key_value_heads", heads)
         scaling = self.table("rope_scaling")
         rope = read_rope(self, scaling, dim)
-        scaling.require(_FIXED)
+        scaling.require(self.fixed)
         self.unread_rope_keys = [scaling.within + key for key in scaling.unread()]
         return AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=dim, rope=rope, **features)
 
-    def spec(self, layers: list[LayerSpec], norm: NormSpec, **features: Any) -> Spec:
+    def spec(self, layers: list[LayerSpec], norm: NormSpec, kind: type[Spec] = Spec, **features: Any) -> Spec:
         """The whole model, from its layers and the keys that every family has."""
-        self.require(_FIXED)
+        self.require(self.fixed)
         vocab_size = self.size("vocab_size")
         padding = self.get("pad_token_id", int, None)
-        ropes = [layer.attention.rope for layer in layers if layer.attention.rope]
+        ropes = [rope for layer in layers for rope in layer.attention.ropes]
         stretched = [int(rope.factor * rope.original_context) for rope in ropes if rope.scaling == "yarn"]
-        return Spec(
+        return kind(
             vocab_size=vocab_size,
             width=self.size("hidden_size"),
             layers=tuple(layers),

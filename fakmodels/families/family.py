@@ -15,6 +15,7 @@ class Family(Decoder):
     """A subclass that sets `model_types` is the one that `load` and `build` use for them, from then on."""
 
     model_types: ClassVar[tuple[str, ...]] = ()
+    old_rope_keys: ClassVar[bool] = True  # respell `rope_parameters` for transformers 4, which knows these types
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -1,6 +1,5 @@
 """Gemma 1, 2 and 3. Gemma 2 adds sandwich norms, windows and soft caps; Gemma 3 trades the caps for q and k norms."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +7,7 @@ from ..ops import Rope
 from ..spec import FFNSpec, LayerSpec, NormSpec, Spec
 from .config import Config
 from .family import Family
+from .image_text import text_tensor_name
 from .rope_settings import with_old_rope_keys
 
 _GEMMA_1 = {
@@ -98,8 +98,5 @@ class Gemma(Family):
 
     @classmethod
     def tensor_name(cls, stored: str) -> str | None:
-        if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):
-            return None
-        # Image-text checkpoints nest the text model in one of two ways.
-        name = stored.removeprefix("language_model.").replace("model.language_model.", "model.")
-        return super().tensor_name(name)
+        name = text_tensor_name(stored, "vision_tower", "multi_modal_projector")
+        return name and super().tensor_name(name)

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 from torch import nn
 
 from ..decoder import Decoder
-from ..spec import MoESpec
 from .drafters import Drafter, Guess, ModelDrafter, NgramDrafter
 from .replay import padded_size
 from .request import Request
@@ -96,7 +95,7 @@ class _StepCost(NamedTuple):
 
 
 def _token_cost(model: Decoder) -> float:
-    if any(isinstance(layer.ffn, MoESpec) for layer in model.spec.layers):
+    if any(layer.has_experts for layer in model.spec.layers):
         return _TOKEN_COST_IN_A_MIXTURE
     head_weights = model.spec.vocab_size * model.spec.width
     return _TOKEN_COST_IN_4_BITS if _weight_bytes(model.lm_head) < head_weights else _TOKEN_COST

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..layer_state import Placement
+from ..layer_state import LayerState, Placement
 from .routing import Routing
 
 
@@ -29,6 +29,14 @@ class Context:
         self.mask = mask
         self.placement = placement
         self.routing: list[Routing] | None = None  # if a list, each router adds to it
+
+    @classmethod
+    def counting_from_zero(cls, x: Tensor) -> "Context":
+        """For a layer that is called by itself, on x [batch, length, width]."""
+        return cls(torch.arange(x.shape[1], device=x.device)[None], (), x.dtype)
+
+    def state(self, layer: int) -> LayerState | None:
+        return None if self.placement is None else self.placement.states[layer]
 
     def rope_table(self, rope: ops.Rope, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.rope_tables[rope] if rope in self.rope_tables else rope.table(self.positions, dtype)

@@ -29,7 +29,7 @@ class Embedding(Matrices, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         table = self.matrix()
-        stored = table.dtype if isinstance(table, Tensor) else self.model_dtype
+        stored = table.dtype if isinstance(table, Tensor) and not self.stays_mapped else self.model_dtype
         dtype = torch.float32 if input.is_cpu and stored != torch.float64 else stored
         return ops.embedding(input, table, scale=self.scales[stored], padding_idx=self.padding_idx, dtype=dtype)
 

@@ -8,17 +8,19 @@ from torch import Tensor, nn
 from .. import ops
 from ..spec import FFNSpec, MoESpec
 from .context import Context
-from .linear import Linear, fusable_weight
+from .kinds import implements
+from .linear import Linear, fusable_weight, router
 from .matrices import Matrices
 from .plain import built_in
 from .routing import Routing, routing_of_wrapper
 
 
-def _gating(spec: FFNSpec) -> dict[str, Any]:
+def gating(spec: FFNSpec) -> dict[str, Any]:
     return {"activation": spec.activation, "alpha": spec.alpha, "limit": spec.limit}
 
 
 @built_in
+@implements(FFNSpec)
 class GatedFFN(nn.Module):
     def __init__(self, width: int, spec: FFNSpec) -> None:
         super().__init__()
@@ -32,8 +34,8 @@ class GatedFFN(nn.Module):
         up = fusable_weight(self.up_proj)
         down = fusable_weight(self.down_proj)
         if gate is None or up is None or down is None:
-            return self.down_proj(ops.gated_activation(self.gate_proj(x), self.up_proj(x), **_gating(self.spec)))
-        return ops.gated_ffn(x, gate, up, down, **_gating(self.spec))
+            return self.down_proj(ops.gated_activation(self.gate_proj(x), self.up_proj(x), **gating(self.spec)))
+        return ops.gated_ffn(x, gate, up, down, **gating(self.spec))
 
 
 @built_in
@@ -46,6 +48,7 @@ class Experts(Matrices):
         super().__init__()
         self.spec = spec
         self.inputs_first = spec.interleaved
+        self.saved_stacked = spec.interleaved  # or else each expert's matrices are saved apart
         inner = spec.expert.inner
         for name, outputs, inputs in (("gate_up_proj", 2 * inner, width), ("down_proj", width, inner)):
             shape = (inputs, outputs) if self.inputs_first else (outputs, inputs)
@@ -56,16 +59,17 @@ class Experts(Matrices):
 
     def forward(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
         gate_up, down = (self.as_weight(name, getattr(self, f"{name}_bias")) for name in self.matrix_names)
-        options = {"interleaved": self.spec.interleaved, "check_experts": False, **_gating(self.spec.expert)}
+        options = {"interleaved": self.spec.interleaved, "check_experts": False, **gating(self.spec.expert)}
         return ops.moe(x, weights, experts, gate_up, None, down, **options)
 
 
 @built_in
+@implements(MoESpec)
 class MoE(nn.Module):
     def __init__(self, width: int, spec: MoESpec) -> None:
         super().__init__()
         self.spec = spec
-        self.add_module(spec.router_name, Linear(width, spec.experts, bias=spec.router_bias))
+        self.add_module(spec.router_name, router(width, spec.experts, bias=spec.router_bias))
         self.experts = Experts(width, spec)
 
     def forward(self, x: Tensor, context: Context | None = None) -> Tensor:

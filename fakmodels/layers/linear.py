@@ -11,6 +11,8 @@ from .plain import built_in, is_watched
 class Linear(Matrices, nn.Linear):
     """An `nn.Linear` on `ops.linear`."""
 
+    is_router = False  # a router is never quantised, as its errors change what runs, and adapted only when named
+
     def forward(self, input: Tensor) -> Tensor:  # nn.Linear's name for it
         lora = self.adapter()
         if lora is None or not self.drops_inputs:
@@ -34,3 +36,17 @@ def fusable_weight(module: nn.Module) -> ops.Weight | None:
     if type(module) is not Linear or Linear.forward is not _FORWARD or is_watched(module) or module.drops_inputs:
         return None
     return module.as_weight("weight", module.bias)
+
+
+def project(x: Tensor, *modules: nn.Module) -> list[Tensor]:
+    """Several projections of one input. They are one op, unless a module is hooked or replaced."""
+    weights = [weight for weight in map(fusable_weight, modules) if weight is not None]
+    if len(weights) < len(modules):
+        return [module(x) for module in modules]
+    return ops.multi_linear(x, weights)
+
+
+def router(width: int, experts: int, bias: bool = False) -> Linear:
+    linear = Linear(width, experts, bias=bias)
+    linear.is_router = True
+    return linear

@@ -19,6 +19,7 @@ class Matrices(nn.Module):
 
     matrix_names: ClassVar[tuple[str, ...]] = ("weight",)
     inputs_first = False  # dense matrices are stored [..., in, out]
+    stays_mapped = False  # a table of which a pass reads a few rows: loading neither quantises nor converts it
 
     def matrix(self, name: str = "weight") -> Tensor | ops.Packed:
         """[..., out, in], however it is stored."""

@@ -1,6 +1,7 @@
 """A decoder without its head: the embedding, the blocks and the final norm."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,15 +10,16 @@ from .. import ops
 from ..cache import Cache
 from ..layer_state import Placement
 from ..spec import Spec
-from .block import Block
 from .context import Context
 from .embedding import Embedding
+from .kinds import implements, module_for
 from .norm import RMSNorm
 from .plain import built_in, users_code
 from .routing import Routing
 
 
 @built_in
+@implements(Spec)
 class Trunk(nn.Module):
     """`model.model(ids)` gives the final hidden states."""
 
@@ -26,9 +28,9 @@ class Trunk(nn.Module):
         self.embed_tokens = Embedding(
             spec.vocab_size, spec.width, padding_idx=spec.padding_idx, scale=spec.embedding_scale
         )
-        self.layers = nn.ModuleList(Block(spec.width, layer, spec.norm) for layer in spec.layers)
+        self.layers = nn.ModuleList(module_for(layer)(spec.width, layer, spec.norm) for layer in spec.layers)
         self.norm = RMSNorm(spec.width, **vars(spec.norm))
-        self.ropes = tuple(dict.fromkeys(layer.attention.rope for layer in spec.layers if layer.attention.rope))
+        self.ropes = tuple(dict.fromkeys(rope for layer in spec.layers for rope in layer.attention.ropes))
         self.checkpointing = False
 
     def forward(
@@ -55,21 +57,28 @@ class Trunk(nn.Module):
         if cache is None:
             context = self._context(x, _checked_mask(attention_mask, batch, length), position_ids)
             context.routing = routing
-            checkpointing = self.checkpointing and torch.is_grad_enabled()
-            for layer in self.layers:
-                x = ops.checkpoint(layer, x, context) if checkpointing else layer(x, context, None)
-            return self.norm(x)
+            return self.norm(self.run_layers(x, input_ids, context, None))
 
         with placed(cache, input_ids, inputs_embeds, attention_mask) as placement:
             positions = placement.positions if position_ids is None else position_ids
             context = Context(positions, self.ropes, x.dtype, placement=placement)
             context.routing = routing
-            for index, layer in enumerate(self.layers):
-                if keep is not None and index == len(self.layers) - 1 and self._end_is_unseen():
-                    x = layer(x, context, placement.states[index], keep)
-                else:
-                    x = layer(x, context, placement.states[index])
-            return self.norm(x)
+            return self.norm(self.run_layers(x, input_ids, context, keep))
+
+    def run_layers(self, x: Tensor, input_ids: Tensor | None, context: Context, keep: int | None) -> Tensor:
+        """From the embeddings to the last layer's output. A trunk whose layers take more than x replaces this."""
+        for index, layer in enumerate(self.layers):
+            if keep is not None and index == len(self.layers) - 1 and self._end_is_unseen():
+                x = layer(x, context, context.state(index), keep)
+            else:
+                x = self.call(layer, x, context, context.state(index))
+        return x
+
+    def call(self, layer: nn.Module, x: Tensor, context: Context, *others: Any) -> Any:
+        """Run a layer, under activation checkpointing if that is on. Whatever needs a gradient must be an argument."""
+        if self.checkpointing and torch.is_grad_enabled() and context.placement is None:
+            return ops.checkpoint(layer, x, context, *others)
+        return layer(x, context, *others)
 
     def _end_is_unseen(self) -> bool:
         """Whether nobody would miss the last layer's output for the other positions."""

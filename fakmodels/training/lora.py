@@ -83,7 +83,7 @@ def _candidates(model: Decoder) -> Iterator[Candidate]:
             names = [f"{owner}.{part}" for owner in owners for part in parts]
             yield Candidate(module, name, names, projection=True)
         elif isinstance(module, Linear) and not (module is model.lm_head and model.spec.tied):
-            yield Candidate(module, name, [path], projection=path.endswith("_proj"))
+            yield Candidate(module, name, [path], projection=not module.is_router and module is not model.lm_head)
 
 
 def _choose(candidates: list[Candidate], targets: Sequence[str]) -> list[Candidate]:

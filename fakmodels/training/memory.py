@@ -7,7 +7,6 @@ import torch
 
 from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
-from ..spec import LayerSpec, MoESpec
 from .data import Example
 from .recipe import Recipe
 from .run_settings import choose_precision
@@ -50,7 +49,7 @@ def estimate(model: Decoder, examples: list[Example], recipe: Recipe, device: to
     rounds = model.dtype == torch.bfloat16 and choose_precision(recipe) == "fast"
     saved_size = 2 if rounds else computed_size
 
-    saved = [_saved_values(layer, spec.width, copies=saved_size < computed_size) for layer in spec.layers]
+    saved = [layer.saved_values(spec.width, copies=saved_size < computed_size) for layer in spec.layers]
     one_backward_pass = 2 * max(saved) * computed_size
     layer_inputs = len(spec.layers) * spec.width * computed_size
     return Estimate(
@@ -80,22 +79,3 @@ def _training_bytes(model: Decoder, recipe: Recipe) -> int:
     if recipe.method == "full":  # the head's gradient is summed in float32, then scaled into a copy of its own dtype
         total += model.spec.vocab_size * model.spec.width * (4 + model.dtype.itemsize)
     return total
-
-
-def _saved_values(layer: LayerSpec, width: int, copies: bool) -> int:
-    """What one token leaves in a layer for the backward pass. With `copies`, each op rounds a copy of its own."""
-    attention = layer.attention
-    q = attention.heads * attention.head_dim
-    k = v = attention.kv_heads * attention.head_dim
-    norm_inputs = (4 if layer.residual == "sandwich" else 2) * width
-    if attention.qk_norm:
-        norm_inputs += q + k
-    projection_inputs = 2 * width
-    attention_output = 2 * q if copies else q  # both attention and o_proj save it
-    if isinstance(layer.ffn, MoESpec):
-        gate_and_up = layer.ffn.k * 2 * layer.ffn.expert.inner
-        expert_outputs = layer.ffn.k * width
-    else:
-        gate_and_up = 2 * layer.ffn.inner
-        expert_outputs = 0
-    return norm_inputs + projection_inputs + q + k + v + attention_output + gate_and_up + expert_outputs

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .. import ops
 from ..decoder import Decoder
-from .reference_model import ReferenceModel, tolerance
-from .traces import STEPS, Trace, in_transformers, replayed, through_cache, whole_text
+from ..reference_model import STEPS, ReferenceModel, Trace, tolerance
+from .traces import in_transformers, replayed, through_cache, whole_text
 
 MIN_TOKENS = 2 * STEPS
 MAX_TOKENS = 8192
@@ -65,14 +65,14 @@ def verify(
 
 def _stages(model: Decoder, ids: Tensor, traces: dict[str, Trace]) -> Iterator[tuple[str, Stage]]:
     """Each stage of each run, with the run's name."""
-    reference = ReferenceModel(model, list(traces.values()))
+    reference = ReferenceModel(model, ids, list(traces.values()))
 
     def paired(results: Tensor) -> Iterator[tuple[str, Trace, Tensor, Tensor]]:
         """Each run and its trace, with the reference's exact and rounded results for it."""
         exact, rounded = results.chunk(2)
         return zip(traces.keys(), traces.values(), exact, rounded, strict=True)
 
-    for run, trace, exact, rounded in paired(reference.embedding(ids)):
+    for run, trace, exact, rounded in paired(reference.embedding()):
         yield run, _compare("embedding", trace, trace.states[0], exact, rounded)
     for index in range(len(model.spec.layers)):
         for run, trace, exact, rounded in paired(reference.layer(index)):

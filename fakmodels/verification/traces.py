@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -17,22 +17,7 @@ from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
 from ..generation.runner import Runner
 from ..layers.matrices import named_matrices
-
-STEPS = 16  # the last tokens: these are decoded one at a time, and their logits are kept
-
-
-@dataclass(kw_only=True)
-class Trace:
-    """One run, on the CPU in float32, and the roundings that the run was entitled to."""
-
-    states: list[Tensor]  # [tokens, width]: the embedding's output, then each layer's
-    experts: dict[int, Tensor]  # [tokens, k], for each layer that routes
-    logits: Tensor  # [STEPS, vocabulary]
-    weights: torch.dtype
-    activations: torch.dtype
-    cache: torch.dtype = torch.float32
-    integer_formats: frozenset[str] = frozenset()  # the packed matrices that may meet inputs rounded to 8 bits
-    bfloat16_inputs: bool = False  # attention and bfloat16 matrices may meet inputs rounded to bfloat16
+from ..reference_model import STEPS, Trace
 
 
 def whole_text(model: Decoder, ids: Tensor) -> Trace:
@@ -138,7 +123,7 @@ def _record(layers: Iterable[Any], run: Callable[[], Tensor], weights: torch.dty
     with ExitStack() as hooks:
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_hook(partial(keep_states, index)))
-            stack = getattr(layer.mlp, "experts", None)
+            stack = getattr(layer.mlp, "experts", getattr(layer, "experts", None))
             if isinstance(stack, nn.Module):
                 hooks.enter_context(stack.register_forward_pre_hook(partial(keep_experts, index), with_kwargs=True))
         logits = run()[0, -STEPS:].detach()

@@ -13,6 +13,7 @@ LEVELS = [
     ("cache",),
     ("layers",),
     ("decoder",),
+    ("reference_model",),
     ("families",),
     ("checkpoint",),
     ("generation", "training"),
