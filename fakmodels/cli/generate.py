@@ -34,7 +34,7 @@ class Options(EngineOptions):
     """Continue the prompt as plain text, without the chat template."""
     thinking: Literal["on", "off"] | None = None
     """For models that can think before they answer."""
-    reasoning_effort: Literal["low", "medium", "high"] | None = None
+    reasoning_effort: Literal["low", "medium", "high", "xhigh"] | None = None
     """For gpt-oss."""
     parse_special_tokens: FlagCreatePairsOff[bool] = False
     """Read a special token's string in a message as that token, for a model that was trained so."""

@@ -8,6 +8,7 @@ from typing import Any
 from ..text import Tokenizer, reply_markup
 from ..text.markup import Markup, has_channels
 from ..text.messages import Tools, normalize_tools
+from ..text.reasoning import REASONING_TOKENS
 
 Schema = Mapping[str, Any]
 
@@ -16,7 +17,7 @@ _ANY_TEXT = "/(?s:.*)/"
 # One line, as json.dumps writes it. Given free white space, a model that is unsure writes nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
-_TAGS = (b"<think>", b"</think>", b"<tool_call>", b"</tool_call>")
+_TAGS = [tag.encode() for tag in (*REASONING_TOKENS, "<tool_call>", "</tool_call>")]
 
 
 def json_rule(schema: Schema) -> str:
@@ -45,7 +46,7 @@ def reply_grammar(
 def _tagged_grammar(
     tokenizer: Tokenizer, markup: Markup, answer: str | None, arguments: dict[str, str], parallel: bool
 ) -> str:
-    """Reasoning lies in <think> tags, and a call is written as the chat template writes one."""
+    """Reasoning lies between tags, and a call is written as the chat template writes one."""
     rules = [f"thought[lazy]: {_ANY_TEXT} {_literal(markup.reasoning_end)}", r"GAP: /\n{1,2}/"]
     if markup.in_reasoning:
         reasoning = "thought GAP?"
@@ -66,7 +67,7 @@ def _tagged_grammar(
             opening = "lead" if answer == PROSE else _literal(tag)
             endings.append(rf'{opening} call ("\n{tag}" call)*' if parallel else f"{opening} call")
         else:
-            endings.append("call")
+            endings.append("call+" if parallel and markup.calls_adjoin else "call")
         # What begins as reasoning or as a call must go on as one.
         openers = [markup.reasoning_start, "" if tag else markup.before_name.split(" ")[0]]
         exclusions = [rf"~(/\s*/ {_literal(opener)} {_ANY_TEXT})" for opener in openers if opener]

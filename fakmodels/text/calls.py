@@ -7,6 +7,7 @@ import ast
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from .messages import ToolCall, Tools, normalize_tools, tool_call
@@ -56,20 +57,25 @@ def read_calls(form: CallForm, text: str, schemas: Schemas, *, closed: bool) -> 
     return calls
 
 
+def _first_json_value(text: str) -> tuple[Any, str]:
+    """The value that the text starts with, and the rest. Models leave real newlines in strings."""
+    try:
+        value, end = json.JSONDecoder(strict=False).raw_decode(text)
+    except json.JSONDecodeError as error:
+        if error.msg.startswith("Unterminated string"):
+            raise UnfinishedCallError from None
+        raise
+    return value, text[end:]
+
+
 def _json_values(text: str) -> list[Any]:
-    """JSON values one after another, perhaps with semicolons between. Models leave real newlines in strings."""
-    decoder = json.JSONDecoder(strict=False)
+    """JSON values one after another, perhaps with semicolons between."""
     values = []
     text = text.strip()
     while text:
-        try:
-            value, end = decoder.raw_decode(text)
-        except json.JSONDecodeError as error:
-            if error.msg.startswith("Unterminated string"):
-                raise UnfinishedCallError from None
-            raise
+        value, text = _first_json_value(text)
         values.append(value)
-        text = text[end:].lstrip("; \t\r\n")
+        text = text.lstrip("; \t\r\n")
     return values
 
 
@@ -126,7 +132,7 @@ def _parse_parameters(body: str) -> dict[str, BareValue]:
     return arguments
 
 
-def _parse_python(text: str, schemas: Schemas) -> list[ToolCall]:
+def _parse_python(text: str, schemas: Schemas, *, tagged: bool = False) -> list[ToolCall]:
     """Llama 3.2 and Gemma 3: `[add(a=1), ...]`. Llama's built-in tools: `brave_search.call(query="...")`."""
     # A tool's name may hold hyphens and a parameter's may be a keyword, so give Python plain names in their place.
     names: dict[str | None, str] = {}
@@ -138,16 +144,18 @@ def _parse_python(text: str, schemas: Schemas) -> list[ToolCall]:
         names[plain] = found["name"]
         return plain
 
-    tree = ast.parse(_PYTHON_STRING_OR_NAME.sub(stand_in, text.strip()), mode="eval").body
-    nodes = tree.elts if isinstance(tree, ast.List) else [tree]
-    return [_python_call(node, names, schemas) for node in nodes]
+    nodes: list[ast.AST] = []
+    for line in ast.parse(_PYTHON_STRING_OR_NAME.sub(stand_in, text.strip())).body:
+        node = line.value if isinstance(line, ast.Expr) else line
+        nodes += node.elts if isinstance(node, ast.List) else [node]
+    return [_python_call(node, names, schemas, tagged=tagged) for node in nodes]
 
 
-def _python_call(node: ast.expr, names: dict[str | None, str], schemas: Schemas) -> ToolCall:
+def _python_call(node: ast.AST, names: dict[str | None, str], schemas: Schemas, *, tagged: bool) -> ToolCall:
     if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name) or node.args:
         raise ValueError("not a call by keywords")
     name = names[node.func.id]
-    if name not in schemas and not name.endswith(".call"):
+    if not (tagged or name in schemas or name.endswith(".call")):
         raise ValueError("not a tool on offer")
     arguments = {names[keyword.arg]: _python_value(keyword.value) for keyword in node.keywords}
     return tool_call(name if name in schemas else name.removesuffix(".call"), arguments)
@@ -167,6 +175,36 @@ def _python_value(node: ast.expr) -> Any:
 def _parse_fenced_python(text: str, schemas: Schemas) -> list[ToolCall]:
     """Gemma 3: a Python call in a `tool_code` block."""
     return _parse_python(text.removeprefix("```tool_code"), schemas)
+
+
+def _parse_python_lines(text: str, schemas: Schemas) -> list[ToolCall]:
+    """OLMo 3: `<function_calls>`, then a Python call on each line."""
+    try:
+        return _parse_python(text.removeprefix("<function_calls>"), schemas, tagged=True)
+    except SyntaxError as error:
+        if error.msg.startswith("unterminated"):
+            raise UnfinishedCallError from None
+        raise
+
+
+def _parse_marked_list(text: str, schemas: Schemas) -> list[ToolCall]:
+    """Granite 3.3 and Phi-4-mini: `<|tool_call|>`, then a JSON list."""
+    return _parse_json(text.removeprefix("<|tool_call|>"), schemas, tagged=True)
+
+
+def _parse_mistral(text: str, schemas: Schemas) -> list[ToolCall]:
+    """Ministral 3: `[TOOL_CALLS]add[ARGS]{"a": 1}` for each call. Older Mistrals: that token, then a JSON list."""
+    body = text.removeprefix("[TOOL_CALLS]").lstrip()
+    if body.startswith("["):
+        return _parse_json(body, schemas, tagged=True)
+    calls = []
+    while text.strip():
+        header = re.match(r"\s*\[TOOL_CALLS\]\s*([^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*", text)
+        if not header:
+            raise ValueError("not a tool call")
+        arguments, text = _first_json_value(text[header.end() :])
+        calls.append(tool_call(header[1], arguments))
+    return calls
 
 
 def _parse_python_tag(text: str, schemas: Schemas) -> list[ToolCall]:
@@ -192,16 +230,27 @@ def _code_call(name: str, code: str, schemas: Schemas) -> ToolCall:
     return tool_call(name, {next(iter(parameters)): code})
 
 
-def _parse_function_gemma(text: str, _: Schemas) -> list[ToolCall]:
-    """FunctionGemma: `call:add{a:1,unit:<escape>cm<escape>}`, which is JSON with bare keys and other quotes."""
-    found = re.fullmatch(r"<start_function_call>\s*call:([^\s{]+)\s*(\{.*)", text, re.DOTALL)
+def _parse_gemma(quote: str, text: str, _: Schemas) -> list[ToolCall]:
+    """Gemma 4 and FunctionGemma: `call:add{a:1,unit:"cm"}`, with bare keys, and a token of its own for the quote."""
+    found = re.fullmatch(r"<[^>]+>\s*call:([^\s{]+)\s*(\{.*)", text, re.DOTALL)
     if not found:
         raise ValueError("not a tool call")
     name, body = found.groups()
-    if body.count("<escape>") % 2:
+    if re.match(r'\{\s*"', body):  # plain JSON, as a grammar makes it write
+        [arguments] = _json_values(body)
+        return [tool_call(name, arguments)]
+    parts = body.split(quote)
+    if len(parts) % 2 == 0:
         raise UnfinishedCallError
-    string_or_key = re.compile(r"<escape>(.*?)<escape>|(?<=[{,])\s*([^{}\[\],:<]+)(?=:)", re.DOTALL)
-    return [tool_call(name, string_or_key.sub(lambda part: json.dumps(part[1] or part[2] or ""), body))]
+    parts[::2] = map(_with_quoted_keys, parts[::2])
+    parts[1::2] = map(json.dumps, parts[1::2])
+    return [tool_call(name, "".join(parts))]
+
+
+def _with_quoted_keys(text: str) -> str:
+    """What lies between two strings of a Gemma's call, as JSON. Its template prints null as None."""
+    text = re.sub(r"(?<=[:,\[])\s*None(?=\s*[,\]}])", "null", text)
+    return re.sub(r"(?<=[{,])([^{}\[\],:]+)(?=:)", lambda key: json.dumps(key[1].strip()), text)
 
 
 def _parse_deepseek(text: str, _: Schemas) -> list[ToolCall]:
@@ -229,11 +278,21 @@ TAGGED_FORMS = (
     CallForm("<tool_call>", "</tool_call>", _parse_tagged),
     CallForm("<function=", "</function>", _parse_function, needs_closer=True),
     CallForm("```tool_code", "```", _parse_fenced_python),
-    CallForm("<start_function_call>", "<end_function_call>", _parse_function_gemma),
+    CallForm("<start_function_call>", "<end_function_call>", partial(_parse_gemma, "<escape>")),
+    CallForm("<|tool_call>", "<tool_call|>", partial(_parse_gemma, '<|"|>')),
+    CallForm("<|tool_call|>", "<|/tool_call|>", _parse_marked_list),
+    CallForm("[TOOL_CALLS]", "", _parse_mistral),
+    CallForm("<function_calls>", "</function_calls>", _parse_python_lines),
     CallForm("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _parse_deepseek),
 )
 # The parsers need these in the text, even from a vocabulary that makes them special tokens.
-CALL_TAGS = re.compile(r"</?tool_call>|<(start|end)_function_call>|<escape>|<｜tool▁(call|sep).*｜>")
+CALL_TAGS = re.compile(
+    r"""
+    <\|?/?tool_call\|?> | </?function_calls> | <(start|end)_function_call> | <escape> | <\|"\|>
+    | \[(TOOL_CALLS|CALL_ID|ARGS)\] | <｜tool▁(call|sep).*｜>
+    """,
+    re.VERBOSE,
+)
 
 
 def list_forms(schemas: Schemas) -> list[CallForm]:

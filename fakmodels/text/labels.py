@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .messages import Message, Messages, Tools, normalize_messages
 from .reader import ReplyReader
+from .reasoning import THINK, ReasoningTags
 from .template import MARK, Variables
 from .vocabulary import Vocabulary, first_escaped, unescape
 
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
     from .tokenizer import Tokenizer
 
 # Markup that only skips the reasoning. Learning it from plain answers would teach a model never to reason.
-_NO_REASONING = re.compile(r"(<think>)?\s*</think>\n{0,2}|<\|channel\|>final<\|message\|>")
+_NO_REASONING = re.compile(
+    r"(<think>)?\s*</think>\n{0,2}|<\|channel\|>final<\|message\|>|(<\|channel>thought)?\s*<channel\|>"
+)
 # With channels, <|end|> closes the reasoning as well as an answer.
 _ANALYSIS = re.compile(r"<\|channel\|>analysis<\|message\|>.*?<\|end\|>", re.DOTALL)
 _THOUGHT = re.compile("<think>(.*?)</think>", re.DOTALL)
@@ -166,6 +169,9 @@ class _Labeller:
         self._tokenizer = tokenizer
         self._vocabulary = tokenizer.vocabulary
         self._template = tokenizer.template(variables["tools"])
+        self._tags = self._template.tags
+        if self._tags.opener != THINK.opener:
+            messages = [_with_reasoning_apart(message) for message in messages]
         self._messages: list[Message] = tokenizer.vocabulary.escape(messages)
         self._variables = variables
         self._parse_special = parse_special
@@ -222,7 +228,10 @@ class _Labeller:
         if end is None:
             return None
         reply = text[len(prompt) : end.start()]
-        if prompt.rstrip().endswith("<think>") and ("</think>" not in reply or reply.lstrip().startswith("<think>")):
+        opener, closer = self._tags.opener, self._tags.closer
+        if self._tags.left_open(prompt) and (closer not in reply or reply.lstrip().startswith(opener)):
+            return None
+        if self._lacks_reasoning(message, prompt, reply):
             return None
         if "tool_calls" in message:
             said = [call["function"]["name"] for call in message["tool_calls"]]
@@ -235,6 +244,12 @@ class _Labeller:
             return _Span(len(prompt), len(prompt) + skipped.end(), end.end())
         return _Span(len(prompt), len(prompt), end.end())
 
+    def _lacks_reasoning(self, message: Message, prompt: str, reply: str) -> bool:
+        """Whether the model would write this message's reasoning, and the template never does, as Gemma 4's."""
+        if "reasoning" not in message or self._tags.closer in reply or prompt.rstrip().endswith(self._tags.closer):
+            return False
+        return not self._template.writes_reasoning and self._template.may_reason(self._variables)
+
     def _text_as_last_reply(self, index: int) -> str:
         """What follows a reply's prompt when the chat ends with that reply.
 
@@ -246,11 +261,20 @@ class _Labeller:
         text = self._template.render([*history, message], self._variables).rpartition(MARK)[2]
 
         reply = text.removeprefix(prompt) if text.startswith(prompt) else self._after_header(text, prompt)
-        if prompt.rstrip().endswith("<think>"):
-            reply = _after_opened_think(message, reply)
+        if self._tags.left_open(prompt):
+            reply = _after_opened_tag(self._tags, message, reply)
+        elif self._lacks_reasoning(message, prompt, reply):
+            reply = self._with_reasoning(message, reply)
         if not self._turn_end.search(reply):  # some templates leave the last turn open
             reply += self._template.answer_ends[0]
         return reply
+
+    def _with_reasoning(self, message: Message, reply: str) -> str:
+        tags = self._tags
+        answer = message["content"]
+        if tags.before_answer and "tool_calls" not in message:
+            reply = reply.replace(answer, tags.before_answer + answer + tags.after_answer, 1)
+        return tags.write(message["reasoning"]) + ("\n" if tags == THINK else "") + reply
 
     def _after_header(self, text: str, prompt: str) -> str:
         """What follows the reply's header, which runs from the prompt's last special token to what it pre-fills."""
@@ -269,6 +293,8 @@ class _Labeller:
             thoughts.append(message["content"].rpartition("</think>")[2])
         reply = transcript.text[span.start : span.end]
         self._chat.lost_reasoning |= any(thought.strip() not in reply for thought in thoughts)
+        if "reasoning" in message and self._template.thinks and not self._template.may_reason(self._variables):
+            self._chat.note("with reasoning, though the prompt turns that off: give --thinking on")
 
         # Some tokenizers split a run of white space in one way at the end of a text, and in another before a word.
         tail = transcript.text[: span.prompt_end][-64:]
@@ -297,12 +323,22 @@ class _Labeller:
             self._chat.note("with a tool call in a form that generation returns as text, and not as a call")
 
 
-def _after_opened_think(message: Message, reply: str) -> str:
-    """A reply for a prompt that has opened <think>, with the reasoning that a template may cut from finished turns."""
-    if reply.lstrip().startswith("<think>"):
-        return reply.lstrip().removeprefix("<think>").lstrip("\n")
-    if "</think>" in reply:
+def _with_reasoning_apart(message: Message) -> Message:
+    """Data often has its reasoning in <think> tags, which a model with tags of its own should not learn."""
+    thought = _THOUGHT.match(message["content"].lstrip())
+    if message["role"] != "assistant" or "reasoning" in message or not thought:
+        return message
+    answer = message["content"].lstrip()[thought.end() :].lstrip("\n")
+    return message | {"content": answer} | ({"reasoning": thought[1].strip()} if thought[1].strip() else {})
+
+
+def _after_opened_tag(tags: ReasoningTags, message: Message, reply: str) -> str:
+    """A reply for a prompt that has opened the reasoning, which a template may cut from finished turns."""
+    if reply.lstrip().startswith(tags.opener):
+        return reply.lstrip().removeprefix(tags.opener).lstrip("\n")
+    if tags.closer in reply:
         return reply
     thought = message["content"].rpartition("</think>")[0].lstrip().removeprefix("<think>")
     reasoning = message.get("reasoning", thought).strip("\n")
-    return f"{reasoning}\n</think>\n\n" + reply.lstrip("\n")
+    gap = "\n\n" if tags == THINK else ""
+    return reasoning + tags.margin + tags.closer + gap + reply.lstrip("\n")

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from .messages import Tools
+from .reasoning import reasoning_tags
 from .template import CallLayout
 
 if TYPE_CHECKING:
     from .tokenizer import Tokenizer
 
 _TAGGED_JSON = CallLayout('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")
+_GEMMA_JSON = CallLayout("<|tool_call>call:", "", "<tool_call|>")
+_REPEATED_OPENINGS = (_GEMMA_JSON.before_name, "[TOOL_CALLS]")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ class Markup:
     before_arguments: str
     after_arguments: str
 
+    @property
+    def calls_adjoin(self) -> bool:
+        """Whether another call may follow one, with nothing between."""
+        return self.before_name in _REPEATED_OPENINGS
+
 
 def has_channels(tokenizer: "Tokenizer") -> bool:
     """Whether replies are in gpt-oss's harmony format."""
@@ -40,9 +48,10 @@ def prompt_end(tokenizer: "Tokenizer", prompt_ids: Sequence[int]) -> str:
 
 
 def reply_markup(tokenizer: "Tokenizer", prompt_ids: Sequence[int], tools: Tools | None = None) -> Markup:
-    """A template that writes a call's arguments in another form than JSON gets JSON in <tool_call> tags."""
+    """A template that writes a call's arguments in another form than JSON gets JSON, in tags that are read back."""
     template = tokenizer.template(tools)
-    layout = (template.call_layout if tools else None) or _TAGGED_JSON
+    fallback = _TAGGED_JSON if tokenizer.token_id("<|tool_call>") is None else _GEMMA_JSON
+    layout = (template.call_layout if tools else None) or fallback
     end = prompt_end(tokenizer, prompt_ids).rstrip()
     if has_channels(tokenizer):
         analysis = "<|channel|>analysis<|message|>"
@@ -51,5 +60,6 @@ def reply_markup(tokenizer: "Tokenizer", prompt_ids: Sequence[int], tools: Tools
             return Markup(False, "", "", "", *layout)
         return Markup(end.endswith(analysis), analysis, "<|end|><|start|>assistant", final, *layout)
     thinks = template.thinks or template.reads("enable_thinking")
-    reasoning_start = "<think>" if thinks and not end.endswith("</think>") else ""
-    return Markup(end.endswith("<think>"), reasoning_start, "</think>", "", *layout)
+    tags = reasoning_tags(tokenizer.vocabulary)
+    reasoning_start = tags.opener if thinks and not end.endswith(tags.closer) else ""
+    return Markup(tags.left_open(end), reasoning_start, tags.closer, "", *layout)

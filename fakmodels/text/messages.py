@@ -1,7 +1,8 @@
 """Brings the many spellings of a chat to one, for generation and training alike."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 Message = dict[str, Any]
@@ -11,6 +12,7 @@ ToolCall = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = ("system", "user", "assistant", "tool")
+_MEDIA = ("image", "audio", "video")
 _OTHER_NAMES = {"developer": "system", "ipython": "tool"}
 
 
@@ -58,6 +60,7 @@ def _message(given: Mapping[str, Any]) -> Message:
     role = _OTHER_NAMES.get(role, role)
     if role not in _ROLES:
         raise ValueError(f"unknown role {given['role']!r:.40}: expected system, user, assistant or tool")
+    _refuse_media(key for key, value in message.items() if value and str(key).removesuffix("s") in _MEDIA)
     reasonings = [_text(message.pop(key)) for key in REASONING_KEYS if key in message]
     calls = _as_list(message.pop("tool_calls", None) or [], "tool_calls")
     if "content" not in given and not calls and not any(reasonings):
@@ -109,9 +112,18 @@ def _is_parts(content: Any) -> bool:
     )
 
 
+def _refuse_media(names: Iterable[Any]) -> None:
+    for name, medium in product(names, _MEDIA):
+        if medium in str(name):
+            raise ValueError(f"{medium} input is not supported: content must be text or a list of text parts")
+
+
 def _text(content: Any) -> str:
     if isinstance(content, str):
         return content
     if _is_parts(content):
         return "".join(part["text"] for part in content)
+    for part in content if isinstance(content, list | tuple) else [content]:
+        if isinstance(part, Mapping):
+            _refuse_media([part["type"]] if "type" in part else part)
     raise ValueError(f"content must be text or a list of text parts, not {content!r:.60}")

@@ -9,6 +9,7 @@ from . import calls
 from .calls import CallForm, UnfinishedCallError
 from .markup import has_channels, prompt_end
 from .messages import Tools
+from .reasoning import REASONING_TOKENS, reasoning_tags
 from .reply import Finish, Kind, Piece, Reply
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 # "start" waits for enough text to tell what follows. A "header" names a channel. A "call" is gathered, then parsed.
 _State = Literal["start", "header", "reasoning", "answer", "call"]
 
-_LONGEST_START = 16  # characters that are held back to tell how a message starts
+_LONGEST_START = 24  # characters that are held back to tell how a message starts
 
 
 class ReplyReader:
@@ -45,6 +46,7 @@ class ReplyReader:
         self._tokenizer = tokenizer
         self._raw = raw
         self._channels = not raw and has_channels(tokenizer)
+        self._tags = reasoning_tags(tokenizer.vocabulary)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
         self._finds_calls = bool(tools) and not raw
@@ -64,6 +66,7 @@ class ReplyReader:
         self._layout = ""  # the white space that is skipped, just after a tag
         self._drops_prefix_space = False
         self._may_reason = True  # only the start of a reply opens reasoning, so an answer can speak of <think>
+        self._answer_closers: list[str] = []  # of a tag that has opened the answer
         self._is_final = True  # whether the end of this message is the end of the reply
         self._stops: list[str] = []
         self._ids: list[int] = []
@@ -110,7 +113,7 @@ class ReplyReader:
             self._pieces.clear()
             if self._state != "call":
                 self._unread = ""  # the caller has it already
-        elif end.rstrip().endswith("<think>"):
+        elif self._tags.left_open(end):
             self._enter("reasoning")
         elif self._channels and end.endswith("<|message|>"):
             self._open_channel(end.rpartition("<|start|>")[2])
@@ -124,7 +127,7 @@ class ReplyReader:
         elif token == "<|python_tag|>" and self._finds_calls and self._state != "reasoning":
             self._end_message()
             self._open_call(calls.PYTHON_TAG)
-        elif token in ("<think>", "</think>") or calls.CALL_TAGS.fullmatch(token):
+        elif token in REASONING_TOKENS or calls.CALL_TAGS.fullmatch(token):
             self._read(token)
 
     def _read(self, text: str) -> None:
@@ -148,10 +151,16 @@ class ReplyReader:
     def _read_start(self, text: str) -> str:
         """Decide what a message opens with. Returns the text that is left to read."""
         opening = text.lstrip()
-        opener = "to=" if self._channels else "<think>"
+        opener = "to=" if self._channels else self._tags.opener
         if self._may_reason and opening.startswith(opener):
             self._enter("header" if self._channels else "reasoning")
-            return opening.removeprefix("<think>")
+            return opening.removeprefix(self._tags.opener)
+        if not self._may_reason and self._tags.before_answer:
+            opener = self._tags.before_answer
+            if opening.startswith(opener):
+                self._answer_closers = [self._tags.after_answer]
+                self._enter("answer")
+                return opening.removeprefix(opener)
         may_be_list = self._finds_bare_calls and opening.rstrip() == "["
         if (opener.startswith(opening) or may_be_list) and len(text) < _LONGEST_START:
             self._unread = text
@@ -182,14 +191,14 @@ class ReplyReader:
 
     def _awaited_tags(self) -> Collection[str]:
         if self._state == "reasoning" and not self._channels:
-            return ["</think>"]
+            return [self._tags.closer]
         if self._state == "call" and self._form.closer:
             return [self._form.closer]
         if self._state != "answer":
             return []
         if self._pieces and self._pieces[-1].call:
-            return [*self._forms, "</tool_call>"]  # Qwen3-Coder may close a tag that it did not open
-        return self._forms
+            return [*self._forms, *self._answer_closers, "</tool_call>"]  # Qwen3-Coder may close what it did not open
+        return [*self._forms, *self._answer_closers]
 
     def _read_channel_token(self, token: str) -> None:
         """Channels: `<|start|>` role `<|channel|>` name `<|message|>` text `<|end|>`, with `to=` in a call's header."""

@@ -8,18 +8,22 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
+from .dialects import dialect_of, with_call_ids
 from .messages import REASONING_KEYS, JsonText, Message, Tools, normalize_tools, tool_call
+from .reasoning import reasoning_tags
 from .sandbox import SandboxedTemplate
 from .vocabulary import Vocabulary
 
 Variables = Mapping[str, Any]
 
-CALL_ENDS = ("<|call|>", "<|eom_id|>", "<start_function_response>")  # these end a reply that calls a tool
+# These end a reply that calls a tool.
+CALL_ENDS = ("<|call|>", "<|eom_id|>", "<start_function_response>", "<|tool_response>")
 MARK = "\ufdd2\ufdd3"  # finds a place in rendered text; Unicode keeps these characters for a program's own use
 
 # The parts of the small chats with which a template is probed.
 _QUESTION = {"role": "user", "content": "Question?"}
 _ANSWER = {"role": "assistant", "content": "Answer!"}
+_REASONING = "Reasoning."
 _DATA = {"key": "value"}
 _CALL = tool_call("first_call", _DATA) | {"id": "call00001"}  # some templates insist on an id of nine characters
 _SECOND_CALL = tool_call("second_call", _DATA) | {"id": "call00002"}
@@ -54,7 +58,11 @@ class ChatTemplate:
         self._named_tokens = named_tokens
         self._vocabulary = vocabulary
         self._reasoning_keys = [key for key in REASONING_KEYS if self.reads(key)]
-        self.thinks = "<think>" in source or bool(self._reasoning_keys)
+        self._dialect = dialect_of(source)
+        self._has_channels = "<|channel|>" in source
+        self._efforts = ["low", "medium", "high", *(["xhigh"] if "xhigh" in source else [])]
+        self.tags = reasoning_tags(vocabulary)
+        self.thinks = self.tags.opener in source or bool(self._reasoning_keys)
 
     def reads(self, name: str) -> bool:
         return name in self._template.names
@@ -72,7 +80,7 @@ class ChatTemplate:
                 raise ValueError(f"{name} cannot be given as a template variable")
             if not self.reads(name):
                 raise ValueError(f"this model's chat template has no variable {name!r}")
-        if tools and not self.reads("tools"):
+        if tools and not self._takes_tools:
             raise ValueError("this model's chat template has no place for tools or tool calls")
         variables = extra | {"tools": normalize_tools(tools)}
         variables |= self._thinking_switch(switch if thinking is None else thinking)
@@ -84,6 +92,8 @@ class ChatTemplate:
         most_calls = max(len(message.get("tool_calls", ())) for message in messages)
         if most_calls > 1 and not self._writes_several_calls:
             raise ValueError("this model's chat template takes one tool call per message")
+        if most_calls and self.reads("tool_call_id"):
+            messages = with_call_ids(messages, nine_characters=self._insists_on_short_ids)
         spelt = [self._spell(message) for message in messages]
         text = self._run(spelt, {**variables, "add_generation_prompt": add_generation_prompt})
         if any(message["role"] == "system" and message["content"].strip() not in text for message in messages[1:]):
@@ -126,6 +136,18 @@ class ChatTemplate:
         between = text.partition("first_call")[2].partition(_RESULT["content"])[0]
         return any(token in between for token in self.turn_ends)
 
+    def may_reason(self, variables: Variables) -> bool:
+        """Whether these variables leave the model's reasoning on."""
+        if self._switch is None:
+            return self.thinks
+        prompting = {**variables, "add_generation_prompt": True}
+        return self._run([_QUESTION], prompting) != self._run([_QUESTION], prompting | {self._switch: False})
+
+    @cached_property
+    def writes_reasoning(self) -> bool:
+        """Whether a chat's last answer keeps its reasoning."""
+        return _REASONING in self._probe([_QUESTION, self._spell(_ANSWER | {"reasoning": _REASONING})])
+
     def prefill(self, variables: Variables) -> str:
         """What a prompt ends with, but an earlier answer does not follow: an opened `<think>`, for one."""
         prompt = self._run([_QUESTION], {**variables, "add_generation_prompt": True})
@@ -140,7 +162,8 @@ class ChatTemplate:
     def call_layout(self) -> CallLayout | None:
         """How the template writes one call, or None if its arguments are not JSON."""
         prompt = self._probe([_QUESTION], add_generation_prompt=True).removesuffix(self.prefill({"tools": _TOOLS}))
-        call = self._probe([_QUESTION, self._spell(_CALLING)]).removeprefix(prompt).rpartition("</think>")[2]
+        call = self._probe([_QUESTION, self._spell(_CALLING)]).removeprefix(prompt)
+        call = call.rpartition(self.tags.closer)[2]
         for token in self.turn_ends:
             call = call.partition(token)[0]
         before_name, _, rest = call.lstrip("\n").partition("first_call")
@@ -148,18 +171,35 @@ class ChatTemplate:
         return CallLayout(before_name, before_arguments, after_arguments) if arguments else None
 
     def _run(self, messages: list[Any], variables: Variables) -> str:
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
+        defaults: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": False}
+        if self._dialect:
+            messages = self._dialect.translate(messages, variables.get("tools"))
+        if variables.get("tools") and self.reads("xml_tools"):
+            defaults["xml_tools"] = variables["tools"]
         return self._template.render({**self._named_tokens, **defaults, **variables, "messages": messages})
 
     def _probe(self, messages: list[Any], *, add_generation_prompt: bool = False) -> str:
         """Tools are always on offer, since a template for tool use may loop over them unasked."""
         return self._run(messages, {"tools": _TOOLS, "add_generation_prompt": add_generation_prompt})
 
+    @property
+    def _takes_tools(self) -> bool:
+        return self.reads("tools") or self.reads("xml_tools") or bool(self._dialect and self._dialect.tools_key)
+
+    @cached_property
+    def _switch(self) -> str | None:
+        """The variable that turns reasoning on. In most templates, `thinking` is only a key of messages."""
+        if self.reads("enable_thinking"):
+            return "enable_thinking"
+        if self.reads("thinking") and self._run([_QUESTION], {"thinking": True}) != self._run([_QUESTION], {}):
+            return "thinking"
+        return None
+
     def _thinking_switch(self, thinking: bool | None) -> Variables:
         if thinking is None:
             return {}
-        if self.reads("enable_thinking"):
-            return {"enable_thinking": thinking}
+        if self._switch:
+            return {self._switch: thinking}
         if thinking or self.thinks:
             hint = "; set a reasoning effort instead" if self.reads("reasoning_effort") else ""
             raise ValueError(f"this model's chat template has no switch to turn thinking on or off{hint}")
@@ -170,18 +210,23 @@ class ChatTemplate:
             return {}
         if not self.reads("reasoning_effort"):
             raise ValueError("this model's chat template takes no reasoning effort")
-        if effort not in ("low", "medium", "high"):
-            raise ValueError(f"the reasoning effort must be low, medium or high, not {effort!r}")
+        if effort not in self._efforts:
+            *others, last = self._efforts
+            raise ValueError(f"the reasoning effort must be {', '.join(others)} or {last}, not {effort!r}")
         return {"reasoning_effort": effort}
 
     def _spell(self, message: Message) -> Message:
         """The message with its reasoning, calls and result in the form that this template reads."""
         message = dict(message)
-        if reasoning := message.pop("reasoning", ""):
-            if "tool_calls" in message and message["content"] and self._reasoning_keys == ["thinking"]:
-                # Templates with channels have room for just one text before a call.
-                reasoning = f"{reasoning}\n\n{message['content']}"
-                message["content"] = ""
+        reasoning = message.pop("reasoning", "")
+        has_preamble = "tool_calls" in message and message["content"]
+        if has_preamble and ((reasoning and self._has_channels) or self._writes_text_after_results):
+            # Such a template has room for just one text before a call.
+            reasoning = reasoning and f"{reasoning}\n\n{message['content']}"
+            message["content"] = ""
+        if reasoning and self._takes_reasoning_as_a_part:
+            message["content"] = _parts(reasoning, message["content"])
+        elif reasoning:
             message.update(dict.fromkeys(self._reasoning_keys, reasoning))
         if isinstance(message["content"], JsonText) and self._writes_results_as_json:
             message["content"] = json.loads(message["content"])
@@ -206,11 +251,38 @@ class ChatTemplate:
         return "second_call" in self._probe([_QUESTION, calling])
 
     @cached_property
+    def _takes_reasoning_as_a_part(self) -> bool:
+        with suppress(ValueError):
+            answer = _ANSWER | {"content": _parts(_REASONING, _ANSWER["content"])}
+            return self.tags.write(_REASONING) in self._probe([_QUESTION, answer])
+        return False
+
+    @cached_property
+    def _writes_text_after_results(self) -> bool:
+        """Gemma 4's would put what was said before a call after its result, and end the turn there."""
+        with suppress(ValueError):
+            text = self._probe([_QUESTION, self._spell(_CALLING) | _ANSWER, _RESULT])
+            return _ANSWER["content"] in text.partition(_RESULT["content"])[2]
+        return False
+
+    @cached_property
+    def _insists_on_short_ids(self) -> bool:
+        calling = self._spell(_CALLING | {"tool_calls": [_CALL | {"id": "call_with_a_long_id"}]})
+        with suppress(ValueError):
+            self._probe([_QUESTION, calling])
+            return False
+        return True
+
+    @cached_property
     def _writes_results_as_json(self) -> bool:
         with suppress(ValueError):
             result = {"result": "data"}
             return json.dumps(result) in self._probe([_QUESTION, self._spell(_CALLING), _RESULT | {"content": result}])
         return False
+
+
+def _parts(reasoning: str, answer: str) -> list[dict[str, str]]:
+    return [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": answer}]
 
 
 def _spell_calls(message: Message, spelling: _CallSpelling) -> Message:

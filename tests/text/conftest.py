@@ -2,6 +2,7 @@ import pytest
 
 from fakmodels.text import Tokenizer
 from tests.standins import STYLES, write_tokenizer
+from tests.text.own_markup import OWN_MARKUP, write_own_markup
 
 
 @pytest.fixture(scope="session")
@@ -13,8 +14,9 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tokenizers(folders):
-    return {style: Tokenizer(folder) for style, folder in folders.items()}
+def tokenizers(folders, tmp_path_factory):
+    others = {style: write_own_markup(tmp_path_factory.mktemp(style), style) for style in OWN_MARKUP}
+    return {style: Tokenizer(folder) for style, folder in (folders | others).items()}
 
 
 @pytest.fixture

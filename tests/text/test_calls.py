@@ -44,6 +44,11 @@ def as_function_gemma(value):
     return f"<escape>{value}<escape>" if isinstance(value, str) else json.dumps(value)
 
 
+def as_gemma_4(name, arguments):
+    body = as_function_gemma(arguments).replace("<escape>", '<|"|>').replace("null", "None")
+    return f"<|tool_call>call:{name}{body}<tool_call|>"
+
+
 def as_deepseek(name, arguments):
     return (
         f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n{json.dumps(arguments)}\n```<｜tool▁call▁end｜>"
@@ -73,10 +78,23 @@ FORMS = {
         "",
         "{}",
     ),
+    "gemma 4": ("gemma4", as_gemma_4, "", "{}"),
+    "mistral list": ("ministral", as_json, ", ", "[TOOL_CALLS] [{}]"),
+    "ministral": ("ministral", lambda name, values: f"[TOOL_CALLS]{name}[ARGS]{json.dumps(values)}", "", "{}"),
+    "with ids": (
+        "ministral",
+        lambda name, values: f"[TOOL_CALLS]{name}[CALL_ID]a1[ARGS]{json.dumps(values)}",
+        "",
+        "{}",
+    ),
+    "python lines": ("olmo3", as_python, "\n", "<function_calls>{}</function_calls>"),
+    "open list": ("granite3", as_json, ", ", "<|tool_call|>[{}]"),
+    "closed list": ("phi4", as_json, ", ", "<|tool_call|>[{}]<|/tool_call|>"),
     "deepseek": ("qwen3", as_deepseek, "\n", "<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>"),
     "channels": ("gpt-oss", as_channel, "<|end|><|start|>assistant", ANALYSIS + "{}"),
 }
 PARTS = ["a", "é", " ", "\n", '"', "'", "\\", "7", "true", "}", "]", ",b:", "f(x=", "</tool_call>", "</function>"]
+PARTS += ["[TOOL_CALLS]", "</function_calls>", "<tool_call|>", ":None,"]
 STRINGS = st.lists(st.sampled_from(PARTS), max_size=4).map("".join)
 SCALARS = STRINGS | st.booleans() | st.integers(-99, 99) | st.sampled_from([0.5, -2.0, 1e-9])
 KEYS = st.sampled_from(["a", "from", "max-size", "name"])
@@ -113,6 +131,7 @@ def test_a_call_that_is_cut_short_is_never_a_different_call(tokenizers, form):
 
 
 SCRAPS = ["<tool_call>", "</tool_call>", "<function=", "</function>", "<parameter=", ">", "[add(", "x=", ")", "]", "{"]
+SCRAPS += ["[TOOL_CALLS]", "[ARGS]", "<function_calls>", "</function_calls>", "<|tool_call>call:", "<tool_call|>", "}"]
 
 
 @settings(derandomize=True, deadline=None)
