@@ -59,7 +59,8 @@ def _turns(system, body="m.content", roles="('system', 'user', 'assistant', 'too
     """A template that writes no calls and no reasoning."""
     return (
         f"{{{{ {system} }}}}"
-        f"{{% for m in messages if m.role in {roles} %}}<|open|>{{{{ m.role }}}}\n{{{{ {body} }}}}<|close|>{{% endfor %}}"
+        f"{{% for m in messages if m.role in {roles} %}}"
+        f"<|open|>{{{{ m.role }}}}\n{{{{ {body} }}}}<|close|>{{% endfor %}}"
         f"{{% if add_generation_prompt %}}<|open|>assistant\n{prefill}{{% endif %}}"
     )
 
