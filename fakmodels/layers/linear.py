@@ -46,6 +46,11 @@ def project(x: Tensor, *modules: nn.Module) -> list[Tensor]:
     return ops.multi_linear(x, weights)
 
 
+def allows_rounding(module: nn.Module) -> bool:
+    """Whether a projection is coarse enough that the op which feeds it may round its inputs too."""
+    return isinstance(module, Linear) and ops.allows_rounding(module.matrix())
+
+
 def router(width: int, experts: int, bias: bool = False) -> Linear:
     linear = Linear(width, experts, bias=bias)
     linear.is_router = True
