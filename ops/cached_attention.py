@@ -14,8 +14,8 @@ from .scoring import Scoring, checked_scoring
 
 def cached_attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     keys: Tensor,
     values: Tensor,
     positions: Tensor,
@@ -35,13 +35,25 @@ def cached_attention(
 
     With rows [batch], entry i uses row rows[i] of the rings, which may have any number of rows. Entries may share a
     row, since all are stored before any attends. `allow_rounding` is as in `attention`, for lengths above 1.
+
+    If k and v are None, nothing is stored: another layer has put these positions in the rings.
     """
-    q, k, v = autocast_input(q), autocast_input(k), autocast_input(v)
-    scoring = checked_scoring(q, k, v, sinks, scale, softcap, window)
-    batch, _, length, dim = q.shape
-    check_shape("v", v.shape, batch, "kv_heads", length, dim)
+    q = autocast_input(check_float("q", q))
     check_float("keys", keys)
-    check_shape("keys", keys.shape, batch if rows is None else "rows", k.shape[1], "capacity", dim)
+    if k is None and v is None:
+        check_shape("q", q.shape, "batch", "heads", "length", "dim")
+        check_shape("keys", keys.shape, "rows", "kv_heads", "capacity", "dim")
+        kv_heads = keys.shape[1]
+        like_keys = q[:, :1].expand(-1, kv_heads, -1, -1)
+        scoring = checked_scoring(q, like_keys, like_keys, sinks, scale, softcap, window)
+    else:
+        k = autocast_input(check_float("k", k))
+        v = autocast_input(check_float("v", v))
+        scoring = checked_scoring(q, k, v, sinks, scale, softcap, window)
+        check_shape("v", v.shape, q.shape[0], "kv_heads", *q.shape[2:])
+        kv_heads = k.shape[1]
+    batch, _, length, dim = q.shape
+    check_shape("keys", keys.shape, batch if rows is None else "rows", kv_heads, "capacity", dim)
     check_shape("values", values.shape, *keys.shape)
     check_same_dtype(keys=keys, values=values)
     check_integer("positions", positions)
@@ -66,8 +78,8 @@ class CachedAttention(torch.autograd.Function):
         ctx: Any,
         backend: Backend,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
         keys: Tensor,
         values: Tensor,
         positions: Tensor,
@@ -78,7 +90,8 @@ class CachedAttention(torch.autograd.Function):
     ) -> Tensor:
         if rows is not None:
             rows = backend.checked_indices(rows, keys.shape[0], "cache row")
-        backend.store(k, v, keys, values, positions, rows)
+        if k is not None and v is not None:
+            backend.store(k, v, keys, values, positions, rows)
         return backend.cached_attention(q, keys, values, positions, rows, sinks, scoring, rounding)
 
     @staticmethod

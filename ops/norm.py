@@ -12,18 +12,22 @@ from .function import Gradients, apply, manual_backward, needs_grad
 from .precision import allows_rounding, resolve_rounding, saved_dtype
 
 
-def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, offset: float = 0.0, round_first: bool = False) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor | None, *, eps: float = 1e-6, offset: float = 0.0, round_first: bool = False
+) -> Tensor:
     """(offset + weight) * x / sqrt(mean(x²) + eps), found in float32 and returned in x's dtype.
 
     Gemma's offset is 1. `round_first` rounds to x's dtype before the weight is applied as well, as Llama does.
+    A weight of None counts as ones.
     """
     rows = as_rows("x", x)
-    check_float("weight", weight)
-    check_shape("weight", weight.shape, x.shape[-1])
+    if weight is not None:
+        check_float("weight", weight)
+        check_shape("weight", weight.shape, x.shape[-1])
     check_devices(x, weight)
     if not eps >= 0:
         raise ValueError(f"eps must not be negative, not {eps}")
-    rounding = resolve_rounding(allows_rounding(weight))
+    rounding = resolve_rounding(weight is not None and allows_rounding(weight))
     saved_as = saved_dtype(x, rounding) if needs_grad(x, weight) else x.dtype
     return apply(RMSNorm, rows, weight, eps, offset, round_first, saved_as).view(x.shape)
 
@@ -39,7 +43,7 @@ class RMSNorm(torch.autograd.Function):
         ctx: Any,
         backend: Backend,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | None,
         eps: float,
         offset: float,
         round_first: bool,
@@ -63,5 +67,5 @@ class RMSNorm(torch.autograd.Function):
             dx = backend.rms_norm_backward(grad, x, weight, ctx.eps, ctx.offset)
         if needs_dweight:
             terms = grad * backend.rms_norm(widen(x), torch.ones_like(weight), ctx.eps, 0.0, False)
-            dweight = backend.outer(terms.new_ones(terms.shape[0], 1), terms).squeeze(0)  # a sum in a fixed order
+            dweight = backend.sum_rows(terms)
         return None, dx, dweight, None, None, None, None

@@ -5,7 +5,7 @@ here calls the ops' code: `Packed`, `Rope` and `Weight` are read only for their 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,10 @@ __all__ = [
     "add",
     "attention",
     "cached_attention",
+    "causal_conv",
     "embedding",
     "gated_activation",
+    "gated_delta",
     "gated_ffn",
     "linear",
     "linear_cross_entropy",
@@ -34,6 +36,8 @@ __all__ = [
     "top_k_keys",
     "unpack",
 ]
+
+Step = Callable[[int, int, Tensor], tuple[Tensor, Tensor]]  # a token's entry, column and state: its output and state
 
 _E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0]
 
@@ -88,20 +92,33 @@ def add(x: Tensor, y: Tensor) -> Tensor:
     return x + y
 
 
+def multiply(x: Tensor, y: Tensor | float) -> Tensor:
+    return (x * y).to(x.dtype)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return (1 + torch.tanh(x / 2)) / 2
+
+
 def softcap(x: Tensor, cap: float) -> Tensor:
     return cap * torch.tanh(x / cap)
 
 
-def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, offset: float = 0.0, round_first: bool = False) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor | None, *, eps: float = 1e-6, offset: float = 0.0, round_first: bool = False
+) -> Tensor:
     """`round_first` changes only the rounding of 16-bit results, which this does not imitate."""
-    return (offset + weight.to(x.dtype)) * x / torch.sqrt((x * x).mean(-1, keepdim=True) + eps)
+    gain = offset + (1 if weight is None else weight.to(x.dtype))
+    return gain * x / torch.sqrt((x * x).mean(-1, keepdim=True) + eps)
 
 
 def rope_table(settings: Rope, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
     """What `settings.table(positions)` gives, found in float64."""
     frequencies = torch.tensor([_frequency(settings, i) for i in range(settings.dim // 2)], dtype=torch.float64)
     angles = positions.cpu()[..., None] * frequencies
-    cos, sin = (settings.amplitude * wave for wave in (angles.cos(), angles.sin()))
+    periods = positions.cpu()[..., None].clamp(min=0) // settings.original_context
+    amplitude = settings.amplitude * (1 + settings.growth * torch.log(1 + periods.double()))
+    cos, sin = (amplitude * wave for wave in (angles.cos(), angles.sin()))
     return cos.to(dtype).to(positions.device), sin.to(dtype).to(positions.device)
 
 
@@ -110,7 +127,9 @@ def _frequency(settings: Rope, i: int) -> float:
     context = settings.original_context
     slow = settings.slow_turns
     fast = settings.fast_turns
-    plain = settings.theta ** (-2 * i / dim)
+    if i + 1 > settings.turning * dim / 2:
+        return 0.0
+    plain = settings.theta ** (-2 * i / dim) / (settings.divisors[i] if settings.divisors else 1)
     slowed = float(settings.scaling == "linear")  # the share of the frequency that is divided by the factor
     if settings.scaling == "llama3":
         slowed = (fast - context * plain / math.tau) / (fast - slow)
@@ -126,8 +145,10 @@ def _frequency(settings: Rope, i: int) -> float:
     return (1 - slowed) * plain + slowed * plain / settings.factor
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half = x.shape[-1] // 2
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, partial: bool = False) -> Tensor:
+    half = cos.shape[-1]
+    if partial:
+        return torch.cat((rope(x[..., : 2 * half], cos, sin), x[..., 2 * half :]), -1)
     cos, sin = (wave.to(x.dtype).repeat(1, 1, 2)[:, None] for wave in (cos, sin))
     return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
 
@@ -193,8 +214,8 @@ def attention(
 
 def cached_attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     keys: Tensor,
     values: Tensor,
     positions: Tensor,
@@ -208,12 +229,120 @@ def cached_attention(
     for entry, column in (positions >= 0).nonzero().tolist():
         row = entry if rows is None else int(rows[entry])
         position = int(positions[entry, column])
-        keys[row, :, position % capacity] = k[entry, :, column]
-        values[row, :, position % capacity] = v[entry, :, column]
+        if k is not None and v is not None:
+            keys[row, :, position % capacity] = k[entry, :, column]
+            values[row, :, position % capacity] = v[entry, :, column]
         slots = [earlier % capacity for earlier in range(max(0, position + 1 - capacity), position + 1)]
         held = (ring[row, None][:, :, slots].to(q.dtype) for ring in (keys, values))
         out[entry, :, column] = attention(q[entry, None, :, column, None], *held, **options)[0, :, 0]
     return out
+
+
+def _recur(out: Tensor, zeros: Tensor, step: Step, mask: Tensor | None, segments: Tensor | None) -> Tensor:
+    """Fill out [batch, length, ...] one real token at a time. Each example starts from the state `zeros`."""
+    for entry in range(out.shape[0]):
+        state = zeros
+        for column in range(out.shape[1]):
+            if segments is not None and column and segments[entry, column] != segments[entry, column - 1]:
+                state = zeros
+            if mask is None or mask[entry, column]:
+                out[entry, column], state = step(entry, column, state)
+    return out
+
+
+def _recur_in_ring(out: Tensor, ring: Tensor, step: Step, positions: Tensor, rows: Tensor | None) -> Tensor:
+    slots = ring.shape[1]
+    for entry, listed in enumerate(positions.tolist()):
+        real = [position for position in listed if position >= 0]
+        if not real:
+            continue
+        row = entry if rows is None else int(rows[entry])
+        state = ring[row, (real[0] - 1) % slots].to(out.dtype) if real[0] else out.new_zeros(ring.shape[2:])
+        for position in real:
+            out[entry, listed.index(position)], state = step(entry, listed.index(position), state)
+        ring[row, real[-1] % slots] = state
+    return out
+
+
+def _conv_step(x: Tensor, weight: Tensor) -> Step:
+    def step(entry: int, column: int, window: Tensor) -> tuple[Tensor, Tensor]:
+        met = torch.cat((window, x[entry, column, None]))
+        total = (met * weight.T.to(x.dtype)).sum(0)
+        return total * torch.sigmoid(total), met[1:]
+
+    return step
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    mask: Tensor | None = None,
+    segments: Tensor | None = None,
+    allow_rounding: bool = False,
+) -> Tensor:
+    zeros = x.new_zeros(weight.shape[1] - 1, x.shape[2])
+    return _recur(torch.zeros_like(x), zeros, _conv_step(x, weight), mask, segments)
+
+
+def cached_causal_conv(
+    x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, *, rows: Tensor | None = None
+) -> Tensor:
+    return _recur_in_ring(torch.zeros_like(x), windows, _conv_step(x, weight), positions, rows)
+
+
+def log_decay(x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
+    return -torch.exp(log_rate.to(x.dtype)) * torch.logaddexp(x + bias.to(x.dtype), torch.zeros_like(x))
+
+
+def _delta_step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, normalize: bool) -> Step:
+    if normalize:
+        q = q / torch.sqrt((q * q).sum(-1, keepdim=True) + 1e-6) / math.sqrt(q.shape[-1])
+        k = k / torch.sqrt((k * k).sum(-1, keepdim=True) + 1e-6)
+    key_heads = [head * k.shape[1] // v.shape[1] for head in range(v.shape[1])]
+
+    def step(entry: int, column: int, state: Tensor) -> tuple[Tensor, Tensor]:
+        query = q[entry, key_heads, column, :, None]
+        key = k[entry, key_heads, column, :, None]
+        state = torch.exp(g[entry, :, column, None, None].to(v.dtype)) * state
+        correction = beta[entry, :, column, None].to(v.dtype) * (v[entry, :, column] - (key * state).sum(1))
+        state = state + key * correction[:, None]
+        return (query * state).sum(1), state
+
+    return step
+
+
+def gated_delta(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    normalize: bool = False,
+    mask: Tensor | None = None,
+    segments: Tensor | None = None,
+    allow_rounding: bool = False,
+) -> Tensor:
+    zeros = v.new_zeros(v.shape[1], k.shape[3], v.shape[3])
+    step = _delta_step(q, k, v, g, beta, normalize)
+    return _recur(torch.zeros_like(v.transpose(1, 2)), zeros, step, mask, segments).transpose(1, 2)
+
+
+def cached_gated_delta(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    states: Tensor,
+    positions: Tensor,
+    *,
+    rows: Tensor | None = None,
+    normalize: bool = False,
+) -> Tensor:
+    step = _delta_step(q, k, v, g, beta, normalize)
+    return _recur_in_ring(torch.zeros_like(v.transpose(1, 2)), states, step, positions, rows).transpose(1, 2)
 
 
 def top_k_keys(scores: Tensor, k: int) -> Tensor:

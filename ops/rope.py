@@ -29,6 +29,9 @@ class Rope:
     fast_turns: float = 32.0  # those that turn more often than this are left alone, and those between are blended
     truncate: bool = True  # yarn: widen the blend to whole channels
     amplitude: float = 1.0  # multiplies cos and sin (yarn's attention factor)
+    growth: float = 0.0  # at position p, the amplitude is times 1 + growth * ln(1 + p // original_context)
+    turning: float = 1.0  # the share of the pairs that turn at all: the fastest ones
+    divisors: tuple[float, ...] | None = None  # of each pair's frequency, before scaling (LongRoPE's factors)
 
     def __post_init__(self) -> None:
         if self.scaling not in get_args(Scaling):
@@ -39,11 +42,22 @@ class Rope:
             check_positive(f"RoPE's {name}", getattr(self, name))
         if self.theta <= 1 or self.fast_turns <= self.slow_turns:
             raise ValueError("RoPE's theta must exceed 1, and its high frequency bound its low one")
+        if not (0 <= self.turning <= 1 and 0 <= self.growth < math.inf):
+            raise ValueError("RoPE's turning share must be from 0 to 1, and its growth finite and not negative")
+        if self.divisors is not None:
+            object.__setattr__(self, "divisors", tuple(self.divisors))  # a list could not be hashed
+            if len(self.divisors) != self.dim // 2:
+                raise ValueError(f"RoPE needs a divisor for each of {self.dim // 2} pairs, not {len(self.divisors)}")
+            for divisor in self.divisors:
+                check_positive("each of RoPE's divisors", divisor)
 
     def frequencies(self) -> Tensor:
         """[dim / 2], in float32 on the CPU."""
         pairs = torch.arange(self.dim // 2, dtype=torch.float32, device="cpu")
         plain = 1.0 / self.theta ** (2 * pairs / self.dim)
+        if self.divisors is not None:
+            plain = plain / torch.tensor(self.divisors, dtype=torch.float32, device="cpu")
+        plain[int(self.turning * self.dim // 2) :] = 0
         if self.scaling == "default":
             return plain
         if self.scaling == "linear":
@@ -70,7 +84,10 @@ class Rope:
         check_integer("positions", positions)
         check_shape("positions", positions.shape, "batch", "length")
         backend = backends.select(positions.device, dtype)
-        return backend.rope_table(positions, self._frequencies_beside(positions), self.amplitude, wide_dtype(dtype))
+        frequencies = self._frequencies_beside(positions)
+        return backend.rope_table(
+            positions, frequencies, self.amplitude, self.growth, self.original_context, wide_dtype(dtype)
+        )
 
     def _frequencies_beside(self, positions: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or type(positions) is not Tensor:  # traced tensors must not be kept
@@ -85,12 +102,17 @@ class Rope:
 _frequencies: dict[tuple[Rope, torch.device], Tensor] = {}
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate x [batch, heads, length, dim] by a `Rope.table`, whose batch may be 1. The table gets no gradient."""
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, partial: bool = False) -> Tensor:
+    """Rotate x [batch, heads, length, dim] by a `Rope.table`, whose batch may be 1. The table gets no gradient.
+
+    With `partial`, the table may be that of a narrower head. The first channels turn, and the others stay as they are.
+    """
     for name, tensor in (("x", x), ("cos", cos), ("sin", sin)):
         check_float(name, tensor)
     check_shape("x", x.shape, "batch", "heads", "length", "dim")
     batch, _, length, dim = x.shape
+    if partial and cos.dim() == 3:
+        dim = min(dim, 2 * cos.shape[2])
     if dim % 2:
         raise ValueError(f"RoPE needs an even head size, not {dim}")
     check_shape("cos", cos.shape, 1 if cos.shape[:1] == (1,) else batch, length, dim // 2)
@@ -104,7 +126,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Rotation(torch.autograd.Function):
     """(a, b) becomes (a cos - b sin, b cos + a sin), where a and b are the halves of x [batch, heads, length, dim].
 
-    cos and sin are [batch or 1, length, dim / 2]. dx is g turned the other way.
+    cos and sin are [batch or 1, length, dim / 2]. dx is g turned the other way. Any further channels of x are kept.
     """
 
     @staticmethod

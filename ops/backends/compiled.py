@@ -13,6 +13,7 @@ from ..packed import Matrix, Packed, storage_of
 from ..precision import Rounding, as_rounding
 from ..scoring import Scoring
 from . import Backend, running
+from .portable import DeltaInputs
 
 
 class Compiled(Backend):
@@ -101,6 +102,30 @@ class Compiled(Backend):
         rounding: Rounding = "none",
     ) -> Tensor:
         return _cached_attention(q, keys, values, positions, rows, sinks, *scoring, rounding)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None) -> Tensor:
+        return _causal_conv(x, weight, starts, mask)
+
+    def causal_conv_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return _causal_conv_backward(grad, x, weight, starts, mask)
+
+    def cached_causal_conv(
+        self, x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, rows: Tensor | None
+    ) -> Tensor:
+        return _cached_causal_conv(x, weight, windows, positions, rows)
+
+    def gated_delta(self, inputs: DeltaInputs, starts: Tensor | None, mask: Tensor | None) -> Tensor:
+        return _gated_delta(*inputs, starts, mask)
+
+    def gated_delta_backward(
+        self, grad: Tensor, inputs: DeltaInputs, starts: Tensor | None, mask: Tensor | None
+    ) -> list[Tensor]:
+        return _gated_delta_backward(grad, *inputs, starts, mask)
+
+    def cached_gated_delta(self, inputs: DeltaInputs, states: Tensor, positions: Tensor, rows: Tensor | None) -> Tensor:
+        return _cached_gated_delta(*inputs, states, positions, rows)
 
 
 COMPILED = Compiled()
@@ -221,6 +246,74 @@ def _cached_attention(
     return out.contiguous()
 
 
+@custom_op("fakmodels::causal_conv", mutates_args=())
+def _causal_conv(x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None) -> Tensor:
+    return _real(x).causal_conv(x, weight, starts, mask).contiguous()
+
+
+@custom_op("fakmodels::causal_conv_backward", mutates_args=())
+def _causal_conv_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    dx, dweight = _real(grad).causal_conv_backward(grad, x, weight, starts, mask)
+    return dx.contiguous(), dweight.contiguous()
+
+
+@custom_op("fakmodels::cached_causal_conv", mutates_args=("windows",))
+def _cached_causal_conv(x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, rows: Tensor | None) -> Tensor:
+    return _real(x).cached_causal_conv(x, weight, windows, positions, rows).contiguous()
+
+
+@custom_op("fakmodels::gated_delta", mutates_args=())
+def _gated_delta(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    normalize: bool,
+    starts: Tensor | None,
+    mask: Tensor | None,
+) -> Tensor:
+    return _real(q).gated_delta(DeltaInputs(q, k, v, g, beta, normalize), starts, mask).contiguous()
+
+
+@custom_op("fakmodels::gated_delta_backward", mutates_args=())
+def _gated_delta_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    normalize: bool,
+    starts: Tensor | None,
+    mask: Tensor | None,
+) -> list[Tensor]:
+    grads = _real(grad).gated_delta_backward(grad, DeltaInputs(q, k, v, g, beta, normalize), starts, mask)
+    return [x.contiguous() for x in grads]
+
+
+@custom_op("fakmodels::cached_gated_delta", mutates_args=("states",))
+def _cached_gated_delta(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    normalize: bool,
+    states: Tensor,
+    positions: Tensor,
+    rows: Tensor | None,
+) -> Tensor:
+    return _real(q).cached_gated_delta(DeltaInputs(q, k, v, g, beta, normalize), states, positions, rows).contiguous()
+
+
+@_gated_delta_backward.register_fake
+def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *_: object) -> list[Tensor]:
+    return [grad.new_empty(x.shape, dtype=wide_dtype(grad.dtype)) for x in (q, k, v, g, beta)]
+
+
 @_matmul.register_fake
 def _(x: Tensor, data: Tensor, scales: Tensor | None, transposed: bool, *_: object) -> Tensor:
     return x.new_empty(x.shape[0], (data if scales is None else Packed(data, scales, transposed)).shape[-2])
@@ -240,3 +333,8 @@ _attention.register_fake(
 )
 _attention_backward.register_fake(lambda grad, q, k, v, *_: tuple(q.new_empty(x.shape) for x in (q, k, v)))
 _cached_attention.register_fake(lambda q, *_: q.new_empty(q.shape))
+_causal_conv.register_fake(lambda x, *_: x.new_empty(x.shape))
+_causal_conv_backward.register_fake(lambda grad, x, w, *_: (grad.new_empty(x.shape), w.new_empty(w.shape)))
+_cached_causal_conv.register_fake(lambda x, *_: x.new_empty(x.shape))
+_gated_delta.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))
+_cached_gated_delta.register_fake(lambda q, k, v, *_: v.new_empty(v.shape))

@@ -104,6 +104,66 @@ def softcap(*shape, dtype=FP32):
     return Case(lambda o, t: o.softcap(t["x"], 1.5), {"x": 2 * torch.randn(shape).to(dtype)})
 
 
+def bare_norm(*shape, dtype=FP32):
+    """No weight, and rows that lie apart."""
+    return Case(lambda o, t: o.rms_norm(t["x"][..., 1:], None, eps=1e-2), {"x": torch.randn(shape).to(dtype)})
+
+
+def partial_rope(length, dim, pairs, dtype=FP32):
+    angles = torch.randn(2, length, pairs) * 3
+
+    def call(o, t):
+        cos, sin = (wave.to(t["x"].device) for wave in (angles.cos(), angles.sin()))
+        return o.rope(t["x"].transpose(1, 2), cos, sin, partial=True)
+
+    return Case(call, {"x": torch.randn(2, length, 3, dim).to(dtype)})
+
+
+def multiply(*shape, by, dtype=FP32, stored=FP32):
+    """`by` is a number, or the other tensor's shape."""
+    tensors = {"x": torch.randn(shape).to(dtype)}
+    if isinstance(by, tuple):
+        tensors["y"] = torch.randn(by).to(stored)
+    return Case(lambda o, t: o.multiply(t["x"], t.get("y", by)), tensors)
+
+
+def sigmoid(*shape, dtype=FP32):
+    return Case(lambda o, t: o.sigmoid(t["x"][..., 1:]), {"x": 2 * torch.randn(shape).to(dtype)})
+
+
+def log_decay(rows, heads, stored=FP32):
+    tensors = {"x": 8 * torch.randn(2, rows, heads)}
+    tensors |= {name: torch.randn(heads).to(stored) for name in ("log_rate", "bias")}
+    return Case(lambda o, t: o.log_decay(**t), tensors)
+
+
+def padding_and_packing(length, extras):
+    tensors = {}
+    if "mask" in extras:  # left padding in one row, and holes in the other
+        tensors["mask"] = torch.stack((torch.arange(length) >= length // 2, torch.rand(length) > 0.3))
+    if "segments" in extras:  # a value that comes back is a new example
+        tensors["segments"] = (torch.rand(2, length) < 3 / length).cumsum(1) % 2
+    return tensors
+
+
+def causal_conv(length, channels, taps=4, dtype=FP32, stored=FP32, extras=""):
+    tensors = {"x": torch.randn(2, length, channels).to(dtype), "weight": matrix(channels, taps, stored=stored)}
+    return Case(lambda o, t: o.causal_conv(**t), tensors | padding_and_packing(length, extras))
+
+
+def gated_delta(length, key_dim, value_dim, heads=(2, 4), dtype=FP32, extras="", decay=0.1, normalize=False):
+    key_heads, value_heads = heads
+    size = 1 if normalize else 0.7 * key_dim**-0.5  # long keys would make the state grow without bound
+    tensors = {
+        "q": torch.randn(2, key_heads, length, key_dim).to(dtype),
+        "k": (size * torch.randn(2, key_heads, length, key_dim)).to(dtype),
+        "v": torch.randn(2, value_heads, length, value_dim).to(dtype),
+        "g": -decay * torch.rand(2, value_heads, length) ** 4,
+        "beta": torch.rand(2, value_heads, length).to(dtype),
+    }
+    return Case(lambda o, t: o.gated_delta(**t, normalize=normalize), tensors | padding_and_packing(length, extras))
+
+
 def gate(*shape, activation, dtype=FP32):
     tensors = {name: (3 * torch.randn(shape)).to(dtype) for name in ("gate", "up")}
     return Case(lambda o, t: o.gated_activation(*t.values(), activation=activation, alpha=1.4, limit=2.5), tensors)
@@ -129,10 +189,7 @@ def attention(length, dim, *, heads=(4, 2), past=0, v_dim=None, dtype=FP32, extr
     }
     if "sinks" in extras:
         tensors["sinks"] = (1 + torch.randn(heads[0])).to(dtype)
-    if "mask" in extras:  # left padding in one row, and holes in the other
-        tensors["mask"] = torch.stack((torch.arange(keys) >= keys // 2, torch.rand(keys) > 0.3))
-    if "segments" in extras:  # a value that comes back is a new example
-        tensors["segments"] = (torch.rand(2, keys) < 3 / keys).cumsum(1) % 2
+    tensors |= padding_and_packing(keys, extras)
     if "indices" in extras:  # with repeats, empty places and future keys
         tensors["indices"] = torch.randint(-1, keys, (2, length, top))
     if "head_indices" in extras:
@@ -213,6 +270,15 @@ TINY = [
     case(attention, 6, 2, heads=(2, 2), extras="mask segments"),
     case(attention, 5, 2, heads=(2, 1), v_dim=3, softcap=1.5, extras="sinks indices"),
     case(attention, 4, 2, heads=(2, 1), past=2, window=4, extras="head_indices mask segments"),
+    case(bare_norm, 3, 5),
+    case(partial_rope, 3, 7, 2),
+    case(multiply, 2, 3, by=1.7),
+    case(multiply, 2, 3, 4, by=(3, 1)),
+    case(sigmoid, 2, 3),
+    case(log_decay, 2, 3),
+    case(causal_conv, 6, 3, extras="mask segments"),
+    case(gated_delta, 4, 3, 2, heads=(1, 1), decay=2.0),
+    case(gated_delta, 6, 2, 2, heads=(1, 2), normalize=True, extras="mask segments"),
     case(route, 4, 5, 2, True),
     case(route, 4, 5, 2, False),
     case(moe, 4, 3, 2, **ALL),
@@ -244,6 +310,17 @@ SMALL = [
     case(attention, 17, 14, heads=(6, 2), window=1),
     case(attention, 70, 16, heads=(2, 1), window=33, softcap=2.0, extras="sinks segments"),
     case(attention, 13, 33, heads=(3, 1), past=7, v_dim=5, scale=-0.3, extras="mask"),
+    case(bare_norm, 7, 34),
+    case(partial_rope, 7, 70, 17),
+    *(case(multiply, 2, 7, 33, by=by, stored=BF16) for by in ((2, 7, 33), (33,), (1,), (2, 7, 1))),
+    case(sigmoid, 7, 34),
+    case(log_decay, 7, 19, stored=BF16),
+    case(causal_conv, 1, 5),
+    case(causal_conv, 9, 33, stored=BF16),
+    *(case(causal_conv, 13, 17, taps=taps, extras="mask segments") for taps in (1, 2, 5)),
+    case(gated_delta, 1, 5, 3),
+    case(gated_delta, 33, 16, 16, normalize=True),
+    case(gated_delta, 70, 5, 19, extras="mask segments"),
     case(route, 13, 33, 8, False),
     case(route, 1, 5, 5, True),
     *(
@@ -258,6 +335,10 @@ SMALL = [
             case(attention, 17, 16, dtype=dtype, window=7, softcap=3.0, extras="sinks"),
             case(attention, 13, 16, dtype=dtype, extras="indices"),
             case(route, 13, 17, 4, True, dtype=dtype),
+            case(multiply, 7, 33, by=(7, 33), dtype=dtype, stored=dtype),
+            case(sigmoid, 7, 33, dtype=dtype),
+            case(causal_conv, 7, 33, dtype=dtype, stored=dtype),
+            case(gated_delta, 7, 8, 17, dtype=dtype, normalize=True),
         )
     ),
 ]
@@ -292,6 +373,15 @@ LARGE = [
     case(attention, 130, 14, heads=(7, 1), v_dim=70, extras="mask segments sinks"),
     case(attention, 300, 64, heads=(2, 1), window=130, past=13, softcap=2.0, extras="segments"),
     case(attention, 300, 64, top=70, extras="indices sinks"),
+    case(multiply, 300, 1100, by=(1100,)),
+    case(sigmoid, 300, 1100),
+    case(log_decay, 300, 48),
+    case(causal_conv, 70, 1100, stored=BF16, extras="mask segments"),
+    case(causal_conv, 20, 33, taps=17),
+    case(gated_delta, 64, 128, 128, heads=(1, 1), normalize=True),
+    case(gated_delta, 130, 33, 70, heads=(3, 3), normalize=True, extras="segments"),
+    case(gated_delta, 130, 16, 16, heads=(1, 3), normalize=True, decay=100.0, extras="mask"),
+    case(gated_delta, 5, 300, 3, heads=(1, 1)),
     case(route, 300, 128, 8, True),
     case(route, 70, 300, 17, False),
     *(

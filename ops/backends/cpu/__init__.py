@@ -178,12 +178,14 @@ class Cpu(Backend):
 
     # Row by row
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float, round_first: bool) -> Tensor:
-        if round_first and x.dtype != torch.float32:
+    def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float, offset: float, round_first: bool) -> Tensor:
+        if weight is None or (round_first and x.dtype != torch.float32):
             return super().rms_norm(x, weight, eps, offset, round_first)
         return self._norm(x, weight, eps, offset, grad=None)
 
-    def rms_norm_backward(self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    def rms_norm_backward(self, grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+        if weight is None:
+            return super().rms_norm_backward(grad, x, weight, eps, offset)
         return self._norm(x, weight, eps, offset, floats(grad))
 
     def _norm(self, x: Tensor, weight: Tensor, eps: float, offset: float, grad: Tensor | None) -> Tensor:
@@ -203,8 +205,10 @@ class Cpu(Backend):
         return out.to(x.dtype)
 
     def rope_table(
-        self, positions: Tensor, frequencies: Tensor, amplitude: float, dtype: torch.dtype
+        self, positions: Tensor, frequencies: Tensor, amplitude: float, growth: float, period: int, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
+        if growth:
+            return super().rope_table(positions, frequencies, amplitude, growth, period, dtype)
         cos = empty(*positions.shape, len(frequencies))
         sin = empty(*positions.shape, len(frequencies))
         self.launch(
@@ -220,6 +224,8 @@ class Cpu(Backend):
         return cos, sin
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if x.shape[3] > 2 * cos.shape[2]:
+            return super().rotate(x, cos, sin)
         batch, heads, length, _ = x.shape
         source = with_dense_rows(x.float())
         out = empty_heads(*x.shape)

@@ -1,0 +1,97 @@
+"""A short causal convolution of each channel by itself, and then SiLU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .attention import Segments
+from .backends import Backend
+from .checks import check_devices, check_float, check_shape
+from .function import Gradients, apply, manual_backward, needs_grad
+from .precision import resolve_rounding, saved_dtype
+from .recurrence import check_ring, checked_starts
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    mask: Tensor | None = None,
+    segments: Tensor | Segments | None = None,
+    allow_rounding: bool = False,
+) -> Tensor:
+    """x is [batch, length, channels] and weight [channels, taps]. The last tap meets the present token.
+
+    Padding, which `mask` marks with False, is stepped over and gives zeros. No tap reaches into another of the
+    `segments`. `allow_rounding` lets the "fast" precision keep x in bfloat16 for the backward pass.
+    """
+    _check(x, weight)
+    starts = checked_starts(x, x.shape[0], x.shape[1], mask, segments)
+    saved_as = saved_dtype(x, resolve_rounding(allow_rounding)) if needs_grad(x, weight) else x.dtype
+    return apply(CausalConv, x, weight, starts, mask, saved_as)
+
+
+def cached_causal_conv(
+    x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, *, rows: Tensor | None = None
+) -> Tensor:
+    """Go on from the inputs before, and store the latest. There is no backward pass.
+
+    windows [rows, slots, taps - 1, channels] is a ring of states, as `cached_gated_delta` describes.
+    """
+    _check(x, weight)
+    channels, taps = weight.shape
+    check_ring("windows", windows, (taps - 1, channels), x, positions, rows)
+    return apply(CachedCausalConv, x, weight, windows, positions, rows)
+
+
+def _check(x: Tensor, weight: Tensor) -> None:
+    check_float("x", x)
+    check_float("weight", weight)
+    check_shape("x", x.shape, "batch", "length", "channels")
+    check_shape("weight", weight.shape, x.shape[2], "taps")
+    check_devices(x, weight)
+    if weight.shape[1] == 0:
+        raise ValueError("a convolution needs at least one tap")
+
+
+class CausalConv(torch.autograd.Function):
+    """y = silu(s), where s[t] is the sum over j of weight[:, j] * x[t - (taps - 1) + j].
+
+    The backward pass finds s again. With ds = g * silu'(s), each x gains weight[:, j] * ds from the token whose tap j
+    met it, and dweight[:, j] is the sum of ds times the x that tap j met.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: Backend,
+        x: Tensor,
+        weight: Tensor,
+        starts: Tensor | None,
+        mask: Tensor | None,
+        saved_as: torch.dtype,
+    ) -> Tensor:
+        ctx.backend = backend
+        ctx.save_for_backward(backend.cast(x, saved_as), weight, starts, mask)
+        return backend.causal_conv(x, weight, starts, mask)
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        dx, dweight = ctx.backend.causal_conv_backward(grad, *ctx.saved_tensors)
+        return None, dx, dweight, None, None, None
+
+
+class CachedCausalConv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: Backend, x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, rows: Tensor | None
+    ) -> Tensor:
+        if rows is not None:
+            rows = backend.checked_indices(rows, windows.shape[0], "cache row")
+        return backend.cached_causal_conv(x, weight, windows, positions, rows)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        raise RuntimeError("gradients do not flow through a cache: train without cache=")

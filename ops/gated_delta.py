@@ -1,0 +1,188 @@
+"""The gated delta rule: linear attention whose state decays, and is corrected by each key before it is written."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .attention import Segments
+from .backends import Backend
+from .backends.portable import DeltaInputs
+from .checks import as_rows, check_devices, check_float, check_same_dtype, check_shape
+from .dtypes import widen
+from .function import Gradients, apply, autocast_input, manual_backward, needs_grad
+from .precision import resolve_rounding, saved_dtype
+from .recurrence import check_ring, checked_starts
+
+
+def gated_delta(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    normalize: bool = False,
+    mask: Tensor | None = None,
+    segments: Tensor | Segments | None = None,
+    allow_rounding: bool = False,
+) -> Tensor:
+    """Each value head has a state S [key_dim, value_dim] that starts as zeros. For each token in turn:
+
+        S = exp(g) * S;   S += k (beta * (v - Sᵀ k))ᵀ;   out = Sᵀ q
+
+    q, k       [batch, key_heads, length, key_dim]; neighbouring value heads share a key head
+    v          [batch, heads, length, value_dim], which is also the result's shape
+    g, beta    [batch, heads, length]; g, the logarithm of the decay, is not positive
+    normalize  first divide q and k by sqrt(Σ x² + 1e-6), and q by sqrt(key_dim) as well
+    mask       [batch, length], bool: False marks padding, which leaves the state alone and gives zeros
+    segments   [batch, length], integers: each run of equal values is one packed example, which starts from zeros
+
+    `allow_rounding` lets the "fast" precision keep q, k and v in bfloat16 for the backward pass.
+    """
+    q, k, v = _checked(q, k, v, g, beta)
+    starts = checked_starts(q, q.shape[0], q.shape[2], mask, segments)
+    saved_as = saved_dtype(q, resolve_rounding(allow_rounding)) if needs_grad(q, k, v, g, beta) else q.dtype
+    return apply(GatedDelta, q, k, v, g, beta, bool(normalize), starts, mask, saved_as)
+
+
+def cached_gated_delta(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    states: Tensor,
+    positions: Tensor,
+    *,
+    rows: Tensor | None = None,
+    normalize: bool = False,
+) -> Tensor:
+    """Go on from a stored state, and store the new one. There is no backward pass.
+
+    states [rows, slots, heads, key_dim, value_dim] is a contiguous ring in float32 (float64 for float64 inputs): the
+    state after position p is in slot p % slots. positions [batch, length] rise by one along an entry, and -1 marks
+    padding. An entry reads the state before its first position, which for position 0 is zeros, and stores only the
+    state after its last.
+
+    With rows [batch], entry i uses row rows[i]. Up to slots - 1 entries of length 1 may share a row, in rising order
+    of position. The state before them then survives, so the step can be run again or taken back.
+    """
+    q, k, v = _checked(q, k, v, g, beta)
+    check_ring("states", states, (v.shape[1], k.shape[3], v.shape[3]), q, positions, rows)
+    return apply(CachedGatedDelta, q, k, v, g, beta, bool(normalize), states, positions, rows)
+
+
+def log_decay(x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
+    """The rule's g, -exp(log_rate) * softplus(x + bias), in float32 or wider. x is [..., heads], the others [heads]."""
+    rows = as_rows("x", x)
+    for name, tensor in (("log_rate", log_rate), ("bias", bias)):
+        check_float(name, tensor)
+        check_shape(name, tensor.shape, x.shape[-1])
+    check_devices(x, log_rate, bias)
+    return apply(LogDecay, rows, log_rate, bias).view(x.shape)
+
+
+def _checked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v, in autocast's dtype if it is on."""
+    for name, tensor in (("q", q), ("k", k), ("v", v), ("g", g), ("beta", beta)):
+        check_float(name, tensor)
+    q = autocast_input(q)
+    k = autocast_input(k)
+    v = autocast_input(v)
+    check_shape("q", q.shape, "batch", "key_heads", "length", "key_dim")
+    batch, key_heads, length, key_dim = q.shape
+    check_shape("k", k.shape, *q.shape)
+    check_shape("v", v.shape, batch, "heads", length, "value_dim")
+    _, heads, _, value_dim = v.shape
+    check_shape("g", g.shape, batch, heads, length)
+    check_shape("beta", beta.shape, batch, heads, length)
+    check_same_dtype(q=q, k=k, v=v)
+    check_devices(q, k, v, g, beta)
+    if 0 in (key_heads, heads, key_dim, value_dim):
+        raise ValueError("the delta rule needs at least one head and one channel")
+    if heads % key_heads:
+        raise ValueError(f"{heads} value heads cannot share {key_heads} key heads evenly")
+    return q, k, v
+
+
+class GatedDelta(torch.autograd.Function):
+    """Both passes take a chunk of tokens at a time, with matmuls; backends/portable/delta.py has the equations.
+
+    Only the inputs are saved. The backward pass first finds again the state that enters each chunk, and then carries
+    the state's gradient from the last chunk to the first.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: Backend,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        normalize: bool,
+        starts: Tensor | None,
+        mask: Tensor | None,
+        saved_as: torch.dtype,
+    ) -> Tensor:
+        ctx.backend = backend
+        ctx.normalize = normalize
+        ctx.save_for_backward(*[backend.cast(x, saved_as) for x in (q, k, v)], g, beta, starts, mask)
+        return backend.gated_delta(DeltaInputs(q, k, v, g, beta, normalize), starts, mask)
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        q, k, v, g, beta, starts, mask = ctx.saved_tensors
+        backend: Backend = ctx.backend
+        inputs = DeltaInputs(q, k, v, g, beta, ctx.normalize)
+        dq, dk, dv, dg, dbeta = backend.gated_delta_backward(grad, inputs, starts, mask)
+        return None, dq, dk, dv, dg, dbeta, None, None, None, None
+
+
+class CachedGatedDelta(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: Backend,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        normalize: bool,
+        states: Tensor,
+        positions: Tensor,
+        rows: Tensor | None,
+    ) -> Tensor:
+        if rows is not None:
+            rows = backend.checked_indices(rows, states.shape[0], "cache row")
+        return backend.cached_gated_delta(DeltaInputs(q, k, v, g, beta, normalize), states, positions, rows)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        raise RuntimeError("gradients do not flow through a cache: train without cache=")
+
+
+class LogDecay(torch.autograd.Function):
+    """y = -exp(log_rate) * softplus(x + bias) for x [rows, heads].
+
+    dx = -g * exp(log_rate) * sigmoid(x + bias). dbias is the sum of dx over the rows, and dlog_rate that of g * y.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
+        ctx.backend = backend
+        ctx.save_for_backward(x, log_rate, bias)
+        return backend.log_decay(x, log_rate, bias)
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        x, log_rate, bias = ctx.saved_tensors
+        backend: Backend = ctx.backend
+        dx = -grad * log_rate.to(grad.dtype).exp() * backend.sigmoid(widen(x) + bias.to(grad.dtype))
+        dlog_rate = backend.sum_rows(grad * backend.log_decay(x, log_rate, bias))
+        return None, dx, dlog_rate, backend.sum_rows(dx)
