@@ -1,4 +1,4 @@
-"""Llama, Qwen3, Qwen3-MoE, Gemma and gpt-oss as plain PyTorch modules, on ops with hand-written backward passes."""
+"""Llama, Qwen, Gemma, gpt-oss and their kin as plain PyTorch modules, on ops with hand-written backward passes."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,21 @@ if TYPE_CHECKING:
     from .cache import Cache
     from .checkpoint import build, load, load_tokenizer, save, save_adapter
     from .decoder import Decoder
-    from .families import Config, Family, Gemma, GptOss, Llama, Qwen3, Qwen3Moe
+    from .families import (
+        Config,
+        Family,
+        Gemma,
+        GptOss,
+        Granite,
+        Llama,
+        Mistral,
+        Olmo,
+        Phi3,
+        Qwen3,
+        Qwen3Moe,
+        Qwen35,
+        SmolLM3,
+    )
     from .generation import Engine, chat, complete, generate, stream_chat
     from .origin import Origin
     from .text import Piece, Reply, Tokenizer
@@ -24,13 +38,19 @@ __all__ = [
     "Family",
     "Gemma",
     "GptOss",
+    "Granite",
     "Llama",
+    "Mistral",
+    "Olmo",
     "Origin",
+    "Phi3",
     "Piece",
     "Qwen3",
     "Qwen3Moe",
+    "Qwen35",
     "Recipe",
     "Reply",
+    "SmolLM3",
     "Tokenizer",
     "add_lora",
     "build",
@@ -53,7 +73,21 @@ _HOMES = {
     "cache": ("Cache",),
     "checkpoint": ("build", "load", "load_tokenizer", "save", "save_adapter"),
     "decoder": ("Decoder",),
-    "families": ("Config", "Family", "Gemma", "GptOss", "Llama", "Qwen3", "Qwen3Moe"),
+    "families": (
+        "Config",
+        "Family",
+        "Gemma",
+        "GptOss",
+        "Llama",
+        "Granite",
+        "Mistral",
+        "Olmo",
+        "Phi3",
+        "Qwen3",
+        "Qwen3Moe",
+        "Qwen35",
+        "SmolLM3",
+    ),
     "generation": ("Engine", "chat", "complete", "generate", "stream_chat"),
     "origin": ("Origin",),
     "text": ("Piece", "Reply", "Tokenizer"),

@@ -1,14 +1,16 @@
 """The cache: what each layer remembers of each row, and the one place that counts a row's tokens."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from .layer_state import LayerState, Placement, new_state
+from .layer_state import LayerState, Placement, Snapshot, new_state
+from .recurrent_state import History, RecurrentState
 from .spec import MixerSpec
 
 
@@ -17,6 +19,8 @@ class _Row:
     length: int = 0
     written: int = 0  # the furthest that any pass has reached, even one that failed or was taken back
     ids: list[int] = field(default_factory=list)  # of its first tokens, as far as they are known
+    history: History = field(default_factory=History)
+    is_long: bool = False  # its tokens are computed as part of a text that passes the short context
 
 
 class Cache:
@@ -28,6 +32,8 @@ class Cache:
     def __init__(self, layers: Sequence[MixerSpec], batch: int, device: torch.device, dtype: torch.dtype) -> None:
         self.states: Sequence[LayerState] = [new_state(spec, batch, device, dtype) for spec in layers]
         self.dtype = dtype  # unless a layer has had to widen its own
+        self._recurrent = [state for state in self.states if isinstance(state, RecurrentState)]
+        self._short_context = min((spec.short_context for spec in layers), default=math.inf)
         self._device = device
         self._rows = [_Row() for _ in range(batch)]
         self._capacity = 0
@@ -50,6 +56,12 @@ class Cache:
         if tokens > self._capacity:
             self.resize(len(self._rows), tokens)
 
+    def expect(self, tokens: int) -> None:
+        """Say how long the texts will be, before they are passed in chunks. Only LongRoPE needs to know."""
+        for row in self._rows:
+            if row.length == 0:
+                row.is_long = tokens > self._short_context
+
     # For a model's forward pass
 
     @contextmanager
@@ -69,7 +81,7 @@ class Cache:
             if needed > self._capacity:
                 self.reserve(max(needed, 2 * self._capacity))
             with self._advancing(dict(enumerate(counts))):
-                yield Placement(self.states, positions)
+                yield Placement(self.states, positions, is_long=self.are_long(range(batch)))
 
     # For generation, which knows its tokens' ids and gives each request a row
 
@@ -98,6 +110,19 @@ class Cache:
     def length(self, row: int) -> int:
         return self._rows[row].length
 
+    def reach(self, length: int) -> float:
+        """How long a text of this length may grow, before all of it must be read again."""
+        return self._short_context if length <= self._short_context else math.inf
+
+    def is_outgrown(self, row: int, length: int) -> bool:
+        return length > self._short_context and not self._rows[row].is_long
+
+    def are_long(self, rows: Iterable[int]) -> Tensor | None:
+        """For `Placement.is_long`."""
+        if self._short_context == math.inf:
+            return None
+        return torch.tensor([self._rows[row].is_long for row in rows], dtype=torch.float32, device=self._device)
+
     def row_bytes(self, capacity: int) -> int:
         return sum(state.row_bytes(capacity) for state in self.states)
 
@@ -113,12 +138,28 @@ class Cache:
             self._users.pop()
 
     @contextmanager
-    def extending(self, new_ids: Mapping[int, Sequence[int]]) -> Iterator[None]:
-        """Around a pass that adds these ids to these rows. The room for them must have been reserved."""
+    def extending(
+        self, new_ids: Mapping[int, Sequence[int]], *, stepwise: bool = False
+    ) -> Iterator[Mapping[int, Snapshot]]:
+        """Around a pass that adds these ids to these rows. The room for them must have been reserved.
+
+        In a `stepwise` pass each token is a batch entry. Any other is one row's chunk, and must fill in the snapshots.
+        """
         if any(self.length(row) + len(ids) > self._capacity for row, ids in new_ids.items()):
             raise ValueError(f"the cache has room for only {self._capacity} tokens in a row")
-        with self._advancing({row: len(ids) for row, ids in new_ids.items()}):
-            yield
+        due = [
+            Snapshot(row, length)
+            for row, ids in new_ids.items()
+            for length in sorted(self._rows[row].history.wanted)
+            if 0 < length - self.length(row) <= len(ids)
+        ]
+        with self._advancing({row: len(ids) for row, ids in new_ids.items()}, stepwise):
+            yield {} if stepwise else {snapshot.length - self.length(snapshot.row): snapshot for snapshot in due}
+        for snapshot in due:
+            for state in self._recurrent if stepwise else ():
+                state.save(snapshot)
+            if len(snapshot.tensors) == len(self._recurrent):  # a user's code may have skipped a layer
+                self._rows[snapshot.row].history.keep(snapshot)
         for index, ids in new_ids.items():
             row = self._rows[index]
             if len(row.ids) + len(ids) == row.length:
@@ -144,7 +185,7 @@ class Cache:
         self._capacity = capacity
 
     def allow_rewinding(self) -> None:
-        """Give sliding layers the spare slots that drafts need. The first call empties the cache."""
+        """Give the layers the spare slots that drafts need. The first call empties the cache."""
         if not self._rewinds:
             self.clear()
             for state in self.states:
@@ -155,31 +196,35 @@ class Cache:
 
     def reusable(self, row: int, ids: Sequence[int]) -> int:
         """How many of these tokens the row holds and can go on from, leaving at least one to run."""
-        length = min(common_prefix(self._rows[row].ids, ids), len(ids) - 1)
-        return length if self._can_resume(self._rows[row], length) else 0
+        held = self._rows[row]
+        if held.is_long != (len(ids) > self._short_context):
+            return 0
+        length = held.history.longest_within(min(common_prefix(held.ids, ids), len(ids) - 1))
+        return length if self._can_resume(held, length) else 0
 
     def reuse(self, row: int, ids: Sequence[int]) -> int:
         """Leave in `row` the longest start of these tokens that any row holds, and return its length."""
         lengths = [self.reusable(index, ids) for index in range(len(self._rows))]
         length = max(lengths)
+        shared = max(common_prefix(each.ids, ids) for each in self._rows) if self._recurrent else 0
         if lengths[row] == length:
             self.rewind(row, length)
-            return length
-        source = lengths.index(length)
-        written = self._rows[source].written
-        self.rewind(row, 0)
-        self._rows[row].written = written
-        for state in self.states:
-            state.copy_row(source, row, length, written)
-        self._rows[row] = _Row(length, written, list(ids[:length]))
+        else:
+            self._copy(lengths.index(length), row, length)
+        self._rows[row].is_long = len(ids) > self._short_context
+        if self._recurrent:
+            self._rows[row].history.plan(length, shared, len(ids))
         return length
 
     def rewind(self, row: int, length: int) -> None:
-        """Take back all but a row's first `length` tokens."""
+        """Take back all but a row's first `length` tokens. Recurrent layers limit that to drafts and snapshots."""
         held = self._rows[row]
+        length = min(length, held.length)
+        self._restore(row, held.history, length)
         self._edits += 1
         del held.ids[length:]
-        held.length = min(length, held.length)
+        held.length = length
+        held.history = held.history.cut(length)
         if length == 0 and held.written:
             for state in self.states:
                 state.clear_row(row, held.written)
@@ -188,11 +233,31 @@ class Cache:
     def clear(self) -> None:
         for row in range(len(self._rows)):
             self.rewind(row, 0)
+        self.expect(0)
 
     def forget_ids(self) -> None:
         """Rows may go on, but nothing that they hold now will be reused."""
         for row in self._rows:
             row.ids = []
+
+    def _copy(self, source: int, target: int, length: int) -> None:
+        held = self._rows[source]
+        self.rewind(target, 0)
+        self._rows[target].written = held.written
+        for state in self.states:
+            state.copy_row(source, target, length, held.written)
+        self._restore(target, held.history, length)
+        history = History(floor=length, snapshots=held.history.cut(length).snapshots)
+        self._rows[target] = _Row(length, held.written, held.ids[:length], history)
+
+    def _restore(self, row: int, history: History, length: int) -> None:
+        """Put the recurrent states after `length` tokens back, if the rings no longer hold them."""
+        if not 0 < length < history.floor:
+            return
+        if history.longest_within(length) != length:
+            raise ValueError(f"this cache's recurrent layers cannot go back to {length} tokens")
+        for state in self._recurrent:
+            state.restore(row, history.cut(length).snapshots[-1])
 
     def _can_resume(self, row: _Row, length: int) -> bool:
         if length in (0, row.written):
@@ -200,14 +265,27 @@ class Cache:
         return all(state.can_resume(length, row.written) for state in self.states)
 
     @contextmanager
-    def _advancing(self, counts: Mapping[int, int]) -> Iterator[None]:
+    def _advancing(self, counts: Mapping[int, int], stepwise: bool = False) -> Iterator[None]:
         for index, count in counts.items():
             row = self._rows[index]
             if row.length == 0:
                 self.rewind(index, 0)  # of whatever a failed pass left
+                row.is_long |= count > self._short_context
             if not self._can_resume(row, row.length):
                 raise RuntimeError("a failed pass replaced keys that this cache's sliding layers need: start a new one")
+            if row.length < row.history.floor:
+                raise RuntimeError("a failed pass changed the state of this cache's recurrent layers: start a new one")
+            if self.is_outgrown(index, row.length + count):
+                raise ValueError(
+                    f"this model's RoPE changes for a text of more than {self._short_context:,} tokens, so the cached "
+                    "keys would be wrong: start a new cache, and call its `expect` with the whole length"
+                )
+        for index, count in counts.items():
+            row = self._rows[index]
             row.written = max(row.written, row.length + count)
+            if self._recurrent and count:
+                undoable = self._recurrent[0].slots - 1 if stepwise else 0
+                row.history.floor = max(row.history.floor, row.length + count - undoable)
         self._edits += 1
         yield
         for index, count in counts.items():

@@ -2,8 +2,8 @@
 
 import math
 import mmap
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import singledispatch
 from typing import Any, NamedTuple, Protocol
 
@@ -48,6 +48,15 @@ class LayerState(Protocol):
     def clear_row(self, row: int, written: int) -> None: ...
 
 
+@dataclass
+class Snapshot:
+    """A copy of each recurrent state of a row, after its first `length` tokens."""
+
+    row: int
+    length: int
+    tensors: dict[LayerState, list[Tensor]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Placement:
     """Where the tokens of one pass go in a cache. A model takes it as `cache=`, and then keeps no count itself."""
@@ -56,6 +65,8 @@ class Placement:
     positions: Tensor  # [batch, length], with -1 for padding
     rows: Tensor | None = None  # [batch]; by default, entry i is row i
     recorded: bool = False  # the pass is being captured, so Python may not look at its values
+    snapshots: Mapping[int, Snapshot] = field(default_factory=dict)  # to fill in, after so many tokens of the pass
+    is_long: Tensor | None = None  # [batch], 1.0 or 0.0: whether the text will pass the layers' `short_context`
 
 
 class Stateless:

@@ -92,6 +92,9 @@ class ReferenceModel:
     def rounded(self, x: Tensor) -> Tensor:
         return self._second_copies(x, lambda trace, row: row.to(trace.activations))
 
+    def in_bfloat16(self, x: Tensor) -> Tensor:
+        return self._second_copies(x, lambda trace, row: row.bfloat16() if trace.bfloat16_inputs else row)
+
     def lookup(self, table: Matrices, scale: float) -> Tensor:
         rows = reference.embedding(self.ids, _on_cpu(table.matrix()), dtype=torch.float32)
         scales = [torch.tensor(scale, dtype=trace.weights) for trace in self.traces]
@@ -120,7 +123,7 @@ class ReferenceModel:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sinks: Tensor | None = None) -> Tensor:
         """From [copies, heads, tokens, dim], after RoPE, to [copies, tokens, heads * dim]."""
-        q, k, v = (self._in_bfloat16(heads) for heads in (q, k, v))
+        q, k, v = (self.in_bfloat16(heads) for heads in (q, k, v))
         k, v = (self._second_copies(heads, lambda trace, row: row.to(trace.cache)) for heads in (k, v))
         options = {"sinks": _on_cpu(sinks), "window": spec.window, "softcap": spec.softcap, "scale": spec.scale}
         pieces = [
@@ -171,10 +174,7 @@ class ReferenceModel:
             return self._second_copies(
                 x, lambda trace, row: _in_8_bits(row) if base.format in trace.integer_formats else row
             )
-        return self._in_bfloat16(x) if isinstance(base, Tensor) and base.dtype == torch.bfloat16 else x
-
-    def _in_bfloat16(self, x: Tensor) -> Tensor:
-        return self._second_copies(x, lambda trace, row: row.bfloat16() if trace.bfloat16_inputs else row)
+        return self.in_bfloat16(x) if isinstance(base, Tensor) and base.dtype == torch.bfloat16 else x
 
     def _second_copies(self, x: Tensor, rounding: Callable[[Trace, Tensor], Tensor]) -> Tensor:
         exact, second = x.chunk(2)

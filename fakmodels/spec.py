@@ -3,6 +3,7 @@
 A family whose parts are its own subclasses these specs in its own file, and gives each a module there.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -61,6 +62,11 @@ class MixerSpec(SpecPart):
     def ropes(self) -> tuple[Rope, ...]:
         """Those whose tables it reads, which are found once for all layers."""
         return ()
+
+    @property
+    def short_context(self) -> float:
+        """If finite, a text with more tokens than this is computed another way, from its first token on."""
+        return math.inf
 
     def saved_values(self, copies: bool) -> int:
         """How many values one token leaves in it for the backward pass. With `copies`, each op rounds its own."""

@@ -4,8 +4,29 @@ from .config import Config
 from .family import Family, family_of
 from .gemma import Gemma
 from .gpt_oss import GptOss
+from .granite import Granite
 from .llama import Llama
+from .mistral import Mistral
+from .olmo import Olmo
+from .phi3 import Phi3
 from .qwen3 import Qwen3
+from .qwen3_5 import Qwen35
 from .qwen3_moe import Qwen3Moe
+from .smollm3 import SmolLM3
 
-__all__ = ["Config", "Family", "Gemma", "GptOss", "Llama", "Qwen3", "Qwen3Moe", "family_of"]
+__all__ = [
+    "Config",
+    "Family",
+    "Gemma",
+    "GptOss",
+    "Granite",
+    "Llama",
+    "Mistral",
+    "Olmo",
+    "Phi3",
+    "Qwen3",
+    "Qwen3Moe",
+    "Qwen35",
+    "SmolLM3",
+    "family_of",
+]

@@ -1,10 +1,11 @@
 """The parts of a published config.json that all families spell alike."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Annotated, Any
 
 from ..config_reader import ConfigReader
-from ..ops import Activation
+from ..ops import Activation, Rope
 from ..spec import MAX_LAYERS, AttentionSpec, LayerSpec, NormSpec, Spec
 from ..validation import MustBe, validated
 from .rope_settings import read_rope
@@ -58,16 +59,32 @@ class Config(ConfigReader):
             raise ValueError("layer_types has sliding layers, but sliding_window is not set")
         return [window if kind == "sliding_attention" else None for kind in kinds]
 
-    def attention(self, **features: Any) -> AttentionSpec:
+    @cached_property
+    def rope_scaling(self) -> ConfigReader:
+        """RoPE's settings. A family reads any of its own before it calls `attention`, which notes the rest."""
+        return self.table("rope_scaling")
+
+    def head_dim(self) -> int:
+        return self.size("head_dim", None) or self.size("hidden_size") // self.size("num_attention_heads")
+
+    def rotary_dim(self) -> int:
+        """How many of a head's channels RoPE turns."""
+        self.require(self.fixed)
+        self.rope_scaling.require(self.fixed)
+        share = self.rope_scaling.get("partial_rotary_factor", float, self.get("partial_rotary_factor", float, 1.0))
+        return int(self.head_dim() * share)
+
+    def rope(self) -> Rope:
+        return read_rope(self, self.rope_scaling, self.rotary_dim())
+
+    def attention(self, kind: type[AttentionSpec] = AttentionSpec, **features: Any) -> AttentionSpec:
         """The heads and RoPE as published, with the family's own `features`."""
         heads = self.size("num_attention_heads")
-        dim = self.size("head_dim", None) or self.size("hidden_size") // heads
         kv_heads = self.size("num_key_value_heads", heads)
-        scaling = self.table("rope_scaling")
-        rope = read_rope(self, scaling, dim)
-        scaling.require(self.fixed)
-        self.unread_rope_keys = [scaling.within + key for key in scaling.unread()]
-        return AttentionSpec(heads=heads, kv_heads=kv_heads, head_dim=dim, rope=rope, **features)
+        if "rope" not in features:
+            features["rope"] = self.rope()
+        self.unread_rope_keys = [self.rope_scaling.within + key for key in self.rope_scaling.unread()]
+        return kind(heads=heads, kv_heads=kv_heads, head_dim=self.head_dim(), **features)
 
     def spec(self, layers: list[LayerSpec], norm: NormSpec, kind: type[Spec] = Spec, **features: Any) -> Spec:
         """The whole model, from its layers and the keys that every family has."""

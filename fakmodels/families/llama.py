@@ -4,7 +4,7 @@ from ..spec import FFNSpec, LayerSpec, NormSpec, Spec
 from .config import Config
 from .family import Family
 
-_DEFAULTS = {
+LLAMA_DEFAULTS = {
     "vocab_size": 32000,
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -22,7 +22,7 @@ class Llama(Family):
 
     @classmethod
     def read_config(cls, config: Config) -> Spec:
-        config.defaults = _DEFAULTS
+        config.defaults = LLAMA_DEFAULTS
         bias = config.get("attention_bias", bool, False)
         ffn = FFNSpec(
             inner=config.size("intermediate_size"),

@@ -174,7 +174,9 @@ class ModelDrafter:
         spec = self._runner.model.spec
         if spec.vocab_size < self._vocab_size and max(request.tokens) >= spec.vocab_size:
             return 0
-        return int(min(limit, self._runner.cache.longest_step - 1, spec.context - len(request.tokens)))
+        cache = self._runner.cache
+        length = len(request.tokens)
+        return int(min(limit, cache.longest_step - 1, min(spec.context, cache.reach(length)) - length))
 
     def _worth_a_step(self, rows: list[int], guesses: dict[int, Guess], others: int, spent: float) -> list[int]:
         """The rows whose next guess is expected to raise the step's tokens per unit of time."""

@@ -31,20 +31,23 @@ class Recording:
         self._host_inputs[1] = -1  # capturing may run the step, and padding leaves the cache as it is
         with torch.inference_mode(False):  # or it could not be written outside that mode
             self._inputs = torch.from_numpy(self._host_inputs).to(model.device)  # on a CPU, the same memory
+            self._is_long = cache.are_long([0] * size)
         self._is_on_host = self._inputs.is_cpu
         ids, positions, rows = self._inputs
-        placement = Placement(cache.states, positions[:, None], rows, recorded=True)
+        placement = Placement(cache.states, positions[:, None], rows, recorded=True, is_long=self._is_long)
         for rope in model.model.ropes:  # its frequencies are found on first use, with torch's arithmetic
             rope.table(placement.positions)
         weak_model = weakref.proxy(model)
         self._replay = backend.capture(lambda: weak_model(ids[:, None], cache=placement)[:, 0])
 
-    def __call__(self, ids: list[int], positions: list[int], rows: list[int]) -> np.ndarray:
+    def __call__(self, ids: list[int], positions: list[int], rows: list[int], is_long: Tensor | None) -> np.ndarray:
         """Logits [tokens, vocabulary], which the next call may overwrite."""
         padding = self._host_inputs.shape[1] - len(ids)
         self._host_inputs[:] = [ids + ids[:1] * padding, positions + [-1] * padding, rows + [0] * padding]
         if not self._is_on_host:
             self._inputs.copy_(torch.from_numpy(self._host_inputs))
+        if self._is_long is not None and is_long is not None:
+            self._is_long[: len(ids)] = is_long
         return on_host(self._replay())[: len(ids)]
 
 

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .. import ops
 from ..cache import Cache
@@ -87,8 +88,10 @@ class Runner:
         start = self.cache.length(row)
         chunk = torch.tensor([ids], device=model.device)
         positions = torch.arange(start, start + len(ids), device=model.device)[None]
-        placement = Placement(self.cache.states, positions, torch.tensor([row], device=model.device))
-        with self.cache.extending({row: ids}):
+        rows = torch.tensor([row], device=model.device)
+        with self.cache.extending({row: ids}) as snapshots:
+            is_long = self.cache.are_long([row])
+            placement = Placement(self.cache.states, positions, rows, snapshots=snapshots, is_long=is_long)
             if predict or not self.is_plain:
                 logits = model(chunk, cache=placement, logits_to_keep=1)
                 return on_host(logits[0]) if predict else None
@@ -109,16 +112,17 @@ class Runner:
             ids += tokens
             positions += range(start, start + len(tokens))
             rows += [row] * len(tokens)
-        with self.cache.extending(new_ids):
+        with self.cache.extending(new_ids, stepwise=True):
+            is_long = self.cache.are_long(rows)
             recording = self._recordings.get(self.model, self.cache, padded_size(len(ids)))
-            logits = recording(ids, positions, rows) if recording else None
+            logits = recording(ids, positions, rows, is_long) if recording else None
             # A replay cannot widen a float16 cache that overflows. It gives NaN, and the plain pass then does.
             if logits is None or not np.isfinite(logits[:, 0]).all():
-                logits = self._computed(ids, positions, rows)
+                logits = self._computed(ids, positions, rows, is_long)
         return logits
 
-    def _computed(self, ids: list[int], positions: list[int], rows: list[int]) -> np.ndarray:
+    def _computed(self, ids: list[int], positions: list[int], rows: list[int], is_long: Tensor | None) -> np.ndarray:
         inputs = torch.tensor([ids, positions, rows], device=self.model.device)
         id_column, position_column, row_column = inputs[:, :, None]
-        placement = Placement(self.cache.states, position_column, row_column[:, 0])
+        placement = Placement(self.cache.states, position_column, row_column[:, 0], is_long=is_long)
         return on_host(self.model(id_column, cache=placement)[:, 0])

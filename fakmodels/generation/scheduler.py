@@ -55,6 +55,9 @@ class Scheduler:
         except _OUT_OF_MEMORY as error:
             failures += [request.fail(error) for request in outgrown]
             self._start_over()
+        for row, request in self.running.items():
+            if self._cache.is_outgrown(row, len(request.tokens)):  # its keys were for a short text
+                self._cache.reuse(row, request.tokens)
         while self.waiting and len(self.running) < self._max_batch:
             request = self.waiting[0]
             try:
@@ -109,7 +112,7 @@ class Scheduler:
     def _awaits_shared_start(self, request: Request) -> bool:
         """Whether a running request is about to read tokens that this one starts with.
 
-        That one pauses where the two part, since a sliding layer could not come back there.
+        That one pauses where the two part, since a sliding or recurrent layer could not come back there.
         """
         cache = self._cache
         for row, other in self.running.items():

@@ -55,10 +55,7 @@ class Speculation:
         if size >= _LARGEST_STEP or not requests:
             return {}
         longest = int(min(_LONGEST_DRAFT, self._cache.longest_step - 1, _LARGEST_STEP - size))
-        limits = {
-            row: min(longest, min(request.most_read, self._cache.capacity) - len(request.tokens))
-            for row, request in requests.items()
-        }
+        limits = {row: min(longest, self._room(request)) for row, request in requests.items()}
         guesses = self._drafter.guess(requests, limits, others)
         self._guesses = {requests[row]: (guess, len(requests[row].tokens)) for row, guess in guesses.items()}
         counts = self._counts(guesses, size)
@@ -69,6 +66,10 @@ class Speculation:
         for request, (guess, length) in self._guesses.items():
             self._drafter.learn(request, guess, request.tokens[length:])
         self._guesses = {}
+
+    def _room(self, request: Request) -> int:
+        length = len(request.tokens)
+        return int(min(request.most_read, self._cache.capacity, self._cache.reach(length))) - length
 
     def _counts(self, guesses: Mapping[int, Guess], size: int) -> dict[int, int]:
         """Take the likeliest guessed tokens of all rows, as many as give the most tokens per unit of time."""

@@ -40,3 +40,17 @@ class Context:
 
     def rope_table(self, rope: ops.Rope, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.rope_tables[rope] if rope in self.rope_tables else rope.table(self.positions, dtype)
+
+    def rotated(self, heads: Tensor, rope: ops.Rope | None) -> Tensor:
+        """[batch, heads, length, dim], with its first `rope.dim` channels turned."""
+        return heads if rope is None else ops.rope(heads, *self.rope_table(rope, heads.dtype), partial=True)
+
+    def is_long(self, short_context: float) -> Tensor:
+        """[batch, length]: 1.0 for the tokens of a text that is longer than this, and 0.0 for the others."""
+        if self.placement is not None and self.placement.is_long is not None:
+            return self.placement.is_long[:, None].expand_as(self.placement.positions)
+        real = torch.ones_like(self.positions, dtype=torch.bool) if self.mask is None else self.mask
+        texts = ((self.positions == 0) & real).cumsum(dim=1)
+        is_past = ((self.positions >= short_context) & real).float()
+        counts = is_past.new_zeros(len(texts), texts.shape[1] + 1).scatter_add(1, texts, is_past)
+        return counts.gather(1, texts).clamp(max=1)

@@ -33,6 +33,7 @@ def through_cache(model: Decoder, ids: Tensor) -> Trace:
     cache = model.new_cache()
     chunks = _chunks(ids.to(model.device))
     cache.reserve(ids.shape[1])
+    cache.expect(ids.shape[1])
 
     def run() -> Tensor:
         return torch.cat([model(chunk, cache=cache, logits_to_keep=1) for chunk in chunks], dim=1)
@@ -58,6 +59,7 @@ def replayed(model: Decoder, ids: Tensor) -> Tensor:
     """The logits of `through_cache` again, from generation's captured step. A replay runs no hooks."""
     cache = model.new_cache()
     cache.reserve(ids.shape[1])
+    cache.expect(ids.shape[1])
     for chunk in _chunks(ids.to(model.device))[:-STEPS]:
         model(chunk, cache=cache, logits_to_keep=1)
     runner = Runner(model, cache)

@@ -10,6 +10,7 @@ LEVELS = [
     ("ops", "escaping", "files", "origin", "validation"),
     ("config_reader", "spec", "text", "devices"),
     ("layer_state",),
+    ("recurrent_state",),
     ("cache",),
     ("layers",),
     ("decoder",),

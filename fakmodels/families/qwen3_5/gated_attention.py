@@ -1,0 +1,54 @@
+"""Attention whose output is gated, channel by channel. `q_proj` makes each head's query, and then its gate."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from einops import rearrange
+from torch import Tensor
+
+from ... import ops
+from ...layer_state import KVRing
+from ...layers import Attention, Linear
+from ...layers.context import Context
+from ...layers.kinds import implements
+from ...layers.linear import project
+from ...layers.plain import built_in
+from ...reference_model import ReferenceModel, reference_for
+from ...spec import AttentionSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedAttentionSpec(AttentionSpec):
+    def saved_values(self, copies: bool) -> int:
+        return super().saved_values(copies) + 3 * self.heads * self.head_dim  # the gate, its sigmoid and the product
+
+
+@built_in
+@implements(GatedAttentionSpec)
+class GatedAttention(Attention):
+    def __init__(self, width: int, spec: GatedAttentionSpec) -> None:
+        super().__init__(width, spec)
+        self.q_proj = Linear(width, 2 * spec.heads * spec.head_dim, bias=spec.qkv_bias)
+
+    def forward(self, x: Tensor, context: Context | None = None, cache: KVRing | None = None) -> Tensor:
+        context = context or Context.counting_from_zero(x)
+        q_and_gate, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
+        q, gate = q_and_gate.unflatten(2, (self.spec.heads, -1)).chunk(2, dim=3)
+        q, k, v = self.into_heads(q, k, v)
+        q, k = self.rotate(q, k, context)
+        out = self.attend(q, k, v, context, cache)
+        return self.o_proj(ops.multiply(out, ops.sigmoid(gate).flatten(2)))
+
+
+@reference_for.register
+def _reference(spec: GatedAttentionSpec, module: Any, x: Tensor, ref: ReferenceModel) -> Tensor:
+    layout = "copy token (head half dim) -> half copy head token dim"
+    q, gate = rearrange(ref.linear(x, module.q_proj), layout, half=2, dim=spec.head_dim)
+    k = ref.heads(ref.linear(x, module.k_proj), spec.head_dim)
+    v = ref.heads(ref.linear(x, module.v_proj), spec.head_dim)
+    if spec.qk_norm:
+        q = ref.norm(q, module.q_norm.weight, spec.qk_norm)
+        k = ref.norm(k, module.k_norm.weight, spec.qk_norm)
+    out = ref.attend(ref.rope(q, spec.rope), ref.rope(k, spec.rope), v, spec, module.sinks)
+    gate = rearrange(gate, "copy head token dim -> copy token (head dim)")
+    return ref.linear(ref.rounded(out * gate.sigmoid()), module.o_proj)

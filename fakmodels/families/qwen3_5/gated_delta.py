@@ -1,0 +1,149 @@
+"""The gated delta layer. In place of keys and values, each head keeps one matrix, which every token corrects."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from ... import ops
+from ...layer_state import Placement, new_state
+from ...layers import Linear, RMSNorm
+from ...layers.context import Context
+from ...layers.kinds import implements
+from ...layers.linear import allows_rounding, project
+from ...layers.plain import built_in
+from ...ops import reference
+from ...recurrent_state import RecurrentState
+from ...reference_model import ReferenceModel, reference_for
+from ...spec import Count, MixerSpec, NormSpec
+from ...validation import MustBe
+
+_CHUNK = 64  # tokens, for each of which the backward pass needs one state
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedDeltaSpec(MixerSpec):
+    module_name: ClassVar[str] = "linear_attn"
+
+    key_heads: Count
+    value_heads: Count
+    key_dim: Count
+    value_dim: Count
+    taps: Annotated[int, MustBe("from 2 to 16", ge=2, le=16)]  # of the convolution over q, k and v
+    norm: NormSpec  # on each head's output
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.value_heads % self.key_heads:
+            raise ValueError(f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly")
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of q, k and v."""
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.value_heads * self.value_dim
+
+    def saved_values(self, copies: bool) -> int:
+        values = self.value_heads * self.value_dim
+        around_convolution = 2 * sum(self.widths)
+        around_gate = 4 * values  # z, and the output before its norm, after it and after the gate
+        return around_convolution + around_gate + values * self.key_dim // _CHUNK
+
+
+@new_state.register
+def _state(spec: GatedDeltaSpec, rows: int, device: torch.device, dtype: torch.dtype) -> RecurrentState:
+    last_inputs = spec.taps - 1, sum(spec.widths)
+    matrices = spec.value_heads, spec.key_dim, spec.value_dim
+    return RecurrentState([last_inputs, matrices], rows, device, torch.promote_types(dtype, torch.float32))
+
+
+@built_in
+class Taps(nn.Module):
+    """A depthwise convolution's weight [channels, 1, taps], which the layer hands to its ops."""
+
+    def __init__(self, channels: int, taps: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(channels, 1, taps))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[2] ** -0.5
+        if not self.weight.is_meta:
+            nn.init.uniform_(self.weight, -bound, bound)
+
+
+@built_in
+@implements(GatedDeltaSpec)
+class GatedDelta(nn.Module):
+    def __init__(self, width: int, spec: GatedDeltaSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        values = spec.value_heads * spec.value_dim
+        self.in_proj_qkv = Linear(width, sum(spec.widths), bias=False)
+        self.in_proj_z = Linear(width, values, bias=False)  # the output's gate
+        self.in_proj_a = Linear(width, spec.value_heads, bias=False)  # how much is forgotten
+        self.in_proj_b = Linear(width, spec.value_heads, bias=False)  # how much is written
+        self.conv1d = Taps(sum(spec.widths), spec.taps)
+        self.A_log = nn.Parameter(torch.empty(spec.value_heads))
+        self.dt_bias = nn.Parameter(torch.empty(spec.value_heads))
+        self.norm = RMSNorm(spec.value_dim, **vars(spec.norm))
+        self.out_proj = Linear(values, width, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Heads start with memories from about one token to about a thousand."""
+        if not self.A_log.is_meta:
+            nn.init.uniform_(self.A_log, -7.0, 0.0)
+            nn.init.ones_(self.dt_bias)
+
+    def forward(self, x: Tensor, context: Context | None = None, cache: RecurrentState | None = None) -> Tensor:
+        """[batch, length, width] to the same."""
+        context = context or Context.counting_from_zero(x)
+        qkv, z, a, b = project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b)
+        decay = ops.log_decay(a, self.A_log, self.dt_bias)
+        beta = ops.sigmoid(b)
+        if cache is None or context.placement is None:
+            out = self._whole(context, qkv, decay, beta)
+        else:
+            out = cache.advance(self._cached, context.placement, qkv, decay, beta)
+        gated = ops.gated_activation(z.view(out.shape), self.norm(out), activation="silu")
+        return self.out_proj(gated.flatten(2))
+
+    def _whole(self, context: Context, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        """[batch, length, value_heads, value_dim], from states of zero."""
+        coarse = allows_rounding(self.out_proj)
+        options: dict[str, Any] = {"mask": context.mask, "segments": context.segments, "allow_rounding": coarse}
+        qkv = ops.causal_conv(qkv, self.conv1d.weight[:, 0], **options)
+        return ops.gated_delta(*self._by_head(qkv, decay, beta), normalize=True, **options).transpose(1, 2)
+
+    def _cached(self, rings: list[Tensor], placement: Placement, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        last_inputs, matrices = rings
+        positions = placement.positions
+        qkv = ops.cached_causal_conv(qkv, self.conv1d.weight[:, 0], last_inputs, positions, rows=placement.rows)
+        heads = self._by_head(qkv, decay, beta)
+        return ops.cached_gated_delta(*heads, matrices, positions, rows=placement.rows, normalize=True).transpose(1, 2)
+
+    def _by_head(self, qkv: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """q, k, v, the decay and beta, each [batch, heads, length, ...]."""
+        spec = self.spec
+        q, k, v = qkv.split(list(spec.widths), dim=2)
+        q = q.unflatten(2, (spec.key_heads, -1)).transpose(1, 2)
+        k = k.unflatten(2, (spec.key_heads, -1)).transpose(1, 2)
+        v = v.unflatten(2, (spec.value_heads, -1)).transpose(1, 2)
+        return q, k, v, decay.transpose(1, 2), beta.transpose(1, 2)
+
+
+@reference_for.register
+def _reference(spec: GatedDeltaSpec, module: Any, x: Tensor, ref: ReferenceModel) -> Tensor:
+    projected = ref.in_bfloat16(ref.linear(x, module.in_proj_qkv))
+    qkv = ref.in_bfloat16(ref.rounded(reference.causal_conv(projected, module.conv1d.weight[:, 0].cpu())))
+    q, k, v = qkv.split(list(spec.widths), dim=2)
+    decay = reference.log_decay(ref.linear(x, module.in_proj_a), module.A_log.cpu(), module.dt_bias.cpu())
+    beta = ref.rounded(ref.linear(x, module.in_proj_b).sigmoid())
+    heads = ref.heads(q, spec.key_dim), ref.heads(k, spec.key_dim), ref.heads(v, spec.value_dim)
+    out = ref.rounded(reference.gated_delta(*heads, decay.mT, beta.mT, normalize=True))
+    normed = rearrange(ref.norm(out, module.norm.weight, spec.norm), "copy head token dim -> copy token (head dim)")
+    gate = nn.functional.silu(ref.linear(x, module.in_proj_z))
+    return ref.linear(ref.rounded(normed * gate), module.out_proj)

@@ -1,0 +1,43 @@
+"""A mixture with one more expert, which every token goes through, behind a gate of its own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ... import ops
+from ...layers import GatedFFN, MoE
+from ...layers.context import Context
+from ...layers.kinds import implements
+from ...layers.linear import router
+from ...layers.plain import built_in
+from ...reference_model import ReferenceModel, mixture, reference_for
+from ...spec import FFNSpec, MoESpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedExpertSpec(MoESpec):
+    shared: FFNSpec
+
+    def saved_values(self, width: int) -> int:
+        return super().saved_values(width) + self.shared.saved_values(width) + width
+
+
+@built_in
+@implements(SharedExpertSpec)
+class MoEWithSharedExpert(MoE):
+    def __init__(self, width: int, spec: SharedExpertSpec) -> None:
+        super().__init__(width, spec)
+        self.experts.saved_stacked = True
+        self.shared_expert = GatedFFN(width, spec.shared)
+        self.shared_expert_gate = router(width, 1)
+
+    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
+        shared = ops.multiply(self.shared_expert(x), ops.sigmoid(self.shared_expert_gate(x)))
+        return ops.add(super().forward(x, context), shared)
+
+
+@reference_for.register
+def _reference(spec: SharedExpertSpec, module: Any, x: Tensor, ref: ReferenceModel) -> Tensor:
+    shared = reference_for(spec.shared, module.shared_expert, x, ref)
+    return mixture(spec, module, x, ref) + ref.linear(x, module.shared_expert_gate).sigmoid() * shared

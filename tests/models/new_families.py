@@ -1,0 +1,115 @@
+"""Tiny checkpoints of the families that bring parts of their own, written by transformers. A row adds one."""
+
+import copy
+
+import torch
+
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+# Sizes differ wherever a swap could go unnoticed, and every matrix can be packed.
+BASE = {
+    "vocab_size": 419,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-3,
+    "pad_token_id": 0,
+    "bos_token_id": 2,
+    "eos_token_id": 1,
+}
+QWEN = {
+    "head_dim": 24,
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 300.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 2, 2],
+        "mrope_interleaved": True,
+    },
+}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 8.0, "original_max_position_embeddings": 32}
+LONGROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.3, 1.5, 1.6, 2], "long_factor": [1.1, 2, 3, 5, 7, 9]}
+
+# A key is a model_type, with ":variant" where a type has forms that exclude each other.
+TINY = {
+    "qwen3_5_text": QWEN | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": QWEN | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "mistral": {"head_dim": 24, "sliding_window": 8},
+    "ministral": {"head_dim": 24, "sliding_window": 8, "layer_types": [FULL, SLIDING]},
+    "ministral3": {
+        "head_dim": 24,
+        "tie_word_embeddings": True,
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4},
+    },
+    "smollm3": {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 8},
+    "olmo2": {"rope_theta": 300.0},
+    "olmo3": {
+        "sliding_window": 8,
+        "layer_types": [SLIDING, FULL],
+        "rope_parameters": {SLIDING: {"rope_type": "default", "rope_theta": 90.0}, FULL: YARN},
+    },
+    "phi3": {"sliding_window": 8},
+    "phi3:longrope": {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 32, "rope_scaling": LONGROPE},
+    "granite": {
+        "tie_word_embeddings": True,
+        "embedding_multiplier": 5.0,
+        "attention_multiplier": 0.15,
+        "residual_multiplier": 0.3,
+        "logits_scaling": 1.7,
+    },
+}
+
+QWEN_TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "num_position_embeddings": 4}
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}
+# As they are published: the text model inside an image-text one, and the least that its image tower can be.
+WRAPPED = {
+    "qwen3_5": ("qwen3_5_text", QWEN_TOWER | {"out_hidden_size": 64}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER | {"out_hidden_size": 64}),
+    "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 2}),
+}
+
+
+def auto_class(name):
+    import transformers
+
+    return transformers.AutoModelForImageTextToText if name in WRAPPED else transformers.AutoModelForCausalLM
+
+
+def settings_of(name):
+    if name in TINY:
+        return BASE | TINY[name]
+    inner, tower = WRAPPED[name]
+    text = settings_of(inner) | {"model_type": inner}
+    tied = text.get("tie_word_embeddings", name.startswith("gemma"))
+    return {"text_config": text, "vision_config": tower, "tie_word_embeddings": tied}
+
+
+@torch.no_grad()
+def write(folder, name):
+    """Returns transformers' model. No tensor keeps its starting value, which for a norm or a scale hides mistakes."""
+    import transformers
+
+    config = transformers.AutoConfig.for_model(name.partition(":")[0], **copy.deepcopy(settings_of(name)))
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        model = auto_class(name).from_config(config, attn_implementation="eager", experts_implementation="eager")
+        for key, tensor in model.state_dict().items():
+            if key.endswith("A_log"):  # some heads forget slowly, so that a state lost between chunks shows
+                tensor.uniform_(-6, 0)
+            elif key.endswith(("q_norm.weight", "k_norm.weight")) and name.startswith("gemma4"):
+                tensor.uniform_(0.3, 0.7)  # nothing else scales its scores
+            elif tensor.dim() == 1:
+                tensor += torch.empty_like(tensor).uniform_(-0.3, 0.3)
+            elif tensor.dim() > 1:
+                tensor.normal_(std=tensor.shape[-1] ** -0.5)
+    model.save_pretrained(folder)
+    return model.eval()
