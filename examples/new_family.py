@@ -1,4 +1,7 @@
-"""A new family in one file, from outside the package: Mistral, checked against transformers."""
+"""A new family in one file, from outside the package: Mistral, checked against transformers.
+
+The package has a Mistral of its own. A program's class takes precedence, and a notice says so.
+"""
 
 import tempfile
 
@@ -10,7 +13,7 @@ from fakmodels.spec import FFNSpec, LayerSpec, NormSpec, Spec
 
 
 class Mistral(fakmodels.Family):
-    model_types = ("mistral",)  # from here on, `load` and `build` know them
+    model_types = ("mistral",)  # from here on, `load` and `build` use this class for them
 
     @classmethod
     def read_config(cls, config: fakmodels.Config) -> Spec:

@@ -242,7 +242,7 @@ def test_fp8_weights_are_refused_by_name(tiny, tmp_path):
     folder = shutil.copytree(tiny("qwen3_5")[0], tmp_path / "fp8")
     name = next(name for name in load_file(folder / "model.safetensors") if "in_proj_qkv" in name)
     checkpoints.edit_tensors(folder, lambda tensors: tensors.update({name: tensors[name].to(torch.float8_e4m3fn)}))
-    with pytest.raises(ValueError, match="in_proj_qkv.weight has the unsupported dtype F8_E4M3"):
+    with pytest.raises(ValueError, match=r"in_proj_qkv\.weight has the unsupported dtype F8_E4M3"):
         fakmodels.load(folder)
     checkpoints.edit_config(folder, quantization_config={"quant_method": "fp8"})
     with pytest.raises(ValueError, match="unsupported quantization_config 'fp8'"):
@@ -261,7 +261,7 @@ def test_a_saved_spec_of_an_unknown_kind_is_refused(tiny, tmp_path):
     fakmodels.save(fakmodels.load(tiny("granite")[0], "cpu", quantize="int8"), tmp_path)
     spec = json.loads((tmp_path / "config.json").read_text())["spec"]
     spec["layers"][1]["kind"] = "Basalt"
-    with pytest.raises(ValueError, match="spec.layers.1 is of the unknown kind 'Basalt'"):
+    with pytest.raises(ValueError, match=r"spec\.layers\.1 is of the unknown kind 'Basalt'"):
         fakmodels.load(checkpoints.edit_config(tmp_path, spec=spec))
 
 
