@@ -11,7 +11,7 @@ from tests.models.new_families import write
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hybrid")
-    write(folder, "qwen3_5_moe_text")
+    write(folder, "qwen3_5_text")
     return fakmodels.load(folder, "cpu")
 
 
