@@ -3,6 +3,7 @@
 from .config import Config
 from .family import Family, family_of
 from .gemma import Gemma
+from .gemma4 import Gemma4
 from .gpt_oss import GptOss
 from .granite import Granite
 from .llama import Llama
@@ -18,6 +19,7 @@ __all__ = [
     "Config",
     "Family",
     "Gemma",
+    "Gemma4",
     "GptOss",
     "Granite",
     "Llama",

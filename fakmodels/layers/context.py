@@ -1,12 +1,14 @@
 """What the layers of one forward pass share."""
 
 from collections.abc import Iterable
+from copy import copy
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from .. import ops
-from ..layer_state import LayerState, Placement
+from ..layer_state import HeldKeys, LayerState, Placement
 from .routing import Routing
 
 
@@ -29,11 +31,21 @@ class Context:
         self.mask = mask
         self.placement = placement
         self.routing: list[Routing] | None = None  # if a list, each router adds to it
+        self.lent_keys: dict[int | None, HeldKeys] = {}  # what layers leave for later ones with the same window
 
     @classmethod
     def counting_from_zero(cls, x: Tensor) -> "Context":
         """For a layer that is called by itself, on x [batch, length, width]."""
         return cls(torch.arange(x.shape[1], device=x.device)[None], (), x.dtype)
+
+    def of_last(self, count: int) -> "Context":
+        """The same pass through a cache, for layers that run on only its last positions."""
+        assert self.placement is not None
+        last = copy(self)
+        last.positions = self.positions[:, -count:]
+        last.placement = replace(self.placement, positions=self.placement.positions[:, -count:])
+        last.rope_tables = {rope: (cos[:, -count:], sin[:, -count:]) for rope, (cos, sin) in self.rope_tables.items()}
+        return last
 
     def state(self, layer: int) -> LayerState | None:
         return None if self.placement is None else self.placement.states[layer]

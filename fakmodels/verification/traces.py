@@ -98,7 +98,8 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
         return f"it could not load the folder: {(str(error) or type(error).__name__).strip().splitlines()[0]}"
     for parameter in other.parameters():
         parameter.data = parameter.to(model.dtype).float()
-    return _record(other.get_decoder().layers, lambda: other(ids, logits_to_keep=STEPS).logits, torch.float32)
+    kept = torch.arange(ids.shape[1])[-STEPS:]  # given a count, it may run its last layers on only that many tokens
+    return _record(other.get_decoder().layers, lambda: other(ids, logits_to_keep=kept).logits, torch.float32)
 
 
 def _formats(model: Decoder) -> set[str]:

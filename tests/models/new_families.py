@@ -38,11 +38,35 @@ QWEN = {
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LONGROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.3, 1.5, 1.6, 2], "long_factor": [1.1, 2, 3, 5, 7, 9]}
+GEMMA = {
+    "head_dim": 24,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "layer_types": [SLIDING, FULL],
+    "final_logit_softcapping": 4.0,
+    "rope_parameters": {
+        SLIDING: {"rope_type": "default", "rope_theta": 90.0},
+        FULL: {"rope_type": "proportional", "rope_theta": 300.0, "partial_rotary_factor": 0.25},
+    },
+}
+LARGE_GEMMA = GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
 
 # A key is a model_type, with ":variant" where a type has forms that exclude each other.
 TINY = {
     "qwen3_5_text": QWEN | {"tie_word_embeddings": True},
     "qwen3_5_moe_text": QWEN | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "gemma4_text": GEMMA
+    | {
+        "num_hidden_layers": 6,
+        "layer_types": [SLIDING, FULL, SLIDING, FULL, SLIDING, FULL],
+        "num_kv_shared_layers": 3,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": 419,
+    },
+    "gemma4_text:moe": LARGE_GEMMA
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 96},
+    "gemma4_unified_text": LARGE_GEMMA | {"use_bidirectional_attention": "vision"},
     "mistral": {"head_dim": 24, "sliding_window": 8},
     "ministral": {"head_dim": 24, "sliding_window": 8, "layer_types": [FULL, SLIDING]},
     "ministral3": {
@@ -74,6 +98,8 @@ TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_
 WRAPPED = {
     "qwen3_5": ("qwen3_5_text", QWEN_TOWER | {"out_hidden_size": 64}),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER | {"out_hidden_size": 64}),
+    "gemma4": ("gemma4_text", TOWER | {"num_key_value_heads": 1, "position_embedding_size": 4, "patch_size": 2}),
+    "gemma4_unified": ("gemma4_unified_text", {"mm_embed_dim": 8, "output_proj_dims": 8, "patch_size": 2}),
     "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 2}),
 }
 

@@ -1,0 +1,162 @@
+"""Gemma 4's layer: Gemma 3's sandwich, then the layer's own input, and a scalar on the whole stream."""
+
+import torch
+from torch import Tensor, nn
+
+from ... import ops
+from ...layer_state import HeldKeys, KVRing, LayerState, Stateless, new_state
+from ...layers import Attention, GatedFFN, Linear, RMSNorm
+from ...layers.context import Context
+from ...layers.feed_forward import Experts
+from ...layers.kinds import implements
+from ...layers.linear import project, router
+from ...layers.plain import built_in
+from ...layers.routing import Routing
+from ...spec import MoESpec, NormSpec
+from .specs import Gemma4AttentionSpec, Gemma4LayerSpec
+
+
+@built_in
+@implements(Gemma4AttentionSpec)
+class Gemma4Attention(Attention):
+    spec: Gemma4AttentionSpec
+
+    def __init__(self, width: int, spec: Gemma4AttentionSpec) -> None:
+        super().__init__(width, spec)
+        if spec.sharing == "borrows":
+            del self.k_proj, self.v_proj, self.k_norm
+        elif spec.keys_as_values:
+            del self.v_proj
+
+    def forward(self, x: Tensor, context: Context | None = None, cache: KVRing | None = None) -> Tensor:
+        context = context or Context.counting_from_zero(x)
+        if self.spec.sharing == "borrows":
+            return self.o_proj(self._attend_to_borrowed(x, context))
+        return super().forward(x, context, cache)
+
+    def heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if self.spec.keys_as_values:
+            q, k = project(x, self.q_proj, self.k_proj)
+            v = k
+        else:
+            q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
+        return self.into_heads(q, k, ops.rms_norm(self._split(v), None, eps=self.spec.qk_norm.eps))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context, cache: KVRing | None) -> Tensor:
+        if self.spec.sharing != "lends":
+            return super().attend(q, k, v, context, cache)
+        if cache is None or context.placement is None:
+            context.lent_keys[self.spec.window] = HeldKeys(k, v, None)
+            return super().attend(q, k, v, context, None)
+        out, held = cache.attend_and_share(q, k, v, context.placement, **self.scoring())
+        context.lent_keys[self.spec.window] = held
+        return out.transpose(1, 2).flatten(2)
+
+    def _attend_to_borrowed(self, x: Tensor, context: Context) -> Tensor:
+        if self.spec.window not in context.lent_keys:
+            raise ValueError("this layer reads the keys and values of an earlier one, so it cannot run without that")
+        keys, values, rows = context.lent_keys[self.spec.window]
+        q = self.q_norm(self._split(self.q_proj(x))).transpose(1, 2)
+        q = context.rotated(q, self.spec.rope)
+        if context.placement is None:
+            return super().attend(q, keys, values, context, None)
+        positions = context.placement.positions
+        out = ops.cached_attention(q, None, None, keys, values, positions, rows=rows, **self.scoring())
+        return out.transpose(1, 2).flatten(2)
+
+    def _split(self, projected: Tensor) -> Tensor:
+        return projected.unflatten(2, (-1, self.spec.head_dim))
+
+
+@new_state.register
+def _state(spec: Gemma4AttentionSpec, rows: int, device: torch.device, dtype: torch.dtype) -> LayerState:
+    return Stateless() if spec.sharing == "borrows" else KVRing(spec, rows, device, dtype)
+
+
+@built_in
+class Router(nn.Module):
+    """It has a norm of its own, and a learned scale for each expert's output."""
+
+    def __init__(self, width: int, spec: MoESpec, norm: NormSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.eps = norm.eps
+        self.proj = router(width, spec.experts)
+        self.scale = nn.Parameter(torch.ones(width))
+        self.per_expert_scale = nn.Parameter(torch.ones(spec.experts))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.scale)
+        nn.init.ones_(self.per_expert_scale)
+
+    def forward(self, tokens: Tensor, context: Context | None = None) -> tuple[Tensor, Tensor]:
+        """[tokens, width] to the weights and the experts, each [tokens, k]."""
+        normed = ops.rms_norm(tokens, self.scale, eps=self.eps)
+        logits = self.proj(ops.multiply(normed, tokens.shape[1] ** -0.5))
+        weights, experts = ops.route(logits, self.spec.k, renormalize=self.spec.renormalize)
+        if context is not None and context.routing is not None:
+            context.routing.append(Routing(logits, experts))
+        scales = ops.embedding(experts, self.per_expert_scale[:, None], dtype=weights.dtype)
+        return ops.multiply(weights, scales.view(weights.shape)), experts
+
+
+@built_in
+@implements(Gemma4LayerSpec)
+class Gemma4Block(nn.Module):
+    layer_scalar: Tensor
+
+    def __init__(self, width: int, spec: Gemma4LayerSpec, norm: NormSpec) -> None:
+        super().__init__()
+
+        def new_norm() -> RMSNorm:
+            return RMSNorm(width, **vars(norm))
+
+        self.spec = spec
+        self.input_layernorm = new_norm()
+        self.self_attn = Gemma4Attention(width, spec.attention)
+        self.post_attention_layernorm = new_norm()
+        self.pre_feedforward_layernorm = new_norm()
+        self.mlp = GatedFFN(width, spec.ffn)
+        self.post_feedforward_layernorm = new_norm()
+        if spec.mixture:
+            self.router = Router(width, spec.mixture, norm)
+            self.pre_feedforward_layernorm_2 = new_norm()
+            self.experts = Experts(width, spec.mixture)
+            self.experts.saved_stacked = True
+            self.post_feedforward_layernorm_1 = new_norm()
+            self.post_feedforward_layernorm_2 = new_norm()
+        if spec.input_width:
+            self.per_layer_input_gate = Linear(width, spec.input_width, bias=False)
+            self.per_layer_projection = Linear(spec.input_width, width, bias=False)
+            self.post_per_layer_input_norm = new_norm()
+        self.register_buffer("layer_scalar", torch.ones(1))  # stored in checkpoints, and never trained
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.layer_scalar)
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Context | None = None,
+        cache: LayerState | None = None,
+        own_input: Tensor | None = None,
+    ) -> Tensor:
+        """[batch, length, width] to the same. `own_input` is [batch, length, input_width]."""
+        attended = self.self_attn(self.input_layernorm(x), context, cache)
+        x = ops.add(x, self.post_attention_layernorm(attended))
+        x = ops.add(x, self.post_feedforward_layernorm(self._feed_forward(x, context)))
+        if self.spec.input_width:
+            if own_input is None:
+                raise ValueError("this layer needs its per-layer input")
+            gated = ops.gated_activation(self.per_layer_input_gate(x), own_input, activation=self.spec.ffn.activation)
+            x = ops.add(x, self.post_per_layer_input_norm(self.per_layer_projection(gated)))
+        return ops.multiply(x, self.layer_scalar)
+
+    def _feed_forward(self, x: Tensor, context: Context | None) -> Tensor:
+        dense = self.mlp(self.pre_feedforward_layernorm(x))
+        if self.spec.mixture is None:
+            return dense
+        tokens = x.flatten(0, 1)
+        weights, experts = self.router(tokens, context)
+        mixed = self.experts(self.pre_feedforward_layernorm_2(tokens), weights, experts).view(x.shape)
+        return ops.add(self.post_feedforward_layernorm_1(dense), self.post_feedforward_layernorm_2(mixed))
