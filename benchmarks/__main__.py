@@ -40,6 +40,12 @@ SECTIONS = MAIN_SECTIONS | {
     "large-steps": "training.large_steps",
     "kernels": "kernels.against_torch",
     "quality": "quality.against_gguf",
+    "qwen3.5-decode": "qwen_and_gemma.qwen_decode",
+    "qwen3.5-prefill": "qwen_and_gemma.qwen_prefill",
+    "qwen3.5-lora": "qwen_and_gemma.qwen_lora",
+    "gemma4-decode": "qwen_and_gemma.gemma_decode",
+    "gemma4-prefill": "qwen_and_gemma.gemma_prefill",
+    "delta-rule": "qwen_and_gemma.delta_rule",
 }
 
 
@@ -57,7 +63,8 @@ def main(
 
     Args:
         sections: Which to run. There are also release-prefill, long-context, experts, transformers, large-steps,
-            kernels, quality, speculation, ngrams, clients and prompts-file.
+            kernels, quality, speculation, ngrams, clients, prompts-file, qwen3.5-decode, qwen3.5-prefill,
+            qwen3.5-lora, gemma4-decode, gemma4-prefill and delta-rule.
         rounds: Turns for each contestant, after one to warm up. Decoding gets twice as many.
         threads: For every contestant.
         models: In place of a section's own, such as qwen3-0.6b, smollm2-135m or smollm2-1.7b.

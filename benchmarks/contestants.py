@@ -17,7 +17,6 @@ from .workers import TakeTurn
 PROMPT = 512
 LONG_PROMPT = 4096
 STEP_SIZES = (1, 4, 8)
-TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _STEP_DEPTH = 64  # tokens in the cache before a timed step
 _STEP_REPEATS = 7
 _MOST_ROUNDS = 100  # of a training run
@@ -193,7 +192,7 @@ def transformers_training(
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if method == "lora":
-        config = peft.LoraConfig(r=16, lora_alpha=32, target_modules=TARGETS)
+        config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
         model = peft.get_peft_model(model, config, autocast_adapter_dtype=adapter_dtype == "float32")
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)

@@ -12,6 +12,7 @@ import torch
 
 import fakmodels
 
+from . import tiled
 from .harness import WORK, Figures, held_to_avx2, threads
 
 VERSION = "0.3.38"
@@ -54,7 +55,9 @@ def gguf_of(name: str, folder: Path, format: str) -> Path:
     path = WORK / f"{name}-{FORMATS[format]}.gguf"
     if not path.exists():
         partial = path.with_suffix(".partial")
-        if format == "bf16":
+        if name in tiled.TILED:
+            tiled.write_gguf(name, partial, FORMATS[format])
+        elif format == "bf16":
             _write(folder, partial)
         else:
             command = [program("llama-quantize"), "--pure", gguf_of(name, folder, "bf16"), partial, FORMATS[format]]

@@ -13,6 +13,7 @@ import torch
 import fakmodels
 from fakmodels.checkpoint.loading import find_architecture
 
+from . import tiled
 from .harness import WORK
 
 MODELS = ("qwen3-0.6b", "smollm2-1.7b")  # those of the main tables
@@ -30,10 +31,13 @@ def folder_of(name: str) -> Path:
     if name in REAL:
         patterns = ["*.json", "model.safetensors"]
         return Path(huggingface_hub.snapshot_download(REAL[name], allow_patterns=patterns))
-    if name not in SHAPES:
-        raise ValueError(f"unknown model {name!r}: choose from {', '.join([*REAL, *SHAPES])}")
+    if name not in SHAPES and name not in tiled.TILED:
+        raise ValueError(f"unknown model {name!r}: choose from {', '.join([*REAL, *SHAPES, *tiled.TILED])}")
     folder = WORK / name
-    if not (folder / "model.safetensors.index.json").exists():
+    if name in tiled.TILED:
+        if not (folder / "config.json").exists():
+            tiled.write_checkpoint(name, folder)
+    elif not (folder / "model.safetensors.index.json").exists():
         _write_random(folder, *SHAPES[name])
     return folder
 
