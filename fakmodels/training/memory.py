@@ -7,6 +7,7 @@ import torch
 
 from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
+from ..layers.matrices import named_matrices
 from .data import Example
 from .recipe import Recipe
 from .run_settings import choose_precision
@@ -54,7 +55,7 @@ def estimate(model: Decoder, examples: list[Example], recipe: Recipe, device: to
     layer_inputs = len(spec.layers) * spec.width * computed_size
     return Estimate(
         tokens=tokens,
-        weights=_weight_bytes(model),
+        weights=_weight_bytes(model) - (_mapped_table_bytes(model) if device.type == "cpu" else 0),
         training=_training_bytes(model, recipe),
         activations=tokens * (sum(saved) * saved_size + one_backward_pass),
         checkpointed=tokens * (layer_inputs + one_backward_pass),
@@ -65,6 +66,12 @@ def _weight_bytes(model: Decoder) -> int:
     tied = model.spec.tied
     buffers = [buffer for name, buffer in model.named_buffers() if not (tied and name.startswith("lm_head."))]
     return sum(tensor.nbytes for tensor in (*model.parameters(), *buffers))
+
+
+def _mapped_table_bytes(model: Decoder) -> int:
+    """Of a frozen table that stays mapped, a step reads only a few rows."""
+    tables = [module.matrix(name) for _, module, name in named_matrices(model) if module.stays_mapped]
+    return sum(table.nbytes for table in tables if isinstance(table, torch.Tensor) and not table.requires_grad)
 
 
 def _training_bytes(model: Decoder, recipe: Recipe) -> int:

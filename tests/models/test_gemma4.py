@@ -9,6 +9,7 @@ import torch
 import fakmodels
 from fakmodels.checkpoint.architecture import read_architecture
 from fakmodels.training.data import Example
+from fakmodels.training.memory import estimate
 from tests import checkpoints
 from tests.checkpoints import relative_error
 from tests.models.new_families import FULL, SLIDING, settings_of, write
@@ -69,6 +70,8 @@ def test_the_per_layer_table_stays_mapped_and_frozen_under_lora(folder, options)
     table = model.model.embed_tokens_per_layer
     assert table.weight.dtype == torch.bfloat16 and not table.weight.untyped_storage().resizable()
     assert not table.weight.requires_grad and table.adapter() is None
+    on_cpu, on_gpu = (estimate(model, examples, fakmodels.Recipe(), torch.device(name)) for name in ("cpu", "cuda"))
+    assert on_gpu.weights - on_cpu.weights == table.weight.nbytes
 
 
 def test_a_full_fine_tune_trains_the_table_and_not_the_scalars(written, tmp_path):
