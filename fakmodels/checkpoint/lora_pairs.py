@@ -30,7 +30,7 @@ class Pair(NamedTuple):
 
 def place_pairs(model: Decoder, config: PeftConfig, pairs: dict[str, Pair]) -> dict[tuple[Matrices, str], LoRA]:
     """`pairs` are by our name for the module. Each must find a matrix of its shape."""
-    unplaced = dict(pairs)
+    unplaced = {path: pair for path, pair in pairs.items() if not model.ignores_tensor(f"{path}.weight")}
     placed = {}
     for path, module, name in named_matrices(model):
         lora = None

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checkpoint.architecture import OWN_TYPE, config_to_save
+from ..checkpoint.tensor_names import our_name
 from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
 from ..generation.runner import Runner
@@ -96,8 +97,11 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
         other = transformers.AutoModelForCausalLM.from_pretrained(model.origin.folder, **options)
     except Exception as error:  # each release fails in its own way on a model that it does not know
         return f"it could not load the folder: {(str(error) or type(error).__name__).strip().splitlines()[0]}"
-    for parameter in other.parameters():
-        parameter.data = parameter.to(model.dtype).float()
+    ours = model.state_dict()
+    for name, tensor in other.state_dict(keep_vars=True).items():  # round each as loading has rounded ours
+        twin = ours.get(our_name(type(model), name) or "")
+        if tensor.is_floating_point():
+            tensor.data = tensor.to(model.dtype if twin is None else twin.dtype).float()
     kept = torch.arange(ids.shape[1])[-STEPS:]  # given a count, it may run its last layers on only that many tokens
     return _record(other.get_decoder().layers, lambda: other(ids, logits_to_keep=kept).logits, torch.float32)
 

@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import fakmodels
 from fakmodels.checkpoint.architecture import read_architecture
 from fakmodels.training.data import Example
 from fakmodels.training.memory import estimate
+from fakmodels.verification import verify
 from tests import checkpoints
 from tests.checkpoints import relative_error
 from tests.models.new_families import FULL, SLIDING, settings_of, write
@@ -84,6 +86,32 @@ def test_a_full_fine_tune_trains_the_table_and_not_the_scalars(written, tmp_path
     assert unchanged == {f"model.layers.{index}.layer_scalar" for index in range(6)}
     fakmodels.save(model, tmp_path)
     assert relative_error(checkpoints.oracle(tmp_path)(IDS).logits, model(IDS)) <= 1e-4
+
+
+@torch.no_grad()
+def test_an_adapters_pairs_for_unused_projections_are_skipped(written, tmp_path):
+    model = fakmodels.add_lora(fakmodels.load(written[0], "cpu"), rank=2)
+    fakmodels.save_adapter(model, tmp_path / "adapter")
+    path = tmp_path / "adapter" / "adapter_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    spare = {name.replace(".1.", ".5."): tensors[name].clone() for name in tensors if ".1.self_attn.k_proj" in name}
+    assert len(spare) == 2
+    save_file(tensors | spare, path)
+    assert torch.equal(fakmodels.load(written[0], "cpu", adapter=path.parent)(IDS), model(IDS))
+
+
+def test_verify_rounds_transformers_weights_as_loading_did(written):
+    runs = verify(fakmodels.load(written[0], "cpu", dtype="bfloat16"), IDS.flatten().tolist(), transformers=True)
+    assert [(run, stage) for run, stages in runs.items() for stage in stages if not stage.agrees] == []
+
+
+@pytest.mark.slow
+def test_gradients_reach_the_lenders_under_compiled_checkpointing(written):
+    model = fakmodels.load(written[0], "cpu")
+    wanted = torch.autograd.grad(model(IDS, labels=IDS), list(model.parameters()))
+    compiled = torch.compile(model.checkpoint_activations(), backend="aot_eager", fullgraph=True)
+    found = torch.autograd.grad(compiled(IDS, labels=IDS), list(model.parameters()))
+    assert max(map(relative_error, found, wanted)) <= 1e-4
 
 
 def test_embeddings_alone_are_refused(written):

@@ -27,6 +27,7 @@ class Gemma4Trunk(Trunk):
     def __init__(self, spec: Gemma4Spec) -> None:
         super().__init__(spec)
         self.input_width = spec.input_width
+        self.lenders = [index for index, layer in enumerate(spec.layers) if layer.attention.sharing == "lends"]
         makers = [index for index, layer in enumerate(spec.layers) if layer.attention.sharing != "borrows"]
         self.first_without_state = makers[-1] + 1
         if spec.input_width:
@@ -48,7 +49,10 @@ class Gemma4Trunk(Trunk):
                 context = context.of_last(keep)
             if own_input is not None:
                 own_input = ops.multiply(own_input[:, -x.shape[1] :], 0.5**0.5)
-            x = self.call(layer, x, context, context.state(index), own_input)
+            if index in self.lenders and torch.compiler.is_compiling():  # a compiled checkpoint can lend nothing
+                x = layer(x, context, context.state(index), own_input)
+            else:
+                x = self.call(layer, x, context, context.state(index), own_input)
         return x
 
     def _own_inputs(self, x: Tensor, input_ids: Tensor | None) -> Sequence[Tensor | None]:
