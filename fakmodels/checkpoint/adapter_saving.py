@@ -10,6 +10,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ..decoder import Decoder
+from ..families import Family
 from ..files import read_settings, write_json
 from ..layers.feed_forward import Experts
 from ..layers.lora import LoRA
@@ -130,7 +131,9 @@ def _base_config(model: Decoder) -> Path | None:
 
 
 def _trunk_name(model: Decoder) -> str:
-    """transformers opens an image-text base whole, with the text model one level down."""
+    """transformers opens most image-text bases whole, with the text model one level down."""
+    if isinstance(model, Family) and not model.opened_whole:
+        return "model."
     config = _base_config(model)
     return "model.language_model." if config and "text_config" in read_settings(config) else "model."
 

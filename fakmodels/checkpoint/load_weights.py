@@ -9,7 +9,7 @@ from .. import ops
 from ..decoder import Decoder
 from ..devices import check_fits
 from ..layers import Embedding
-from ..layers.matrices import named_matrices
+from ..layers.matrices import mapped_tables
 from .packing import adopt_stored_formats, to_quantize
 from .safetensors_io import FLOATS, Stored, pieces
 from .tensor_names import match_tensors
@@ -43,7 +43,7 @@ def fill(
         reason = f"their width is no multiple of {ops.formats.BLOCK}"
         log.warning("Not quantised, as %s: %d matrices, from %s", reason, len(awkward), awkward[0])
     state = model.state_dict(keep_vars=True)
-    tables = {f"{path}.{name}" for path, module, name in named_matrices(model) if module.stays_mapped}
+    tables = mapped_tables(model)
 
     def is_mapped(name: str) -> bool:
         first, *others = sources[name]

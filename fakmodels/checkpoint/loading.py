@@ -11,6 +11,7 @@ from .. import ops
 from ..decoder import Decoder
 from ..devices import check_fits, choose_device, choose_dtype
 from ..files import read_settings
+from ..layers.matrices import mapped_tables
 from ..origin import Origin
 from ..spec import Spec
 from ..text import TOKENIZER_FILES
@@ -119,13 +120,15 @@ def _check_will_fit(
     """From the config alone. Weights that would be mapped count too: from disk they would run very slowly."""
     architecture = read_config_file(folder / CONFIG)
     model = architecture.on_meta()
-    needed = weight_bytes(model, quantize, (dtype or architecture.published_dtype).itemsize)
+    dense_bytes = (dtype or architecture.published_dtype).itemsize
+    seldom_read = sum(table.numel() for table in mapped_tables(model).values()) if device.type == "cpu" else 0
+    needed = weight_bytes(model, quantize, dense_bytes) - seldom_read * dense_bytes
     if read_settings(folder / CONFIG).get("model_type") == OWN_TYPE:  # which does not say whether it is packed
         needed = min(needed, file_bytes)
     published_packed = packed_formats(model, None)
     dense_weights = sum(each.numel() for name, each in model.named_parameters() if name not in published_packed)
     try:
-        check_fits(needed, dense_weights, device, fixed=weight_bytes(model, None, dense_bytes=0))
+        check_fits(needed, dense_weights - seldom_read, device, fixed=weight_bytes(model, None, dense_bytes=0))
     except MemoryError as error:
         raise MemoryError(f"{error}. No weights were downloaded; `hf download` gets them regardless") from None
 

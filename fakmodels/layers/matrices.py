@@ -55,3 +55,9 @@ def named_matrices(model: nn.Module) -> Iterator[tuple[str, Matrices, str]]:
         if isinstance(module, Matrices):
             for name in module.matrix_names:
                 yield path, module, name
+
+
+def mapped_tables(model: nn.Module) -> dict[str, Tensor]:
+    """By name, the dense matrices that stay in their file's mapping on a CPU."""
+    matrices = {f"{path}.{name}": each.matrix(name) for path, each, name in named_matrices(model) if each.stays_mapped}
+    return {name: matrix for name, matrix in matrices.items() if isinstance(matrix, Tensor)}

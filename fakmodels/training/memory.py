@@ -7,7 +7,7 @@ import torch
 
 from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
-from ..layers.matrices import named_matrices
+from ..layers.matrices import mapped_tables
 from .data import Example
 from .recipe import Recipe
 from .run_settings import choose_precision
@@ -55,23 +55,20 @@ def estimate(model: Decoder, examples: list[Example], recipe: Recipe, device: to
     layer_inputs = len(spec.layers) * spec.width * computed_size
     return Estimate(
         tokens=tokens,
-        weights=_weight_bytes(model) - (_mapped_table_bytes(model) if device.type == "cpu" else 0),
+        weights=_weight_bytes(model, device),
         training=_training_bytes(model, recipe),
         activations=tokens * (sum(saved) * saved_size + one_backward_pass),
         checkpointed=tokens * (layer_inputs + one_backward_pass),
     )
 
 
-def _weight_bytes(model: Decoder) -> int:
+def _weight_bytes(model: Decoder, device: torch.device) -> int:
     tied = model.spec.tied
     buffers = [buffer for name, buffer in model.named_buffers() if not (tied and name.startswith("lm_head."))]
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *buffers))
-
-
-def _mapped_table_bytes(model: Decoder) -> int:
-    """Of a frozen table that stays mapped, a step reads only a few rows."""
-    tables = [module.matrix(name) for _, module, name in named_matrices(model) if module.stays_mapped]
-    return sum(table.nbytes for table in tables if isinstance(table, torch.Tensor) and not table.requires_grad)
+    total = sum(tensor.nbytes for tensor in (*model.parameters(), *buffers))
+    if device.type == "cpu":  # few of such a table's rows are ever read
+        total -= sum(table.nbytes for table in mapped_tables(model).values() if not table.requires_grad)
+    return total
 
 
 def _training_bytes(model: Decoder, recipe: Recipe) -> int:

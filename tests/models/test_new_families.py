@@ -9,6 +9,7 @@ import warnings
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import fakmodels
@@ -22,6 +23,8 @@ from tests import checkpoints
 from tests.checkpoints import relative_error
 from tests.generation.helpers import ENDLESS, assert_greedy, finish_all, prompt
 from tests.models.new_families import TINY, WRAPPED, auto_class, write
+from tests.standins import write_tokenizer
+from tests.training.helpers import fit, read_lines
 
 LIMIT = 1e-4
 # Long enough to pass every window and RoPE threshold of the table, and a chunk of the delta rule.
@@ -175,11 +178,15 @@ def test_adapters_go_to_peft_and_come_from_it(name, tiny, tmp_path):
     fakmodels.save_adapter(model, tmp_path / "ours")
     assert relative_error(in_peft(copy.deepcopy(theirs), tmp_path / "ours"), model(IDS)) <= LIMIT
 
+    adapted = adapted_by_peft(theirs, tmp_path / "theirs")
+    assert relative_error(fakmodels.load(folder, "cpu", adapter=tmp_path / "theirs")(IDS), adapted) <= LIMIT
+
+
+def adapted_by_peft(base, folder):
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, lora_alpha=1)
-    adapted = peft.get_peft_model(copy.deepcopy(theirs), config)
-    adapted.save_pretrained(tmp_path / "theirs")
-    loaded = fakmodels.load(folder, "cpu", adapter=tmp_path / "theirs")
-    assert relative_error(loaded(IDS), adapted(input_ids=IDS).logits) <= LIMIT
+    adapted = peft.get_peft_model(copy.deepcopy(base), config)
+    adapted.save_pretrained(folder)
+    return adapted(input_ids=IDS).logits
 
 
 def in_peft(base, folder):
@@ -232,10 +239,27 @@ def test_the_text_model_of_a_published_checkpoint(name, tiny, tmp_path):
 
     with_adapter(model)
     fakmodels.save_adapter(model, tmp_path / "adapter")
-    assert relative_error(in_peft(auto_class(name).from_pretrained(folder), tmp_path / "adapter"), model(IDS)) <= LIMIT
+    opener = auto_class(name) if name == "mistral3" else transformers.AutoModelForCausalLM  # which lacks that type
+    assert relative_error(in_peft(opener.from_pretrained(folder), tmp_path / "adapter"), model(IDS)) <= LIMIT
     assert torch.equal(fakmodels.load(tmp_path / "adapter", "cpu")(IDS), model(IDS))
     fakmodels.save(model, tmp_path / "saved")
     assert relative_error(checkpoints.oracle(tmp_path / "saved")(IDS).logits, model(IDS)) <= LIMIT
+
+    adapted = adapted_by_peft(theirs, tmp_path / "theirs")  # its vision tower too
+    assert relative_error(fakmodels.load(folder, "cpu", adapter=tmp_path / "theirs")(IDS), adapted) <= LIMIT
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", pytest.param("gemma4_text", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("method", "quantize"), [("full", None), ("lora", "int4")])
+def test_training_with_packing_in_bfloat16(name, method, quantize, tiny, tmp_path):
+    folder = shutil.copytree(tiny(name)[0], tmp_path / "base")
+    write_tokenizer(folder, "qwen3")
+    model = fakmodels.load(folder, "cpu", "bfloat16", quantize)
+    rows = [{"prompt": f"What is {n} and {n}?", "completion": f"It is {2 * n}."} for n in range(4)]
+    fit(model, rows, tmp_path / "run", method=method, steps=5, batch_size=4, lr=3e-3, packing=True)
+    losses = [line["loss"] for line in read_lines(tmp_path / "run" / "metrics.jsonl")]
+    assert losses[-1] < losses[0] - 0.3
+    assert torch.equal(fakmodels.load(tmp_path / "run", "cpu", "bfloat16", quantize)(IDS), model(IDS))
 
 
 def test_fp8_weights_are_refused_by_name(tiny, tmp_path):
