@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # "start" waits for enough text to tell what follows. A "header" names a channel. A "call" is gathered, then parsed.
 _State = Literal["start", "header", "reasoning", "answer", "call"]
 
-_LONGEST_START = 24  # characters that are held back to tell how a message starts
+_LONGEST_START = 16  # characters that are held back to tell how a message starts
 
 
 class ReplyReader:
@@ -162,7 +162,8 @@ class ReplyReader:
                 self._enter("answer")
                 return opening.removeprefix(opener)
         may_be_list = self._finds_bare_calls and opening.rstrip() == "["
-        if (opener.startswith(opening) or may_be_list) and len(text) < _LONGEST_START:
+        longest = max(_LONGEST_START, len(opener))
+        if (opener.startswith(opening) or may_be_list) and len(text) < longest:
             self._unread = text
             return ""
         if self._finds_bare_calls and re.match(r"(\[\s*)?\{", opening):
