@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 from .. import ops
 from ..config_reader import ConfigReader
 from ..files import read_settings
-from ..spec import AttentionSpec, LayerSpec, MoESpec, Residual
+from ..spec import AttentionSpec, FFNSpec, LayerSpec, MoESpec, Residual
 from ..validation import refuse_unknown
 from .architecture import Architecture, read_architecture
 
@@ -68,11 +68,15 @@ def _changed(layer: LayerSpec, changes: dict[str, Any]) -> LayerSpec:
     if isinstance(attention, AttentionSpec):
         qkv_bias = changes.get("qkv_bias", attention.qkv_bias)
         attention = replace(attention, qkv_bias=qkv_bias, out_bias=changes.get("out_bias", attention.out_bias))
-    dense = layer.ffn.expert if isinstance(layer.ffn, MoESpec) else layer.ffn
-    dense = replace(
-        dense,
-        activation=changes.get("activation", dense.activation),
-        bias=changes.get("ffn_bias", dense.bias),
-    )
-    ffn = replace(layer.ffn, expert=dense) if isinstance(layer.ffn, MoESpec) else dense
+    ffn = _changed_ffn(layer.ffn, changes)
     return replace(layer, attention=attention, ffn=ffn, residual=changes.get("residual", layer.residual))
+
+
+def _changed_ffn(ffn: FFNSpec | MoESpec, changes: dict[str, Any]) -> FFNSpec | MoESpec:
+    if isinstance(ffn, FFNSpec):
+        activation = changes.get("activation", ffn.activation)
+        return replace(ffn, activation=activation, bias=changes.get("ffn_bias", ffn.bias))
+    experts: dict[str, Any] = {  # the routed ones, and any that is shared
+        name: _changed_ffn(part, changes) for name, part in vars(ffn).items() if isinstance(part, FFNSpec)
+    }
+    return replace(ffn, **experts)

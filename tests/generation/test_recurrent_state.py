@@ -1,5 +1,7 @@
 """Drafts, chats and shared prompts on layers whose state cannot drop a token."""
 
+import random
+
 import pytest
 import torch
 
@@ -68,6 +70,27 @@ def test_snapshots_are_taken_in_shared_steps_too(model):
     first, _ = answered(engine, prompt(30), prompt(25))
     (again,) = answered(engine, first.prompt)
     assert again.cached_tokens == 22
+
+
+@pytest.mark.parametrize("drafts", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_random_arrivals_and_cancellations_leave_each_its_solo_answer(model, drafts):
+    draw = random.Random(0)
+    engine = fakmodels.Engine(model, precision="exact", max_batch=3, draft=blurred(model) if drafts else None)
+    requests = [engine.add(prompt(50), max_new_tokens=5, **ENDLESS)]
+    while len(requests) < 25:
+        engine.step()
+        earlier = draw.choice(requests)
+        if draw.random() < 0.1:
+            engine.cancel(earlier)
+        if draw.random() < 0.4:
+            start = earlier.tokens[: len(earlier.tokens) - draw.choice([0, 2, 7, 12, 20])]
+            ids = start[:120] + prompt(draw.choice([1, 3, 30]))
+            requests.append(engine.add(ids, max_new_tokens=draw.randint(1, 8), **ENDLESS))
+    finish_all(engine)
+    assert engine.stats.cached_tokens > 300
+    for request in requests:
+        assert request.error is None
+        assert_greedy(model, request)
 
 
 @torch.no_grad()

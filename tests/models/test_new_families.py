@@ -262,6 +262,15 @@ def test_training_with_packing_in_bfloat16(name, method, quantize, tiny, tmp_pat
     assert torch.equal(fakmodels.load(tmp_path / "run", "cpu", "bfloat16", quantize)(IDS), model(IDS))
 
 
+@pytest.mark.slow
+def test_recurrent_layers_compile_without_a_graph_break(tiny):
+    torch.compiler.reset()
+    model = fakmodels.load(tiny("qwen3_5_text")[0], "cpu")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    ids = IDS[:, :40]
+    assert_same_gradients(model, compiled(ids, labels=ids), model, model(ids, labels=ids))
+
+
 def test_fp8_weights_are_refused_by_name(tiny, tmp_path):
     folder = shutil.copytree(tiny("qwen3_5")[0], tmp_path / "fp8")
     name = next(name for name in load_file(folder / "model.safetensors") if "in_proj_qkv" in name)
