@@ -51,8 +51,13 @@ def test_a_loss_in_several_chunks(backend, device, monkeypatch):
     assert_agrees(results(case, device), expected(case))
 
 
-# Sparse attention has no C kernel. The rest that are left out take the same paths as their neighbours.
-THREADED = [entry for entry in LARGE if not re.search("indices|listed|linear-(2|7|13|70)x|moe-(2|17|70)x", entry.id)]
+# Sparse attention and the largest recurrences have no C kernel. The rest
+# that are left out take the same paths as their neighbours.
+THREADED = [
+    entry
+    for entry in LARGE
+    if not re.search("indices|taps=17|delta-5x300|listed|linear-(2|7|13|70)x|moe-(2|17|70)x", entry.id)
+]
 
 
 @pytest.mark.parametrize("build", THREADED)

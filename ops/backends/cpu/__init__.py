@@ -9,10 +9,22 @@ from ...activation import ACTIVATIONS, Gating
 from ...packed import Matrix, Packed
 from ...precision import Rounding
 from ...scoring import Scoring
-from ..portable import AdamWStep, Backend, Step
+from ..portable import AdamWStep, Backend, DeltaInputs, Step
 from ..portable.quantize import INT4_SCALE_CANDIDATES
-from . import arguments, attention, matmul
-from .arguments import DENSE_FORMATS, ceil_div, dense, empty, empty_heads, floats, integers, readable, with_dense_rows
+from . import arguments, attention, matmul, recurrences
+from .arguments import (
+    DENSE_FORMATS,
+    ceil_div,
+    dense,
+    empty,
+    empty_heads,
+    flat_rows,
+    float_rows,
+    floats,
+    integers,
+    readable,
+    with_dense_rows,
+)
 from .launch import Kernels
 from .layout import Fields
 from .recording import current_recording
@@ -28,6 +40,8 @@ class Cpu(Backend):
         self.launch = self.kernels.launch
         self._matmuls = matmul.Matmuls(self.kernels)
         self._most_channels = self.kernels.constant("most_channels")
+        self._most_taps = self.kernels.constant("most_taps")
+        self._widest_delta_head = self.kernels.constant("delta_widest_head")
         # glibc keeps freed memory up to twice the largest block it has yet freed (if under 32 MiB). Free a large one,
         # or each layer's activations go back to the system, and the next layer spends a third of its time on faults.
         empty(31 << 20, dtype=torch.uint8)
@@ -144,6 +158,21 @@ class Cpu(Backend):
         self.launch("add", x=floats(x), y=floats(y), count=x.numel(), out=out)
         return out.to(x.dtype)
 
+    def multiply(self, x: Tensor, y: Tensor | float) -> Tensor:
+        out = empty(*x.shape)
+        self.launch("multiply", **float_rows(x), **_factor_arguments(y, x.shape), out=out)
+        return out.to(x.dtype)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        out = empty(*x.shape)
+        self.launch("sigmoid", **float_rows(x), out=out)
+        return out.to(x.dtype)
+
+    def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
+        out = empty(*x.shape)
+        self.launch("log_decay", **float_rows(x), log_rate=dense(log_rate), bias=dense(bias), out=out)
+        return out
+
     def softcap(self, x: Tensor, cap: float) -> Tensor:
         out = empty(*x.shape)
         self.launch("softcap", x=floats(x), count=x.numel(), cap=cap, out=out)
@@ -179,36 +208,21 @@ class Cpu(Backend):
     # Row by row
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float, offset: float, round_first: bool) -> Tensor:
-        if weight is None or (round_first and x.dtype != torch.float32):
+        if round_first and x.dtype != torch.float32:
             return super().rms_norm(x, weight, eps, offset, round_first)
         return self._norm(x, weight, eps, offset, grad=None)
 
     def rms_norm_backward(self, grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
-        if weight is None:
-            return super().rms_norm_backward(grad, x, weight, eps, offset)
         return self._norm(x, weight, eps, offset, floats(grad))
 
-    def _norm(self, x: Tensor, weight: Tensor, eps: float, offset: float, grad: Tensor | None) -> Tensor:
-        rows, width = x.shape
-        out = empty(rows, width)
-        self.launch(
-            "rms_norm",
-            x=floats(x),
-            weight=dense(weight),
-            rows=rows,
-            width=width,
-            eps=eps,
-            offset=offset,
-            grad=grad,
-            out=out,
-        )
+    def _norm(self, x: Tensor, weight: Tensor | None, eps: float, offset: float, grad: Tensor | None) -> Tensor:
+        out = empty(*x.shape)
+        self.launch("rms_norm", **float_rows(x), weight=dense(weight), eps=eps, offset=offset, grad=grad, out=out)
         return out.to(x.dtype)
 
     def rope_table(
         self, positions: Tensor, frequencies: Tensor, amplitude: float, growth: float, period: int, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        if growth:
-            return super().rope_table(positions, frequencies, amplitude, growth, period, dtype)
         cos = empty(*positions.shape, len(frequencies))
         sin = empty(*positions.shape, len(frequencies))
         self.launch(
@@ -218,15 +232,15 @@ class Cpu(Backend):
             count=positions.numel(),
             pairs=len(frequencies),
             amplitude=amplitude,
+            growth=growth,
+            period=max(int(period), 1),
             cos=cos,
             sin=sin,
         )
         return cos, sin
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if x.shape[3] > 2 * cos.shape[2]:
-            return super().rotate(x, cos, sin)
-        batch, heads, length, _ = x.shape
+        batch, heads, length, dim = x.shape
         source = with_dense_rows(x.float())
         out = empty_heads(*x.shape)
         self.launch(
@@ -238,6 +252,7 @@ class Cpu(Backend):
             batch=batch,
             heads=heads,
             length=length,
+            dim=dim,
             pairs=cos.shape[2],
             cos=floats(cos),
             sin=floats(sin),
@@ -378,6 +393,62 @@ class Cpu(Backend):
 
     def _uses_bf16(self, rounding: Rounding) -> bool:
         return rounding == "fast" and self.kernels.has_bf16
+
+    # Recurrences. Sizes beyond the kernels' scratch space go to the portable code.
+
+    def causal_conv(self, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None) -> Tensor:
+        if weight.shape[1] > self._most_taps:
+            return super().causal_conv(x, weight, starts, mask)
+        return recurrences.convolve(self.kernels, x.float(), weight, recurrences.uncached(x, starts, mask)).to(x.dtype)
+
+    def causal_conv_backward(
+        self, grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        channels, taps = weight.shape
+        if taps > self._most_taps:
+            return super().causal_conv_backward(grad, x, weight, starts, mask)
+        each_entry = empty(x.shape[0], taps * channels)
+        sequences = recurrences.uncached(x, starts, mask)
+        dx = recurrences.convolve(self.kernels, self.cast(x, torch.float32), weight, sequences, grad, each_entry)
+        return dx.to(grad.dtype), self.sum_rows(each_entry).view(taps, channels).mT.to(weight.dtype)
+
+    def cached_causal_conv(
+        self, x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, rows: Tensor | None
+    ) -> Tensor:
+        if weight.shape[1] > self._most_taps:
+            return super().cached_causal_conv(x, weight, windows, positions, rows)
+        sequences = recurrences.cached(x, windows, positions, rows)
+        return recurrences.convolve(self.kernels, x.float(), weight, sequences).to(x.dtype)
+
+    def gated_delta(self, inputs: DeltaInputs, starts: Tensor | None, mask: Tensor | None) -> Tensor:
+        if self._is_too_wide(inputs):
+            return super().gated_delta(inputs, starts, mask)
+        return recurrences.delta_forward(self.kernels, inputs, recurrences.uncached(inputs.v, starts, mask))
+
+    def gated_delta_backward(
+        self, grad: Tensor, inputs: DeltaInputs, starts: Tensor | None, mask: Tensor | None
+    ) -> list[Tensor]:
+        if self._is_too_wide(inputs):
+            return super().gated_delta_backward(grad, inputs, starts, mask)
+        return recurrences.delta_backward(self.kernels, grad, inputs, recurrences.uncached(inputs.v, starts, mask))
+
+    def cached_gated_delta(self, inputs: DeltaInputs, states: Tensor, positions: Tensor, rows: Tensor | None) -> Tensor:
+        if self._is_too_wide(inputs):
+            return super().cached_gated_delta(inputs, states, positions, rows)
+        return recurrences.delta_forward(self.kernels, inputs, recurrences.cached(inputs.v, states, positions, rows))
+
+    def _is_too_wide(self, inputs: DeltaInputs) -> bool:
+        return max(inputs.k.shape[3], inputs.v.shape[3]) > self._widest_delta_head
+
+
+def _factor_arguments(y: Tensor | float, shape: torch.Size) -> Fields:
+    if not isinstance(y, Tensor):
+        return {"y": dense(None), "y_row_stride": 0, "y_step": 0, "factor": y}
+    rows = flat_rows(readable(y).expand(shape))
+    if rows.stride(1) > 1:
+        rows = with_dense_rows(rows)
+    stored = {"data": rows, "format": DENSE_FORMATS[rows.dtype]}
+    return {"y": stored, "y_row_stride": rows.stride(0), "y_step": min(rows.stride(1), 1), "factor": 1}
 
 
 def _gate_arguments(gate: Tensor, up: Tensor, gating: Gating) -> Fields:

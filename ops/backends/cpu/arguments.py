@@ -49,6 +49,16 @@ def with_dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 or x.shape[-1] <= 1 else x.contiguous()
 
 
+def float_rows(x: Tensor) -> Fields:
+    """x [..., width] as float32 rows, which may lie apart."""
+    rows = with_dense_rows(flat_rows(x.float()))
+    return {"x": rows, "rows": rows.shape[0], "width": rows.shape[1], "row_stride": rows.stride(0)}
+
+
+def flat_rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), math.prod(x.shape[-1:]))
+
+
 def readable(x: Tensor) -> Tensor:
     return x if x.dtype in DENSE_FORMATS else x.float()
 

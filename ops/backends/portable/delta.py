@@ -11,9 +11,12 @@ Given G and Z, the gradients of out and S', and with · for a dot product in eac
 
     Y = (I + beta B)⁻ᵀ (Pᵀ G + f K Z)    dV = beta Y    dbeta = Y · (R - B U)
     M = G Uᵀ * D    N = -low(dV Uᵀ * D)    dQ = e G Sᵀ + M K
-    dK = Kr + Kw, as K reads the state and writes it:    Kr = N K - e dV Sᵀ    Kw = Mᵀ Q + Nᵀ K + f U Zᵀ
-    dg[i] = sum(S' * Z) + the sum over j >= i of (Q · dQ + K · (Kr - Kw))[j]
-    dS = e[-1] Z + (e Q)ᵀ G - (e K)ᵀ dV
+    dK = (N + Nᵀ) K + Mᵀ Q - e dV Sᵀ + f U Zᵀ    dS = e[-1] Z + (e Q)ᵀ G - (e K)ᵀ dV
+
+g[t] is a term of log D[i, j], log e[i] and log f[j] wherever j < t <= i, so dg[t] is the sum of their gradients there:
+
+    dlog D = G Uᵀ * P - dV Uᵀ * B    dlog f = K · f U Zᵀ
+    dlog e = Q · e G Sᵀ - K · e dV Sᵀ, and for the last token e[-1] sum(S * Z) more
 """
 
 from collections.abc import Iterator
@@ -155,14 +158,24 @@ class _Chunks:
 
         dv = self.beta * solved
         dbeta = _dot(solved, self.v - self.entering * (self.k @ before) - self.overlaps @ updates)
-        dscores = grad @ updates.mT * self.decay
-        doverlaps = -(dv @ updates.mT * self.decay).tril(-1)
-        dq = self.entering * (grad @ before.mT) + dscores @ self.k
-        dk_read = doverlaps @ self.k - self.entering * (dv @ before.mT)
-        dk_written = dscores.mT @ self.q + doverlaps.mT @ self.k + self.leaving * (updates @ dstates[1:].mT)
-        terms = _dot(self.q, dq) + _dot(self.k, dk_read - dk_written)
-        dg = terms.flip(-2).cumsum(dim=-2).flip(-2) + (states[1:] * dstates[1:]).sum(dim=(-2, -1), keepdim=True)
-        return [self.joined(x) for x in (dq, dk_read + dk_written, dv, dg, dbeta)], dstates[0]
+        dscores = grad @ updates.mT
+        doverlaps = -(dv @ updates.mT).tril(-1)
+        dq_reading = self.entering * (grad @ before.mT)
+        dk_reading = -self.entering * (dv @ before.mT)
+        dk_writing = self.leaving * (updates @ dstates[1:].mT)
+
+        dlog_decay = dscores * self.scores() + doverlaps * self.overlaps
+        dlog_decay[..., -1:, :] += _dot(self.k, dk_writing).mT
+        dlog_entering = _dot(self.q, dq_reading) + _dot(self.k, dk_reading)
+        dlog_entering[..., -1:, :] += self.kept * (before * dstates[1:]).sum(dim=(-2, -1), keepdim=True)
+        up_to_each = torch.cat((dlog_entering, dlog_decay[..., :-1]), dim=-1).cumsum(dim=-1)
+        dg = up_to_each.tril().sum(dim=-2)[..., None]
+
+        dscores *= self.decay
+        doverlaps *= self.decay
+        dq = dq_reading + dscores @ self.k
+        dk = dk_reading + dk_writing + (doverlaps + doverlaps.mT) @ self.k + dscores.mT @ self.q
+        return [self.joined(x) for x in (dq, dk, dv, dg, dbeta)], dstates[0]
 
 
 def forward(tokens: Tokens, state: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -3,19 +3,20 @@
 
 ARGUMENTS(Norm,
     const float *x;  // [rows, width]
-    Dense weight;    // [width]
-    i64 rows, width;
+    i64 rows, width, row_stride;
+    Dense weight;  // [width]; ones if absent
     double eps, offset;
     const float *grad;  // NULL in the forward pass
     float *out;         // or x's gradient
 );
 
 INLINE vec gain_at(Format format, const Norm *a, i64 i) {
+    if (!a->weight.data) return splat(1 + (float)a->offset);
     return load_dense_some(format, a->weight.data, i, a->width - i) + (float)a->offset;
 }
 
 INLINE void norm_row(Format format, const Norm a, i64 row) {
-    const float *x = a.x + row * a.width;
+    const float *x = a.x + row * a.row_stride;
     const float *grad = a.grad ? a.grad + row * a.width : NULL;
     vec squares = {0}, overlap = {0};
     EACH_VECTOR(i, a.width) {

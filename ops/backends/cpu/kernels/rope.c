@@ -5,30 +5,34 @@ ARGUMENTS(RopeTable,
     const i64 *positions;      // [count]
     const float *frequencies;  // [pairs]
     i64 count, pairs;
-    double amplitude;
+    double amplitude, growth;  // at position p, the amplitude is times 1 + growth * ln(1 + p / period)
+    i64 period;
     float *cos, *sin;  // [count, pairs]
 );
 
 KERNEL(rope_table, RopeTable, row_tasks(a->count, a->pairs)) {
     EACH_ROW(row, task, a->count, a->pairs) {
+        const float amplitude = a->amplitude * (1 + a->growth * log1p(max(a->positions[row], 0) / a->period));
         for (i64 i = 0; i < a->pairs; i++) {
             float angle = a->positions[row] * a->frequencies[i];
-            a->cos[row * a->pairs + i] = cosf(angle) * (float)a->amplitude;
-            a->sin[row * a->pairs + i] = sinf(angle) * (float)a->amplitude;
+            a->cos[row * a->pairs + i] = cosf(angle) * amplitude;
+            a->sin[row * a->pairs + i] = sinf(angle) * amplitude;
         }
     }
 }
 
 ARGUMENTS(Rotate,
-    const float *x;  // [batch, heads, length, 2 * pairs]; strides are in floats
+    const float *x;  // [batch, heads, length, dim]; strides are in floats
     i64 batch_stride, head_stride, position_stride;
-    i64 batch, heads, length, pairs;
+    i64 batch, heads, length, dim;
+    i64 pairs;               // channels from 2 * pairs on stay as they are
     const float *cos, *sin;  // [table_batch, length, pairs]
     i64 table_batch;         // 1 or batch
-    float *out;              // [batch, length, heads, 2 * pairs]
+    float *out;              // [batch, length, heads, dim]
 );
 
-INLINE void rotate_head(const float *x, const float *cos, const float *sin, i64 pairs, float *out) {
+INLINE void rotate_head(const float *x, const float *cos, const float *sin, i64 pairs, i64 dim, float *out) {
+    if (dim > 2 * pairs) memcpy(out + 2 * pairs, x + 2 * pairs, (dim - 2 * pairs) * sizeof(float));
     EACH_VECTOR(i, pairs) {
         const i64 left = pairs - i;
         vec first = load_some(x + i, left, 0);
@@ -40,13 +44,13 @@ INLINE void rotate_head(const float *x, const float *cos, const float *sin, i64 
     }
 }
 
-KERNEL(rotate, Rotate, row_tasks(a->batch * a->length, 2 * a->heads * a->pairs)) {
-    const i64 dim = 2 * a->pairs;
+KERNEL(rotate, Rotate, row_tasks(a->batch * a->length, a->heads * a->dim)) {
+    const i64 dim = a->dim;
     EACH_ROW(token, task, a->batch * a->length, a->heads * dim) {
         const i64 angles = token % (a->table_batch * a->length) * a->pairs;
         const float *x = a->x + token / a->length * a->batch_stride + token % a->length * a->position_stride;
         float *out = a->out + token * a->heads * dim;
         for (i64 head = 0; head < a->heads; head++)
-            rotate_head(x + head * a->head_stride, a->cos + angles, a->sin + angles, a->pairs, out + head * dim);
+            rotate_head(x + head * a->head_stride, a->cos + angles, a->sin + angles, a->pairs, dim, out + head * dim);
     }
 }
