@@ -405,7 +405,7 @@ class Cpu(Backend):
         self, grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         channels, taps = weight.shape
-        if taps > self._most_taps:
+        if taps > self._most_taps or not grad.numel():  # an empty gradient has no address, so it would seem absent
             return super().causal_conv_backward(grad, x, weight, starts, mask)
         each_entry = empty(x.shape[0], taps * channels)
         sequences = recurrences.uncached(x, starts, mask)
