@@ -102,3 +102,14 @@ def test_each_gradient_check_can_fail(drop_a_term, build, monkeypatch):
     drop_a_term(monkeypatch)
     with pytest.raises(GradcheckError, match="Jacobian mismatch"):
         gradcheck(case)
+
+
+def test_gradcheck_across_the_delta_rules_chunks(monkeypatch):
+    monkeypatch.setattr(ops.backends.portable.delta, "CHUNK", 3)
+    case = cases.gated_delta(8, 2, 2, heads=(1, 2), decay=1.0, normalize=True, extras="mask segments")
+    tensors = cases.placed(case.tensors, dtype=torch.float64)
+
+    def call(*values):
+        return case.call(ops, dict(zip(tensors, values, strict=True)))
+
+    assert torch.autograd.gradcheck(call, tuple(tensors.values()), fast_mode=True)

@@ -22,7 +22,7 @@ def test_spoiling_any_one_argument_is_refused(build, backend, device):
             if (
                 name == "x"
                 and wrong.dim() > tensor.dim()
-                and build.func in (cases.linear, cases.multi_linear, cases.ffn)
+                and build.func in (cases.linear, cases.multi_linear, cases.ffn, cases.multiply, cases.log_decay)
             ):
                 continue  # these take any leading axes
             with pytest.raises((ValueError, TypeError)) as refusal:
