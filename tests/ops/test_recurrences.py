@@ -89,7 +89,7 @@ def test_a_step_may_run_twice(backend, device):
 
 
 @torch.no_grad()
-def test_a_replayed_step_has_the_bits_of_a_plain_one_on_the_cpu():
+def test_a_step_replayed_in_c_has_the_bits_of_a_plain_one():
     inputs = tokens(4, 1)
     positions = torch.full((4, 1), -1)
     rows = torch.tensor([1, 1, 0, 0])
