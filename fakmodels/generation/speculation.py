@@ -8,7 +8,6 @@ from typing import Literal
 from torch import nn
 
 from ..decoder import Decoder
-from ..spec import MoESpec
 from .drafters import Drafter, Guess, ModelDrafter, NgramDrafter
 from .replay import padded_size
 from .request import Request
@@ -60,10 +59,7 @@ class Speculation:
         if size >= _LARGEST_STEP or not requests:
             return {}
         longest = int(min(_LONGEST_DRAFT, self._cache.longest_step - 1, _LARGEST_STEP - size))
-        limits = {
-            row: min(longest, min(request.most_read, self._cache.capacity) - len(request.tokens))
-            for row, request in requests.items()
-        }
+        limits = {row: min(longest, self._room(request)) for row, request in requests.items()}
         guesses = self._drafter.guess(requests, limits, others)
         self._guesses = {requests[row]: (guess, len(requests[row].tokens)) for row, guess in guesses.items()}
         counts = self._counts(guesses, size)
@@ -74,6 +70,10 @@ class Speculation:
         for request, (guess, length) in self._guesses.items():
             self._drafter.learn(request, guess, request.tokens[length:])
         self._guesses = {}
+
+    def _room(self, request: Request) -> int:
+        length = len(request.tokens)
+        return int(min(request.most_read, self._cache.capacity, self._cache.reach(length))) - length
 
     def _counts(self, guesses: Mapping[int, Guess], size: int) -> dict[int, int]:
         """Take the likeliest guessed tokens of all rows, as many as give the most tokens per unit of time."""
@@ -97,7 +97,7 @@ def _step_cost(per_token: float, tokens: int) -> float:
 
 
 def _token_cost(model: Decoder) -> float:
-    if any(isinstance(layer.ffn, MoESpec) for layer in model.spec.layers):
+    if any(layer.has_experts for layer in model.spec.layers):
         return _TOKEN_COST_IN_A_MIXTURE
     head_weights = model.spec.vocab_size * model.spec.width
     return _TOKEN_COST_IN_4_BITS if _weight_bytes(model.lm_head) < head_weights else _TOKEN_COST

@@ -1,12 +1,14 @@
 """What the layers of one forward pass share."""
 
 from collections.abc import Iterable
+from copy import copy
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from .. import ops
-from ..layer_state import Placement
+from ..layer_state import HeldKeys, LayerState, Placement
 from .routing import Routing
 
 
@@ -29,6 +31,38 @@ class Context:
         self.mask = mask
         self.placement = placement
         self.routing: list[Routing] | None = None  # if a list, each router adds to it
+        self.lent_keys: dict[int | None, HeldKeys] = {}  # what layers leave for later ones with the same window
+
+    @classmethod
+    def counting_from_zero(cls, x: Tensor) -> "Context":
+        """For a layer that is called by itself, on x [batch, length, width]."""
+        return cls(torch.arange(x.shape[1], device=x.device)[None], (), x.dtype)
+
+    def of_last(self, count: int) -> "Context":
+        """The same pass through a cache, for layers that run on only its last positions."""
+        assert self.placement is not None
+        last = copy(self)
+        last.positions = self.positions[:, -count:]
+        last.placement = replace(self.placement, positions=self.placement.positions[:, -count:])
+        last.rope_tables = {rope: (cos[:, -count:], sin[:, -count:]) for rope, (cos, sin) in self.rope_tables.items()}
+        return last
+
+    def state(self, layer: int) -> LayerState | None:
+        return None if self.placement is None else self.placement.states[layer]
 
     def rope_table(self, rope: ops.Rope, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.rope_tables[rope] if rope in self.rope_tables else rope.table(self.positions, dtype)
+
+    def rotated(self, heads: Tensor, rope: ops.Rope | None) -> Tensor:
+        """[batch, heads, length, dim], with its first `rope.dim` channels turned."""
+        return heads if rope is None else ops.rope(heads, *self.rope_table(rope, heads.dtype), partial=True)
+
+    def is_long(self, short_context: float) -> Tensor:
+        """[batch, length]: 1.0 for the tokens of a text that is longer than this, and 0.0 for the others."""
+        if self.placement is not None and self.placement.is_long is not None:
+            return self.placement.is_long[:, None].expand_as(self.placement.positions)
+        real = torch.ones_like(self.positions, dtype=torch.bool) if self.mask is None else self.mask
+        texts = ((self.positions == 0) & real).cumsum(dim=1)
+        is_past = ((self.positions >= short_context) & real).float()
+        counts = is_past.new_zeros(len(texts), texts.shape[1] + 1).scatter_add(1, texts, is_past)
+        return counts.gather(1, texts).clamp(max=1)

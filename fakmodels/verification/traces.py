@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -13,26 +13,12 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checkpoint.architecture import OWN_TYPE, config_to_save
+from ..checkpoint.tensor_names import our_name
 from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
 from ..generation.runner import Runner
 from ..layers.matrices import named_matrices
-
-STEPS = 16  # the last tokens: these are decoded one at a time, and their logits are kept
-
-
-@dataclass(kw_only=True)
-class Trace:
-    """One run, on the CPU in float32, and the roundings that the run was entitled to."""
-
-    states: list[Tensor]  # [tokens, width]: the embedding's output, then each layer's
-    experts: dict[int, Tensor]  # [tokens, k], for each layer that routes
-    logits: Tensor  # [STEPS, vocabulary]
-    weights: torch.dtype
-    activations: torch.dtype
-    cache: torch.dtype = torch.float32
-    integer_formats: frozenset[str] = frozenset()  # the packed matrices that may meet inputs rounded to 8 bits
-    bfloat16_inputs: bool = False  # attention and bfloat16 matrices may meet inputs rounded to bfloat16
+from ..reference_model import STEPS, Trace
 
 
 def whole_text(model: Decoder, ids: Tensor) -> Trace:
@@ -48,6 +34,7 @@ def through_cache(model: Decoder, ids: Tensor) -> Trace:
     cache = model.new_cache()
     chunks = _chunks(ids.to(model.device))
     cache.reserve(ids.shape[1])
+    cache.expect(ids.shape[1])
 
     def run() -> Tensor:
         return torch.cat([model(chunk, cache=cache, logits_to_keep=1) for chunk in chunks], dim=1)
@@ -73,6 +60,7 @@ def replayed(model: Decoder, ids: Tensor) -> Tensor:
     """The logits of `through_cache` again, from generation's captured step. A replay runs no hooks."""
     cache = model.new_cache()
     cache.reserve(ids.shape[1])
+    cache.expect(ids.shape[1])
     for chunk in _chunks(ids.to(model.device))[:-STEPS]:
         model(chunk, cache=cache, logits_to_keep=1)
     runner = Runner(model, cache)
@@ -109,9 +97,13 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
         other = transformers.AutoModelForCausalLM.from_pretrained(model.origin.folder, **options)
     except Exception as error:  # each release fails in its own way on a model that it does not know
         return f"it could not load the folder: {(str(error) or type(error).__name__).strip().splitlines()[0]}"
-    for parameter in other.parameters():
-        parameter.data = parameter.to(model.dtype).float()
-    return _record(other.get_decoder().layers, lambda: other(ids, logits_to_keep=STEPS).logits, torch.float32)
+    ours = model.state_dict()
+    for name, tensor in other.state_dict(keep_vars=True).items():  # round each as loading has rounded ours
+        twin = ours.get(our_name(type(model), name) or "")
+        if tensor.is_floating_point():
+            tensor.data = tensor.to(model.dtype if twin is None else twin.dtype).float()
+    kept = torch.arange(ids.shape[1])[-STEPS:]  # given a count, it may run its last layers on only that many tokens
+    return _record(other.get_decoder().layers, lambda: other(ids, logits_to_keep=kept).logits, torch.float32)
 
 
 def _formats(model: Decoder) -> set[str]:
@@ -138,7 +130,7 @@ def _record(layers: Iterable[Any], run: Callable[[], Tensor], weights: torch.dty
     with ExitStack() as hooks:
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_hook(partial(keep_states, index)))
-            stack = getattr(layer.mlp, "experts", None)
+            stack = getattr(layer.mlp, "experts", getattr(layer, "experts", None))
             if isinstance(stack, nn.Module):
                 hooks.enter_context(stack.register_forward_pre_hook(partial(keep_experts, index), with_kwargs=True))
         logits = run()[0, -STEPS:].detach()
