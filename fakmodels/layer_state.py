@@ -186,7 +186,7 @@ class KVRing:
         narrows = self.keys.dtype == torch.float16 and k.dtype != torch.float16
         if not narrows or not k.is_cpu or torch.compiler.is_compiling():
             return False
-        return bool(k.abs().max() > _FLOAT16_MAX or v.abs().max() > _FLOAT16_MAX)
+        return any(x.amax() > _FLOAT16_MAX or x.amin() < -_FLOAT16_MAX for x in (k, v))
 
     def _widen(self) -> None:
         with torch.inference_mode(False):

@@ -47,7 +47,7 @@ def validated(kind: Any, value: Any, name: str, *, strict: bool = False) -> Any:
 
 def check_fields(instance: Any) -> None:
     """For a dataclass's `__post_init__`: hold each field to its annotation, and keep the converted value."""
-    kinds = _annotations(type(instance))
+    kinds = _annotations(instance.__class__)
     for field in dataclasses.fields(instance):
         value = validated(kinds[field.name], getattr(instance, field.name), field.name)
         object.__setattr__(instance, field.name, value)  # the class may be frozen

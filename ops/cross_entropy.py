@@ -72,6 +72,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         else:
             head = Projection(backend, meta, WeightTensors(*tensors))
             loss, *grads = _loss_and_grads(head, x, needs_dx, labels, softcap)
+        ctx.backend = backend
         ctx.save_for_backward(*grads)
         return loss
 
@@ -79,27 +80,29 @@ class LinearCrossEntropy(torch.autograd.Function):
     @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         saved = iter(ctx.saved_tensors)
-        dx, *weight_grads = [None if dtype is None else _scaled(next(saved), grad, dtype) for dtype in ctx.grad_dtypes]
+        dx, *weight_grads = [
+            None if dtype is None else _scaled(ctx.backend, next(saved), grad, dtype) for dtype in ctx.grad_dtypes
+        ]
         return None, dx, None, None, None, None, *weight_grads
 
 
-def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+def _scaled(backend: Backend, total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """total * factor in `dtype`. A head's gradient is large, so it is narrowed with no second copy in float32."""
     if total.dtype == dtype or not total.is_cpu or torch.compiler.is_compiling():
         return (total * factor).to(dtype)
-    scaled = torch.empty_like(total, dtype=dtype)
+    scaled = backend.zeros(total.shape, dtype, total)
     for source, target in zip(total.split(_SCALED_ROWS), scaled.split(_SCALED_ROWS), strict=True):
         target.copy_(source * factor)
     return scaled
 
 
 def _zeroed_sums(
-    x: Tensor, tensors: Sequence[Tensor | None], needs_dx: bool, needs_grad: Sequence[bool]
+    backend: Backend, x: Tensor, tensors: Sequence[Tensor | None], needs_dx: bool, needs_grad: Sequence[bool]
 ) -> tuple[Tensor, Tensor | None, WeightTensors]:
     """Where the loss, dx and the weight's gradients are summed. None for a gradient that is not needed."""
     wide = wide_dtype(x.dtype)
     weight_grads = [
-        x.new_zeros(tensor.shape, dtype=wide) if needed and tensor is not None else None
+        backend.zeros(tensor.shape, wide, x) if needed and tensor is not None else None
         for tensor, needed in zip(tensors, needs_grad, strict=True)
     ]
     dx = x.new_zeros(x.shape) if needs_dx else None
@@ -115,7 +118,7 @@ def _loss_and_grads(head: Projection, x: Tensor, needs_dx: bool, labels: Tensor,
     backend = head.backend
     vocabulary, _ = head.meta.shape
     backend.checked_indices(labels.masked_fill(labels == IGNORED, 0), vocabulary, "label")
-    loss, dx, totals = _zeroed_sums(x, head.tensors, needs_dx, head.meta.needs_grad)
+    loss, dx, totals = _zeroed_sums(backend, x, head.tensors, needs_dx, head.meta.needs_grad)
     labelled = torch.empty_like(labels) if labels.is_meta else (labels != IGNORED).nonzero().squeeze(1)
     chunk_logits = _CPU_CHUNK if x.is_cpu else _GPU_CHUNK
     if x.is_cpu and head.meta.rounding == "fast":  # a rounded copy of their gradient takes half as much room again
@@ -155,4 +158,4 @@ def _opaque_loss(
 @_opaque_loss.register_fake
 def _(x: Tensor, tensors: list[Tensor | None], needs_dx: bool, *others: Any) -> list[Tensor]:
     *_, needs_grad = others
-    return _without_nones(*_zeroed_sums(x, tensors, needs_dx, needs_grad))
+    return _without_nones(*_zeroed_sums(backends.PORTABLE, x, tensors, needs_dx, needs_grad))

@@ -1,5 +1,6 @@
 """The C back end. Its kernels sum in float32, and read weights in place in any stored format."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -76,7 +77,7 @@ class Cpu(Backend):
     def scatter_rows(self, grad: Tensor, ids: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
         touched, places = ids.long().unique(return_inverse=True)  # only these rows are summed in float32
         sums = super().scatter_rows(grad, places, len(touched), dtype)
-        return sums.new_zeros(rows, grad.shape[1]).index_copy_(0, touched, sums)
+        return self.zeros((rows, grad.shape[1]), sums.dtype, sums).index_copy_(0, touched, sums)
 
     # Matmuls
 
@@ -139,6 +140,9 @@ class Cpu(Backend):
         return packed.blocks[:, 0], packed.scales[:, 0].view(torch.float16)
 
     # Element by element
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
+        return empty(*shape, dtype=dtype).zero_()  # in huge pages, which take far fewer faults
 
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if x.dtype == dtype:

@@ -115,4 +115,4 @@ class Kernels:
 
 
 def _table(launches: Sequence[tuple[int, bytes]]) -> ctypes.Array[_Launch]:
-    return (_Launch * len(launches))(*launches)
+    return (_Launch * len(launches))(*(_Launch(*launch) for launch in launches))

@@ -55,7 +55,8 @@ static void softmax_backward(const Block *b, i64 keys, Space *s) {
 }
 
 // out[key, :] += the sum over queries of weights[key, query] * rows[query, :]. `tile` is working space.
-static void add_to_keys(const Block *b, Across *weights, i64 keys, const float *rows, i64 dim, float *tile, float *out) {
+static void add_to_keys(const Block *b, Across *weights, i64 keys, const float *rows, i64 dim, float *tile,
+                        float *out) {
     const int pairs = b->a->pairs;
     for (i64 j = 0; pairs && j < keys; j++)
         read_words(F32, (Row){.data = (char *)weights[j]}, 0, b->count, pairs, tile + j * PITCH);
@@ -70,7 +71,8 @@ static void add_to_keys(const Block *b, Across *weights, i64 keys, const float *
 }
 
 // lse, dk and dv are those of the block's head.
-static void block_backward(const AttentionBackward *a, const Block *b, const float *lse, float *dk, float *dv, Space *s) {
+static void block_backward(const AttentionBackward *a, const Block *b, const float *lse, float *dk, float *dv,
+                           Space *s) {
     const Attention *at = &a->attention;
     read_across(b, &at->q, at->dim, at->pairs, s->q);
     read_rows(b, &at->q, at->dim, s->q_rows);
@@ -87,7 +89,8 @@ static void block_backward(const AttentionBackward *a, const Block *b, const flo
         dot_with_keys(b, &at->v, at->value_dim, keys, s->grad, 1, s->tile, s->dscores);
         find_scores(b, keys, s->q, s->tile, s->weights);
         softmax_backward(b, keys.count, s);
-        add_to_keys(b, s->weights, keys.count, s->grad_rows, at->value_dim, s->tile, dv + key * in_tiles(at->value_dim));
+        add_to_keys(b, s->weights, keys.count, s->grad_rows, at->value_dim, s->tile,
+                    dv + key * in_tiles(at->value_dim));
         add_to_keys(b, s->dscores, keys.count, s->q_rows, at->dim, s->tile, dk + key * in_tiles(at->dim));
         add_weighted(b, &at->k, at->dim, keys, s->dscores, s->tile, s->dq);
     }

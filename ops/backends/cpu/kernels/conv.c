@@ -46,7 +46,8 @@ static void read_weights(const Conv *a, Strip *s) {
 
 INLINE vec tap_sum(const i64 taps, const Strip *s, const float *const *met, i64 i, i64 left) {
     vec total = {0};
-    for (i64 tap = 0; tap < taps; tap++) total = madd(load(s->weights[tap] + i), load_some(met[tap] + i, left, 0), total);
+    for (i64 tap = 0; tap < taps; tap++)
+        total = madd(load(s->weights[tap] + i), load_some(met[tap] + i, left, 0), total);
     return total;
 }
 
@@ -60,7 +61,8 @@ INLINE void forward_token(const i64 taps, const Strip *s, const float *const *me
     }
 }
 
-INLINE void backward_token(const i64 taps, Strip *s, const float *const *met, const float *grad, float *const *met_grads) {
+INLINE void backward_token(const i64 taps, Strip *s, const float *const *met, const float *grad,
+                           float *const *met_grads) {
     const i64 width = s->width;
     EACH_VECTOR(i, width) {
         const i64 left = width - i;

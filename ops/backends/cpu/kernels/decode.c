@@ -105,7 +105,8 @@ INLINE void weigh_channels(Format format, const int heads, const int vectors, co
         }
     }
     UNROLLED for (int h = 0; h < heads; h++)
-        UNROLLED for (int i = 0; i < vectors; i++) store_some(out[h]->values + from + i * LANES, dim - from, sums[h][i]);
+        UNROLLED for (int i = 0; i < vectors; i++)
+            store_some(out[h]->values + from + i * LANES, dim - from, sums[h][i]);
 }
 
 INLINE void weigh_values(Format format, const int heads, const Split *split, i64 dim, float (*weights)[SPLIT],
@@ -126,7 +127,8 @@ static void attend_split(const Decode *a, const Split *split, i64 batch, i64 hea
         exponentiate(weights[h], split->count, at->softcap, out[h]);
     }
     i64 h = 0;
-    for (; h + 2 <= heads; h += 2) WITH_DENSE_FORMAT(at->v.format, weigh_values, 2, split, at->dim, weights + h, out + h);
+    for (; h + 2 <= heads; h += 2)
+        WITH_DENSE_FORMAT(at->v.format, weigh_values, 2, split, at->dim, weights + h, out + h);
     if (h < heads) WITH_DENSE_FORMAT(at->v.format, weigh_values, 1, split, at->dim, weights + h, out + h);
 }
 

@@ -158,7 +158,8 @@ static void run_chunks(const Delta *a, i64 entry, i64 head, Forward *s) {
         find_updates(c, s->state);
         product(PLAIN, scaled_rows(c, c->q, c->entering, key_width), s->state, c->count, key_width, width, s->out);
         product(ADDED, c->scores, c->updates, c->count, CHUNK, width, s->out);
-        for (i64 i = 0; i < c->count; i++) memcpy(head_at(&a->out, entry, head, first + i), s->out + i * width, row_bytes);
+        for (i64 i = 0; i < c->count; i++)
+            memcpy(head_at(&a->out, entry, head, first + i), s->out + i * width, row_bytes);
         advance_state(c, s->state, s->state);
     }
 
@@ -178,7 +179,8 @@ typedef struct {
 } Token;
 
 // Each column of the state evolves by itself. This takes `count` of them, which fill all but the last of `vectors`.
-INLINE void step_columns(const int vectors, const Delta *a, const Token *t, Slots slots, i64 first, i64 count, float *out) {
+INLINE void step_columns(const int vectors, const Delta *a, const Token *t, Slots slots, i64 first, i64 count,
+                         float *out) {
     const i64 key_dim = a->key_dim, value_dim = a->value_dim;
     const vec decay = splat(t->decay);
     vec sums[1][STEP_VECTORS], updates[STEP_VECTORS];
@@ -190,7 +192,8 @@ INLINE void step_columns(const int vectors, const Delta *a, const Token *t, Slot
             sums[0][n] = madd(splat(t->k[i]), load_some(slots.before + place, count - n * LANES, 0), sums[0][n]);
         }
     }
-    UNROLLED for (int n = 0; n < vectors; n++) updates[n] = t->beta * (load(t->v + first + n * LANES) - decay * sums[0][n]);
+    UNROLLED for (int n = 0; n < vectors; n++)
+        updates[n] = t->beta * (load(t->v + first + n * LANES) - decay * sums[0][n]);
 
     CLEAR(sums, 1, vectors);
     for (i64 i = 0; i < key_dim; i++) {

@@ -21,7 +21,9 @@ INLINE i64 delta_tasks(const Delta *a, i64 tasks) {
 }
 
 INLINE i64 key_head_of(const Delta *a, i64 head) { return head / (a->heads / a->key_heads); }
-INLINE float scalar_at(const Heads *h, i64 entry, i64 head, i64 token) { return *(float *)head_at(h, entry, head, token); }
+INLINE float scalar_at(const Heads *h, i64 entry, i64 head, i64 token) {
+    return *(float *)head_at(h, entry, head, token);
+}
 INLINE float query_scale(const Delta *a) { return a->normalize ? 1 / sqrtf(a->key_dim) : 1; }
 
 // Rows in the scratch space are padded with zeros to whole tiles.

@@ -77,10 +77,13 @@ static void find_key_grads(Backward *s, const float *state) {
     Chunk *c = &s->chunk;
     const i64 width = c->key_width, value_width = c->value_width;
     transpose_matrix(state, width, value_width, s->transposed);
-    product(PLAIN, scaled_rows(c, s->grad, c->entering, value_width), s->transposed, CHUNK, value_width, width, s->q_grad);
-    product(PLAIN, scaled_rows(c, s->v_grad, c->entering, value_width), s->transposed, CHUNK, value_width, width, s->spare);
+    product(PLAIN, scaled_rows(c, s->grad, c->entering, value_width), s->transposed, CHUNK, value_width, width,
+            s->q_grad);
+    product(PLAIN, scaled_rows(c, s->v_grad, c->entering, value_width), s->transposed, CHUNK, value_width, width,
+            s->spare);
     transpose_matrix(s->state_grad, width, value_width, s->transposed);
-    product(PLAIN, scaled_rows(c, c->updates, leaving(c), value_width), s->transposed, CHUNK, value_width, width, s->k_grad);
+    product(PLAIN, scaled_rows(c, c->updates, leaving(c), value_width), s->transposed, CHUNK, value_width, width,
+            s->k_grad);
     for (i64 i = 0; i < CHUNK; i++) {
         const i64 row = i * width;
         s->from_state[i] = dot(c->q + row, s->q_grad + row, width) - dot(c->k + row, s->spare + row, width);
@@ -121,7 +124,8 @@ static void retreat_state(Backward *s) {
 }
 
 // Take the gradient of q or k back through `normalize`, and write it, or add it to what the earlier heads gave.
-static void write_key_grad(const Delta *a, const Chunk *c, const float *x, float length, float inverse_norm, float *grad,
+static void write_key_grad(const Delta *a, const Chunk *c, const float *x, float length, float inverse_norm,
+                           float *grad,
                            float *out) {
     const i64 width = c->key_width;
     if (a->normalize) {
@@ -146,8 +150,10 @@ static void write_grads(const DeltaBackward *b, Backward *s) {
         float *k_grad = head_at(&b->k_grad, c->entry, key_head, token);
         write_key_grad(a, c, c->q + row, query_scale(a), c->q_inverse_norm[i], s->q_grad + row, q_grad);
         write_key_grad(a, c, c->k + row, 1, c->k_inverse_norm[i], s->k_grad + row, k_grad);
-        memcpy(head_at(&b->v_grad, c->entry, c->head, token), s->v_grad + i * c->value_width, a->value_dim * sizeof(float));
-        *(float *)head_at(&b->g_grad, c->entry, c->head, token) = is_real(&a->sequences, c->entry, token) ? s->g_grad[i] : 0;
+        memcpy(head_at(&b->v_grad, c->entry, c->head, token), s->v_grad + i * c->value_width,
+               a->value_dim * sizeof(float));
+        float *g_grad = head_at(&b->g_grad, c->entry, c->head, token);
+        *g_grad = is_real(&a->sequences, c->entry, token) ? s->g_grad[i] : 0;
         *(float *)head_at(&b->beta_grad, c->entry, c->head, token) = s->beta_grad[i];
     }
 }
@@ -185,7 +191,8 @@ KERNEL(gated_delta_backward, DeltaBackward, delta_tasks(&a->delta, a->delta.sequ
     const i64 entry = (a->first_task + task) / d->key_heads;
     const i64 key_head = (a->first_task + task) % d->key_heads;
     const i64 group = d->heads / d->key_heads;
-    float *states = a->states + task * ceil_div(d->sequences.length, CHUNK) * in_tiles(d->key_dim) * in_tiles(d->value_dim);
+    const i64 state_size = in_tiles(d->key_dim) * in_tiles(d->value_dim);
+    float *states = a->states + task * ceil_div(d->sequences.length, CHUNK) * state_size;
     for (i64 head = key_head * group; head < (key_head + 1) * group; head++)
         differentiate_head(a, entry, head, states, scratch);
 }

@@ -39,7 +39,8 @@ INLINE void sum_dense(Format format, const int pairs, const int vectors, i64 tok
         UNROLLED for (int line = 0; line < step * word_bytes; line += 64)
             UNROLLED for (int r = 0; r < STREAMS; r++)
                 __builtin_prefetch(p.rows[r].data + i * word_bytes + line + PREFETCH_BYTES);
-        UNROLLED for (int j = 0; j < step; j += vectors * LANES) dense_step(format, pairs, vectors, &p, tokens, i + j, sums);
+        UNROLLED for (int j = 0; j < step; j += vectors * LANES)
+            dense_step(format, pairs, vectors, &p, tokens, i + j, sums);
     }
     for (; i + LANES <= words; i += LANES) dense_step(format, pairs, 1, &p, tokens, i, sums);
     for (i64 t = 0; t < tokens; t++) sum4(sums[t][0], sums[t][1], sums[t][2], sums[t][3], p.out[t]);

@@ -84,13 +84,15 @@ INLINE void prefetch_step(Format format, const Row *rows, i64 block) {
             __builtin_prefetch(rows[r].data + block * block_bytes(format) + line + PREFETCH_BYTES);
 }
 
-INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec *sums, Dots *out) {
+INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec *sums,
+                     Dots *out) {
     const i64 blocks = a->m.inputs / BLOCK;
     const i64 whole = blocks - blocks % STEP_BLOCKS;
     for (i64 t = 0; t < tokens; t++) sums[t] = splat(0);
     for (i64 first = 0; first < whole; first += RUN_BLOCKS) {
         const Run *x = run_of(a, token, first);
-        UNROLLED for (int r = 0; r < STREAMS; r++) __builtin_prefetch(rows[r].scales + first * scale_bytes(format) + 256);
+        UNROLLED for (int r = 0; r < STREAMS; r++)
+            __builtin_prefetch(rows[r].scales + first * scale_bytes(format) + 256);
         NOT_UNROLLED for (i64 block = first; block < min(first + RUN_BLOCKS, whole); block += STEP_BLOCKS) {
             prefetch_step(format, rows, block);
             dot_step(format, rows, block, x, block - first, tokens, sums);

@@ -38,7 +38,8 @@ INLINE void pack_codes(Format format, const Row *rows, i64 first, i64 blocks, in
         if (bytes - i >= BYTES) {
             UNROLLED for (int r = 0; r < LANES; r++) square[r] = load(rows[r].data + first * block_bytes(format) + i);
         } else {
-            UNROLLED for (int r = 0; r < LANES; r++) square[r] = load_bytes(rows[r].data + first * block_bytes(format) + i, bytes - i);
+            UNROLLED for (int r = 0; r < LANES; r++)
+                square[r] = load_bytes(rows[r].data + first * block_bytes(format) + i, bytes - i);
         }
         transpose(square);
         UNROLLED for (int j = 0; j < LANES; j++) {
@@ -142,7 +143,8 @@ INLINE void write_outputs(const Matmul *m, Part tile, vec (*sums)[PANEL_VECTORS]
 }
 
 // The packed panel, which holds `blocks` blocks from `first`, meets every token. After the last block y is written.
-NOINLINE void multiply_tokens(const IntegerMatmul *a, Part part, i64 first, i64 blocks, PanelSpace *s, Prefetch *prefetch) {
+NOINLINE void multiply_tokens(const IntegerMatmul *a, Part part, i64 first, i64 blocks, PanelSpace *s,
+                              Prefetch *prefetch) {
     const int is_last = (first + blocks) * BLOCK == a->m.inputs;
     Part tile = part;
     for (i64 done = 0; done < part.tokens; done += tile.tokens) {

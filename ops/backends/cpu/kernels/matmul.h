@@ -1,4 +1,4 @@
-// y = scale * x @ W.T + bias, for one matrix or for rows grouped by expert: the arguments, and their division into tasks.
+// y = scale * x @ W.T + bias, for one matrix or for rows grouped by expert: the arguments, and their tasks.
 #pragma once
 #include "dots.h"
 

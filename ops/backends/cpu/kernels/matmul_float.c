@@ -72,7 +72,8 @@ static void pack_panel(const Matmul *m, Part part, Slab slab, float *panel) {
 // The part's outputs in stored row k of the slab, in a dense format. A packed one is widened into `space`.
 static Dense transposed_row(const Matmul *m, Part part, Slab slab, i64 k, float *space) {
     const Format format = m->w.format;
-    if (k + ROWS_AHEAD < slab.count) prefetch_row(format, row_of(&m->w, part.expert, slab.first + k + ROWS_AHEAD), part.output, part.outputs);
+    if (k + ROWS_AHEAD < slab.count)
+        prefetch_row(format, row_of(&m->w, part.expert, slab.first + k + ROWS_AHEAD), part.output, part.outputs);
     const Row row = row_of(&m->w, part.expert, slab.first + k);
     if (slab.pairs && is_dense(format)) return (Dense){row.data + part.output * element_bytes(format), format};
     widen_row(format, row, part.output, part.outputs, space);
@@ -87,7 +88,8 @@ static void pack_transposed_panel(const Matmul *m, Part part, Slab slab, float *
         float *out = panel + word * TILE_COLUMNS;
         if (slab.pairs) {
             const Dense first = transposed_row(m, part, slab, 2 * word, space[0]);
-            const char *second = 2 * word + 1 < slab.count ? transposed_row(m, part, slab, 2 * word + 1, space[1]).data : NULL;
+            const char *second = NULL;
+            if (2 * word + 1 < slab.count) second = transposed_row(m, part, slab, 2 * word + 1, space[1]).data;
             zip_rows(first.format, first.data, second, part.outputs, out, tile_stride);
             continue;
         }

@@ -38,7 +38,8 @@ INLINE int is_first_in_row(const Sequences *s, i64 entry) {
 }
 
 #define EACH_ENTRY_IN_ROW(entry, s, first) \
-    for (i64 entry = is_first_in_row(s, first) ? (first) : (s)->batch; entry < (s)->batch; entry = next_in_row(s, entry))
+    for (i64 entry = is_first_in_row(s, first) ? (first) : (s)->batch; entry < (s)->batch; \
+         entry = next_in_row(s, entry))
 
 typedef struct {
     const float *before;  // NULL for zeros

@@ -27,7 +27,8 @@ INLINE void round_blocks(Format format, const float *x, Run *run, i64 first) {
     vec tops[LANES];
     UNROLLED for (int b = 0; b < LANES; b++) {
         tops[b] = splat(0);
-        UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) tops[b] = larger(tops[b], magnitude(load(x + b * BLOCK + j * LANES)));
+        UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++)
+            tops[b] = larger(tops[b], magnitude(load(x + b * BLOCK + j * LANES)));
     }
     const vec scales = fold(tops, 1) / 127;
     float inverses[LANES];

@@ -11,7 +11,7 @@ ARGUMENTS(Store,
     i64 batch, kv_heads, length, capacity, dim;
 );
 
-// What float16 cannot hold is stored as NaN, which reaches the logits. An infinite key could score -infinity and vanish.
+// What float16 cannot hold is stored as NaN, which reaches the logits. An infinite key could pass unseen.
 INLINE void store_head(Format format, const float *from, i64 dim, char *to) {
     EACH_VECTOR(i, dim) {
         vec value = load_some(from + i, dim - i, 0);
@@ -25,7 +25,8 @@ static void store_token(const Store *a, const Heads *source, const Heads *ring, 
     const i64 slot = a->positions[token] % a->capacity;
     for (i64 head = 0; head < a->kv_heads; head++) {
         const float *from = head_at(source, batch, head, token % a->length);
-        WITH_DENSE_FORMAT(ring->format, store_head, from, a->dim, head_at(ring, cache_row(a->cache, batch), head, slot));
+        WITH_DENSE_FORMAT(ring->format, store_head, from, a->dim,
+                          head_at(ring, cache_row(a->cache, batch), head, slot));
     }
 }
 

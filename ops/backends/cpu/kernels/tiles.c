@@ -57,7 +57,8 @@ INLINE void multiply_words(const int pairs, const Product *p) {
     if (WIDE_COLUMNS == TILE_COLUMNS) return;
     for (i64 column = wide; column < p->columns; column += TILE_COLUMNS) {
         i64 row = 0;
-        for (; row + TALL_ROWS <= p->rows; row += TALL_ROWS) multiply_tile(pairs, TALL_ROWS, TILE_COLUMNS, p, row, column);
+        for (; row + TALL_ROWS <= p->rows; row += TALL_ROWS)
+            multiply_tile(pairs, TALL_ROWS, TILE_COLUMNS, p, row, column);
         for (; row < p->rows; row += TILE_ROWS) multiply_rows(pairs, TILE_COLUMNS, p, row, column);
     }
 }

@@ -173,7 +173,9 @@ INLINE vec load_some(const float *from, i64 count, float fill) {
     return choose(lane_numbers() < (int32_t)count, load_bytes(from, count * sizeof(float)), splat(fill));
 }
 
-INLINE vec load_bytes_some(const void *from, i64 count) { return count >= BYTES ? load(from) : load_bytes(from, count); }
+INLINE vec load_bytes_some(const void *from, i64 count) {
+    return count >= BYTES ? load(from) : load_bytes(from, count);
+}
 
 INLINE uvec load_low_bytes_some(const void *from, i64 count) {
     vec padded = count >= LANES ? load_bytes(from, LANES) : load_bytes(from, count);
