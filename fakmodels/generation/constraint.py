@@ -97,8 +97,8 @@ class Constraint:
 
     def copy(self) -> Self:
         """For another reply to the same prompt, without compiling the grammar again."""
-        twin = copy.copy(self)
-        self._matcher = self._matcher.deep_copy()  # the twin keeps the old one
+        twin: Self = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
         return twin
 
     def _ends(self, token: int) -> bool:

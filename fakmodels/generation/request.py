@@ -51,7 +51,7 @@ class Request:
         self.error: Exception | None = None
         self.sampler = Sampler(settings, prompt)
         self._tokenizer = tokenizer
-        self._constraint = constraint
+        self._constraint = constraint.copy() if constraint else None  # other requests may have been given it too
         limit = settings.max_new_tokens
         # The most tokens that the model will read. One more is written, since the last is never read.
         self.most_read = context if limit is None else min(context, len(prompt) + limit - 1)

@@ -7,6 +7,7 @@ import numpy as np
 import pydantic
 import pytest
 
+import fakmodels
 from fakmodels.generation.constraint import MAX_SCHEMA_CHARACTERS, Constraint
 from fakmodels.text import ReplyReader, Tokenizer
 from tests.standins import STYLES, write_tokenizer
@@ -131,6 +132,14 @@ def test_the_prompt_may_have_opened_or_closed_the_reasoning(tokenizers, prompt_e
     constraint = Constraint.for_schema(tokenizer, {"type": "boolean"}, prompt, tokenizer.end_of_turn_ids)
     assert constraint.allows(tokenizer.token_id("x")) == constraint.allows(tokenizer.token_id("<think>")) == reasons
     assert json.loads(babble(tokenizer, constraint, prompt, 0)) in (True, False)
+
+
+def test_requests_that_are_given_one_constraint_each_follow_it_from_its_start(checkpoint):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    tokenizer = fakmodels.load_tokenizer(checkpoint("llama"))
+    constraint = Constraint.for_schema(tokenizer, {"const": [1, 2, 3]}, [], tokenizer.end_of_turn_ids, raw=True)
+    replies = fakmodels.complete(model, tokenizer, ["One", "Two"], constraint=constraint, max_new_tokens=60)
+    assert [json.loads(reply.text) for reply in replies] == [[1, 2, 3]] * 2
 
 
 def test_rewinding_restores_the_mask_even_from_past_the_end(tokenizers):
