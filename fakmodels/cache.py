@@ -270,24 +270,30 @@ class Cache:
             row = self._rows[index]
             if row.length == 0:
                 self.rewind(index, 0)  # of whatever a failed pass left
-                row.is_long |= count > self._short_context
             if not self._can_resume(row, row.length):
                 raise RuntimeError("a failed pass replaced keys that this cache's sliding layers need: start a new one")
             if row.length < row.history.floor:
                 raise RuntimeError("a failed pass changed the state of this cache's recurrent layers: start a new one")
-            if self.is_outgrown(index, row.length + count):
+            if row.length > 0 and self.is_outgrown(index, row.length + count):
                 raise ValueError(
                     f"this model's RoPE changes for a text of more than {self._short_context:,} tokens, so the cached "
                     "keys would be wrong: start a new cache, and call its `expect` with the whole length"
                 )
+        were_long = {index: self._rows[index].is_long for index in counts}
         for index, count in counts.items():
             row = self._rows[index]
+            row.is_long |= row.length + count > self._short_context
             row.written = max(row.written, row.length + count)
             if self._recurrent and count:
                 undoable = self._recurrent[0].slots - 1 if stepwise else 0
                 row.history.floor = max(row.history.floor, row.length + count - undoable)
         self._edits += 1
-        yield
+        try:
+            yield
+        except BaseException:
+            for index, was_long in were_long.items():
+                self._rows[index].is_long = was_long
+            raise
         for index, count in counts.items():
             self._rows[index].length += count
 

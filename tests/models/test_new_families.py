@@ -314,3 +314,13 @@ def test_a_cache_refuses_to_carry_a_short_text_into_longrope(tiny):
     model(IDS[:, :32], cache=cache)
     with pytest.raises(ValueError, match="more than 32 tokens"):
         model(IDS[:, 32:33], cache=cache)
+
+
+@torch.no_grad()
+def test_a_long_text_whose_pass_failed_leaves_a_cache_fit_for_a_short_one(tiny):
+    model = fakmodels.load(tiny("phi3:longrope")[0], "cpu")
+    ids = torch.arange(40)[None]
+    cache = model.new_cache()
+    with model.lm_head.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(ids, cache=cache)
+    assert relative_error(model(ids[:, :20], cache=cache), model(ids[:, :20])) < 1e-4
