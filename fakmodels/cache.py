@@ -20,7 +20,7 @@ class _Row:
     written: int = 0  # the furthest that any pass has reached, even one that failed or was taken back
     ids: list[int] = field(default_factory=list)  # of its first tokens, as far as they are known
     history: History = field(default_factory=History)
-    is_long: bool = False  # its tokens are computed as part of a text that passes the short context
+    is_long: bool = False  # its text passes LongRoPE's short context, so all its tokens get the long factors
 
 
 class Cache:
@@ -115,6 +115,7 @@ class Cache:
         return self._short_context if length <= self._short_context else math.inf
 
     def is_outgrown(self, row: int, length: int) -> bool:
+        """Whether the row's keys have LongRoPE's short factors, and a text of this length needs the long ones."""
         return length > self._short_context and not self._rows[row].is_long
 
     def are_long(self, rows: Iterable[int]) -> Tensor | None:
@@ -266,6 +267,7 @@ class Cache:
 
     @contextmanager
     def _advancing(self, counts: Mapping[int, int], stepwise: bool = False) -> Iterator[None]:
+        """Around a pass that adds so many tokens to each of these rows. Only here does a length grow."""
         for index, count in counts.items():
             row = self._rows[index]
             if row.length == 0:

@@ -69,6 +69,7 @@ class Decoder(nn.Module):
 
         Labels are shifted here, and -100 is ignored. The loss is their mean, or their sum over `num_items`. The
         routers' balancing loss is added in the same proportion: it counts as much as these labels do.
+        Generation passes a `Placement` as the cache, since it chooses the rows and positions itself.
         """
         unknown = [name for name, value in unset.items() if value is not None]
         if unknown:

@@ -76,7 +76,7 @@ class Projection:
         scale = self.meta.lora_scale
         lora_a = self.tensors.lora_a
         lora_b = self.tensors.lora_b
-        shared = self.backend.matmul_input(grad)
+        shared = self.backend.matmul_input(grad)  # g, rounded at most once for all the matmuls below
         dbias = dlora_a = dlora_b = None
 
         if needs_dx:

@@ -52,6 +52,7 @@ class Recording:
 
 
 def on_host(logits: Tensor) -> np.ndarray:
+    """As float32 in numpy, where the sampler works."""
     if logits.is_cpu and logits.dtype == torch.float32:
         return logits.numpy()
     return logits.float().cpu().numpy()
@@ -61,7 +62,7 @@ class Recordings:
     """The steps of one model on one cache, by size. It refers to neither, so the model can keep it."""
 
     def __init__(self, model: Decoder) -> None:
-        self.snapshot = Snapshot(model)
+        self.snapshot = ModelSnapshot(model)
         self.users_code = users_code(model)
         self.obstacle = self.users_code  # why the latest step that was not replayed was not
         self._device = model.device
@@ -97,7 +98,7 @@ class Recordings:
         return recording
 
 
-class Snapshot:
+class ModelSnapshot:
     """Each module's class, attributes and hooks, and where each tensor lives.
 
     A weight changed in place needs no new recording, since a replay reads the same memory.
@@ -129,6 +130,7 @@ class Snapshot:
         return addresses != self._addresses or self._classes != self._classes_now(model)
 
     def writes(self) -> int:
+        """How often the weights have been changed in place, as by an optimiser."""
         return sum(map(writes_to, self._tensors))
 
     def _classes_now(self, model: Decoder) -> list[type]:

@@ -150,4 +150,5 @@ class Request:
 
 
 def _confirms(drawn: int, drafted: int) -> bool:
+    """The whole rule by which a drafted token stands."""
     return drawn == drafted

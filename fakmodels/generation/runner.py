@@ -118,10 +118,12 @@ class Runner:
             logits = recording(ids, positions, rows, is_long) if recording else None
             # A replay cannot widen a float16 cache that overflows. It gives NaN, and the plain pass then does.
             if logits is None or not np.isfinite(logits[:, 0]).all():
-                logits = self._computed(ids, positions, rows, is_long)
+                logits = self._step_in_python(ids, positions, rows, is_long)
         return logits
 
-    def _computed(self, ids: list[int], positions: list[int], rows: list[int], is_long: Tensor | None) -> np.ndarray:
+    def _step_in_python(
+        self, ids: list[int], positions: list[int], rows: list[int], is_long: Tensor | None
+    ) -> np.ndarray:
         inputs = torch.tensor([ids, positions, rows], device=self.model.device)
         id_column, position_column, row_column = inputs[:, :, None]
         placement = Placement(self.cache.states, position_column, row_column[:, 0], is_long=is_long)

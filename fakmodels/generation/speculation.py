@@ -72,6 +72,7 @@ class Speculation:
         self._guesses = {}
 
     def _room(self, request: Request) -> int:
+        """How many drafted tokens the request's row can take."""
         length = len(request.tokens)
         return int(min(request.most_read, self._cache.capacity, self._cache.reach(length))) - length
 

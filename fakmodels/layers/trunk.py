@@ -44,7 +44,7 @@ class Trunk(nn.Module):
         routing: list[Routing] | None = None,
         keep: int | None = None,
     ) -> Tensor:
-        """Routers add their choices to `routing`. With a cache and `keep`, earlier positions may be left out."""
+        """Routers add their choices to `routing`. With a cache, all but the last `keep` positions may be dropped."""
         batch, length = _shape_of(input_ids, inputs_embeds)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         if x.shape[2] != self.embed_tokens.embedding_dim:
@@ -68,7 +68,7 @@ class Trunk(nn.Module):
     def run_layers(self, x: Tensor, input_ids: Tensor | None, context: Context, keep: int | None) -> Tensor:
         """From the embeddings to the last layer's output. A trunk whose layers take more than x replaces this."""
         for index, layer in enumerate(self.layers):
-            if keep is not None and index == len(self.layers) - 1 and self._end_is_unseen():
+            if keep is not None and index == len(self.layers) - 1 and self._may_skip_positions():
                 x = layer(x, context, context.state(index), keep)
             else:
                 x = self.call(layer, x, context, context.state(index))
@@ -80,7 +80,7 @@ class Trunk(nn.Module):
             return ops.checkpoint(layer, x, context, *others)
         return layer(x, context, *others)
 
-    def _end_is_unseen(self) -> bool:
+    def _may_skip_positions(self) -> bool:
         """Whether nobody would miss the last layer's output for the other positions."""
         if torch.compiler.is_compiling():
             return False
