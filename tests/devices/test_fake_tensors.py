@@ -72,7 +72,7 @@ def test_torchs_cuda_attention_operators_accept_our_arguments():
 
 
 def test_a_stray_cpu_tensor_is_caught():
-    def rope_table(self, positions, frequencies, amplitude, dtype):
+    def rope_table(self, positions, frequencies, amplitude, growth, period, dtype):
         return torch.ones(2, *positions.shape, len(frequencies)).mul(frequencies).unbind()
 
     with mock.patch.object(ops.backends.Backend, "rope_table", rope_table), pytest.raises(RuntimeError, match="device"):

@@ -43,6 +43,7 @@ def driver(folder, name, compiler, flags=()):
         pytest.param("scalar", "gcc", [], [], id="scalar"),
         pytest.param("avx2", "gcc", SANITIZERS, [], id="avx2 sanitised"),
         pytest.param("avx-vnni", "gcc", [], [], id="avx-vnni", marks=ON_AVX_VNNI),
+        pytest.param("avx512bw", "gcc", [], [], id="avx512bw", marks=ON_AVX512),
         pytest.param("avx512", "gcc", SANITIZERS, [], id="avx512 sanitised", marks=ON_AVX512),
     ],
 )
@@ -80,7 +81,13 @@ def test_avx512_is_chosen_where_it_runs():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the builds for x86-64")
 @pytest.mark.parametrize(
     ("features", "chosen"),
-    [("", "scalar"), ("avx2", "avx2"), ("avx2 avx_vnni", "avx-vnni"), ("avx2 avx_vnni avx512", "avx512")],
+    [
+        ("", "scalar"),
+        ("avx2", "avx2"),
+        ("avx2 avx_vnni", "avx-vnni"),
+        ("avx2 avx512bw", "avx512bw"),
+        ("avx2 avx_vnni avx512bw avx512", "avx512"),
+    ],
 )
 def test_the_best_build_that_the_features_allow_is_chosen(features, chosen, monkeypatch):
     monkeypatch.delenv("FAKMODELS_CPU_BUILD", raising=False)

@@ -227,6 +227,7 @@ def test_one_bar_names_the_model_and_its_size(hub, sharded, monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setattr("sys.stderr", terminal)
+    huggingface_hub.utils.enable_progress_bars()  # `verify` turns them off for the whole process
     monkeypatch.setattr("fakmodels.checkpoint.hub.gibibytes", lambda size: f"{size} bytes")
     assert_loads(sharded)
     size = sum(path.stat().st_size for path in sharded.glob("*.safetensors"))

@@ -78,6 +78,9 @@ def test_end_of_turn_ids(tokenizers):
         "qwen3": "<|im_end|>",
         "gemma": "<eos><end_of_turn>",
         "gpt-oss": "<|return|><|call|>",
+        "gemma4": "<eos><turn|><|tool_response>",
+        "ministral": "</s>",
+        **dict.fromkeys(("olmo3", "phi4", "granite3", "smollm3"), "<|close|>"),
     }
 
 

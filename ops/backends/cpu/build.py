@@ -22,9 +22,10 @@ class Build(NamedTuple):
 
 _X86 = ("x86_64",)
 _AVX2 = "-DUSE_AVX2 -mavx2 -mfma -mf16c"
-_AVX512 = "-DUSE_AVX512 -mfma -mf16c -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512vnni"
+_AVX512 = "-DUSE_AVX512 -mfma -mf16c -mavx512bw -mavx512dq -mavx512vl"
 ALL_BUILDS = {  # the best first
-    "avx512": Build(_X86, {"avx512"}, _AVX512),
+    "avx512": Build(_X86, {"avx512"}, f"{_AVX512} -mavx512vbmi -mavx512vnni"),
+    "avx512bw": Build(_X86, {"avx512bw"}, _AVX512),
     "avx-vnni": Build(_X86, {"avx2", "avx_vnni"}, f"{_AVX2} -mavxvnni"),
     "avx2": Build(_X86, {"avx2"}, _AVX2),
     "neon": Build(("aarch64", "arm64"), {"dotprod"}, "-DUSE_NEON -march=armv8.2-a+dotprod"),

@@ -6,16 +6,17 @@
 #include <cpuid.h>
 #define HAS(feature) (__builtin_cpu_supports(feature) != 0)
 
-EXPORT const char feature_names[] = "avx2 avx_vnni avx512 avx512_bf16";
+EXPORT const char feature_names[] = "avx2 avx_vnni avx512bw avx512 avx512_bf16";
 
 EXPORT int cpu_features(void) {
     int avx2 = HAS("avx2") && HAS("fma");
-    int avx512 = HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vbmi") && HAS("avx512vnni");
+    int avx512bw = HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+    int avx512 = avx512bw && HAS("avx512vbmi") && HAS("avx512vnni");
     unsigned newer = 0, unused;  // older compilers have no names for these
     __get_cpuid_count(7, 1, &newer, &unused, &unused, &unused);
     int avx_vnni = avx2 && (newer >> 4 & 1);
     int avx512_bf16 = avx512 && (newer >> 5 & 1);
-    return avx2 | avx_vnni << 1 | avx512 << 2 | avx512_bf16 << 3;
+    return avx2 | avx_vnni << 1 | avx512bw << 2 | avx512 << 3 | avx512_bf16 << 4;
 }
 
 #else

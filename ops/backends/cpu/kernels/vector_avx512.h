@@ -1,4 +1,4 @@
-// AVX-512 with VBMI and VNNI: Ice Lake, Zen 4 and later. vector.h says what each function does.
+// AVX-512, with VBMI and VNNI if it is compiled for them. vector.h says what each function does.
 #pragma once
 
 #define LANE_NUMBERS ((ivec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
@@ -50,11 +50,6 @@ INLINE void transpose(vec *v) {  // four perfect shuffles
 
 INLINE vec load_bytes(const void *p, i64 count) { return (vec)_mm512_maskz_loadu_epi8((1ull << count) - 1, p); }
 
-INLINE vec load_bf16(const void *p) {
-    const __m512i places = (__m512i)(LANE_NUMBERS * 0x02020000 + 0x01000000);
-    __m512i stored = _mm512_castsi256_si512(_mm256_loadu_si256(p));
-    return (vec)_mm512_maskz_permutexvar_epi8(0xCCCCCCCCCCCCCCCC, places, stored);
-}
 INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vec load_i8(const void *p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(p))); }
 INLINE void store_f16(void *p, vec v) { _mm256_storeu_si256(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
@@ -62,17 +57,40 @@ INLINE float from_f16(uint16_t bits) { return _cvtsh_ss(bits); }
 INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE vec splat_f16(uint16_t bits) { return _mm512_cvtph_ps(_mm256_set1_epi16(bits)); }
 
-// Lane i takes the bits from 4i on. The look-up ignores all but the lowest four.
+#ifdef __AVX512VBMI__
+INLINE vec load_bf16(const void *p) {
+    const __m512i places = (__m512i)(LANE_NUMBERS * 0x02020000 + 0x01000000);
+    __m512i stored = _mm512_castsi256_si512(_mm256_loadu_si256(p));
+    return (vec)_mm512_maskz_permutexvar_epi8(0xCCCCCCCCCCCCCCCC, places, stored);
+}
+INLINE __m512i spread_nibbles(i64 codes) {
+    return _mm512_multishift_epi64_epi8((__m512i)(4 * LANE_NUMBERS), _mm512_set1_epi64(codes));
+}
+#else
+INLINE vec load_bf16(const void *p) { return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)) << 16); }
+INLINE __m512i spread_nibbles(i64 codes) {
+    __m512i words = _mm512_permutexvar_epi32((__m512i)(LANE_NUMBERS / 8), _mm512_set1_epi64(codes));
+    return (__m512i)((uvec)words >> (uvec)(LANE_NUMBERS % 8 * 4));
+}
+#endif
+
+// spread_nibbles gives lane i the bits from 4i on. The look-up ignores all but the lowest four.
 #define NIBBLE_UNIT 1.0f
 INLINE void load_nibbles(const void *p, const int8_t *table, vec *v) {
     UNROLLED for (int i = 0; i < 2; i++) {
         i64 codes;
         memcpy(&codes, (const char *)p + 8 * i, 8);
-        __m512i shifted = _mm512_multishift_epi64_epi8((__m512i)(4 * LANE_NUMBERS), _mm512_set1_epi64(codes));
-        v[i] = _mm512_permutexvar_ps(shifted, load_i8(table));
+        v[i] = _mm512_permutexvar_ps(spread_nibbles(codes), load_i8(table));
     }
 }
 
+INLINE ivec add_halves(__m512i v) { return (ivec)_mm512_madd_epi16(v, _mm512_set1_epi16(1)); }
+INLINE ivec add_pairs(ivec a, ivec b) {
+    return (ivec)_mm512_shuffle_ps((vec)a, (vec)b, 0x88) + (ivec)_mm512_shuffle_ps((vec)a, (vec)b, 0xDD);
+}
+INLINE ivec add_short_pairs(ivec a, ivec b) { return add_halves(_mm512_packs_epi32((__m512i)a, (__m512i)b)); }
+
+#ifdef __AVX512VNNI__
 #define BYTE_BIAS 128u
 #define NARROW_SUMS 0
 INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {  // with the intrinsic, gcc copies every sum to another register
@@ -81,12 +99,21 @@ INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {  // with the intrinsic, gcc co
 }
 INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x); }
 INLINE ivec widen_sum(ivec sum) { return sum; }
-INLINE ivec add_pairs(ivec a, ivec b) {
-    return (ivec)_mm512_shuffle_ps((vec)a, (vec)b, 0x88) + (ivec)_mm512_shuffle_ps((vec)a, (vec)b, 0xDD);
+#define IN_ORDER(sum)
+#else
+#define BYTE_BIAS 0u
+#define NARROW_SUMS 1
+INLINE ivec widen_sum(ivec sum) { return add_halves((__m512i)sum); }
+INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) {
+    return (ivec)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)w, (__m512i)x));
 }
-INLINE ivec add_short_pairs(ivec a, ivec b) {
-    return (ivec)_mm512_madd_epi16(_mm512_packs_epi32((__m512i)a, (__m512i)b), _mm512_set1_epi16(1));
+INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {  // the instruction wants one side unsigned: move w's sign to x
+    __mmask64 negative = _mm512_movepi8_mask((__m512i)w);
+    __m512i signed_x = _mm512_mask_sub_epi8((__m512i)x, negative, _mm512_setzero_si512(), (__m512i)x);
+    return sum + add_halves(_mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)w), signed_x));
 }
+#define IN_ORDER(sum) __asm__("" : "+v"(sum))
+#endif
 
 INLINE uvec look_up(const uint8_t *table, uvec codes) {
     return (uvec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)codes);
@@ -109,4 +136,3 @@ INLINE vec gather_f16(const uint16_t *const *p) {
 }
 
 INLINE void relax(void) { _mm_pause(); }
-#define IN_ORDER(sum)
