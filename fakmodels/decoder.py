@@ -75,7 +75,7 @@ class Decoder(nn.Module):
         if unknown:
             raise TypeError(f"the model takes no argument {unknown[0]}; hooks give hidden states")
         routing: list[Routing] | None = [] if router_loss_weight else None
-        shortens = cache is not None and labels is None and logits_to_keep > 0
+        wants_only_last = cache is not None and labels is None and logits_to_keep > 0
         with nullcontext() if cache is None else placed(cache, input_ids, inputs_embeds, attention_mask) as placement:
             hidden = self.model(
                 input_ids,
@@ -84,10 +84,10 @@ class Decoder(nn.Module):
                 inputs_embeds=inputs_embeds,
                 cache=placement,
                 routing=routing,
-                keep=logits_to_keep if shortens else None,
+                keep=logits_to_keep if wants_only_last else None,
             )
             if labels is None:
-                return self._logits(hidden[:, -logits_to_keep:])
+                return self._logits(hidden[:, -logits_to_keep:])  # 0 keeps them all
             return next_token_loss(
                 self._summed_loss,
                 hidden,
@@ -104,6 +104,7 @@ class Decoder(nn.Module):
         return ops.softcap(logits, self.spec.logit_softcap) if self.spec.logit_softcap else logits
 
     def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The head and the cross-entropy, summed over tokens: `num_items=1` leaves the division to the caller."""
         head = fusable_weight(self.lm_head)
         if head is None:
             logits = self._logits(hidden).flatten(0, 1)

@@ -14,7 +14,7 @@ from . import ops
 from .spec import AttentionSpec, MixerSpec
 
 _MOST_SPARE_SLOTS = 128
-_LAZY_BYTES = 2**20
+_LAZY_BYTES = 2**20  # from this size on, `lazy_zeros` maps its memory
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
@@ -66,7 +66,7 @@ class Placement:
     rows: Tensor | None = None  # [batch]; by default, entry i is row i
     recorded: bool = False  # the pass is being captured, so Python may not look at its values
     snapshots: Mapping[int, Snapshot] = field(default_factory=dict)  # to fill in, after so many tokens of the pass
-    is_long: Tensor | None = None  # [batch], 1.0 or 0.0: whether the text will pass the layers' `short_context`
+    is_long: Tensor | None = None  # [batch], 1.0 or 0.0: whether the text gets LongRoPE's long factors
 
 
 class Stateless:
@@ -110,7 +110,7 @@ class KVRing:
 
     def __init__(self, spec: AttentionSpec, rows: int, device: torch.device, dtype: torch.dtype) -> None:
         self.window = spec.window
-        self.spare = 0
+        self.spare = 0  # slots beyond the window, so that taking back a draft loses no key that is still needed
         self.allocations = 0
         self.keys = lazy_zeros((rows, spec.kv_heads, 0, spec.head_dim), device, dtype)
         self.values = lazy_zeros(self.keys.shape, device, dtype)

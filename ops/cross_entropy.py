@@ -64,6 +64,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         meta: WeightMeta,
         *tensors: Tensor | None,
     ) -> Tensor:
+        # For x and each tensor of the weight: the dtype of its gradient, or None if it gets none.
         needed = zip((x, *tensors), (needs_dx, *meta.needs_grad), strict=True)
         ctx.grad_dtypes = [tensor.dtype if is_needed and tensor is not None else None for tensor, is_needed in needed]
         if torch.compiler.is_compiling():
@@ -118,23 +119,24 @@ def _loss_and_grads(head: Projection, x: Tensor, needs_dx: bool, labels: Tensor,
     backend = head.backend
     vocabulary, _ = head.meta.shape
     backend.checked_indices(labels.masked_fill(labels == IGNORED, 0), vocabulary, "label")
-    loss, dx, totals = _zeroed_sums(backend, x, head.tensors, needs_dx, head.meta.needs_grad)
-    labelled = torch.empty_like(labels) if labels.is_meta else (labels != IGNORED).nonzero().squeeze(1)
+    loss, dx, weight_grads = _zeroed_sums(backend, x, head.tensors, needs_dx, head.meta.needs_grad)
+    labelled_rows = torch.empty_like(labels) if labels.is_meta else (labels != IGNORED).nonzero().squeeze(1)
     chunk_logits = _CPU_CHUNK if x.is_cpu else _GPU_CHUNK
     if x.is_cpu and head.meta.rounding == "fast":  # a rounded copy of their gradient takes half as much room again
         chunk_logits = chunk_logits * 2 // 3
-    for rows in labelled.split(max(1, chunk_logits // max(vocabulary, 1))):
+    chunk_rows = max(1, chunk_logits // max(vocabulary, 1))
+    for rows in labelled_rows.split(chunk_rows):
         hidden = x[rows]
         logits = head.forward(hidden)
         loss += backend.cross_entropy(logits, labels[rows], softcap).sum()  # the logits become their own gradient
-        dhidden, parts = head.backward(logits, hidden, needs_dx=needs_dx, dbase=totals.base)
+        dhidden, chunk_grads = head.backward(logits, hidden, needs_dx=needs_dx, dbase=weight_grads.base)
         if dx is not None and dhidden is not None:
             dx[rows] = dhidden
-        for total, part in zip(totals, parts, strict=True):
+        for total, part in zip(weight_grads, chunk_grads, strict=True):
             if total is not None and part is not None and part is not total:  # the base's was added in place
                 total += part
         del logits
-    return _without_nones(loss, dx, totals)
+    return _without_nones(loss, dx, weight_grads)
 
 
 @torch.library.custom_op("fakmodels::linear_cross_entropy", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

@@ -34,8 +34,8 @@ class Projection:
         self.tensors = tensors
         self.matrix = matrix_from(tensors.base, tensors.scales)
         self.low_rank = low_rank  # x Aᵀ [rows, rank], which the forward pass leaves for the backward pass
-        # "auto" rounds only the input of the base, and only in the forward pass.
-        self.training_rounding: Rounding = "fast" if meta.rounding == "fast" else "none"
+        # For LoRA's matmuls and the backward pass. "auto" rounds only the base's input, in the forward pass.
+        self.other_rounding: Rounding = "fast" if meta.rounding == "fast" else "none"
 
     @property
     def needs_input(self) -> bool:
@@ -46,8 +46,9 @@ class Projection:
         return project([self], x, offsets)[0]
 
     def find_low_rank(self, x: Any, offsets: Tensor | None = None) -> None:
+        """Keep x Aᵀ in `low_rank`, if the weight has a LoRA pair."""
         if self.tensors.lora_a is not None:
-            self.low_rank = self.backend.matmul(x, self.tensors.lora_a, offsets, rounding=self.training_rounding)
+            self.low_rank = self.backend.matmul(x, self.tensors.lora_a, offsets, rounding=self.other_rounding)
 
     def output(self, x: Any, offsets: Tensor | None = None) -> Tensor:
         """y, after `find_low_rank`. x may be what `Backend.matmul_input` made of it."""
@@ -56,7 +57,7 @@ class Projection:
         if self.low_rank is None or self.tensors.lora_b is None:
             return y
         scale = self.meta.lora_scale
-        return matmul(self.low_rank, self.tensors.lora_b, offsets, scale=scale, into=y, rounding=self.training_rounding)
+        return matmul(self.low_rank, self.tensors.lora_b, offsets, scale=scale, into=y, rounding=self.other_rounding)
 
     def backward(
         self,
@@ -69,26 +70,26 @@ class Projection:
         dbase: Tensor | None = None,
     ) -> tuple[Tensor | None, WeightTensors]:
         """The gradients of x and of the weight. Those of x and of the base are added to `dx` and `dbase`, if given."""
-        matmul = self.backend.matmul
-        outer = self.backend.outer
-        rounding = self.training_rounding
+        matmul = self.backend.matmul  # matmul(a, M) is a Mᵀ, so g W is matmul(g, W.mT)
+        outer = self.backend.outer  # outer(a, b) is aᵀ b. Both add their result to `into`, if that is given.
+        rounding = self.other_rounding
         needs = self.meta.needs_grad
         scale = self.meta.lora_scale
         lora_a = self.tensors.lora_a
         lora_b = self.tensors.lora_b
-        shared = self.backend.matmul_input(grad)  # g, rounded at most once for all the matmuls below
+        g = self.backend.matmul_input(grad)  # rounded at most once for all the matmuls below
         dbias = dlora_a = dlora_b = None
 
         if needs_dx:
-            dx = matmul(shared, self.matrix.mT, offsets, into=dx, rounding=rounding)
+            dx = matmul(g, self.matrix.mT, offsets, into=dx, rounding=rounding)
         if needs.base:
             assert x is not None
-            dbase = outer(shared, x, offsets, into=dbase, rounding=rounding)
+            dbase = outer(g, x, offsets, into=dbase, rounding=rounding)
         if needs.bias:
             dbias = outer(grad.new_ones(grad.shape[0], 1), grad, offsets).squeeze(-2)  # a sum in a fixed order
 
         if lora_a is not None and lora_b is not None and (needs_dx or needs.lora_a):
-            low_rank_grad = matmul(shared, lora_b.mT, offsets, rounding=rounding)  # g B
+            low_rank_grad = matmul(g, lora_b.mT, offsets, rounding=rounding)  # g B
             if needs_dx:
                 dx = matmul(low_rank_grad, lora_a.mT, offsets, scale=scale, into=dx, rounding=rounding)
             if needs.lora_a:
@@ -96,7 +97,7 @@ class Projection:
                 dlora_a = outer(low_rank_grad * scale, x, offsets, rounding=rounding)
         if needs.lora_b:
             assert self.low_rank is not None
-            dlora_b = outer(shared, self.low_rank * scale, offsets, rounding=rounding)
+            dlora_b = outer(g, self.low_rank * scale, offsets, rounding=rounding)
         return dx, WeightTensors(base=dbase, scales=None, bias=dbias, lora_a=dlora_a, lora_b=dlora_b)
 
 
@@ -110,10 +111,10 @@ def unflatten(backend: Backend, metas: Sequence[WeightMeta], tensors: Sequence[T
 
 def project(projections: Sequence[Projection], x: Tensor, offsets: Tensor | None = None) -> list[Tensor]:
     """Each projection of one input. Those that round it in the same way share that work."""
-    shared = projections[0].backend.matmul_input(x)
+    shared_x = projections[0].backend.matmul_input(x)
     for projection in projections:
-        projection.find_low_rank(shared, offsets)
-    return [projection.output(shared, offsets) for projection in projections]
+        projection.find_low_rank(shared_x, offsets)
+    return [projection.output(shared_x, offsets) for projection in projections]
 
 
 def project_backward(

@@ -77,7 +77,10 @@ def lora_of(weight: Weight) -> tuple[Tensor | None, Tensor | None, float]:
 
 
 def flatten(name: str, weight: Weight | Matrix, x: Tensor, *sizes: int | str) -> FlatWeight:
-    """Check a weight against its input x and the shape that it must have, and split it for a Function."""
+    """Check a weight against its input x, and split it for a Function.
+
+    `sizes` is the shape that it must have. A string there allows any size, and names that axis in an error.
+    """
     weight = as_weight(weight)
     base = _checked_base(name, weight.base, x)
     check_shape(name, base.shape, *sizes)

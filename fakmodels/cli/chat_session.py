@@ -17,7 +17,7 @@ from .terminal import escaped, note
 if TYPE_CHECKING:
     from .generate import Options
 
-_PASSED_ON = (
+_REQUEST_OPTIONS = (  # flags that go to each request under the same name
     "max_new_tokens",
     "temperature",
     "top_k",
@@ -44,7 +44,7 @@ class ChatSession:
             raise ValueError("--system, --thinking and --reasoning-effort need a chat template, and none is in use")
         if self.raw and not options.raw:
             note("This model has no chat template, so it continues the prompt as plain text.")
-        self.settings: dict[str, Any] = {name: getattr(options, name) for name in _PASSED_ON} | {"schema": schema}
+        self.settings: dict[str, Any] = {name: getattr(options, name) for name in _REQUEST_OPTIONS} | {"schema": schema}
         self.engine = options.start_engine(self.model, tokenizer, options.batch_size if options.prompts_file else 1)
 
     def answer(self, prompt: Prompt) -> Reply:
@@ -78,6 +78,7 @@ class ChatSession:
         self._report(replies, self.engine.stats)
 
     def _add(self, prompt: Prompt, index: int = 0) -> Request:
+        """Queue a prompt. `index` is its place in a file of prompts, which gives each a seed of its own."""
         options = self.options
         seed = None if options.seed is None else options.seed + index
         if self.raw:

@@ -25,11 +25,11 @@ class Context:
         segments: Tensor | None = None,
         placement: Placement | None = None,
     ) -> None:
-        self.positions = positions
+        self.positions = positions  # [batch or 1, length]
         self.rope_tables = {rope: rope.table(positions, dtype) for rope in ropes}  # found once for all layers
-        self.segments = None if segments is None else ops.Segments(segments)
-        self.mask = mask
-        self.placement = placement
+        self.segments = None if segments is None else ops.Segments(segments)  # which packed example a token is in
+        self.mask = mask  # [batch, length], False for padding
+        self.placement = placement  # None in a pass without a cache
         self.routing: list[Routing] | None = None  # if a list, each router adds to it
         self.lent_keys: dict[int | None, HeldKeys] = {}  # what layers leave for later ones with the same window
 
@@ -48,6 +48,7 @@ class Context:
         return last
 
     def state(self, layer: int) -> LayerState | None:
+        """That layer's part of the cache, if the pass has one."""
         return None if self.placement is None else self.placement.states[layer]
 
     def rope_table(self, rope: ops.Rope, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from .routing import Routing, routing_of_wrapper
 
 
 def gating(spec: FFNSpec) -> dict[str, Any]:
+    """The arguments that choose a gated op's activation. `alpha` and `limit` matter only to clamped SwiGLU."""
     return {"activation": spec.activation, "alpha": spec.alpha, "limit": spec.limit}
 
 

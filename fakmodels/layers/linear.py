@@ -28,12 +28,13 @@ class Linear(Matrices, nn.Linear):
         return self.training and lora is not None and lora.dropout > 0
 
 
-_FORWARD = Linear.forward
+_ORIGINAL_FORWARD = Linear.forward
 
 
 def fusable_weight(module: nn.Module) -> ops.Weight | None:
     """The weight for a fused op to use in place of calling the module, or None if the module must be called."""
-    if type(module) is not Linear or Linear.forward is not _FORWARD or is_watched(module) or module.drops_inputs:
+    is_patched = Linear.forward is not _ORIGINAL_FORWARD
+    if type(module) is not Linear or is_patched or is_watched(module) or module.drops_inputs:
         return None
     return module.as_weight("weight", module.bias)
 

@@ -30,6 +30,7 @@ class Trunk(nn.Module):
         )
         self.layers = nn.ModuleList(module_for(layer)(spec.width, layer, spec.norm) for layer in spec.layers)
         self.norm = RMSNorm(spec.width, **vars(spec.norm))
+        # Each distinct RoPE once, so that a pass finds its table once for all the layers that share it.
         self.ropes = tuple(dict.fromkeys(rope for layer in spec.layers for rope in layer.attention.ropes))
         self.checkpointing = False
 
@@ -49,7 +50,7 @@ class Trunk(nn.Module):
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         if x.shape[2] != self.embed_tokens.embedding_dim:
             raise ValueError(f"inputs_embeds must be [batch, length, {self.embed_tokens.embedding_dim}]")
-        if x.is_cpu and x.element_size() < 4:
+        if x.is_cpu and x.element_size() < 4:  # on a CPU, activations are float32 even beside 16-bit weights
             x = x.float()
         if position_ids is not None and tuple(position_ids.shape) not in ((1, length), (batch, length)):
             raise ValueError(f"position_ids must have shape [{batch}, {length}], not {list(position_ids.shape)}")
@@ -66,7 +67,10 @@ class Trunk(nn.Module):
             return self.norm(self.run_layers(x, input_ids, context, keep))
 
     def run_layers(self, x: Tensor, input_ids: Tensor | None, context: Context, keep: int | None) -> Tensor:
-        """From the embeddings to the last layer's output. A trunk whose layers take more than x replaces this."""
+        """From the embeddings to the last layer's output, both [batch, length, width].
+
+        A trunk whose layers take more than x replaces this, and may need `input_ids`, as Gemma 4's does.
+        """
         for index, layer in enumerate(self.layers):
             if keep is not None and index == len(self.layers) - 1 and self._may_skip_positions():
                 x = layer(x, context, context.state(index), keep)
@@ -102,7 +106,10 @@ class Trunk(nn.Module):
 def placed(
     cache: Cache | Placement, input_ids: Tensor | None, inputs_embeds: Tensor | None, mask: Tensor | None
 ) -> AbstractContextManager[Placement]:
-    """Around a pass: a cache counts the tokens in once it has succeeded. A placement is counted by its maker."""
+    """A block around one pass, which yields the rows and positions that its tokens take in the cache.
+
+    A `Cache` chooses them, and grows its lengths if the pass succeeds. Whoever gives a `Placement` does both itself.
+    """
     if isinstance(cache, Placement):
         return nullcontext(cache)
     batch, length = _shape_of(input_ids, inputs_embeds)

@@ -12,7 +12,7 @@ from ..checkpoint import adapters_tokenizer, save, save_adapter
 from ..decoder import Decoder
 from ..files import written_aside
 from ..text import Tokenizer
-from .distributed import gathered, local
+from .distributed import gathered, local_part
 from .loss_curve import loss_curve
 from .metrics import History
 from .run_dir import CURVE, HELD_OUT, METRICS, RunFolder
@@ -123,5 +123,5 @@ class Checkpointer:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    part = local(tensor.detach())
+    part = local_part(tensor.detach())
     return part.numel() == 0 or all(map(math.isfinite, part.aminmax()))

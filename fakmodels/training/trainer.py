@@ -64,6 +64,7 @@ class Trainer:
         lr = self.settings.lr * rate_factor(self.recipe, step, self.settings.steps)
         measured = self.train_step.take(examples, lr)
         tokens = sum(len(example.ids) for example in examples)
+        # One line of metrics.jsonl.
         line = {"step": step, **measured, "lr": lr, "tokens": tokens, "seconds": time.perf_counter() - started}
         self.metrics.add_step(line)
         self.display.step(line)
