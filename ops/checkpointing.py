@@ -1,14 +1,13 @@
 """Activation checkpointing that repeats a function with the arithmetic that it first had."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import checkpoint as torch_checkpoint
 
-from .backends import chosen_backend, use_backend
+from .backends import as_chosen, chosen_backend
 from .precision import current_precision, precision
 
 
@@ -20,7 +19,7 @@ def checkpoint(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     first_backend = chosen_backend()
 
     def as_at_first(*arguments: Any) -> Tensor:
-        with precision(first_precision), use_backend(first_backend) if first_backend else nullcontext():
+        with precision(first_precision), as_chosen(first_backend):
             return function(*arguments)
 
     return torch_checkpoint.checkpoint(as_at_first, *arguments, use_reentrant=False)

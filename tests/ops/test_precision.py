@@ -153,6 +153,19 @@ def test_a_checkpointed_function_runs_again_on_its_first_back_end():
     assert seen == ["portable", "portable"]
 
 
+def test_a_checkpointed_function_that_chose_no_back_end_ignores_one_chosen_around_backward():
+    seen = []
+
+    def function(x):
+        seen.append(ops.backend())
+        return x.exp()
+
+    y = ops.checkpoint(function, torch.ones(2, requires_grad=True))
+    with ops.use_backend("portable" if ops.backend() == "cpu" else "cpu"):
+        y.sum().backward()
+    assert seen == [ops.backend()] * 2
+
+
 def test_a_checkpointed_layer_does_not_repeat_its_down_projection(spy):
     model = model_in(FP32).checkpoint_activations()
     gradients(model, torch.randint(512, (1, 5)), "auto")
