@@ -71,7 +71,7 @@ class Projection:
     ) -> tuple[Tensor | None, WeightTensors]:
         """The gradients of x and of the weight. Those of x and of the base are added to `dx` and `dbase`, if given."""
         matmul = self.backend.matmul  # matmul(a, M) is a Mᵀ, so g W is matmul(g, W.mT)
-        outer = self.backend.outer  # outer(a, b) is aᵀ b. Both add their result to `into`, if that is given.
+        outer = self.backend.outer  # outer(a, b) is aᵀ b. In both, `into` is a tensor to add the result to.
         rounding = self.other_rounding
         needs = self.meta.needs_grad
         scale = self.meta.lora_scale

@@ -35,7 +35,7 @@ class Options(EngineOptions):
     thinking: Literal["on", "off"] | None = None
     """For models that can think before they answer."""
     reasoning_effort: Literal["low", "medium", "high", "xhigh"] | None = None
-    """For gpt-oss."""
+    """For gpt-oss and Qwen3.8."""
     parse_special_tokens: FlagCreatePairsOff[bool] = False
     """Read a special token's string in a message as that token, for a model that was trained so."""
     schema: Path | None = None
