@@ -61,6 +61,7 @@ class ReplyReader:
         self._state: _State = "answer" if raw else "start"
         self._form = calls.BARE_JSON  # of the call being gathered
         self._gathered: list[str] = []  # the header or call so far
+        self._begun_length = 0  # of that call: the characters that the caller wrote
         self._unread = ""  # may be the start of a tag
         self._held = ""  # answer that may be the start of a stop string
         self._layout = ""  # the white space that is skipped, just after a tag
@@ -111,7 +112,9 @@ class ReplyReader:
         if begun:
             self._read(begun)
             self._pieces.clear()
-            if self._state != "call":
+            if self._state == "call":
+                self._begun_length = sum(map(len, self._gathered)) + len(self._unread)
+            else:
                 self._unread = ""  # the caller has it already
         elif self._tags.left_open(end):
             self._enter("reasoning")
@@ -236,6 +239,7 @@ class ReplyReader:
     def _open_call(self, form: CallForm) -> None:
         self._state = "call"
         self._form = form
+        self._begun_length = 0
         self._gathered = [form.opener]
 
     def _end_call(self, closer: str) -> None:
@@ -247,7 +251,7 @@ class ReplyReader:
                 self._gathered.append(closer)
             else:
                 self._state = "answer"
-                self._take(text + closer)
+                self._take((text + closer)[self._begun_length :])
             return
         self._enter("answer")
         if not self.stopped:

@@ -72,11 +72,21 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text.strip())
 
 
-def _choices(schema: object, root: Schema, depth: int = 0) -> list[Schema]:
-    """A schema and those that it refers to or offers as alternatives."""
-    if not isinstance(schema, Mapping) or depth > 4:  # references may form a cycle
-        return []
-    others = []
+def _choices(schema: object, root: Schema) -> list[Schema]:
+    """A schema and those that it leads to. Each comes once, since references may form cycles."""
+    found: dict[int, Schema] = {}
+    pending = [schema]
+    while pending:
+        choice = pending.pop()
+        if isinstance(choice, Mapping) and id(choice) not in found:
+            found[id(choice)] = choice
+            pending += reversed(_alternatives(choice, root))
+    return list(found.values())
+
+
+def _alternatives(schema: Schema, root: Schema) -> list[object]:
+    """What a schema offers in its place, or refers to."""
+    others: list[object] = []
     for key in ("anyOf", "oneOf", "allOf"):
         if isinstance(schema.get(key), list):
             others += schema[key]
@@ -85,7 +95,7 @@ def _choices(schema: object, root: Schema, depth: int = 0) -> list[Schema]:
         for key in schema["$ref"].split("/")[1:]:
             target = _part(target, key)
         others.append(target)
-    return [schema, *(choice for other in others for choice in _choices(other, root, depth + 1))]
+    return others
 
 
 def _types(schema: Schema) -> list[str]:

@@ -154,6 +154,8 @@ def test_what_is_no_call_stays_in_the_answer(tokenizers, text):
         ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "3", 3),
         ({"$ref": "#/properties/b"}, "3", "3"),
         ({"$ref": "#/properties/a"}, "3", 3),
+        ({"anyOf": [*[{"$ref": "#/properties/a"}] * 2000, {"type": "string"}]}, "3", "3"),  # each is followed once
+        ({"anyOf": [{"anyOf": [{"anyOf": [{"anyOf": [{"$ref": "#/properties/b"}]}]}]}]}, "3", "3"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"type": "integer"}, "2.0", 2),
         ({"type": "integer"}, "two", "two"),

@@ -145,6 +145,13 @@ def test_a_begun_reply_goes_on_where_it_was(tokenizers, begun, text, expected):
     assert (reply.reasoning, reply.text, reply.tool_calls) == expected
 
 
+@pytest.mark.parametrize(
+    ("style", "begun", "text"), [("llama3", '{"a":', " 1}"), ("qwen3", "<tool_call>no</tool_", "call><tool_call>nor")]
+)
+def test_a_begun_reply_that_proves_to_be_no_call_is_not_repeated(tokenizers, style, begun, text):
+    assert read(tokenizers[style], text, prompt=begun, begun=begun, tools=True).text == text
+
+
 @pytest.mark.parametrize(("after", "answer"), [("\n\n    return 1", "    return 1"), (" Yes.", "Yes.")])
 def test_an_indent_after_the_reasoning_is_kept(tokenizers, after, answer):
     assert read(tokenizers["qwen3"], "<think>Hm.</think>" + after).text == answer
