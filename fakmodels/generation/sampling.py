@@ -25,6 +25,7 @@ class Sampler:
         self._counts: Counter[int] = Counter()  # the answer's alone
         self._biased_ids = np.fromiter(settings.logit_bias, np.int64)
         self._biases = np.fromiter(settings.logit_bias.values(), np.float32)
+        self._suppressed = np.fromiter(settings.suppress_tokens, np.int64)
 
     def choose(self, logits: np.ndarray, ahead: int = 0) -> int:
         """The next token, or a guess at the one `ahead` places after it. This changes nothing."""
@@ -47,7 +48,7 @@ class Sampler:
 
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
         settings = self.settings
-        if not (settings.logit_bias or self._seen or self._counts):
+        if not (settings.logit_bias or settings.suppress_tokens or self._seen or self._counts):
             return logits
         logits = logits.copy()
         logits[self._biased_ids] += self._biases
@@ -55,6 +56,7 @@ class Sampler:
         logits[seen] *= np.where(logits[seen] < 0, settings.repetition_penalty, 1 / settings.repetition_penalty)
         counts = np.fromiter(self._counts.values(), np.float32)
         logits[np.fromiter(self._counts, np.int64)] -= settings.presence_penalty + settings.frequency_penalty * counts
+        logits[self._suppressed[self._suppressed < len(logits)]] = -math.inf  # transformers too skips larger ids
         return logits
 
     def _weights(self, logits: np.ndarray, peak: float) -> np.ndarray:

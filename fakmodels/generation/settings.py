@@ -21,10 +21,21 @@ _UNIMPLEMENTED = {
     "typical_p": 1,
     "min_new_tokens": 0,
     "min_length": 0,
-    "suppress_tokens": None,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "top_h": None,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "begin_suppress_tokens": None,
     "bad_words_ids": None,
     "sequence_bias": None,
     "stop_strings": None,
+    "watermarking_config": None,
 }
 
 Count = Annotated[int, MustBe("a whole number, 0 or more", ge=0)]
@@ -42,6 +53,7 @@ class SamplingOptions(TypedDict, total=False):
     presence_penalty: float | None  # taken from the logit of each token that the answer already has
     frequency_penalty: float | None  # the same, for each time that it has it
     logit_bias: Mapping[int, float] | None  # added to these ids' logits
+    suppress_tokens: Collection[int] | None  # ids that are never chosen
     seed: int | None  # by default, drawn from torch's generator
     stop_ids: Collection[int] | None
 
@@ -63,6 +75,7 @@ class Settings:
     presence_penalty: Offset = 0.0
     frequency_penalty: Offset = 0.0
     logit_bias: dict[int, Offset] = field(default_factory=dict)
+    suppress_tokens: frozenset[Annotated[int, MustBe("a token id", ge=0, lt=2**63)]] = frozenset()
     stop_ids: frozenset[int]
     seed: int = 0
     logprobs: Annotated[int, MustBe(f"from 0 to {MOST_LOGPROBS}", ge=0, le=MOST_LOGPROBS)] | None = None
@@ -74,10 +87,10 @@ class Settings:
 def settings_for(model: Decoder, options: Mapping[str, Any], more_stop_ids: Collection[int] = ()) -> Settings:
     """The `SettingsOptions` among these options, over the defaults of the model's generation_config.json."""
     given = {key: options[key] for key in SettingsOptions.__optional_keys__ if options.get(key) is not None}
-    if "stop_ids" in given:
-        given["stop_ids"] = frozenset(map(operator.index, given["stop_ids"]))
+    for key in given.keys() & {"stop_ids", "suppress_tokens"}:
+        given[key] = frozenset(map(operator.index, given[key]))
     published = model.origin.generation_config
-    ignored = [key for key, off in _UNIMPLEMENTED.items() if published.get(key) and published[key] != off]
+    ignored = [key for key, off in _UNIMPLEMENTED.items() if published.get(key) not in (off, None, [], {})]
     if ignored:
         notice_once(model, f"Not implemented, and so left out, from generation_config.json: {', '.join(ignored)}")
 
@@ -89,6 +102,7 @@ def settings_for(model: Decoder, options: Mapping[str, Any], more_stop_ids: Coll
         "top_p": config.get("top_p", float, 1.0),
         "min_p": config.get("min_p", float, 0.0),
         "repetition_penalty": config.get("repetition_penalty", float, 1.0),
+        "suppress_tokens": config.get("suppress_tokens", list, []),
         "stop_ids": {*_stop_ids(published), *_stop_ids(model.origin.config or {}), *more_stop_ids},
     }
     if "temperature" not in given:

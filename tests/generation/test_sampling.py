@@ -91,3 +91,28 @@ def test_the_models_defaults_apply_unless_overridden(checkpoint, tmp_path, caplo
     assert "num_beams" in caplog.text
     settings = settings_for(fakmodels.load(folder), {"temperature": 0.0, "top_k": 0, "top_p": None})
     assert (settings.temperature, settings.top_p, settings.top_k) == (0, 0.9, 0)
+
+
+@torch.no_grad()
+def test_the_models_suppressed_tokens_never_come_as_in_transformers(checkpoint, tmp_path, caplog):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    ids = [[5, 6, 7]]
+    (free,) = fakmodels.generate(fakmodels.load(folder), ids, 8, stop_ids=())
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [*free[:4], 100_000]}))
+    model = fakmodels.load(folder)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = theirs.generate(torch.tensor(ids), max_new_tokens=8, eos_token_id=None)[:, 3:].tolist()
+    assert fakmodels.generate(model, ids, 8, stop_ids=(), logit_bias={free[0]: 1e30}) == expected != [free]
+    assert fakmodels.generate(model, ids, 8, stop_ids=(), suppress_tokens=()) == [free]
+    assert "suppress_tokens" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "published", [{"begin_suppress_tokens": [3]}, {"forced_bos_token_id": 0}, {"eta_cutoff": 0.01}], ids=min
+)
+def test_a_published_setting_that_is_left_out_is_named(checkpoint, tmp_path, caplog, published):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    neutral = {"bad_words_ids": [], "num_beams": 1, "epsilon_cutoff": 0.0, "forced_eos_token_id": None}
+    (folder / "generation_config.json").write_text(json.dumps(published | neutral))
+    settings_for(fakmodels.load(folder), {})
+    assert caplog.messages[-1].endswith(f"generation_config.json: {min(published)}")
