@@ -200,14 +200,17 @@ class ModelDrafter:
         return tokens[cache.length(row) :]
 
     def _extend(self, guess: Guess, request: Request, logits: np.ndarray) -> bool:
-        """Add the draft model's token, unless its output is not finite."""
+        """Add the draft model's token, unless its output is not finite, as it comes or under the request's settings."""
         logits = logits[: self._vocab_size]
         if len(logits) < self._vocab_size:
             logits = np.pad(logits, (0, self._vocab_size - len(logits)), constant_values=-math.inf)
         peak = logits.max()
         if not math.isfinite(peak):
             return False
-        token = request.sampler.choose(logits, ahead=len(guess.tokens))
+        try:
+            token = request.sampler.choose(logits, ahead=len(guess.tokens))
+        except FloatingPointError:  # raised from here, it would end every request of the step
+            return False
         probability = math.exp(logits[token] - peak) / np.exp(logits - peak).sum()
         guess.extend(token, min(int(5 * probability), 4))
         return True

@@ -31,7 +31,7 @@ class Scheduler:
         self._cache_bytes = cache_bytes
         self._releases = 0
         self._released_at: dict[int, int] = {}  # by row
-        self._pauses: dict[int, int] = {}  # by row: a length at which a waiting request wants to copy it
+        self._pauses: dict[int, int] = {}  # by row: the first length at which a waiting request wants to copy it
         self.context = self._longest(rows=1)
         if not self.context:
             raise ValueError(f"cache_bytes must be at least {self._row_bytes(1):,}, which one token takes")
@@ -46,7 +46,6 @@ class Scheduler:
         """
         self.release_finished()
         self._pauses.clear()
-        started = []
         failures = []
         outgrown = [request for request in self.running.values() if len(request.tokens) > self._cache.capacity]
         try:
@@ -58,22 +57,8 @@ class Scheduler:
         for row, request in self.running.items():
             if self._cache.is_outgrown(row, len(request.tokens)):  # its keys were for a short text
                 self._cache.reuse(row, request.tokens)
-        while self.waiting and len(self.running) < self._max_batch:
-            request = self.waiting[0]
-            try:
-                if request.finish is None and (not self._make_room(request) or self._awaits_shared_start(request)):
-                    break
-            except _OUT_OF_MEMORY as error:
-                failures.append(request.fail(error))
-                self._start_over()
-                continue
-            self.waiting.popleft()
-            if request.finish is None:
-                reused = self._admit(request)
-                if not request.has_begun:
-                    request.cached_tokens = reused
-                    started.append(request)
-        return started, failures
+        started, refused = self._admit_waiting()
+        return started, failures + refused
 
     def release_finished(self) -> None:
         for row in [row for row, request in self.running.items() if request.finish is not None]:
@@ -96,6 +81,32 @@ class Scheduler:
     def unread(self, row: int) -> list[int]:
         """The tokens that this row's request may read in the coming step."""
         return self.running[row].tokens[self._cache.length(row) : self._pauses.get(row)]
+
+    def _admit_waiting(self) -> tuple[list[Request], list[Event]]:
+        started = []
+        failures = []
+        followers: list[Request] = []  # they await a shared start. Others may pass them, but not take their places.
+        while self.waiting and len(self.running) + len(followers) < self._max_batch:
+            request = self.waiting[0]
+            try:
+                if request.finish is None and not self._make_room(request):
+                    break
+            except _OUT_OF_MEMORY as error:
+                failures.append(request.fail(error))
+                self._start_over()
+                continue
+            self.waiting.popleft()
+            if request.finish is not None:
+                continue
+            if self._awaits_shared_start(request):
+                followers.append(request)
+                continue
+            reused = self._admit(request)
+            if not request.has_begun:
+                request.cached_tokens = reused
+                started.append(request)
+        self.waiting.extendleft(reversed(followers))
+        return started, failures
 
     def _admit(self, request: Request) -> int:
         """Give it a row, and return how many of its tokens that already holds."""
@@ -123,7 +134,7 @@ class Scheduler:
                 continue
             held = max(cache.reusable(any_row, request.tokens) for any_row in range(cache.rows))
             if shared - held >= _WORTH_SHARING:
-                self._pauses[row] = shared
+                self._pauses[row] = min(shared, self._pauses.get(row, shared))
                 return True
         return False
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import math
 import random
 import threading
 import weakref
@@ -17,6 +18,7 @@ from fakmodels.generation import runner, scheduler, speculation
 from fakmodels.layer_state import KVRing
 from tests.checkpoints import FAMILIES
 from tests.generation.helpers import ENDLESS, QUESTION, assert_greedy, blurred, finish_all, prompt
+from tests.models import new_families
 
 
 @pytest.fixture
@@ -32,12 +34,29 @@ def small_rooms(monkeypatch):
 def test_random_arrivals_cancellations_and_shared_prefixes_leave_each_its_solo_answer(
     checkpoint, small_rooms, monkeypatch, family, seed
 ):
-    monkeypatch.setattr(speculation, "_token_cost", lambda model: 0.02)  # or mixtures would seldom draft
     model = fakmodels.load(checkpoint(family), "cpu")
-    turn = seed + list(FAMILIES).index(family)
+    check_random_traffic(model, monkeypatch, turn=seed + list(FAMILIES).index(family))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if "longrope" in name else pytest.mark.slow) for name in new_families.TINY]
+)
+def test_random_traffic_leaves_each_its_solo_answer_in_families_with_parts_of_their_own(
+    tmp_path, small_rooms, monkeypatch, name
+):
+    new_families.write(tmp_path, name)
+    model = fakmodels.load(tmp_path, "cpu")
+    rows = 12 if name.startswith("qwen3_5") else 5  # an engine keeps four times the recurrent states of a plain cache
+    check_random_traffic(model, monkeypatch, turn=2 + list(new_families.TINY).index(name), scarce_rows=rows)
+
+
+def check_random_traffic(model, monkeypatch, turn, scarce_rows=3):
+    """`turn` is the seed, and also chooses the draft and whether memory is short."""
+    monkeypatch.setattr(speculation, "_token_cost", lambda model: 0.02)  # or mixtures would seldom draft
     chance = random.Random(turn)
     draft = ("ngram", blurred(model), blurred(model))[turn % 3]
-    cache_bytes = 3 * model.new_cache().row_bytes(120) if turn % 2 else None
+    cache_bytes = scarce_rows * model.new_cache().row_bytes(120) if turn % 2 else None
+    rope_changes = model.new_cache().reach(1) < math.inf  # then one pass over the whole text is no oracle
     engine = fakmodels.Engine(model, max_batch=5, draft=draft, cache_bytes=cache_bytes)
     texts = [prompt(length) for length in (1, 14, 60)]
     requests = {}
@@ -61,7 +80,7 @@ def test_random_arrivals_cancellations_and_shared_prefixes_leave_each_its_solo_a
     for request, options in requests.items():
         assert request.finish in ("stop", "length", "cancelled")
         assert streamed[request] == len(request.ids)
-        if options["temperature"]:
+        if options["temperature"] or rope_changes:
             (solo,) = fakmodels.generate(model, [request.prompt], draft="off", **options)
             assert request.ids == (solo[: len(request.ids)] if request.finish == "cancelled" else solo)
         else:
@@ -122,6 +141,37 @@ def test_a_long_prompt_is_read_between_the_steps_of_others(checkpoint, small_roo
     while long.finish is None:
         assert short in [event.request for event in engine.step()]
     assert len(short.ids) > 10
+
+
+def test_samples_that_wait_for_their_long_prompt_hold_up_nobody_and_keep_their_places(checkpoint, small_rooms):
+    model = fakmodels.load(checkpoint("gpt_oss"), "cpu")
+    engine = fakmodels.Engine(model, max_batch=4, draft="off")
+    ids = prompt(200)
+    samples = [engine.add(start, max_new_tokens=2, **ENDLESS) for start in (ids, [*ids[:100], 300], ids)]
+    short = engine.add([301], max_new_tokens=2, **ENDLESS)
+    others = [engine.add([token], max_new_tokens=40, **ENDLESS) for token in (302, 303, 304)]
+    engine.step()
+    engine.step()
+    assert short.finish == "length"
+    while not all(sample.finish for sample in samples):
+        engine.step()
+    assert not any(other.finish for other in others)
+    assert [sample.cached_tokens for sample in samples] == [0, 100, 199]
+    for sample in samples:
+        assert_greedy(model, sample)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_settings_that_overflow_on_a_drafts_logits_touch_no_request(checkpoint):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    draft = copy.deepcopy(model)
+    draft.lm_head.weight.data *= 1e20
+    engine = fakmodels.Engine(model, draft=draft)
+    healthy = engine.add(prompt(5), max_new_tokens=6, **ENDLESS)
+    extreme = engine.add(prompt(20), max_new_tokens=6, repetition_penalty=1e-20, **ENDLESS)
+    finish_all(engine)
+    assert (healthy.finish, extreme.finish) == ("length", "length")
+    assert_greedy(model, healthy)
 
 
 def test_one_requests_failure_touches_no_other(checkpoint, backend):
