@@ -12,6 +12,8 @@ from .request import Request
 from .settings import SettingsOptions, refuse_unknown_options, settings_for
 
 _MOST_CHARACTERS_PER_TOKEN = 64  # text longer than this times the context is refused without being tokenised
+# "auto", "none", "required" or a tool: by its name, or as {"type": "function", "function": {"name": ...}}
+ToolChoice = str | Mapping[str, Any]
 
 
 class RequestOptions(SettingsOptions, total=False):
@@ -33,7 +35,7 @@ class _TemplateOptions(TypedDict, total=False):
 
 
 class ChatOptions(TextOptions, _TemplateOptions, total=False):
-    tool_choice: str | None  # "auto", "none", "required" or a tool's name
+    tool_choice: ToolChoice | None
     parallel_tool_calls: bool  # whether a constrained reply may make several
 
 
@@ -146,10 +148,18 @@ def _any_is_strict(tools: Tools) -> bool:
     return any(tool["function"].get("strict") for tool in normalize_tools(tools) or [])
 
 
-def _chosen_tools(tools: Tools | None, choice: str) -> Tools:
+def _chosen_tools(tools: Tools | None, choice: ToolChoice) -> Tools:
+    name = _tool_name(choice)
     offered = normalize_tools(tools) or []
-    chosen = [tool for tool in offered if choice in ("required", tool["function"]["name"])]
+    chosen = [tool for tool in offered if choice == "required" or tool["function"]["name"] == name]
     if not chosen:
         names = ", ".join(tool["function"]["name"] for tool in offered) or "none were given"
-        raise ValueError(f"tool_choice is {choice!r:.60}, but there is no such tool: {names}")
+        raise ValueError(f"tool_choice is {name!r:.60}, but there is no such tool: {names}")
     return chosen
+
+
+def _tool_name(choice: ToolChoice) -> object:
+    match choice:
+        case {"function": {"name": name}}:
+            return name
+    return choice

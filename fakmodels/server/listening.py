@@ -9,6 +9,8 @@ from fastapi import FastAPI
 
 log = logging.getLogger("fakmodels")
 
+STALL_SECONDS = 60  # or a client that stops reading would keep its answer in memory, and hold up the shutdown, for ever
+
 
 def bind(host: str, port: int) -> socket.socket:
     """Claim the address, so that a port in use is known before a model is loaded. Nothing connects until `run`."""
@@ -18,6 +20,8 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux has it, and each connection inherits it
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(STALL_SECONDS * 1000))
         listener.bind(address)
     except OSError as error:
         raise OSError(f"cannot listen on {host}, port {port}: {error.strerror}") from None

@@ -107,7 +107,7 @@ class Body(_Strict):
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     logit_bias: dict[Annotated[int, Field(ge=0, strict=False)], Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[
@@ -221,7 +221,7 @@ class ChatBody(Body):
             **self._options(choice),
             max_new_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             schema=self.response_format.as_schema(),
-            tool_choice=self.tool_choice["function"]["name"] if named else self.tool_choice,
+            tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls and not named,
             logprobs=self.top_logprobs if self.logprobs else None,
             thinking=None if reasons else False,

@@ -106,7 +106,8 @@ class Worker:
                 while self.is_open and self._engine.busy:
                     if events := self._engine.step():
                         loop.call_soon_threadsafe(self._deliver, events)
-        except Exception:  # a request's own failure comes as an event, so the engine itself is broken
+        # A request's own failure comes as an event, so the engine itself is broken. A panic in Rust is no Exception.
+        except BaseException:
             log.exception("The engine has stopped")
             loop.call_soon_threadsafe(self._abandon)
 

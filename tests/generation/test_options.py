@@ -80,6 +80,15 @@ def test_tool_choice(loaded):
         engine.add_chat(QUESTION, TOOLS, tool_choice="double")
 
 
+@pytest.mark.parametrize("name", ["auto", "none", "required"])
+def test_a_tool_that_is_called_like_a_mode_is_chosen_in_openais_form(loaded, name):
+    tools = [*TOOLS, {"type": "function", "function": {"name": name}}]
+    choice = {"type": "function", "function": {"name": name}}
+    options = {"thinking": False, "parallel_tool_calls": False, "max_new_tokens": 200}
+    (call,) = fakmodels.chat(*loaded("qwen3"), QUESTION, tools, tool_choice=choice, **options).tool_calls
+    assert call["function"]["name"] == name
+
+
 def test_a_begun_reply_goes_on_and_variables_reach_the_template(loaded):
     model, tokenizer = loaded("qwen3")
     begun = [*QUESTION, {"role": "assistant", "content": "One, two"}]

@@ -6,10 +6,13 @@ from typing import Literal
 import pydantic
 import pytest
 import torch
+from fastapi.testclient import TestClient
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import fakmodels
+from fakmodels.cli import main
+from tests.training.helpers import adapted
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Où est 日本?"}]
 
@@ -195,3 +198,18 @@ def test_metrics_count_what_was_served(server, chat):
     before = [server.metric(name) for name in names]
     usage = chat(n=2).usage
     assert [server.metric(name) for name in names] == [before[0] + usage.completion_tokens, before[1] + 2]
+
+
+@pytest.mark.parametrize("by_flag", [False, True])
+def test_an_adapter_is_served(folder, model, tokenizer, tmp_path, monkeypatch, by_flag):
+    tuned = adapted(folder, dropout=0.5).eval()
+    fakmodels.save_adapter(tuned, tmp_path)
+    apps = []
+    monkeypatch.setattr("fakmodels.server.run", lambda app, listener: apps.append(app))
+    monkeypatch.delenv("FAKMODELS_API_KEY", raising=False)
+    source = ["--model", folder, "--adapter", tmp_path] if by_flag else ["--model", tmp_path]
+    assert main(["serve", *map(str, source), "--port", "0", "--device", "cpu"]) == 0
+    with TestClient(apps[0], base_url="http://127.0.0.1") as client:
+        answer = client.post("/v1/completions", json={"prompt": "On", "n": 2, "temperature": 0}).json()
+    base, expected = (fakmodels.complete(each, tokenizer, "On", max_new_tokens=16) for each in (model, tuned))
+    assert [choice["text"] for choice in answer["choices"]] == [expected] * 2 != [base] * 2

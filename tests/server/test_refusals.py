@@ -1,7 +1,10 @@
 """Bad requests, strangers, and clients that leave."""
 
+import asyncio
+import errno
 import json
 import signal
+import socket
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -17,7 +20,9 @@ from fakmodels import server as serving
 from fakmodels.cli import main
 from fakmodels.server.app import MAX_BODY_BYTES
 from fakmodels.server.errors import ApiError
+from fakmodels.server.metrics import Metrics
 from fakmodels.server.protocol import ChatBody, CompletionBody
+from fakmodels.server.worker import Worker
 from tests.server.conftest import CONTEXT, MAX_BATCH, MAX_QUEUE, PAGE, wait_until
 
 CHAT = "/v1/chat/completions"
@@ -45,6 +50,7 @@ BAD_FIELDS = [
     ({"messages": [{"role": "user", "content": "x" * CONTEXT}]}, "messages"),
     ({"temperature": "hot"}, "temperature"),
     ({"temperature": -1}, "temperature"),
+    ({"repetition_penalty": 1e-300}, "repetition_penalty"),
     ({"max_tokens": True}, "max_tokens"),
     ({"n": 0}, "n"),
     ({"n": MAX_BATCH + MAX_QUEUE + 1}, "n"),
@@ -61,6 +67,8 @@ BAD_FIELDS = [
     ({"tool_choice": "required"}, "tool_choice"),
     ({"tool_choice": "now", "tools": [TOOL]}, "tool_choice"),
     ({"tool_choice": {"type": "function", "function": {"name": "then"}}, "tools": [TOOL]}, "tool_choice"),
+    ({"tool_choice": {"type": "function", "function": {"name": "none"}}, "tools": [TOOL]}, "tool_choice"),
+    ({"tool_choice": {"type": "function", "function": {"name": ""}}, "tools": [TOOL]}, "tool_choice"),
     ({"tool_choice": "required", "tools": [{"function": {"name": "x", "parameters": {"type": 3}}}]}, "tools"),
     ({"response_format": {"type": "json_schema"}}, "response_format"),
     (schema({"$ref": "schema.json"}), "response_format"),
@@ -117,6 +125,34 @@ def test_every_option_of_the_client_is_known_or_refused_as_unsupported(body_type
 def test_a_large_body_is_refused_by_its_header_or_as_it_comes(server):
     assert refusal(server.fetch(CHAT, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})) == (413, None)
     assert refusal(server.fetch(CHAT, iter([b" " * MAX_BODY_BYTES, b"{}"]))) == (413, None)
+
+
+def test_a_body_that_trickles_is_given_up(model, tokenizer, monkeypatch):
+    monkeypatch.setattr("fakmodels.server.app.BODY_SECONDS", 0.05)
+    engine = fakmodels.Engine(model, tokenizer)
+    app = serving.create_app(engine, tokenizer, name="tiny", access=serving.Access(), capacity=4)
+
+    async def with_endless_body(scope, _, send):
+        async def receive():
+            await asyncio.sleep(0.01)
+            return {"type": "http.request", "body": b" ", "more_body": True}
+
+        await asyncio.wait_for(app(scope, receive, send), 10)
+
+    response = TestClient(with_endless_body, base_url="http://127.0.0.1").post(CHAT)
+    assert (response.status_code, response.json()["error"]["type"]) == (408, "invalid_request_error")
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux has the option")
+def test_a_client_that_stops_reading_is_dropped(monkeypatch):
+    monkeypatch.setattr("fakmodels.server.listening.STALL_SECONDS", 0.1)
+    with serving.bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        with socket.create_connection(listener.getsockname()), listener.accept()[0] as connection:
+            connection.settimeout(10)
+            with pytest.raises(TimeoutError) as raised:
+                connection.sendall(bytes(2**25))
+    assert raised.value.errno == errno.ETIMEDOUT  # the system's, where Python's own has no number
 
 
 def test_only_health_needs_no_key(server):
@@ -191,6 +227,20 @@ def test_a_failure_touches_one_request_and_a_broken_engine_shows_in_health(model
         assert client.post(CHAT, json=GOOD).status_code == client.get("/health").status_code == 200
         monkeypatch.setattr(engine, "step", MagicMock(side_effect=KeyError))
         assert client.post(CHAT, json=GOOD).status_code == client.get("/health").status_code == 503
+
+
+def test_an_engine_that_panics_leaves_no_client_waiting(model, tokenizer, monkeypatch):
+    engine = fakmodels.Engine(model, tokenizer)
+    monkeypatch.setattr(engine, "step", MagicMock(side_effect=BaseException))  # as a library in Rust raises
+    worker = Worker(engine, Metrics(engine), capacity=4)
+
+    async def ask():
+        worker.start()
+        job = await worker.submit(ChatBody(**GOOD))
+        return await asyncio.wait_for(job.inbox.get(), 10)
+
+    assert asyncio.run(ask()).status == 503
+    worker.stop()
 
 
 def test_sigterm_lets_a_running_answer_finish(server, endless):
