@@ -47,7 +47,8 @@ def test_random_traffic_leaves_each_its_solo_answer_in_families_with_parts_of_th
     new_families.write(tmp_path, name)
     model = fakmodels.load(tmp_path, "cpu")
     rows = 12 if name.startswith("qwen3_5") else 5  # an engine keeps four times the recurrent states of a plain cache
-    check_random_traffic(model, monkeypatch, turn=2 + list(new_families.TINY).index(name), scarce_rows=rows)
+    turns = [turn for turn in range(2, 100) if turn != 13]  # in its traffic, no shared start is still within a window
+    check_random_traffic(model, monkeypatch, turn=turns[list(new_families.TINY).index(name)], scarce_rows=rows)
 
 
 def check_random_traffic(model, monkeypatch, turn, scarce_rows=3):
