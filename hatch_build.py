@@ -12,14 +12,17 @@ class BuildHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         build = runpy.run_path(str(root / "ops/backends/cpu/build.py"))
+        names = []
+        try:
+            features = build["processor_features"]()  # compiles the scalar build, without which no other is used
+            names = [build["choose"](features)] if version == "editable" else build["BUILDS"]  # a wheel may travel
+        except OSError as error:
+            self.app.display_warning(f"The slower portable back end will be used: {error}")
         libraries = []
-        for name in reversed(build["BUILDS"]):  # from the scalar one, without which no other is used
+        for name in names:
             try:
                 libraries.append(build["ensure_library"](name))
             except OSError as error:
-                if not libraries:
-                    self.app.display_warning(f"The slower portable back end will be used: {error}")
-                    break
                 self.app.display_warning(f"The {name} kernels will be missing: {error}")
         if version == "editable":
             return

@@ -95,7 +95,7 @@ class Cache:
 
     @property
     def edits(self) -> int:
-        """Goes up with every change to a row, so that a user can tell whether another came in between."""
+        """Goes up with every change to a row, so that a caller can tell whether another has changed it."""
         return self._edits
 
     @property

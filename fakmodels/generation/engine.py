@@ -21,7 +21,7 @@ from .speculation import Draft, Speculation, check_draft
 
 Positive = Annotated[int, MustBe("1 or more", ge=1)]
 _SHORT_PROMPT = 48  # unread tokens. So few join the others' replayed steps, where a pass of their own would run Python.
-_STEP_WITH_PROMPTS = 32  # tokens
+_STEP_WITH_PROMPTS = 32  # tokens, up to which short prompts fill a shared pass
 
 
 @dataclass
@@ -162,10 +162,10 @@ class Engine(RequestMaker):
             raise RuntimeError("the engine is closed")
         with self._cache.held(), ops.precision(self.precision):
             events = self._schedule()
-            riding, reading = self._sort_rows()
-            if riding:
-                events += self._shared_pass(riding)
-            events += self._read_prompts(reading, others_wait=bool(riding))
+            in_shared_pass, read_alone = self._sort_rows()
+            if in_shared_pass:
+                events += self._shared_pass(in_shared_pass)
+            events += self._read_prompts(read_alone, others_wait=bool(in_shared_pass))
             self._scheduler.release_finished()
             self._cache_edits = self._cache.edits
         self.stats.new_tokens += sum(event.token is not None for event in events)
@@ -197,21 +197,21 @@ class Engine(RequestMaker):
         return events + failures
 
     def _sort_rows(self) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
-        """Each running row's unread tokens: those that ride in the shared pass, and those that are read alone."""
+        """Each running row's unread tokens: those that join the shared pass, and those that are read alone."""
         unread = {row: self._scheduler.unread(row) for row in self._scheduler.running}
-        riding = {row: ids for row, ids in unread.items() if len(ids) == 1}
-        reading = {}
-        shares = self._runner.is_plain and len(unread) > 1  # a hook sees each prompt as one sequence
-        room = max(_STEP_WITH_PROMPTS, 2 * len(riding)) - len(riding)
+        in_shared_pass = {row: ids for row, ids in unread.items() if len(ids) == 1}
+        read_alone = {}
+        prompts_may_join = self._runner.is_plain and len(unread) > 1  # a hook sees each prompt as one sequence
+        room = max(_STEP_WITH_PROMPTS, 2 * len(in_shared_pass)) - len(in_shared_pass)
         for row, ids in unread.items():
             if len(ids) == 1:
                 continue
-            if not shares or len(ids) > _SHORT_PROMPT:
-                reading[row] = ids
+            if not prompts_may_join or len(ids) > _SHORT_PROMPT:
+                read_alone[row] = ids
             elif room:
-                riding[row] = ids[: int(min(room, self._cache.longest_step))]
-                room -= len(riding[row])
-        return riding, reading
+                in_shared_pass[row] = ids[: int(min(room, self._cache.longest_step))]
+                room -= len(in_shared_pass[row])
+        return in_shared_pass, read_alone
 
     def _shared_pass(self, new_ids: dict[int, list[int]]) -> list[Event]:
         started = time.perf_counter()

@@ -20,7 +20,8 @@ _MOST_RECORDED_TOKENS = 128  # over all sizes: a recording keeps its logits, and
 
 def padded_size(tokens: int) -> int:
     """Recording takes longer than a step, so steps are padded to a few sizes."""
-    return next((size for size in _STEP_SIZES if size >= tokens), tokens + -tokens % 16)
+    multiple_of_16 = tokens + -tokens % 16
+    return next((size for size in _STEP_SIZES if size >= tokens), multiple_of_16)
 
 
 class Recording:

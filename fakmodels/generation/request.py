@@ -54,7 +54,7 @@ class Request:
         self._constraint = constraint.copy() if constraint else None  # other requests may have been given it too
         limit = settings.max_new_tokens
         # The most tokens that the model will read. One more is written, since the last is never read.
-        self.most_read = context if limit is None else min(context, len(prompt) + limit - 1)
+        self.most_tokens_read = context if limit is None else min(context, len(prompt) + limit - 1)
 
     @property
     def ids(self) -> list[int]:
@@ -132,7 +132,7 @@ class Request:
             return [event, self.end("stop")]
         if len(self.tokens) - len(self.prompt) == self.settings.max_new_tokens:
             return [event, self.end("length")]
-        if len(self.tokens) > self.most_read:
+        if len(self.tokens) > self.most_tokens_read:
             return [event, self.end("context")]
         return [event]
 

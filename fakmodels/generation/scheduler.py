@@ -153,9 +153,9 @@ class Scheduler:
     def _shape_for(self, requests: Iterable[Request]) -> tuple[int, int]:
         """Rows and capacity. Room to grow is given generously, but never at the price of a row."""
         requests = list(requests)
-        needed = max(min(request.most_read, len(request.tokens) * 5 // 4) for request in requests)
+        needed = max(min(request.most_tokens_read, len(request.tokens) * 5 // 4) for request in requests)
         upcoming = [*requests, *(request for request in islice(self.waiting, self._max_batch) if not request.finish)]
-        roomy = max(min(request.most_read, len(request.tokens) * 3 // 2 + FIRST_ROOM) for request in upcoming)
+        roomy = max(min(request.most_tokens_read, len(request.tokens) * 3 // 2 + FIRST_ROOM) for request in upcoming)
         roomy += -roomy % ROOM_MULTIPLE
         capacity = max(needed, min(roomy, self._longest(self._max_batch)))
         if self._cache_bytes is None:

@@ -74,7 +74,7 @@ class Speculation:
     def _room(self, request: Request) -> int:
         """How many drafted tokens the request's row can take."""
         length = len(request.tokens)
-        return int(min(request.most_read, self._cache.capacity, self._cache.reach(length))) - length
+        return int(min(request.most_tokens_read, self._cache.capacity, self._cache.reach(length))) - length
 
     def _counts(self, guesses: Mapping[int, Guess], size: int) -> dict[int, int]:
         """Take the likeliest guessed tokens of all rows, as many as give the most tokens per unit of time."""

@@ -91,6 +91,7 @@ def test_avx512_is_chosen_where_it_runs():
 )
 def test_the_best_build_that_the_features_allow_is_chosen(features, chosen, monkeypatch):
     monkeypatch.delenv("FAKMODELS_CPU_BUILD", raising=False)
+    monkeypatch.setattr(build, "ensure_library", build.library_path)  # spares compiling each
     assert build.choose(set(features.split())) == chosen
     monkeypatch.setenv("FAKMODELS_CPU_BUILD", "neon")
     with pytest.raises(ValueError, match=f"this processor runs {chosen}"):

@@ -1,5 +1,6 @@
 """Compiles the kernels, once per instruction set. It imports nothing of the package's, so the build hook can run it."""
 
+import ctypes
 import hashlib
 import logging
 import os
@@ -35,6 +36,12 @@ BUILDS = [name for name, build in ALL_BUILDS.items() if platform.machine() in bu
 
 SOURCES = Path(__file__).with_name("kernels")
 FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden")
+
+
+def processor_features() -> frozenset[str]:
+    probe = ctypes.CDLL(str(ensure_library("scalar")))
+    names = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(probe, "feature_names"))).decode().split()
+    return frozenset(name for bit, name in enumerate(names) if probe.cpu_features() >> bit & 1)
 
 
 def choose(features: Set[str]) -> str:

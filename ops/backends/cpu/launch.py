@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..portable import Step
 from . import build
-from .layout import Layout, Word, exported_text
+from .layout import Layout, Word
 from .recording import Recording, current_recording
 
 _OUT_OF_MEMORY, _REFUSED = 1, 2  # what `run` in threads.c returns
@@ -40,9 +40,7 @@ class Kernels:
     """The best build for this processor."""
 
     def __init__(self) -> None:
-        probe = ctypes.CDLL(str(build.ensure_library("scalar")))
-        names = exported_text(probe, "feature_names").split()
-        self.features = frozenset(name for bit, name in enumerate(names) if probe.cpu_features() >> bit & 1)
+        self.features = build.processor_features()
         self.build = build.choose(self.features)
         self._library = ctypes.CDLL(str(build.ensure_library(self.build)))
         self._library.run.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p

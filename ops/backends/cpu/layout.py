@@ -27,9 +27,9 @@ class Layout:
 
     def __init__(self, library: ctypes.CDLL, name: str) -> None:
         self.name = name
-        self.fields = _parse(library, exported_text(library, f"{name}_declaration"))
+        self.fields = _parse(library, _exported_text(library, f"{name}_declaration"))
         self._names = {field.name for field in self.fields}
-        self._formats = {name: number for number, name in enumerate(exported_text(library, "format_names").split())}
+        self._formats = {name: number for number, name in enumerate(_exported_text(library, "format_names").split())}
         self.codes: str = "".join(_code(field) for field in self.fields)
         self._struct = struct.Struct(self.codes)
 
@@ -62,7 +62,7 @@ class Layout:
         return self._struct.pack(*[_address(word) if isinstance(word, Tensor) else word or 0 for word in words])
 
 
-def exported_text(library: ctypes.CDLL, symbol: str) -> str:
+def _exported_text(library: ctypes.CDLL, symbol: str) -> str:
     return ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, symbol))).decode()
 
 

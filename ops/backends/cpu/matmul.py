@@ -15,6 +15,9 @@ from .launch import Kernels
 Arithmetic = Literal["float32", "bfloat16", "int8"]  # of the products; sums are always float32
 
 _STREAM_BYTES = 2**20  # of weights in a task of few tokens: long enough to stream, short enough to even out the threads
+_WHOLE_STRIPS = 24  # tokens: a multiple of what each kernel takes at a time
+_TASK_TOKENS = 22 * _WHOLE_STRIPS  # so that a chunk of 512 converts its weights once
+_TASK_OUTPUTS = 256  # one panel of weights, which stays in L2
 _HAS_AMX = torch.cpu._is_amx_tile_supported()  # noqa: SLF001
 
 
@@ -66,6 +69,7 @@ class Matmuls:
         return input.rounded[format]
 
     def _round_to_int8(self, x: Tensor, format: str) -> Tensor:
+        """[runs, tokens, bytes], where those bytes are a `Run` of integer.h."""
         tokens, width = x.shape
         runs = empty(ceil_div(width, self._run_inputs), tokens, self._run_bytes, dtype=torch.uint8)
         self.kernels.launch("round_to_int8", x=floats(x), tokens=tokens, width=width, format=format, runs=runs)
@@ -97,13 +101,13 @@ class Matmuls:
         outputs = matrix.shape[-2]
         experts = 1 if offsets is None else matrix.shape[0]
         transposed = _is_transposed(matrix)
-        groups = min(experts, max(tokens, 1))
+        groups = min(experts, max(tokens, 1))  # experts that can have tokens
         if tokens <= self._few_tokens * groups and not transposed:
             division = _divide_streams(outputs, groups, inputs * _bytes_per_weight(matrix))
         else:
             division = _divide_tiles(tokens, outputs, groups)
         y = empty(tokens, outputs) if into is None else floats(into)
-        shared = {
+        matmul_fields = {
             "w": arguments.matrix(matrix.mT if transposed else matrix),
             "transposed": transposed,
             "tokens": tokens,
@@ -121,11 +125,12 @@ class Matmuls:
         arithmetic = choose_arithmetic(matrix, rounding, self.kernels.has_bf16)
         if arithmetic == "int8":
             assert isinstance(matrix, Packed)
-            self.kernels.launch("integer_matmul", m=shared, runs=self._rounded(input, matrix.format))
+            self.kernels.launch("integer_matmul", m=matmul_fields, runs=self._rounded(input, matrix.format))
         else:
-            pairs = arithmetic == "bfloat16"
+            pairs = arithmetic == "bfloat16"  # two in each 32-bit word
             x = self._rounded(input, "bfloat16") if pairs else input.x.float()
-            self.kernels.launch("float_matmul", m=shared, x=x, pairs=pairs, x_row=x.stride(0), x_step=x.stride(1))
+            x_row, x_step = x.stride()
+            self.kernels.launch("float_matmul", m=matmul_fields, x=x, pairs=pairs, x_row=x_row, x_step=x_step)
         return y if into is None or y is into else into.copy_(y)
 
 
@@ -152,19 +157,22 @@ def _divide_streams(outputs: int, groups: int, row_bytes: float) -> _Division:
     threads = torch.get_num_threads()
     rounds = max(1, round(groups * outputs * row_bytes / (threads * _STREAM_BYTES)))
     tasks_per_group = ceil_div(rounds * threads, groups)
-    return _Division(512, round_up(max(1, ceil_div(outputs, tasks_per_group)), formats.BLOCK))
+    return _Division(_TASK_TOKENS, round_up(max(1, ceil_div(outputs, tasks_per_group)), formats.BLOCK))
 
 
 def _divide_tiles(tokens: int, outputs: int, groups: int) -> _Division:
-    """Tiles pay once per task for copying x's rows, and once for converting the weights: large tasks, but plenty."""
-    task = _Division(528, 256)
+    """Tiles pay once per task for copying x's rows, and once for converting the weights: large tasks, but plenty.
+
+    Until each thread has two, the task is halved along its longer side.
+    """
+    task = _Division(_TASK_TOKENS, _TASK_OUTPUTS)
     while (
         groups * ceil_div(tokens // groups, task.tokens) * ceil_div(outputs, task.outputs) < 2 * torch.get_num_threads()
     ):
-        if task.outputs > 128 or (task.outputs > 64 and task.tokens <= 144):
+        if task.outputs > 128 or (task.outputs > 64 and task.tokens <= 6 * _WHOLE_STRIPS):
             task = _Division(task.tokens, task.outputs // 2)
-        elif task.tokens > 72:
-            task = _Division(round_up(task.tokens // 2, 24), task.outputs)
+        elif task.tokens > 3 * _WHOLE_STRIPS:
+            task = _Division(round_up(task.tokens // 2, _WHOLE_STRIPS), task.outputs)
         else:
             break
     return task

@@ -73,7 +73,7 @@ def delta_forward(kernels: Kernels, inputs: DeltaInputs, sequences: Fields) -> T
 def delta_backward(kernels: Kernels, grad: Tensor, inputs: DeltaInputs, sequences: Fields) -> list[Tensor]:
     batch, key_heads, length, key_dim = inputs.q.shape
     dq, dk, dv = (empty_heads(*x.shape) for x in (inputs.q, inputs.k, inputs.v))
-    dg, dbeta = (empty_heads(*x.shape, 1) for x in (inputs.g, inputs.beta))
+    dg, dbeta = (empty_heads(batch, x.shape[1], length, 1) for x in (inputs.g, inputs.beta))
     delta = _delta(inputs, sequences, grad)
 
     tasks = batch * key_heads

@@ -6,7 +6,7 @@ EXPORT const i64 norm_chunk = CHUNK;
 
 ARGUMENTS(AdamW,
     void *weight, *exp_avg, *exp_avg_sq;  // bfloat16
-    int16_t *low;
+    int16_t *low;  // the lower 16 bits of each weight
     const void *grad;  // bfloat16
     i64 count;
     double grad_scale, beta1, beta2, eps;

@@ -19,7 +19,7 @@ ARGUMENTS(FloatMatmul,
     Matmul m;
     const void *x;
     i64 pairs;          // x is bfloat16, from round_to_bf16, and the weights are rounded likewise
-    i64 x_row, x_step;  // in words
+    i64 x_row, x_step;  // words from one token to the next, and from one input to the next
 );
 
 // The inputs that one panel covers.
