@@ -1,7 +1,7 @@
 #include "dots.h"
 
-#define REGISTER_TOKENS 3                   // so many have registers for their sums; more keep them in L1,
-#define STEP_VECTORS (LANES == 16 ? 4 : 2)  // and then hold this much of each row in registers
+#define REGISTER_TOKENS 3  // so many have registers for their sums; more keep them in L1,
+#define STEP_VECTORS 2     // and then hold this much of each row in registers
 
 typedef struct {
     const Row *rows;
@@ -37,8 +37,7 @@ INLINE void sum_dense(Format format, const int pairs, const int vectors, i64 tok
     i64 i = 0;
     for (; i + step <= words; i += step) {
         UNROLLED for (int line = 0; line < step * word_bytes; line += 64)
-            UNROLLED for (int r = 0; r < STREAMS; r++)
-                __builtin_prefetch(p.rows[r].data + i * word_bytes + line + PREFETCH_BYTES);
+            UNROLLED for (int r = 0; r < STREAMS; r++) prefetch_stream(p.rows[r].data + i * word_bytes + line);
         UNROLLED for (int j = 0; j < step; j += vectors * LANES)
             dense_step(format, pairs, vectors, &p, tokens, i + j, sums);
     }
@@ -74,7 +73,7 @@ INLINE void sum_packed(Format format, const int tokens, Operands p) {
     CLEAR(sums, tokens, STREAMS);
     for (i64 block = 0; block < p.width / BLOCK; block++) {
         UNROLLED for (int r = 0; r < STREAMS; r++) {
-            __builtin_prefetch(p.rows[r].data + block * block_bytes(format) + PREFETCH_BYTES);
+            prefetch_stream(p.rows[r].data + block * block_bytes(format));
             vec codes[BLOCK_VECTORS];
             vec scale = load_block(format, p.rows[r], block, codes);
             UNROLLED for (int t = 0; t < tokens; t++) {

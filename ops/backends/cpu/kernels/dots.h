@@ -5,8 +5,14 @@
 #include "formats.h"
 
 #define STREAMS 4
-#define PREFETCH_BYTES (LANES == 16 ? 1536 : 512)
 #define MOST_DOT_TOKENS 32
+
+// Asks for the weights that a stream will soon reach. From as far ahead as AVX-512 needs they wait in L2: four streams
+// and x would push one another out of L1.
+INLINE void prefetch_stream(const char *at) {
+    if (LANES == 16) __builtin_prefetch(at + 1536, 0, 2);
+    else __builtin_prefetch(at + 512);
+}
 
 typedef float Dots[STREAMS];  // of one token with each row
 

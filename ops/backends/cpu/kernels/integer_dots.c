@@ -80,8 +80,7 @@ INLINE void last_dot_step(Format format, const Row *rows, i64 block, i64 left, c
 
 INLINE void prefetch_step(Format format, const Row *rows, i64 block) {
     UNROLLED for (int line = 0; line < STEP_BLOCKS * block_bytes(format); line += 64)
-        UNROLLED for (int r = 0; r < STREAMS; r++)
-            __builtin_prefetch(rows[r].data + block * block_bytes(format) + line + PREFETCH_BYTES);
+        UNROLLED for (int r = 0; r < STREAMS; r++) prefetch_stream(rows[r].data + block * block_bytes(format) + line);
 }
 
 INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec *sums,
