@@ -19,8 +19,7 @@ _LONGEST_DRAFT = 7
 _LARGEST_STEP = 16  # past this, a step is bound by arithmetic, and a guess costs as much as a token
 _LEAST_GAIN = 1.05
 # What one more token adds to a step of one, which reads the weights anyway. In a mixture it also wakes other experts.
-_TOKEN_COST = 0.06
-_TOKEN_COST_IN_4_BITS = 0.1
+_TOKEN_COST_IN_16_BITS = 0.06
 _TOKEN_COST_IN_A_MIXTURE = 0.3
 _MOST_DRAFT_SHARE = 0.25  # a draft model that was asked for gets its chance, however large it is
 
@@ -100,8 +99,9 @@ def _step_cost(per_token: float, tokens: int) -> float:
 def _token_cost(model: Decoder) -> float:
     if any(layer.has_experts for layer in model.spec.layers):
         return _TOKEN_COST_IN_A_MIXTURE
-    head_weights = model.spec.vocab_size * model.spec.width
-    return _TOKEN_COST_IN_4_BITS if _weight_bytes(model.lm_head) < head_weights else _TOKEN_COST
+    # Narrower weights are read sooner, which leaves the arithmetic a larger share of the step.
+    bits = 8 * _weight_bytes(model.lm_head) / (model.spec.vocab_size * model.spec.width)
+    return _TOKEN_COST_IN_16_BITS * max(1, 16 / bits)
 
 
 def _weight_bytes(module: nn.Module) -> int:
