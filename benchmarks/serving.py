@@ -56,13 +56,16 @@ def speculation(
             servers.ours(model, format, servers.our_weights(DRAFT, "int8")) as drafting,
             servers.ours(model, format, "off") as plain,
             servers.theirs(model, format, *_their_draft(), *flags) as peer,
+            servers.theirs(model, format, *flags[-2:]) as plain_peer,  # a draft can slow it down
         ):
-            _warm_up([drafting, plain, peer], tokens)
-            rates = _decode_rates([drafting, plain, peer], questions, tokens, rounds)
-        ours, ours_plain, theirs = rates
+            sides = [drafting, plain, peer, plain_peer]
+            _warm_up(sides, tokens)
+            ours, ours_plain, theirs, theirs_plain = _decode_rates(sides, questions, tokens, rounds)
         case = f"{Path(model).name}, {format}: chat with a draft"
         yield Row(case, "tokens/s", ours, "no draft", ours_plain)
-        yield Row(case, "tokens/s", ours, f"llama.cpp {llama_cpp.FORMATS[format]}", theirs, " ".join(flags))
+        label = f"llama.cpp {llama_cpp.FORMATS[format]}"
+        yield Row(case, "tokens/s", ours, label, theirs, " ".join(flags))
+        yield Row(case, "tokens/s", ours, f"{label} with no draft", theirs_plain)
 
 
 def _their_draft() -> list[object]:
