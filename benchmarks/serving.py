@@ -186,8 +186,10 @@ def prompts_file(
     """
     path = WORK / "prompts.txt"
     path.write_text("\n".join(workloads.unequal_prompts(count)))
-    weights = servers.our_weights(model, format)
+    weights = servers.our_weights(model, "bf16")
     flags = ["--model", weights, "--device", "cpu", "--prompts-file", path, "--max-new-tokens", str(tokens)]
+    if format != "bf16":  # each side quantises as it loads, since a release need not read what a later one saves
+        flags += ["--quantize", format]
     ours, peer = by_turns(
         rounds,
         {
