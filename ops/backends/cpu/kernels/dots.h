@@ -5,14 +5,12 @@
 #include "formats.h"
 
 #define STREAMS 4
+#define PREFETCH_BYTES 1536
 #define MOST_DOT_TOKENS 32
 
-// Asks for the weights that a stream will soon reach. From as far ahead as AVX-512 needs they wait in L2: four streams
-// and x would push one another out of L1.
-INLINE void prefetch_stream(const char *at) {
-    if (LANES == 16) __builtin_prefetch(at + 1536, 0, 2);
-    else __builtin_prefetch(at + 512);
-}
+// Asks for the weights that a stream will soon reach. They wait in L2: four streams and x would push one another out
+// of L1.
+INLINE void prefetch_stream(const char *at) { __builtin_prefetch(at + PREFETCH_BYTES, 0, 2); }
 
 typedef float Dots[STREAMS];  // of one token with each row
 
