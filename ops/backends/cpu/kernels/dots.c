@@ -1,7 +1,17 @@
 #include "dots.h"
 
+#include <unistd.h>
+
 #define REGISTER_TOKENS 3  // so many have registers for their sums; more keep them in L1,
 #define STEP_VECTORS 2     // and then hold this much of each row in registers
+
+int has_large_l1;
+
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+__attribute__((constructor)) static void measure_l1(void) {
+    has_large_l1 = sysconf(_SC_LEVEL1_DCACHE_SIZE) > 32 * 1024;
+}
+#endif
 
 typedef struct {
     const Row *rows;

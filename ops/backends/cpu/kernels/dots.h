@@ -8,9 +8,14 @@
 #define PREFETCH_BYTES 1536
 #define MOST_DOT_TOKENS 32
 
-// Asks for the weights that a stream will soon reach. They wait in L2: four streams and x would push one another out
-// of L1.
-INLINE void prefetch_stream(const char *at) { __builtin_prefetch(at + PREFETCH_BYTES, 0, 2); }
+extern int has_large_l1 __attribute__((visibility("hidden")));
+
+// Asks for the weights that a stream will soon reach. In a small L1, four streams and x would push one another out, so
+// there they wait in L2.
+INLINE void prefetch_stream(const char *at) {
+    if (has_large_l1) __builtin_prefetch(at + PREFETCH_BYTES);
+    else __builtin_prefetch(at + PREFETCH_BYTES, 0, 2);
+}
 
 typedef float Dots[STREAMS];  // of one token with each row
 
