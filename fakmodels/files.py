@@ -2,13 +2,16 @@
 
 import json
 import os
+import time
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 MAX_SETTINGS_BYTES = 2**22
+_SHARING_VIOLATION = 32  # Windows' number for it
+_PATIENCE_SECONDS = 2  # for a virus scanner or an indexer, which opens each new file for a moment
 
 
 def read_text(path: Path, limit: int = MAX_SETTINGS_BYTES) -> str:
@@ -43,9 +46,28 @@ def written_aside(path: Path) -> Iterator[Path]:
         yield aside
         with aside.open("rb+") as file:
             os.fsync(file.fileno())
+        check_replaceable([aside, path])
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def check_replaceable(paths: Iterable[Path]) -> None:
+    """Windows neither replaces nor removes a file that is open or mapped. Ask about all before changing any."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for path in paths:
+        while _is_held(path):
+            if time.monotonic() > deadline:
+                raise PermissionError(f"{path} is in use, as by a model loaded from it: write to another folder")
+            time.sleep(0.05)
+
+
+def _is_held(path: Path) -> bool:
+    try:
+        path.replace(path)  # changes nothing, but needs what a real move would
+    except OSError as error:
+        return getattr(error, "winerror", None) == _SHARING_VIOLATION
+    return False
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import filelock
 
+from ..files import check_replaceable
 from ..text import TOKENIZER_FILES
 from .architecture import CONFIG
 from .peft_config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS
@@ -46,9 +47,10 @@ def check_output(folder: Path, overwrite: bool, inputs: Iterable[str | Path | No
 
 def remove_model(folder: Path) -> None:
     """Whatever model or adapter is there, so that none of it mixes with the next."""
-    for pattern in _MODEL_FILES:
-        for path in folder.glob(pattern):
-            path.unlink()
+    paths = [path for pattern in _MODEL_FILES for path in folder.glob(pattern)]
+    check_replaceable(paths)
+    for path in paths:
+        path.unlink()
 
 
 @contextmanager

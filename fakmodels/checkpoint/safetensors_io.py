@@ -1,7 +1,6 @@
 """The tensors of a safetensors checkpoint, mapped from their files rather than read."""
 
 import json
-import mmap
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..files import read_settings, written_aside
+from .mapped_file import MappedFile
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -33,7 +33,7 @@ _DTYPES = {
 class Stored(NamedTuple):
     """A tensor in a file. The mapping is private: writing to the tensor never changes the file."""
 
-    mapping: mmap.mmap
+    file: MappedFile
     start: int
     stop: int
     dtype_name: str
@@ -48,24 +48,25 @@ class Stored(NamedTuple):
         return self.dtype in FLOATS and len(self.shape) == 2 and 0 not in self.shape
 
     def map(self) -> Tensor:
-        dtype = _DTYPES[self.dtype_name]
-        raw = torch.frombuffer(self.mapping, dtype=torch.uint8, offset=self.start, count=self.stop - self.start)
-        aligned = raw.clone() if self.start % dtype.itemsize else raw
-        return aligned.view(dtype).view(self.shape)
+        return _typed(self.file.view(self.start, self.stop), _DTYPES[self.dtype_name]).view(self.shape)
 
     def release(self) -> None:
-        """Give back all of the file's pages, as a read maps its neighbours too. Only while none has been written to."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self.mapping.madvise(mmap.MADV_DONTNEED)
+        self.file.release()
 
 
 def pieces(*parts: Stored) -> Iterator[Tensor]:
-    """The tensors in slices of their first axis. Each slice's pages are given back once it has been used."""
+    """The tensors in slices of their first axis. Each slice's pages are given back once it is dropped."""
     for stored in parts:
-        whole = stored.map()
-        for piece in whole.split(max(1, _PIECE_BYTES * len(whole) // whole.nbytes)):
-            yield piece
-            stored.release()
+        row_bytes = (stored.stop - stored.start) // stored.shape[0]
+        step = max(1, _PIECE_BYTES // row_bytes) * row_bytes
+        for start in range(stored.start, stored.stop, step):
+            raw = stored.file.window(start, min(start + step, stored.stop))
+            yield _typed(raw, _DTYPES[stored.dtype_name]).view(-1, *stored.shape[1:])
+
+
+def _typed(raw: Tensor, dtype: torch.dtype) -> Tensor:
+    aligned = raw.clone() if raw.data_ptr() % dtype.itemsize else raw
+    return aligned.view(dtype)
 
 
 def has_weights(folder: Path) -> bool:
@@ -109,13 +110,13 @@ def open_file(path: Path) -> dict[str, Stored]:
             safetensors.safe_open(path, "np")  # checks the header against the file's size
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is cut off or damaged; fetch it again ({error!s:.200})") from None
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    header = json.loads(mapping[8:data_start])
+        header = json.loads(file.read(data_start - 8))
+    mapped = MappedFile(path)
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
         start, stop = entry["data_offsets"]
-        tensors[name] = Stored(mapping, data_start + start, data_start + stop, entry["dtype"], tuple(entry["shape"]))
+        tensors[name] = Stored(mapped, data_start + start, data_start + stop, entry["dtype"], tuple(entry["shape"]))
     return tensors
 
 

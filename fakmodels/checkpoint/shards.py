@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..files import write_json
+from ..files import check_replaceable, write_json
 from .safetensors_io import INDEX, SINGLE, write_tensors
 
 SHARD_PATTERN = "model-*-of-*.safetensors"
@@ -14,6 +14,8 @@ SHARD_PATTERN = "model-*-of-*.safetensors"
 
 def write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]], shard_bytes: int) -> None:
     """Every shard is complete before any old file goes."""
+    old_files = [folder / SINGLE, folder / INDEX, *folder.glob(SHARD_PATTERN)]
+    check_replaceable(old_files)
     aside = folder / ".shards.partial"
     shutil.rmtree(aside, ignore_errors=True)  # left by a process that was killed
     aside.mkdir()
@@ -35,7 +37,7 @@ def write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]], shard_byte
         weight_map = {name: file for file, names in zip(files, contents, strict=True) for name in names}
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
         files.append(INDEX)
-    for stale in (folder / SINGLE, folder / INDEX, *folder.glob(SHARD_PATTERN)):
+    for stale in old_files:
         if stale.name not in files:
             stale.unlink(missing_ok=True)
 
