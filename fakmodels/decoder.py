@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from . import ops
 from .cache import Cache
 from .layer_state import Placement
+from .layers.copies import sharing_copy
 from .layers.kinds import module_for
 from .layers.linear import Linear, fusable_weight
-from .layers.loss import next_token_loss
+from .layers.loss import next_token_loss, next_tokens
 from .layers.plain import built_in
 from .layers.routing import Routing
 from .layers.trunk import Trunk, placed
@@ -63,17 +64,22 @@ class Decoder(nn.Module):
         labels: Tensor | None = None,
         num_items: int | Tensor | None = None,
         router_loss_weight: float = 0.0,
+        logprobs: bool = False,
+        temperature: float = 1.0,
         **unset: None,  # PEFT passes transformers' output flags, as None
     ) -> Tensor:
         """Logits [batch, length, vocabulary], or only the last `logits_to_keep`; with `labels`, the loss.
 
         Labels are shifted here, and -100 is ignored. The loss is their mean, or their sum over `num_items`. The
         routers' balancing loss is added in the same proportion: it counts as much as these labels do.
+        With `logprobs`, the result is each label's log-probability at this `temperature`, in the labels' shape.
         Generation passes a `Placement` as the cache, since it chooses the rows and positions itself.
         """
         unknown = [name for name, value in unset.items() if value is not None]
         if unknown:
             raise TypeError(f"the model takes no argument {unknown[0]}; hooks give hidden states")
+        if logprobs and labels is None:
+            raise ValueError("logprobs are those of the labels: pass labels too")
         routing: list[Routing] | None = [] if router_loss_weight else None
         wants_only_last = cache is not None and labels is None and logits_to_keep > 0
         with nullcontext() if cache is None else placed(cache, input_ids, inputs_embeds, attention_mask) as placement:
@@ -88,6 +94,9 @@ class Decoder(nn.Module):
             )
             if labels is None:
                 return self._logits(hidden[:, -logits_to_keep:])  # 0 keeps them all
+            if logprobs:
+                predicted = self._logprobs(hidden, next_tokens(labels, hidden, position_ids), temperature)
+                return predicted.roll(1, dims=1)  # from the position that predicts a label to the label's own
             return next_token_loss(
                 self._summed_loss,
                 hidden,
@@ -111,6 +120,16 @@ class Decoder(nn.Module):
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
             return nn.functional.cross_entropy(logits, targets.flatten().long(), reduction="sum")
         return ops.linear_cross_entropy(hidden, head, targets, softcap=self.spec.logit_softcap, num_items=1)
+
+    def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        head = fusable_weight(self.lm_head)
+        if head is None:
+            logits = self._logits(hidden)
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
+            return -nn.functional.cross_entropy(logits.mT, targets.long(), reduction="none")
+        # The head is linear, so dividing its input and its cap divides the logits.
+        softcap = self.spec.logit_softcap and self.spec.logit_softcap / temperature
+        return ops.token_logprobs(hidden / temperature, head, targets, softcap=softcap)
 
     @property
     def device(self) -> torch.device:
@@ -140,6 +159,12 @@ class Decoder(nn.Module):
         """Keep only each layer's input for the backward pass, and run the layer again there."""
         self.model.checkpointing = enabled
         return self
+
+    def variant(self, substitute: Callable[[nn.Module], nn.Module | None]) -> Self:
+        """Another model on the same weights, with each module replaced by what `substitute` gives, or dropped."""
+        twin = sharing_copy(self, substitute)
+        twin.kept = _Kept()
+        return twin
 
     def new_cache(self, batch: int = 1) -> Cache:
         """An empty key/value cache. On a CPU, 16-bit weights get float16, which is eight times finer than bfloat16.

@@ -1,7 +1,7 @@
 """The output projection and the loss as one op, which never holds all the logits."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,15 +11,12 @@ from .backends import Backend
 from .checks import as_rows, check_devices, check_integer, check_positive, check_shape
 from .dtypes import wide_dtype
 from .function import Gradients, apply, autocast_input, manual_backward, needs_grad
+from .logit_chunks import IGNORED, labelled_chunks
 from .packed import Matrix
 from .precision import as_rounding
 from .projection import Projection
 from .weight import NeedsGrad, Weight, WeightMeta, WeightTensors, flatten
 
-IGNORED = -100  # the label of a row that the loss skips
-# Logits held at once. Each chunk reads the whole head twice, which takes hundreds of rows to repay; more on a GPU.
-_CPU_CHUNK = 40 * 2**20
-_GPU_CHUNK = 2**27
 _SCALED_ROWS = 128  # of a gradient, few enough to stay in the processor's cache
 
 
@@ -97,46 +94,49 @@ def _scaled(backend: Backend, total: Tensor, factor: Tensor, dtype: torch.dtype)
     return scaled
 
 
-def _zeroed_sums(
-    backend: Backend, x: Tensor, tensors: Sequence[Tensor | None], needs_dx: bool, needs_grad: Sequence[bool]
-) -> tuple[Tensor, Tensor | None, WeightTensors]:
-    """Where the loss, dx and the weight's gradients are summed. None for a gradient that is not needed."""
-    wide = wide_dtype(x.dtype)
-    weight_grads = [
-        backend.zeros(tensor.shape, wide, x) if needed and tensor is not None else None
-        for tensor, needed in zip(tensors, needs_grad, strict=True)
-    ]
-    dx = x.new_zeros(x.shape) if needs_dx else None
-    return x.new_zeros((), dtype=wide), dx, WeightTensors(*weight_grads)
+class Sums(NamedTuple):
+    """Where the loss and the gradients are summed over the chunks. None for a gradient that is not needed."""
 
+    loss: Tensor
+    dx: Tensor | None
+    weight_grads: WeightTensors
 
-def _without_nones(loss: Tensor, dx: Tensor | None, weight_grads: WeightTensors) -> list[Tensor]:
-    return [tensor for tensor in (loss, dx, *weight_grads) if tensor is not None]
+    @classmethod
+    def zeroed(
+        cls, backend: Backend, x: Tensor, tensors: Sequence[Tensor | None], needs_dx: bool, needs_grad: Sequence[bool]
+    ) -> "Sums":
+        wide = wide_dtype(x.dtype)
+        weight_grads = [
+            backend.zeros(tensor.shape, wide, x) if needed and tensor is not None else None
+            for tensor, needed in zip(tensors, needs_grad, strict=True)
+        ]
+        dx = x.new_zeros(x.shape) if needs_dx else None
+        return cls(x.new_zeros((), dtype=wide), dx, WeightTensors(*weight_grads))
+
+    def add_gradients(self, head: Projection, dlogits: Tensor, hidden: Tensor, rows: Tensor) -> None:
+        """Those of one chunk, where `hidden` is x[rows]."""
+        dhidden, parts = head.backward(dlogits, hidden, needs_dx=self.dx is not None, dbase=self.weight_grads.base)
+        if self.dx is not None and dhidden is not None:
+            self.dx[rows] = dhidden
+        for total, part in zip(self.weight_grads, parts, strict=True):
+            if total is not None and part is not None and part is not total:  # the base's was added in place
+                total += part
+
+    def without_nones(self) -> list[Tensor]:
+        return [tensor for tensor in (self.loss, self.dx, *self.weight_grads) if tensor is not None]
 
 
 def _loss_and_grads(head: Projection, x: Tensor, needs_dx: bool, labels: Tensor, softcap: float | None) -> list[Tensor]:
     """The summed loss, and then the gradients that are needed."""
-    backend = head.backend
-    vocabulary, _ = head.meta.shape
-    backend.checked_indices(labels.masked_fill(labels == IGNORED, 0), vocabulary, "label")
-    loss, dx, weight_grads = _zeroed_sums(backend, x, head.tensors, needs_dx, head.meta.needs_grad)
-    labelled_rows = torch.empty_like(labels) if labels.is_meta else (labels != IGNORED).nonzero().squeeze(1)
-    chunk_logits = _CPU_CHUNK if x.is_cpu else _GPU_CHUNK
-    if x.is_cpu and head.meta.rounding == "fast":  # a rounded copy of their gradient takes half as much room again
-        chunk_logits = chunk_logits * 2 // 3
-    chunk_rows = max(1, chunk_logits // max(vocabulary, 1))
-    for rows in labelled_rows.split(chunk_rows):
+    sums = Sums.zeroed(head.backend, x, head.tensors, needs_dx, head.meta.needs_grad)
+    for rows in labelled_chunks(head, labels):
         hidden = x[rows]
         logits = head.forward(hidden)
-        loss += backend.cross_entropy(logits, labels[rows], softcap).sum()  # the logits become their own gradient
-        dhidden, chunk_grads = head.backward(logits, hidden, needs_dx=needs_dx, dbase=weight_grads.base)
-        if dx is not None and dhidden is not None:
-            dx[rows] = dhidden
-        for total, part in zip(weight_grads, chunk_grads, strict=True):
-            if total is not None and part is not None and part is not total:  # the base's was added in place
-                total += part
+        losses = head.backend.cross_entropy(logits, labels[rows], softcap)  # the logits become their own gradient
+        sums.loss.add_(losses.sum())
+        sums.add_gradients(head, logits, hidden, rows)
         del logits
-    return _without_nones(loss, dx, weight_grads)
+    return sums.without_nones()
 
 
 @torch.library.custom_op("fakmodels::linear_cross_entropy", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -160,4 +160,4 @@ def _opaque_loss(
 @_opaque_loss.register_fake
 def _(x: Tensor, tensors: list[Tensor | None], needs_dx: bool, *others: Any) -> list[Tensor]:
     *_, needs_grad = others
-    return _without_nones(*_zeroed_sums(backends.PORTABLE, x, tensors, needs_dx, needs_grad))
+    return Sums.zeroed(backends.PORTABLE, x, tensors, needs_dx, needs_grad).without_nones()

@@ -48,6 +48,7 @@ class Request:
         self.cached_tokens = 0  # of the prompt, which were not read again
         self.is_submitted = False
         self.finish: Outcome | None = None
+        self.stop_id: int | None = None  # the token that ended the answer, if one did
         self.error: Exception | None = None
         self.sampler = Sampler(settings, prompt)
         self._tokenizer = tokenizer
@@ -117,6 +118,7 @@ class Request:
 
     def _append(self, token: int, logits: np.ndarray) -> list[Event]:
         if token in self.settings.stop_ids:
+            self.stop_id = token
             return [self.end("stop")]
         self.tokens.append(token)
         self.sampler.accept(token)

@@ -9,6 +9,15 @@ from ..ops import IGNORED
 from .routing import Routing, balancing_loss
 
 
+def next_tokens(labels: Tensor, hidden: Tensor, position_ids: Tensor | None) -> Tensor:
+    """What each position must predict: the label one place on."""
+    if labels.shape != hidden.shape[:2]:
+        raise ValueError(f"labels must have shape {list(hidden.shape[:2])}, not {list(labels.shape)}")
+    if position_ids is not None:  # nothing predicts the first token of a packed example
+        labels = labels.masked_fill(position_ids == 0, IGNORED)
+    return nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
 def next_token_loss(
     summed_cross_entropy: Callable[[Tensor, Tensor], Tensor],
     hidden: Tensor,
@@ -21,11 +30,7 @@ def next_token_loss(
     router_loss_weight: float,
 ) -> Tensor:
     """`summed_cross_entropy(hidden, targets)` stands for the head. The other arguments are `Decoder.forward`'s."""
-    if labels.shape != hidden.shape[:2]:
-        raise ValueError(f"labels must have shape {list(hidden.shape[:2])}, not {list(labels.shape)}")
-    if position_ids is not None:  # nothing predicts the first token of a packed example
-        labels = labels.masked_fill(position_ids == 0, IGNORED)
-    targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    targets = next_tokens(labels, hidden, position_ids)
     labelled = (targets != IGNORED).sum()
     total = summed_cross_entropy(hidden, targets)
     if routing:

@@ -24,6 +24,11 @@ def members_of(module: nn.Module) -> list[dict[str, Any]]:
     return [module._modules, module._parameters, module._buffers]
 
 
+def set_members(module: nn.Module, members: list[dict[str, Any]]) -> None:
+    """Give it these very dicts, in the order of `members_of`."""
+    module._modules, module._parameters, module._buffers = members
+
+
 def writes_to(tensor: Tensor) -> int:
     """How often it has been changed in place. Writes through `.data`, and in inference mode, are not counted."""
     return 0 if tensor.is_inference() else tensor._version

@@ -13,12 +13,16 @@ LEVELS = [
     ("recurrent_state",),
     ("cache",),
     ("layers",),
+    ("proof",),
     ("decoder",),
     ("reference_model",),
     ("families",),
     ("checkpoint",),
-    ("generation", "training"),
-    ("server", "verification"),
+    ("generation",),
+    ("training",),
+    ("calibration", "evaluation"),
+    ("exporting",),
+    ("hf", "server", "verification"),
     ("cli",),
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
