@@ -257,5 +257,5 @@ def _weight(module: Matrices, name: str = "weight", bias: str = "bias") -> Any:
 
 def _on_cpu(stored: Tensor | ops.Packed | None) -> Any:
     if isinstance(stored, ops.Packed):
-        return ops.Packed(stored.blocks.cpu(), stored.scales.cpu())
+        return stored.map(Tensor.cpu)
     return None if stored is None else stored.cpu()

@@ -65,7 +65,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         needed = zip((x, *tensors), (needs_dx, *meta.needs_grad), strict=True)
         ctx.grad_dtypes = [tensor.dtype if is_needed and tensor is not None else None for tensor, is_needed in needed]
         if torch.compiler.is_compiling():
-            meta_fields = list(meta.shape), meta.lora_scale, meta.rounding, list(meta.needs_grad)
+            meta_fields = list(meta.shape), meta.format, meta.lora_scale, meta.rounding, list(meta.needs_grad)
             loss, *grads = _opaque_loss(x, list(tensors), needs_dx, labels, softcap, *meta_fields)
         else:
             head = Projection(backend, meta, WeightTensors(*tensors))
@@ -147,12 +147,13 @@ def _opaque_loss(
     labels: Tensor,
     softcap: float | None,
     shape: list[int],
+    format: str | None,
     lora_scale: float,
     rounding: str,
     needs_grad: list[bool],
 ) -> list[Tensor]:
     """`_loss_and_grads` for torch.compile, which cannot trace a loop whose length depends on the labels."""
-    meta = WeightMeta(tuple(shape), lora_scale, as_rounding(rounding), NeedsGrad(*needs_grad))
+    meta = WeightMeta(tuple(shape), lora_scale, as_rounding(rounding), NeedsGrad(*needs_grad), format)
     head = Projection(backends.running(x.device, x.dtype), meta, WeightTensors(*tensors))
     return _loss_and_grads(head, x, needs_dx, labels, softcap)
 

@@ -9,7 +9,7 @@ from . import backends
 from .backends import Backend
 from .checks import FLOATS, check_devices, check_float, check_integer, check_shape, check_size
 from .function import Gradients, manual_backward
-from .packed import Matrix, Packed, matrix_from, storage_of
+from .packed import Matrix, Packed, format_of, matrix_from, storage_of
 
 
 def embedding(
@@ -19,10 +19,12 @@ def embedding(
     scale: float = 1.0,
     padding_idx: int | None = None,
     dtype: torch.dtype | None = None,
+    check_ids: bool = True,
 ) -> Tensor:
     """weight[ids] * scale, in `dtype` (the weight's by default, float32 for a packed one).
 
     An id outside the table raises IndexError. Row `padding_idx` is read like any other but gets no gradient.
+    On a GPU that check waits for the device: `check_ids=False` skips it, for ids that come from `route`.
     """
     check_integer("ids", ids)
     if not isinstance(weight, Packed):
@@ -36,12 +38,15 @@ def embedding(
     check_size("the output", ids.numel(), width)
     if padding_idx is not None and not 0 <= padding_idx < vocabulary:
         raise ValueError(f"padding_idx {padding_idx} is outside the table of {vocabulary} rows")
-    dtype = dtype or (data.dtype if scales is None else torch.float32)
+    dtype = dtype or (torch.float32 if isinstance(weight, Packed) else data.dtype)
     if dtype not in FLOATS:
         raise TypeError(f"dtype must be a floating-point one, not {dtype}")
     backend = backends.select(ids.device, data.dtype if data.dtype == torch.float64 else dtype)
-    flat = backend.checked_indices(ids.reshape(-1), vocabulary, "token id")
-    return Embedding.apply(backend, flat, data, scales, scale, padding_idx, dtype).view(*ids.shape, width)
+    flat = ids.reshape(-1)
+    if check_ids:
+        flat = backend.checked_indices(flat, vocabulary, "token id")
+    rows = Embedding.apply(backend, flat, data, scales, format_of(weight), scale, padding_idx, dtype)
+    return rows.view(*ids.shape, width)
 
 
 class Embedding(torch.autograd.Function):
@@ -57,6 +62,7 @@ class Embedding(torch.autograd.Function):
         ids: Tensor,
         data: Tensor,
         scales: Tensor | None,
+        format: str | None,
         scale: float,
         padding_idx: int | None,
         dtype: torch.dtype,
@@ -67,7 +73,7 @@ class Embedding(torch.autograd.Function):
         ctx.rows = data.shape[0]
         ctx.dtype = data.dtype
         ctx.save_for_backward(ids)
-        return backend.gather_rows(matrix_from(data, scales), ids, dtype, scale)
+        return backend.gather_rows(matrix_from(data, scales, format), ids, dtype, scale)
 
     @staticmethod
     @manual_backward
@@ -76,4 +82,4 @@ class Embedding(torch.autograd.Function):
         table_grad = ctx.backend.scatter_rows(grad * ctx.scale, ids, ctx.rows, ctx.dtype)
         if ctx.padding_idx is not None:
             table_grad[ctx.padding_idx].zero_()
-        return None, None, table_grad, None, None, None, None
+        return None, None, table_grad, None, None, None, None, None

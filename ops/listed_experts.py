@@ -71,11 +71,7 @@ def _stack(parts: Sequence[Any]) -> Any:
         return None
     if len({part.format if isinstance(part, Packed) else "dense" for part in parts}) > 1:
         raise ValueError("under torch.compile, a list of experts must be stored in one format")
-    if not isinstance(parts[0], Packed):
-        return torch.stack(list(parts))
-    blocks = torch.stack([part.blocks for part in parts])
-    scales = torch.stack([part.scales for part in parts])
-    return Packed(blocks, scales, parts[0].transposed)
+    return Packed.stack(parts) if isinstance(parts[0], Packed) else torch.stack(list(parts))
 
 
 def _each_expert(name: str, experts: Experts) -> list[Weight]:

@@ -32,7 +32,7 @@ class Projection:
         self.backend = backend
         self.meta = meta
         self.tensors = tensors
-        self.matrix = matrix_from(tensors.base, tensors.scales)
+        self.matrix = matrix_from(tensors.base, tensors.scales, meta.format)
         self.low_rank = low_rank  # x Aᵀ [rows, rank], which the forward pass leaves for the backward pass
         # For LoRA's matmuls and the backward pass. "auto" rounds only the base's input, in the forward pass.
         self.other_rounding: Rounding = "fast" if meta.rounding == "fast" else "none"

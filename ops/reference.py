@@ -1,7 +1,8 @@
 """Each op as plain, slow, obvious torch, with autograd doing the backward: the oracle.
 
 Everything is computed in the input's dtype, so pass float64 for the last digits. Arguments are not checked. Nothing
-here calls the ops' code: `Packed`, `Rope` and `Weight` are read only for their fields.
+here calls the ops' code: `Packed`, `Rope` and `Weight` are read only for their fields. GGUF's types are unpacked by
+the `gguf` package.
 """
 
 import math
@@ -33,6 +34,7 @@ __all__ = [
     "rope_table",
     "route",
     "softcap",
+    "token_logprobs",
     "top_k_keys",
     "unpack",
 ]
@@ -46,22 +48,41 @@ def unpack(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     """A dense or packed matrix's values."""
     if not isinstance(matrix, Packed):
         return matrix.to(dtype)
-    blocks = matrix.blocks
-    device = matrix.blocks.device
-    if matrix.scales.dtype == torch.uint8:
-        scales = torch.tensor([2.0 ** (byte - 127) for byte in range(256)], dtype=dtype, device=device)
-        scales = scales[matrix.scales.int()]
+    if matrix.scales is None:
+        dense = _unpack_gguf(matrix.blocks, matrix.format).to(dtype)
+    else:
+        dense = _unpack_blocks(matrix.blocks, matrix.scales, dtype)
+    return dense.mT if matrix.transposed else dense
+
+
+def _unpack_gguf(blocks: Tensor, format: str) -> Tensor:
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[format.removesuffix("_gguf").upper()]
+    one_row = blocks.cpu().flatten()[None].contiguous().numpy()
+    size, _ = gguf.GGML_QUANT_SIZES[kind]
+    values = torch.from_numpy(gguf.dequantize(one_row, kind)) if blocks.numel() else torch.empty(0)
+    return values.view(*blocks.shape[:-2], blocks.shape[-2] * size).to(blocks.device)
+
+
+def _unpack_blocks(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    device = blocks.device
+    if scales.dtype == torch.uint8:
+        scales = torch.tensor([2.0 ** (byte - 127) for byte in range(256)], dtype=dtype, device=device)[scales.int()]
         meanings = _E2M1
     else:
-        scales = matrix.scales.view(torch.float16)
+        scales = scales.view(torch.float16)
         meanings = [code - 8.0 for code in range(16)]
     if blocks.dtype == torch.int8:
         values = blocks.to(dtype)
     else:
         pairs = torch.tensor([(meanings[byte % 16], meanings[byte // 16]) for byte in range(256)], device=device)
         values = F.embedding(blocks.int(), pairs.to(dtype)).flatten(-2)
-    dense = (values * scales.to(dtype)[..., None]).flatten(-2)
-    return dense.mT if matrix.transposed else dense
+    return (values * scales.to(dtype)[..., None]).flatten(-2)
+
+
+def _packed_part(packed: Packed, index: int | Tensor) -> Packed:
+    return Packed(packed.blocks[index], None if packed.scales is None else packed.scales[index], format=packed.format)
 
 
 def embedding(
@@ -69,7 +90,7 @@ def embedding(
 ) -> Tensor:
     flat = ids.flatten()
     if isinstance(weight, Packed):
-        rows = unpack(Packed(weight.blocks[flat], weight.scales[flat]), dtype or torch.float32)
+        rows = unpack(_packed_part(weight, flat), dtype or torch.float32)
     else:
         rows = weight[flat].to(dtype or weight.dtype)
     if padding_idx is not None:
@@ -397,7 +418,7 @@ def moe(
 
 def _expert(stack: Any, index: int) -> Any:
     if isinstance(stack, Packed):
-        return Packed(stack.blocks[index], stack.scales[index])
+        return _packed_part(stack, index)
     if not isinstance(stack, Weight):
         return stack[index]
     lora: Any = stack.lora and (stack.lora[0][index], stack.lora[1][index], *stack.lora[2:])
@@ -417,3 +438,10 @@ def linear_cross_entropy(
         logits = softcap * torch.tanh(logits / softcap)
     total = F.cross_entropy(logits.flatten(0, -2), labels.flatten().long(), reduction="sum")
     return total / max(int((labels != -100).sum() if num_items is None else num_items), 1)
+
+
+def token_logprobs(x: Tensor, weight: Weight | Matrix, labels: Tensor, *, softcap: float | None = None) -> Tensor:
+    logits = linear(x, weight)
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    return -F.cross_entropy(logits.flatten(0, -2), labels.flatten().long(), reduction="none").view(labels.shape)

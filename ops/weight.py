@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .checks import check_devices, check_float, check_shape, check_size
 from .function import is_autocast, needs_grad
-from .packed import Matrix, Packed, storage_of
+from .packed import Matrix, Packed, format_of, storage_of
 from .precision import Rounding, allows_rounding, resolve_rounding
 
 
@@ -34,7 +34,7 @@ class WeightTensors(NamedTuple):
     """The tensors of a weight in the order in which a Function takes them, or their gradients."""
 
     base: Tensor | None  # the dense matrix, or the blocks of a packed one
-    scales: Tensor | None  # of a packed matrix
+    scales: Tensor | None  # of a packed matrix that keeps them apart
     bias: Tensor | None
     lora_a: Tensor | None
     lora_b: Tensor | None
@@ -57,6 +57,7 @@ class WeightMeta(NamedTuple):
     lora_scale: float
     rounding: Rounding
     needs_grad: NeedsGrad
+    format: str | None  # of a packed base
 
 
 class FlatWeight(NamedTuple):
@@ -101,7 +102,7 @@ def flatten(name: str, weight: Weight | Matrix, x: Tensor, *sizes: int | str) ->
 
     rounding = resolve_rounding(allows_rounding(base))
     needs = NeedsGrad(*[needs_grad(tensor) for tensor in tensors])
-    return FlatWeight(WeightMeta(tuple(base.shape), lora_scale, rounding, needs), tensors)
+    return FlatWeight(WeightMeta(tuple(base.shape), lora_scale, rounding, needs, format_of(base)), tensors)
 
 
 def as_arguments(weights: Sequence[FlatWeight]) -> tuple[list[WeightMeta], list[Tensor | None]]:

@@ -1,9 +1,12 @@
 """A projection, and when a fused op may read its weight in place of calling it."""
 
+from dataclasses import replace
+
 from torch import Tensor, nn
 
 from .. import ops
 from .matrices import Matrices
+from .peft_lora import plain_lora
 from .plain import built_in, is_watched
 
 
@@ -33,6 +36,9 @@ _ORIGINAL_FORWARD = Linear.forward
 
 def fusable_weight(module: nn.Module) -> ops.Weight | None:
     """The weight for a fused op to use in place of calling the module, or None if the module must be called."""
+    if adapted := plain_lora(module):
+        base = fusable_weight(adapted.base)
+        return None if base is None or base.lora else replace(base, lora=adapted.pair)
     is_patched = Linear.forward is not _ORIGINAL_FORWARD
     if type(module) is not Linear or is_patched or is_watched(module) or module.drops_inputs:
         return None
@@ -49,6 +55,7 @@ def project(x: Tensor, *modules: nn.Module) -> list[Tensor]:
 
 def allows_rounding(module: nn.Module) -> bool:
     """Whether a projection is coarse enough that the op which feeds it may round its inputs too."""
+    module = getattr(module, "base_layer", module)  # inside one of PEFT's layers
     return isinstance(module, Linear) and ops.allows_rounding(module.matrix())
 
 

@@ -1,6 +1,6 @@
 """How a module stores its matrices, each of which may be packed and may carry a LoRA pair."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from torch import Tensor, nn
@@ -14,17 +14,20 @@ INIT_STD = 0.02
 class Matrices(nn.Module):
     """A dense matrix `name` is a parameter of that name, and a packed one the buffers `name_blocks` and `name_scales`.
 
-    Its LoRA pair, if it has one, is the submodule `name_lora`.
+    GGUF's types have no `name_scales`, and `packed_formats` names them. A matrix's LoRA pair, if it has one, is the
+    submodule `name_lora`.
     """
 
     matrix_names: ClassVar[tuple[str, ...]] = ("weight",)
     inputs_first = False  # dense matrices are stored [..., in, out]
     stays_mapped = False  # a table of which a pass reads a few rows: loading neither quantises nor converts it
+    packed_formats: Mapping[str, str] = {}  # by the matrix's name
 
     def matrix(self, name: str = "weight") -> Tensor | ops.Packed:
         """[..., out, in], however it is stored."""
         if f"{name}_blocks" in self._buffers:
-            return ops.Packed(getattr(self, f"{name}_blocks"), getattr(self, f"{name}_scales"))
+            format = self.packed_formats.get(name, "")
+            return ops.Packed(getattr(self, f"{name}_blocks"), getattr(self, f"{name}_scales"), format=format)
         return getattr(self, name).mT if self.inputs_first else getattr(self, name)
 
     def pack(self, name: str, packed: ops.Packed) -> None:
@@ -32,6 +35,7 @@ class Matrices(nn.Module):
             delattr(self, name)
         self.register_buffer(f"{name}_blocks", packed.blocks)
         self.register_buffer(f"{name}_scales", packed.scales)
+        self.packed_formats = {**self.packed_formats, name: packed.format}
 
     def adapter(self, name: str = "weight") -> LoRA | None:
         return getattr(self, f"{name}_lora") if f"{name}_lora" in self._modules else None

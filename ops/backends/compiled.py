@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from ..dtypes import wide_dtype
-from ..packed import Matrix, Packed, storage_of
+from ..packed import Matrix, Packed, format_of, matrix_from, storage_of
 from ..precision import Rounding, as_rounding
 from ..scoring import Scoring
 from . import Backend, running
@@ -39,7 +39,7 @@ class Compiled(Backend):
             y = super().matmul(x, matrix.to(x.dtype), bias=bias, scale=scale)
         else:
             transposed = isinstance(matrix, Packed) and matrix.transposed
-            y = _matmul(x, *storage_of(matrix), transposed, offsets, bias, scale, rounding)
+            y = _matmul(x, *storage_of(matrix), format_of(matrix), transposed, offsets, bias, scale, rounding)
         return y if into is None else into + y
 
     def outer(
@@ -163,13 +163,14 @@ def _matmul(
     x: Tensor,
     data: Tensor,
     scales: Tensor | None,
+    format: str | None,
     transposed: bool,
     offsets: Tensor | None,
     bias: Tensor | None,
     scale: float,
     rounding: str,
 ) -> Tensor:
-    matrix = data if scales is None else Packed(data, scales, transposed)
+    matrix = matrix_from(data, scales, format, transposed)
     return _real(x).matmul(x, matrix, offsets, bias=bias, scale=scale, rounding=as_rounding(rounding)).contiguous()
 
 
@@ -315,8 +316,8 @@ def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *_
 
 
 @_matmul.register_fake
-def _(x: Tensor, data: Tensor, scales: Tensor | None, transposed: bool, *_: object) -> Tensor:
-    return x.new_empty(x.shape[0], (data if scales is None else Packed(data, scales, transposed)).shape[-2])
+def _(x: Tensor, data: Tensor, scales: Tensor | None, format: str | None, transposed: bool, *_: object) -> Tensor:
+    return x.new_empty(x.shape[0], matrix_from(data, scales, format, transposed).shape[-2])
 
 
 @_outer.register_fake

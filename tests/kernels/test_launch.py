@@ -7,6 +7,7 @@ import torch
 from fakmodels.ops.backends.cpu import arguments
 
 from fakmodels import ops
+from tests.ops import cases
 
 
 @pytest.fixture
@@ -41,8 +42,8 @@ def test_an_unknown_format_is_an_error_in_python_and_in_c(cpu):
         "scale": 1,
         "out": out,
     }
-    with pytest.raises(ValueError, match="no format 'q4_k'"):
-        cpu.launch("gather_rows", **fields | {"table": table | {"format": "q4_k"}})
+    with pytest.raises(ValueError, match="no format 'tq1_0'"):
+        cpu.launch("gather_rows", **fields | {"table": table | {"format": "tq1_0"}})
     words = cpu.kernels._known["gather_rows"].layout.words(fields)
     with pytest.raises(ValueError, match="format that it does not take"):
         cpu.kernels.submit("gather_rows", [99, *words[1:]])
@@ -51,9 +52,7 @@ def test_an_unknown_format_is_an_error_in_python_and_in_c(cpu):
 
 @pytest.mark.parametrize("format", ops.formats.FORMATS)
 def test_c_knows_every_packed_format(format, cpu):
-    table = ops.Packed.empty((1, 32), format, torch.device("cpu"))
-    table.blocks.copy_(torch.randint(128, table.blocks.shape))
-    table.scales.fill_(125)
+    table = cases.matrix(1, 256, stored=format)
     assert torch.equal(
         cpu.gather_rows(table, torch.tensor([0]), torch.float32), ops.reference.unpack(table, torch.float32)
     )

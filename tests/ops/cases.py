@@ -17,6 +17,22 @@ from tests.checkpoints import relative_error
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu_erf", "clamped_swiglu")
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 PACKED = ("int8", "int4", "mxfp4")
+# GGUF's types: where a block's float16 factors lie, and about how large its other bytes make a weight
+GGUF = {
+    "q8_0": ((0,), 70),
+    "q4_0": ((0,), 5),
+    "q4_1": ((0, 2), 9),
+    "q5_0": ((0,), 9),
+    "q5_1": ((0, 2), 18),
+    "iq4_nl": ((0,), 70),
+    "mxfp4_gguf": ((), 3),
+    "q2_k": ((80, 82), 20),
+    "q3_k": ((108,), 45),
+    "q4_k": ((0, 2), 320),
+    "q5_k": ((0, 2), 650),
+    "q6_k": ((208,), 1400),
+    "iq4_xs": ((0,), 1300),
+}
 
 
 class Case(NamedTuple):
@@ -26,6 +42,8 @@ class Case(NamedTuple):
 
 def matrix(*shape, stored=FP32):
     """Random weights that keep activations near 1. Packed ones use every code, and scales of both signs."""
+    if stored in GGUF:
+        return gguf_matrix(shape, stored)
     if stored not in PACKED:
         return (torch.randn(shape) * max(shape[-1], 1) ** -0.5).to(stored)
     blocks = (*shape[:-1], shape[-1] // 32)
@@ -38,11 +56,23 @@ def matrix(*shape, stored=FP32):
     return ops.Packed(codes, ((size / 3).log2().round() + 127).to(torch.uint8))
 
 
+def gguf_matrix(shape, name):
+    places, typical = GGUF[name]
+    packed = ops.Packed.empty(shape, name, "cpu")
+    blocks = packed.blocks.random_(256)
+    size = (torch.rand(*blocks.shape[:-1], 1) + 0.5) * max(shape[-1], 1) ** -0.5 / typical
+    for place in places:
+        blocks[..., place : place + 2] = (size * torch.randn(size.shape).sign()).half().view(torch.uint8)
+    if not places:
+        blocks[..., :1] = size.log2().round() + 127
+    return packed
+
+
 def projection(name, *shape, stored=FP32, bias=False, rank=0):
     *stack, outputs, inputs = shape
     tensors = {name: matrix(*shape, stored=stored)}
     if bias:
-        tensors[f"{name}.bias"] = torch.randn(*stack, outputs).to(BF16 if stored in PACKED else stored)
+        tensors[f"{name}.bias"] = torch.randn(*stack, outputs).to(BF16 if isinstance(stored, str) else stored)
     if rank:
         tensors |= {f"{name}.a": matrix(*stack, rank, inputs), f"{name}.b": matrix(*stack, outputs, rank)}
     return tensors
@@ -404,7 +434,7 @@ def placed(tensors, device="cpu", dtype=None, frozen=()):
 
     def place(name, tensor):
         if isinstance(tensor, ops.Packed):
-            return ops.Packed(tensor.blocks.to(device), tensor.scales.to(device))
+            return tensor.map(lambda part: part.to(device))
         if not is_float(tensor):
             return tensor.to(device, copy=True)
         return tensor.detach().to(device, dtype, copy=True).requires_grad_(name not in frozen)

@@ -55,10 +55,7 @@ def padded_rows(tensor):
 def test_strided_inputs_and_gradients(build, layout, backend, device):
     example = build()
     tensors = placed(example.tensors, device)
-    strided = {
-        name: ops.Packed(layout(t.blocks), layout(t.scales)) if isinstance(t, ops.Packed) else layout(t)
-        for name, t in tensors.items()
-    }
+    strided = {name: t.map(layout) if isinstance(t, ops.Packed) else layout(t) for name, t in tensors.items()}
     out = example.call(ops, strided)
     assert_agrees(differentiate(out, tensors, layout(cases.upstream(out))), expected(example))
 

@@ -127,6 +127,7 @@ class Cpu(Backend):
 
     def quantize(self, blocks: Tensor, format: str) -> tuple[Tensor, Tensor]:
         packed = Packed.empty(blocks.shape, format, blocks.device)
+        assert packed.scales is not None
         self.launch(
             "quantize",
             values=dense(blocks),

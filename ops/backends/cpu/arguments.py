@@ -90,7 +90,7 @@ def matrix(m: Matrix) -> Fields:
     if isinstance(m, Packed):
         format = m.format
         data = m.blocks if m.blocks.stride()[-2:] == (m.blocks.shape[-1], 1) else m.blocks.contiguous()
-        scales = with_dense_rows(m.scales)
+        scales = None if m.scales is None else with_dense_rows(m.scales)
     else:
         data = with_dense_rows(readable(m))
         format = DENSE_FORMATS[data.dtype]

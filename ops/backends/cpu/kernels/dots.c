@@ -112,10 +112,30 @@ INLINE void dot_packed(Format format, i64 tokens, Operands p) {
     }
 }
 
+// GGUF's types are widened first, a stretch of each row at a time.
+#define STRETCH 512
+static void dot_widened(Format format, i64 tokens, Operands p) {
+    float wide[STREAMS][STRETCH] __attribute__((aligned(64)));
+    Row rows[STREAMS];
+    Dots dots[MOST_DOT_TOKENS];
+    memset(p.out, 0, tokens * sizeof(Dots));
+    for (i64 start = 0; start < p.width; start += STRETCH) {
+        const i64 count = min(STRETCH, p.width - start);
+        for (int r = 0; r < STREAMS; r++) {
+            widen_row(format, p.rows[r], start, count, wide[r]);
+            rows[r] = (Row){.data = (const char *)wide[r]};
+        }
+        dot_rows(F32, rows, p.x + start, p.x_row, tokens, count, dots);
+        for (i64 t = 0; t < tokens; t++)
+            UNROLLED for (int r = 0; r < STREAMS; r++) p.out[t][r] += dots[t][r];
+    }
+}
+
 void dot_rows(Format format, const Row *rows, const float *x, i64 x_row, i64 tokens, i64 width, Dots *out) {
     Operands p = {.rows = rows, .x = x, .x_row = x_row, .width = width, .out = out};
     if (is_dense(format)) WITH_DENSE_FORMAT(format, dot_dense, 0, tokens, p);
-    else WITH_PACKED_FORMAT(format, dot_packed, tokens, p);
+    else if (is_gguf(format)) dot_widened(format, tokens, p);
+    else WITH_SPLIT_FORMAT(format, dot_packed, tokens, p);
 }
 
 void dot_bf16_rows(const Row *rows, const float *x, i64 x_row, i64 tokens, i64 width, Dots *out) {

@@ -1,7 +1,9 @@
 // Reading rows of any stored format as float32.
-#include "formats.h"
+#include "formats_gguf.h"
 
-EXPORT const char format_names[] = "float32 bfloat16 float16 int8 int4 mxfp4";
+EXPORT const char format_names[] =
+    "float32 bfloat16 float16 int8 int4 mxfp4 "
+    "q8_0 q4_0 q4_1 q5_0 q5_1 iq4_nl mxfp4_gguf q2_k q3_k q4_k q5_k q6_k iq4_xs";
 
 INLINE void widen_dense(Format format, Row row, i64 start, i64 count, float *out) {
     i64 i = 0;
@@ -9,7 +11,7 @@ INLINE void widen_dense(Format format, Row row, i64 start, i64 count, float *out
     if (i < count) store_some(out + i, count - i, load_dense_some(format, row.data, start + i, count - i));
 }
 
-INLINE void widen_packed(Format format, Row row, i64 start, i64 count, float *out) {
+INLINE void widen_split(Format format, Row row, i64 start, i64 count, float *out) {
     for (i64 i = 0; i < count; i += BLOCK) {
         vec codes[BLOCK_VECTORS];
         vec scale = load_block(format, row, (start + i) / BLOCK, codes);
@@ -18,9 +20,35 @@ INLINE void widen_packed(Format format, Row row, i64 start, i64 count, float *ou
     }
 }
 
+// A step may begin before `first`, and its blocks are written from there up to `stop`.
+INLINE void widen_gguf(Format format, const char *row, i64 first, i64 stop, float *out) {
+    const Type type = TYPES[format];
+    const float bias = has_byte_codes(format) ? 0 : code_bias(format);
+    for (i64 block = first - first % STEP_BLOCKS; block < stop; block += STEP_BLOCKS) {
+        const char *data = row + stored_bytes(format, block);
+        const char *rows[4] = {data, data, data, data};
+        const i64 count = min(STEP_BLOCKS, stop - block);
+        const Header header = step_header(format, rows, count);
+        const Scales s = step_scales(format, &header, block % type.blocks);
+        uvec codes[2];
+        load_codes(format, data, block % type.blocks, count, codes);
+        UNROLLED for (int half = 0; half < 2; half++) {
+            if (has_byte_codes(format)) codes[half] ^= in_each_byte(BYTE_BIAS);
+            NOT_UNROLLED for (i64 b = max(first - block, 0); b < count; b++) {
+                float *to = out + (block + b - first) * BLOCK + half * HALF;
+                UNROLLED for (int i = 0; i < HALF; i += LANES) {
+                    vec values = (load_i8((const char *)&codes[half] + b * HALF + i) - bias) * s.scales[half][4 * b];
+                    store(to + i, type.has_mins ? values + s.mins[half][4 * b] : values);
+                }
+            }
+        }
+    }
+}
+
 void widen_row(Format format, Row row, i64 start, i64 count, float *out) {
     if (is_dense(format)) WITH_DENSE_FORMAT(format, widen_dense, row, start, count, out);
-    else WITH_PACKED_FORMAT(format, widen_packed, row, start, count, out);
+    else if (is_gguf(format)) WITH_GGUF_FORMAT(format, widen_gguf, row.data, start / BLOCK, (start + count) / BLOCK, out);
+    else WITH_SPLIT_FORMAT(format, widen_split, row, start, count, out);
 }
 
 ARGUMENTS(Gather,

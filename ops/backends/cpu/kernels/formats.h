@@ -3,28 +3,41 @@
 #include "kernel.h"
 
 typedef i64 Format;
-enum { F32, BF16, F16, INT8, INT4, MXFP4 };  // in the order of format_names, from which Python takes the numbers
+enum {  // in the order of format_names, from which Python takes the numbers
+    F32, BF16, F16,
+    INT8, INT4, MXFP4,
+    Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4_GGUF, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS,
+    FORMATS
+};
 
 #define BLOCK 32
 #define BLOCK_VECTORS (BLOCK / LANES)
 
 INLINE int is_dense(Format format) { return format == F32 || format == BF16 || format == F16; }
-INLINE int is_packed(Format format) { return format == INT8 || format == INT4 || format == MXFP4; }
+INLINE int is_packed(Format format) { return format >= INT8 && format < FORMATS; }
+INLINE int is_gguf(Format format) { return format >= Q8_0 && format < FORMATS; }
 INLINE i64 if_known(int known, i64 tasks) { return known ? tasks : UNKNOWN_FORMAT; }
 
 // Calls function(format, ...) with the format as a constant, so that each gets its own compiled loop. A kernel has
 // refused any other format before its tasks start.
-#define WITH_FORMAT(format, first, second, third, function, ...) \
-    do {                                                         \
-        switch (format) {                                        \
-            case first: function(first, __VA_ARGS__); break;     \
-            case second: function(second, __VA_ARGS__); break;   \
-            case third: function(third, __VA_ARGS__); break;     \
-            default: __builtin_trap();                           \
-        }                                                        \
+#define WITH_FORMAT(EACH, format, ...) \
+    do {                               \
+        switch (format) {              \
+            EACH(CASE, __VA_ARGS__)    \
+            default: __builtin_trap(); \
+        }                              \
     } while (0)
-#define WITH_DENSE_FORMAT(format, ...) WITH_FORMAT(format, F32, BF16, F16, __VA_ARGS__)
-#define WITH_PACKED_FORMAT(format, ...) WITH_FORMAT(format, INT8, INT4, MXFP4, __VA_ARGS__)
+#define CASE(format, function, ...) case format: function(format, __VA_ARGS__); break;
+
+#define EACH_DENSE(X, ...) X(F32, __VA_ARGS__) X(BF16, __VA_ARGS__) X(F16, __VA_ARGS__)
+#define EACH_SPLIT(X, ...) X(INT8, __VA_ARGS__) X(INT4, __VA_ARGS__) X(MXFP4, __VA_ARGS__)  // their scales lie apart
+#define EACH_GGUF(X, ...)                                                                                    \
+    X(Q8_0, __VA_ARGS__) X(Q4_0, __VA_ARGS__) X(Q4_1, __VA_ARGS__) X(Q5_0, __VA_ARGS__) X(Q5_1, __VA_ARGS__) \
+    X(IQ4_NL, __VA_ARGS__) X(MXFP4_GGUF, __VA_ARGS__) X(Q2_K, __VA_ARGS__) X(Q3_K, __VA_ARGS__)              \
+    X(Q4_K, __VA_ARGS__) X(Q5_K, __VA_ARGS__) X(Q6_K, __VA_ARGS__) X(IQ4_XS, __VA_ARGS__)
+#define WITH_DENSE_FORMAT(...) WITH_FORMAT(EACH_DENSE, __VA_ARGS__)
+#define WITH_SPLIT_FORMAT(...) WITH_FORMAT(EACH_SPLIT, __VA_ARGS__)
+#define WITH_GGUF_FORMAT(...) WITH_FORMAT(EACH_GGUF, __VA_ARGS__)
 
 ARGUMENTS(Dense,
     const char *data;  // NULL if absent
@@ -35,7 +48,7 @@ ARGUMENTS(Matrix,  // or a stack of them; strides are in bytes
     Format format;
     const char *data;
     i64 expert_stride, row_stride;
-    const char *scales;  // NULL in a dense format
+    const char *scales;  // NULL unless they lie apart
     i64 scales_expert_stride, scales_row_stride;
 );
 
@@ -46,7 +59,7 @@ typedef struct {
 INLINE i64 element_bytes(Format format) { return format == F32 ? 4 : 2; }
 INLINE i64 scale_bytes(Format format) { return format == MXFP4 ? 1 : 2; }
 
-// Of 32 values, without their scale.
+// Of 32 values in a dense or a split format, without their scale.
 INLINE i64 block_bytes(Format format) {
     if (is_dense(format)) return BLOCK * element_bytes(format);
     return format == INT8 ? BLOCK : BLOCK / 2;

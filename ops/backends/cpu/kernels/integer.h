@@ -1,5 +1,6 @@
 // Matmuls of packed weights with inputs rounded to int8, on the integer dot-product instructions.
 #pragma once
+#include "formats_gguf.h"
 #include "matmul.h"
 
 #define RUN_BLOCKS 16
@@ -20,21 +21,6 @@ ARGUMENTS(IntegerMatmul,
 
 INLINE const Run *run_of(const IntegerMatmul *a, i64 token, i64 block) {
     return (const Run *)a->runs + block / RUN_BLOCKS * a->m.tokens + token;
-}
-
-// x86's byte instructions want one side unsigned, so the weights' values are read with this added.
-INLINE uint32_t code_bias(Format format) {
-    if (format == INT8) return BYTE_BIAS;
-    return format == INT4 ? 8 : 12;
-}
-
-INLINE uvec in_each_byte(uint32_t value) { return splat_word(value * 0x01010101u); }
-
-// Stored codes, one to a byte, as whole-number values plus code_bias.
-INLINE uvec biased(Format format, uvec codes) {
-    static const uint8_t mxfp4[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-    if (format == INT8) return codes ^ in_each_byte(BYTE_BIAS);
-    return format == INT4 ? codes : look_up(mxfp4, codes);
 }
 
 void multiply_by_integer_panels(const IntegerMatmul *a, Part part, void *scratch);

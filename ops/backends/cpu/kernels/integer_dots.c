@@ -1,8 +1,6 @@
 // The integer matmul for few tokens. Lanes run along the inputs of four rows, as in dots.h.
 #include "integer.h"
 
-#define STEP_BLOCKS (LANES / 4)  // half of each fills a vector
-
 // One step of the four rows, unpacked once for all the tokens.
 typedef struct {
     uvec halves[STREAMS][2];  // biased, and split as a Run's codes are
@@ -104,12 +102,12 @@ INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 token
 
 NOINLINE void dot_one_token(const IntegerMatmul *a, i64 token, const Row *rows, Dots *out) {
     vec sums[1];  // in a register
-    WITH_PACKED_FORMAT(a->m.w.format, sum_rows, a, token, 1, rows, sums, out);
+    WITH_SPLIT_FORMAT(a->m.w.format, sum_rows, a, token, 1, rows, sums, out);
 }
 
 NOINLINE void dot_tokens(const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, Dots *out) {
     vec sums[MOST_DOT_TOKENS];
-    WITH_PACKED_FORMAT(a->m.w.format, sum_rows, a, token, tokens, rows, sums, out);
+    WITH_SPLIT_FORMAT(a->m.w.format, sum_rows, a, token, tokens, rows, sums, out);
 }
 
 static void multiply_by_integer_dots(const IntegerMatmul *a, Part part) {
@@ -123,7 +121,7 @@ static void multiply_by_integer_dots(const IntegerMatmul *a, Part part) {
 // From more tokens than this, turning the weights into panels pays.
 #define MOST_INTEGER_DOT_TOKENS (LANES == 16 ? 12 : 7)
 
-KERNEL(integer_matmul, IntegerMatmul, if_known(is_packed(a->m.w.format), matmul_tasks(&a->m))) {
+KERNEL(integer_matmul, IntegerMatmul, if_known(is_packed(a->m.w.format) && !is_gguf(a->m.w.format), matmul_tasks(&a->m))) {
     Part part = part_of(&a->m, task);
     if (part.expert_tokens <= MOST_INTEGER_DOT_TOKENS) multiply_by_integer_dots(a, part);
     else multiply_by_integer_panels(a, part, scratch);

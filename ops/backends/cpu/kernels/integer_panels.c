@@ -154,7 +154,7 @@ NOINLINE void multiply_tokens(const IntegerMatmul *a, Part part, i64 first, i64 
         for (i64 t = 0; !first && t < tile.tokens; t++) CLEAR((sums + t), 1, PANEL_VECTORS);
         if (is_last) prefetch_outputs(&a->m, tile);
         const Run *x = run_of(a, tile.token, first);
-        WITH_PACKED_FORMAT(a->m.w.format, multiply_tile, tile.tokens, x, s->panel, blocks, sums, prefetch);
+        WITH_SPLIT_FORMAT(a->m.w.format, multiply_tile, tile.tokens, x, s->panel, blocks, sums, prefetch);
         if (is_last) write_outputs(&a->m, tile, sums);
     }
 }
@@ -187,7 +187,7 @@ void multiply_by_integer_panels(const IntegerMatmul *a, Part part, void *scratch
             const i64 count = min(RUN_BLOCKS, blocks - first);
             prefetch_some(&scales);
             prefetch.lines = pack_lines;
-            WITH_PACKED_FORMAT(format, pack_panel, rows, first, count, s->panel, &prefetch);
+            WITH_SPLIT_FORMAT(format, pack_panel, rows, first, count, s->panel, &prefetch);
             prefetch.lines = multiply_lines;
             multiply_tokens(a, panel, first, count, s, &prefetch);
         }

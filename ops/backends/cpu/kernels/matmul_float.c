@@ -1,5 +1,6 @@
 // Matmuls in float32, or in bfloat16 with float32 sums. Weights are converted as they are read, a panel at a time: no
 // converted copy exists. Both kinds work on words, as tiles.h defines them.
+#include "formats_gguf.h"
 #include "matmul.h"
 #include "tiles.h"
 
@@ -43,8 +44,8 @@ static void by_dots(const FloatMatmul *a, Part part) {
 }
 
 static void prefetch_row(Format format, Row row, i64 start, i64 count) {
-    const i64 stop = (start + count) / BLOCK * block_bytes(format) + 63;
-    for (i64 i = start / BLOCK * block_bytes(format); i < stop; i += 64) __builtin_prefetch(row.data + i);
+    const i64 stop = stored_bytes(format, (start + count) / BLOCK) + 63;
+    for (i64 i = stored_bytes(format, start / BLOCK); i < stop; i += 64) __builtin_prefetch(row.data + i);
 }
 
 // A panel is [output / 16][word][output % 16]. Here stored rows run along the inputs, so squares of words are turned.

@@ -60,7 +60,7 @@ INLINE void round_token(Format format, const RoundToInt8 *a, i64 token) {
 }
 
 KERNEL(round_to_int8, RoundToInt8, if_known(is_packed(a->format), row_tasks(a->tokens, a->width))) {
-    EACH_ROW(token, task, a->tokens, a->width) WITH_PACKED_FORMAT(a->format, round_token, a, token);
+    EACH_ROW(token, task, a->tokens, a->width) WITH_SPLIT_FORMAT(a->format, round_token, a, token);
 }
 
 ARGUMENTS(RoundToBf16,

@@ -94,6 +94,9 @@ INLINE uvec nearest_bf16(vec v) {
 //   add_pairs(a, b)           in each four lanes, a's neighbours added and then b's
 //   add_short_pairs(a, b)     the same in fewer instructions, where a and b fit in 16 bits
 //   spread(p)                 p[j] in the four lanes from 4j
+//   with_piece(v, pieces, p)  v, with the 16 bytes at p in each of its LANES / 4 pieces whose bit is set
+//   transpose_pieces(v)       four vectors, in place, each piece as a square of its own
+//   widen_f16(v)              the float16 in the low half of each lane
 //   gather_f16(p)             p[i][j] in lane 4j + i
 //   IN_ORDER(sum)             keeps the compiler from reordering a running integer sum
 // And relax(), a hint inside a spinning loop.

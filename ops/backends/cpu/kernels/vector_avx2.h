@@ -101,6 +101,23 @@ INLINE void split_blocks(const char *p, uvec *out) {
     out[0] = (uvec)_mm256_loadu2_m128i((const void *)(p + 32), (const void *)p);
     out[1] = (uvec)_mm256_loadu2_m128i((const void *)(p + 48), (const void *)(p + 16));
 }
+INLINE vec with_piece(vec v, int pieces, const void *p) {
+    const vec both = (vec)in_both_halves(p);
+    if (pieces == 3) return both;
+    return pieces == 1 ? _mm256_blend_ps(v, both, 0x0F) : _mm256_blend_ps(v, both, 0xF0);
+}
+INLINE void transpose_pieces(vec *v) {
+    const vec low[2] = {_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpacklo_ps(v[2], v[3])};
+    const vec high[2] = {_mm256_unpackhi_ps(v[0], v[1]), _mm256_unpackhi_ps(v[2], v[3])};
+    v[0] = _mm256_shuffle_ps(low[0], low[1], 0x44);
+    v[1] = _mm256_shuffle_ps(low[0], low[1], 0xEE);
+    v[2] = _mm256_shuffle_ps(high[0], high[1], 0x44);
+    v[3] = _mm256_shuffle_ps(high[0], high[1], 0xEE);
+}
+INLINE vec widen_f16(uvec bits) {
+    const __m256i low = (__m256i)(bits & 0xFFFF);
+    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
 INLINE vec spread(const float *p) { return _mm256_blend_ps(splat(p[0]), splat(p[1]), 0xF0); }
 INLINE vec gather_f16(const uint16_t *const *p) {
     const __m128i places = _mm_setr_epi16(0x100, 0x504, 0x908, 0xD0C, 0x302, 0x706, 0xB0A, 0xF0E);

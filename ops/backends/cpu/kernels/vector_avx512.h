@@ -123,6 +123,20 @@ INLINE void split_blocks(const char *p, uvec *out) {
     out[0] = (uvec)_mm512_shuffle_f32x4(load(p), load(p + 64), 0x88);
     out[1] = (uvec)_mm512_shuffle_f32x4(load(p), load(p + 64), 0xDD);
 }
+INLINE vec with_piece(vec v, int pieces, const void *p) {
+    if (pieces == 15) return _mm512_broadcast_f32x4(_mm_loadu_ps(p));
+    const __mmask16 lanes = ((pieces & 1) | (pieces & 2) << 3 | (pieces & 4) << 6 | (pieces & 8) << 9) * 15;
+    return _mm512_mask_broadcast_f32x4(v, lanes, _mm_loadu_ps(p));
+}
+INLINE void transpose_pieces(vec *v) {
+    const vec low[2] = {_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpacklo_ps(v[2], v[3])};
+    const vec high[2] = {_mm512_unpackhi_ps(v[0], v[1]), _mm512_unpackhi_ps(v[2], v[3])};
+    v[0] = _mm512_shuffle_ps(low[0], low[1], 0x44);
+    v[1] = _mm512_shuffle_ps(low[0], low[1], 0xEE);
+    v[2] = _mm512_shuffle_ps(high[0], high[1], 0x44);
+    v[3] = _mm512_shuffle_ps(high[0], high[1], 0xEE);
+}
+INLINE vec widen_f16(uvec bits) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)bits)); }
 INLINE vec spread(const float *p) {
     return _mm512_permutexvar_ps((__m512i)(LANE_NUMBERS / 4), _mm512_castps128_ps512(_mm_loadu_ps(p)));
 }
