@@ -53,7 +53,7 @@ def our_weights(model: str, format: str) -> Path:
         return published
     folder = WORK / f"{Path(model).name}-{format}"
     if not folder.exists():
-        _run(*_FAKMODELS, "export", "--model", published, "--quantize", format, "--output", folder)
+        _run(*FAKMODELS, "export", "--model", published, "--quantize", format, "--output", folder)
     return folder
 
 
@@ -81,7 +81,7 @@ def _convert(folder: Path, path: Path) -> None:
     _run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", path, PYTHONPATH=str(packages))
 
 
-_FAKMODELS = [sys.executable, "-c", "import sys, fakmodels.cli; sys.exit(fakmodels.cli.main())"]
+FAKMODELS = [sys.executable, "-c", "import sys, fakmodels.cli; sys.exit(fakmodels.cli.main())"]
 
 
 def _run(*command: object, **environment: str) -> None:
@@ -91,7 +91,7 @@ def _run(*command: object, **environment: str) -> None:
 @contextmanager
 def ours(model: str, format: str, draft: str | Path, clients: int = 1) -> Iterator[openai.OpenAI]:
     flags = ["--model", our_weights(model, format), "--device", "cpu", "--draft", draft, "--max-batch", clients]
-    with _serving(*_FAKMODELS, "serve", "--name", _NAME, *flags) as client:
+    with _serving(*FAKMODELS, "serve", "--name", _NAME, *flags) as client:
         yield client
 
 

@@ -140,6 +140,37 @@ class Cpu(Backend):
         )
         return packed.blocks[:, 0], packed.scales[:, 0].view(torch.float16)
 
+    def nearest_grid(
+        self,
+        values: Tensor,
+        costs: Tensor,
+        feedback: Tensor | None,
+        scales: Tensor,
+        offsets: Tensor,
+        low: int,
+        high: int,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        group, count = values.shape
+        codes, best_scales, best_offsets = empty(group, count), empty(count), empty(count)
+        self.launch(
+            "nearest_grid",
+            values=floats(values),
+            costs=floats(costs),
+            feedback=None if feedback is None else floats(feedback),
+            scales=floats(scales),
+            offsets=floats(offsets),
+            group=group,
+            count=count,
+            scale_tries=len(scales),
+            offset_tries=len(offsets),
+            low=low,
+            high=high,
+            codes=codes,
+            best_scales=best_scales,
+            best_offsets=best_offsets,
+        )
+        return codes, best_scales, best_offsets
+
     # Element by element
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:

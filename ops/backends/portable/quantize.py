@@ -1,4 +1,4 @@
-"""Choosing the codes and scales of int8 and int4 blocks, in torch."""
+"""Choosing the codes and scales of packed blocks, in torch."""
 
 import torch
 from torch import Tensor
@@ -39,3 +39,25 @@ def _codes(blocks: Tensor, scales: Tensor, low: int, high: int) -> Tensor:
     """The nearest codes for the scales as they will be stored."""
     stored = scales.half().float()
     return (blocks / stored).masked_fill(stored == 0, 0).round().clamp(low, high)
+
+
+def nearest_grid(
+    values: Tensor, costs: Tensor, feedback: Tensor | None, scales: Tensor, offsets: Tensor, low: int, high: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Every try at once, one weight of each group at a time."""
+    scales, offsets = (tries.flatten(0, 1) for tries in torch.broadcast_tensors(scales[:, None], offsets))
+    inverses = scales.reciprocal().masked_fill(scales == 0, 0)
+    codes = values.new_empty(len(values), *scales.shape)  # [group, tries, count]
+    errors = torch.empty_like(codes)
+    totals = torch.zeros_like(scales)
+    for j in range(len(values)):
+        wanted = value = values[j] - offsets
+        if feedback is not None:
+            wanted = value + torch.tensordot(feedback[j, :j], errors[:j], dims=1)
+        codes[j] = (wanted * inverses).round_().clamp_(low, high)
+        rounded = codes[j] * scales
+        errors[j] = value - rounded
+        totals.addcmul_((wanted - rounded).square_(), costs[j])
+    best = totals.argmin(dim=0, keepdim=True)
+    best_codes = codes.take_along_dim(best[None], dim=1)[:, 0]
+    return best_codes, scales.gather(0, best)[0], offsets.gather(0, best)[0]

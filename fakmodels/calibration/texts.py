@@ -1,0 +1,86 @@
+"""The texts to calibrate on and those held back, and the batches that a model reads them in."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..spec import Spec
+from ..text import Tokenizer
+from ..training.data import Dataset, load_examples
+from ..training.data.readers import Source
+from ..training.order import shuffled
+
+log = logging.getLogger("fakmodels")
+Text = Sequence[int]
+
+_LEAST_TOKENS = 1024
+_MOST_HELD_BACK = 4096  # tokens, or a tenth of the data if that is less
+_LONGEST = 2048  # tokens in a text, and in a batch of shorter ones
+
+
+def split_texts(
+    data: Source, tokenizer: Tokenizer, spec: Spec, *, tokens: int = 32_768, **reading: Any
+) -> tuple[list[Text], list[Text]]:
+    """About `tokens` to calibrate on, drawn evenly from any training data, and other texts to measure on.
+
+    `reading` is passed to `load_examples`. Prompts count as much as replies, since the model must read them too.
+    """
+    if tokens < _LEAST_TOKENS:
+        raise ValueError(f"calibration needs at least {_LEAST_TOKENS:,} tokens, not {tokens:,}")
+    dataset = load_examples(data, tokenizer, max_length=min(_LONGEST, spec.context), **reading)
+    log.log(logging.WARNING if dataset.has_warnings else logging.INFO, "Calibration data: %s", dataset.summary())
+    unused = _distinct_groups(dataset)
+    held_back = _take(unused, min(_MOST_HELD_BACK, dataset.tokens / 10))
+    used = _take(unused, tokens)
+    if count_tokens(used) < _LEAST_TOKENS:
+        raise ValueError(
+            f"too little data to calibrate on: {count_tokens(used):,} tokens are left once repeats are dropped and "
+            f"{count_tokens(held_back):,} are held back, and it takes {_LEAST_TOKENS:,}. Give more, or do not calibrate"
+        )
+    largest = max(max(text) for text in used + held_back)
+    if largest >= spec.vocab_size:
+        raise ValueError(f"the data has the token id {largest:,}, but the model's vocabulary is {spec.vocab_size:,}")
+    return used, held_back
+
+
+def _distinct_groups(dataset: Dataset) -> Iterator[list[Text]]:
+    """In a fixed random order, the examples of each chat together. A repeat could land on both sides of the split."""
+    starts = [index for index in range(len(dataset.examples)) if index not in dataset.continuations]
+    stops = [*starts[1:], len(dataset.examples)]
+    seen = set()
+    for index in shuffled(len(starts), "calibration"):
+        group = tuple(tuple(example.ids) for example in dataset.examples[starts[index] : stops[index]])
+        if group not in seen:
+            seen.add(group)
+            yield [list(ids) for ids in group]
+
+
+def _take(groups: Iterator[list[Text]], tokens: float) -> list[Text]:
+    taken: list[Text] = []
+    while tokens > 0 and (group := next(groups, None)):
+        taken += group
+        tokens -= count_tokens(group)
+    return taken
+
+
+def count_tokens(texts: Sequence[Text]) -> int:
+    return sum(map(len, texts))
+
+
+def batches(texts: Sequence[Text], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Ids and positions, each [1, length]. Short texts are packed into one row, where none sees another."""
+    if not count_tokens(texts):
+        raise ValueError("there is no text to run the model on")
+    ids: list[int] = []
+    positions: list[int] = []
+    for text in texts:
+        if ids and len(ids) + len(text) > _LONGEST:
+            yield torch.tensor([ids], device=device), torch.tensor([positions], device=device)
+            ids, positions = [], []
+        ids += text
+        positions += range(len(text))
+    if ids:
+        yield torch.tensor([ids], device=device), torch.tensor([positions], device=device)
