@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from . import ops
 from .layer_state import LayerState, Placement, Snapshot, new_state
 from .recurrent_state import History, RecurrentState
 from .spec import MixerSpec
@@ -70,18 +71,19 @@ class Cache:
         if batch != len(self._rows):
             raise ValueError(f"the cache was made for a batch of {len(self._rows)}, not {batch}")
         with self.held():
-            before = torch.tensor(self.lengths, device="cpu").to(self._device)[:, None]
+            before = torch.tensor(self.lengths, device="cpu")[:, None]
             if mask is None:
-                positions = before + torch.arange(length, device=self._device)
+                positions = before + torch.arange(length, device="cpu")
                 counts = [length] * batch
             else:
+                mask = mask.cpu()
                 positions = (before + mask.cumsum(dim=1)) * mask - 1
                 counts = mask.sum(dim=1).tolist()
             needed = max(self.lengths) + length
             if needed > self._capacity:
                 self.reserve(max(needed, 2 * self._capacity))
             with self._advancing(dict(enumerate(counts))):
-                yield Placement(self.states, positions, is_long=self.are_long(range(batch)))
+                yield Placement(self.states, ops.upload(positions, self._device), is_long=self.are_long(range(batch)))
 
     # For generation, which knows its tokens' ids and gives each request a row
 

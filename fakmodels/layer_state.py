@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import singledispatch
@@ -242,5 +243,7 @@ def lazy_zeros(shape: Sequence[int], device: torch.device, dtype: torch.dtype) -
     size = math.prod(shape) * dtype.itemsize
     with torch.inference_mode(False):  # a tensor made in that mode could not be written outside it
         if device.type == "cpu" and size >= _LAZY_BYTES:
-            return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(*shape).detach()
+            # A private mapping stays this process's own after a fork. Windows has no fork, and would charge it twice.
+            access = mmap.ACCESS_WRITE if os.name == "nt" else mmap.ACCESS_COPY
+            return torch.frombuffer(mmap.mmap(-1, size, access=access), dtype=dtype).view(*shape).detach()
         return torch.zeros(tuple(shape), device=device, dtype=dtype)

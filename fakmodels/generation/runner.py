@@ -86,16 +86,14 @@ class Runner:
         """Add a chunk of a prompt to one row. To `predict` is to return the logits [1, vocabulary] after it."""
         model = self.model
         start = self.cache.length(row)
-        chunk = torch.tensor([ids], device=model.device)
-        positions = torch.arange(start, start + len(ids), device=model.device)[None]
-        rows = torch.tensor([row], device=model.device)
+        chunk, positions, rows = self._upload(ids, range(start, start + len(ids)), [row] * len(ids))
         with self.cache.extending({row: ids}) as snapshots:
             is_long = self.cache.are_long([row])
-            placement = Placement(self.cache.states, positions, rows, snapshots=snapshots, is_long=is_long)
+            placement = Placement(self.cache.states, positions[None], rows[:1], snapshots=snapshots, is_long=is_long)
             if predict or not self.is_plain:
-                logits = model(chunk, cache=placement, logits_to_keep=1)
+                logits = model(chunk[None], cache=placement, logits_to_keep=1)
                 return on_host(logits[0]) if predict else None
-            model.model(chunk, cache=placement, keep=0)
+            model.model(chunk[None], cache=placement, keep=0)
             return None
 
     @torch.no_grad()
@@ -124,7 +122,10 @@ class Runner:
     def _step_in_python(
         self, ids: list[int], positions: list[int], rows: list[int], is_long: Tensor | None
     ) -> np.ndarray:
-        inputs = torch.tensor([ids, positions, rows], device=self.model.device)
-        id_column, position_column, row_column = inputs[:, :, None]
-        placement = Placement(self.cache.states, position_column, row_column[:, 0], is_long=is_long)
-        return on_host(self.model(id_column, cache=placement)[:, 0])
+        id_row, position_row, cache_rows = self._upload(ids, positions, rows)
+        placement = Placement(self.cache.states, position_row[:, None], cache_rows, is_long=is_long)
+        return on_host(self.model(id_row[:, None], cache=placement)[:, 0])
+
+    def _upload(self, ids: Sequence[int], positions: Sequence[int], rows: Sequence[int]) -> tuple[Tensor, ...]:
+        """Each as a tensor [tokens] on the model's device, in one copy."""
+        return ops.upload(torch.tensor([ids, positions, rows], device="cpu"), self.model.device).unbind()

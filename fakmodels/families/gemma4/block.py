@@ -96,7 +96,7 @@ class Router(nn.Module):
         weights, experts = ops.route(logits, self.spec.k, renormalize=self.spec.renormalize)
         if context is not None and context.routing is not None:
             context.routing.append(Routing(logits, experts))
-        scales = ops.embedding(experts, self.per_expert_scale[:, None], dtype=weights.dtype)
+        scales = ops.embedding(experts, self.per_expert_scale[:, None], dtype=weights.dtype, check_ids=False)
         return ops.multiply(weights, scales.view(weights.shape)), experts
 
 

@@ -42,9 +42,10 @@ class _Taps:
         return self.within_example(tap, self.inputs[:, tap : tap + self.length])
 
     def sums(self, weight: Tensor) -> Tensor:
-        total = self.met_by(0) * weight[:, 0].to(self.inputs.dtype)
+        weight = weight.to(self.inputs.dtype)
+        total = self.met_by(0) * weight[:, 0]
         for tap in range(1, self.count):
-            total.addcmul_(self.met_by(tap), weight[:, tap].to(total.dtype))
+            total.addcmul_(self.met_by(tap), weight[:, tap])
         return total
 
 
@@ -53,11 +54,14 @@ def forward(x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | Non
     return taps.restored(F.silu(taps.sums(weight))).to(x.dtype)
 
 
-def resume(x: Tensor, weight: Tensor, mask: Tensor, window: Tensor) -> tuple[Tensor, Tensor]:
+def resume(x: Tensor, weight: Tensor, mask: Tensor | None, window: Tensor) -> tuple[Tensor, Tensor]:
     """The output, and the window after the last real token."""
     taps = _Taps(x, weight.shape[1], None, mask, window)
-    latest = mask.sum(dim=1, keepdim=True) + torch.arange(taps.count - 1, device=x.device)
-    after = taps.inputs.gather(1, latest[..., None].expand_as(window))
+    if mask is None:
+        after = taps.inputs[:, taps.length :]
+    else:
+        latest = mask.sum(dim=1, keepdim=True) + torch.arange(taps.count - 1, device=x.device)
+        after = taps.inputs.gather(1, latest[..., None].expand_as(window))
     return taps.restored(F.silu(taps.sums(weight))).to(x.dtype), after
 
 

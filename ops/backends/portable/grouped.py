@@ -1,10 +1,17 @@
 """Matmuls of rows that are sorted by expert.
 
-A CPU loops over the experts. On another device, reading the offsets would make the host wait, so there the rows are
-laid out in equal tiles of one expert each, whose number follows from the shapes alone, for a batched matmul.
+A CPU loops over the experts. On another device, reading the offsets makes the host wait, so there the shapes alone
+decide what runs:
+
+                few rows, as in decoding                          many rows
+dense experts   each row meets a copy of its expert's matrix      equal tiles of one expert each, in a batched matmul
+packed experts  all rows meet each expert that may have any       the host does wait, as unpacking takes far longer
+
+Either way, a packed expert is unpacked at most once.
 """
 
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,28 +19,88 @@ from torch import Tensor
 
 from ...dtypes import wide_dtype, widen
 from ...packed import Matrix, Packed
+from ...precision import Rounding
 from .matmul import dense, piece_elements
+
+_FEW_ROWS = 256  # whose product with a matrix takes less time than unpacking it
 
 
 def reads_offsets(x: Tensor) -> bool:
     return x.is_cpu
 
 
-def matmul(x: Tensor, stack: Matrix, offsets: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+def matmul(
+    x: Tensor, stack: Matrix, offsets: Tensor, bias: Tensor | None, scale: float, rounding: Rounding = "none"
+) -> Tensor:
+    rows = x.shape[0]
     if reads_offsets(x) or 0 in (*x.shape, *stack.shape):
-        y = x.new_zeros(x.shape[0], stack.shape[1])
-        for expert, (start, stop) in enumerate(pairwise(offsets.tolist())):
-            if stop > start:
-                y[start:stop] = dense(x[start:stop], stack[expert], None if bias is None else bias[expert], scale)
-        return y
-    if isinstance(stack, Tensor) and has_kernel(x) and _suits_kernel(x, stack):
+        products = [
+            dense(x[start:stop], stack[expert], None if bias is None else bias[expert], scale, rounding)
+            for expert, (start, stop) in enumerate(pairwise(offsets.tolist()))
+            if stop > start
+        ]
+        return torch.cat(products) if products else x.new_zeros(rows, stack.shape[1])
+
+    owners = None
+    if isinstance(stack, Packed):
+        if rows > _FEW_ROWS and not x.is_meta:  # a meta tensor has no offsets to read
+            y = _unpacking_in_turn(x, stack, offsets.tolist())
+        else:
+            owners = _owners(offsets, rows)
+            y = _unpacking_the_busiest(x, stack, offsets, owners)
+    elif has_kernel(x) and _suits_kernel(x, stack):
         y = torch._grouped_mm(x, stack.mT, offsets[1:].int())  # noqa: SLF001
+    elif rows <= stack.shape[0]:
+        owners = _owners(offsets, rows)
+        step = _matrices_in_a_piece(x, stack.shape)
+        pieces = zip(x.unsqueeze(1).split(step), owners.split(step), strict=True)
+        y = _joined([part @ stack[experts].to(x.dtype).mT for part, experts in pieces]).squeeze(1).detach()
     else:
-        tiles = _Tiles.of(offsets, x.shape[0])
-        products = [x[rows] @ _matrices(stack, experts, x.dtype).mT for experts, rows, _ in tiles.pieces(stack.shape)]
-        y = torch.cat(products).flatten(0, 1)[tiles.places]
+        tiles = _Tiles.of(offsets, rows)
+        products = [x[held] @ stack[experts].to(x.dtype).mT for experts, held, _ in tiles.pieces(stack.shape)]
+        y = _joined(products).flatten(0, 1)[tiles.places]
     y = y if scale == 1 else y * scale
-    return y if bias is None else y + bias.to(x.dtype)[_owners(offsets, x.shape[0])]
+    return y if bias is None else y + bias.to(x.dtype)[_owners(offsets, rows) if owners is None else owners]
+
+
+def _unpacking_the_busiest(x: Tensor, stack: Packed, offsets: Tensor, owners: Tensor) -> Tensor:
+    """No more experts than rows can have any. For one token, those are just the ones that it chose."""
+    rows = x.shape[0]
+    count = stack.shape[0]
+    step = _matrices_in_a_piece(x, stack.shape)
+    if rows < count:
+        busiest = (offsets[1:] - offsets[:-1]).topk(rows).indices
+        pieces = (stack[experts] for experts in busiest.split(step))
+        owners = (owners[:, None] == busiest).byte().argmax(dim=1)
+    else:
+        pieces = (stack[start : start + step] for start in range(0, count, step))
+    products = _joined([x @ piece.unpack(x.dtype).mT for piece in pieces])  # [experts, rows, out]
+    return products[owners, torch.arange(rows, device=x.device)]
+
+
+def _unpacking_in_turn(x: Tensor, stack: Packed, offsets: list[int]) -> Tensor:
+    products = []
+    for first, stop in _busy_runs(offsets, _matrices_in_a_piece(x, stack.shape)):
+        for expert, matrix in enumerate(stack[first:stop].unpack(x.dtype), first):
+            products.append(x[offsets[expert] : offsets[expert + 1]] @ matrix.mT)
+    return torch.cat(products)
+
+
+def _busy_runs(offsets: list[int], longest: int) -> Iterator[tuple[int, int]]:
+    """Spans of neighbouring experts that have rows, to be unpacked together."""
+    for is_busy, run in groupby(range(len(offsets) - 1), lambda expert: offsets[expert + 1] > offsets[expert]):
+        experts = list(run)
+        for first in experts[::longest] if is_busy else ():
+            yield first, min(first + longest, experts[-1] + 1)
+
+
+def _matrices_in_a_piece(x: Tensor, shape: tuple[int, ...]) -> int:
+    """How many matrices of a stack may be copied or unpacked at once."""
+    return max(1, piece_elements(x) // (shape[1] * shape[2]))
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def outer(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
@@ -53,17 +120,13 @@ def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
 
 def has_kernel(x: Tensor) -> bool:
     """On other GPUs, torch's grouped matmul is a loop that waits for the offsets."""
-    return x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] == 9
+    return x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
 
 
 def _suits_kernel(x: Tensor, stack: Tensor) -> bool:
     aligned = not any(size % 8 for size in (*stack.shape[1:], x.storage_offset(), stack.storage_offset()))
     contiguous = x.is_contiguous() and (stack.is_contiguous() or stack.mT.is_contiguous())
     return x.dtype == stack.dtype == torch.bfloat16 and aligned and contiguous and stack.shape[0] < 1024
-
-
-def _matrices(stack: Matrix, experts: Tensor, dtype: torch.dtype) -> Tensor:
-    return stack[experts].unpack(dtype) if isinstance(stack, Packed) else stack[experts].to(dtype)
 
 
 def _owners(offsets: Tensor, count: int) -> Tensor:
@@ -79,7 +142,7 @@ class _Tiles(NamedTuple):
 
     @classmethod
     def of(cls, offsets: Tensor, rows: int) -> "_Tiles":
-        """At most two tiles per expert. A decode step has tiles of one row, and so reads only the chosen experts."""
+        """At most two tiles per expert."""
         count = offsets.shape[0] - 1
         device = offsets.device
         size = -(-rows // count)
@@ -93,6 +156,6 @@ class _Tiles(NamedTuple):
         return cls(experts, held.clamp(max=rows - 1), (held >= offsets[experts + 1, None])[..., None], places)
 
     def pieces(self, shape: tuple[int, ...]) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """The first three fields, for as many matrices of a stack as may be converted at once."""
-        step = max(1, piece_elements(self.rows) // (shape[1] * shape[2]))
+        """The first three fields, for a few tiles at a time."""
+        step = _matrices_in_a_piece(self.rows, shape)
         return list(zip(self.experts.split(step), self.rows.split(step), self.filler.split(step), strict=True))

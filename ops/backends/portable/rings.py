@@ -4,41 +4,76 @@ Nothing here makes the host wait for a device, so a step can be captured.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .places import Places
 
-def advance(
-    ring: Tensor, positions: Tensor, rows: Tensor | None, run: Callable[[Tensor], tuple[Tensor, Tensor]]
-) -> Tensor:
-    """`run` takes the entries' states before their tokens, and gives the output and their states after."""
-    batch, length = positions.shape
-    if not batch or not length:
-        return run(ring.new_zeros(batch, *ring.shape[2:]))[0]
-    entries = torch.arange(batch, device=ring.device)
-    ring_rows = entries if rows is None else rows
-    last = positions.amax(dim=1)
-    before = last - (positions >= 0).sum(dim=1)
-    is_fresh = (before < 0).view(batch, *[1] * (ring.dim() - 2))
+Run = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
-    # An entry of padding alone repeats the first real one's write, or else writes back what is there.
-    is_real = last >= 0
-    writers = torch.where(is_real, entries, is_real.int().argmax())
-    written = ring_rows[writers], last[writers] % ring.shape[1]
+
+def advance(ring: Tensor, positions: Tensor, rows: Tensor | None, run: Run) -> Tensor:
+    """`run` takes the entries' states before their tokens, and a mask of the real tokens if there may be padding.
+
+    It gives the output and their states after.
+    """
+    if not positions.numel():
+        return run(ring.new_zeros(len(positions), *ring.shape[2:]), positions >= 0)[0]
+    move = Places.of(positions, rows).once(_Move.of, ring.shape[1])
 
     # Entries that share a row depend on one another. After n rounds, the first n of each row are right.
-    for _ in range(_rounds(ring, positions, rows)):
-        out, after = run(ring[ring_rows, before % ring.shape[1]].masked_fill_(is_fresh, 0))
-        ring[written] = torch.where(is_real.any(), after[writers], ring[written])
+    for _ in range(move.rounds):
+        before = ring[move.read]
+        if move.is_fresh is not None:
+            before.masked_fill_(move.is_fresh.view(-1, *[1] * (ring.dim() - 2)), 0)
+        out, after = run(before, move.mask)
+        if move.writers is not None and move.any_real is not None:
+            after = torch.where(move.any_real, after[move.writers], ring[move.written])
+        ring[move.written] = after
     return out
 
 
-def _rounds(ring: Tensor, positions: Tensor, rows: Tensor | None) -> int:
+class _Move(NamedTuple):
+    """The row and slot that each entry reads, and those that it writes."""
+
+    read: tuple[Tensor, Tensor]
+    written: tuple[Tensor, Tensor]
+    rounds: int
+    is_fresh: Tensor | None  # [batch]: the entry starts from zeros. None if the host knows that none does.
+    # Where there may be padding:
+    mask: Tensor | None = None
+    writers: Tensor | None = None
+    any_real: Tensor | None = None
+
+    @classmethod
+    def of(cls, places: Places, slots: int) -> "_Move":
+        positions = places.positions
+        rows = places.ring_rows()
+        rounds = _rounds(places, slots)
+        if places.host is not None and not places.may_pad:
+            before = positions[:, 0] - 1
+            is_fresh = None if places.host.positions.all() else before < 0
+            return cls((rows, before % slots), (rows, positions[:, -1] % slots), rounds, is_fresh)
+
+        # An entry of padding alone repeats the first real one's write, or else writes back what is there.
+        mask = positions >= 0
+        last = positions.amax(dim=1)
+        before = last - mask.sum(dim=1)
+        is_real = last >= 0
+        writers = torch.where(is_real, torch.arange(len(rows), device=rows.device), is_real.int().argmax())
+        written = rows[writers], last[writers] % slots
+        return cls((rows, before % slots), written, rounds, before < 0, mask, writers, is_real.any())
+
+
+def _rounds(places: Places, slots: int) -> int:
     """The most entries that may share a row."""
-    batch, length = positions.shape
-    if rows is None or length > 1:
+    batch, length = places.positions.shape
+    if places.rows is None or length > 1:
         return 1
-    if rows.is_cpu:  # only a CPU can count them without a wait
-        return int(rows[positions[:, 0] >= 0].bincount(minlength=1).max().clamp(min=1))
-    return max(1, min(batch, ring.shape[1] - 1))
+    if places.host is None:
+        return max(1, min(batch, slots - 1))
+    positions, rows = places.host
+    return max(1, int(np.bincount(rows[positions[:, 0] >= 0], minlength=1).max()))
