@@ -1,12 +1,14 @@
 """Choosing a device and a dtype, and saying so beforehand when a model will not fit."""
 
+import functools
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
 import torch
 
-from . import ops
+from . import cards, ops
 
 log = logging.getLogger("fakmodels")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
@@ -14,15 +16,45 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def choose_device(device: torch.device | str | None) -> torch.device:
     """The one asked for, or else CUDA, MPS or the CPU, whichever comes first."""
+    if device is None:
+        return _best_device()
     present = _present_devices()
     try:
-        chosen = torch.device(present[0].split(":")[0] if device is None else device)
+        chosen = torch.device(device)
     except RuntimeError:
         chosen = None
+    if chosen is not None and chosen.type == "cuda" and (problem := _cuda_problem(chosen.index or 0)):
+        raise ValueError(problem)
     if chosen is None or (chosen.type != "meta" and f"{chosen.type}:{chosen.index or 0}" not in present):
         names = ", ".join(name.removesuffix(":0") for name in present)
         raise ValueError(f"there is no device {str(device)!r} here: choose from {names}")
     return chosen
+
+
+def _best_device() -> torch.device:
+    """A card that torch cannot use is passed over, with a line that says what to install."""
+    present = list(map(torch.device, _present_devices()))
+    best = next(each for each in present if each.type != "cuda" or not _cuda_problem(each.index))
+    best = best if best.index else torch.device(best.type)
+    if problem := _cuda_problem(0):
+        _warn_once(f"Using {best}, since {problem}")
+    return best
+
+
+def _cuda_problem(index: int) -> str | None:
+    if not torch.cuda.is_available():
+        return cards.why_unseen()
+    return cards.why_undriven(index) if index < torch.cuda.device_count() else None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def advise_on_decoding(device: torch.device, matrices: Iterable[torch.Tensor | ops.Packed]) -> None:
+    if device.type == "mps" and any(isinstance(matrix, ops.Packed) for matrix in matrices):
+        _warn_once("MPS unpacks these weights for every product, where the CPU reads them packed: try --device cpu")
 
 
 def _present_devices() -> list[str]:
@@ -60,7 +92,14 @@ def free_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    return min(psutil.virtual_memory().available, _container_room()) + psutil.swap_memory().free
+    return min(psutil.virtual_memory().available, _container_room()) + _free_swap()
+
+
+def _free_swap() -> int:
+    try:
+        return psutil.swap_memory().free
+    except RuntimeError:  # on a Windows whose performance counters are off
+        return 0
 
 
 def _container_room(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -83,7 +122,7 @@ def check_fits(needed: float, weights: int, device: torch.device, fixed: int = 0
     free = free_memory(device)
     if needed <= free:
         return
-    bytes_per_weight = {"dtype bfloat16": 2.0} if _has_bfloat16(device) else {}
+    bytes_per_weight = {"dtype bfloat16": 2.0} if _has_bfloat16(device) else {"dtype float16": 2.0}
     for format in ops.formats.FORMATS.values():
         if format.quantizable:
             bytes_per_weight[f"quantize {format.name}"] = format.bytes_per_weight

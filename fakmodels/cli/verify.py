@@ -3,9 +3,16 @@
 import itertools
 import logging
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from ..escaping import escaped
 from .options import ModelOptions
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..decoder import Decoder
+    from ..proof.result import Result
 
 _TEXT = (
     "The lighthouse keeper counted 214 steps each morning, and wrote the weather in a green book. "
@@ -19,6 +26,8 @@ _TEXT = (
 class Options(ModelOptions):
     """Compare a model with the plain reference, layer by layer: whole, through the cache, and in transformers."""
 
+    model: str = ""
+    """A name, a hub id, a folder or a file. Without one, only the system and its GPU's kept trials are listed."""
     tokens: int = 160
     """The length of the text. A sliding window is tested only by a text longer than it."""
     transformers: bool = True
@@ -34,7 +43,12 @@ def run(options: Options) -> int:
 
     if not MIN_TOKENS <= options.tokens <= MAX_TOKENS:
         raise ValueError(f"--tokens must be from {MIN_TOKENS} to {MAX_TOKENS}, not {options.tokens}")
+    if not options.model:
+        _report_kept_trials(options.device)
+        return 0
     model = options.load()
+    _report_system(model.device)
+    trials_are_sound = _run_trials(model)
     try:
         ids = options.load_tokenizer().encode(_TEXT)
     except FileNotFoundError:
@@ -43,7 +57,7 @@ def run(options: Options) -> int:
     ids = list(itertools.islice(itertools.cycle(ids), min(options.tokens, model.spec.context)))
 
     weights = options.quantize or str(model.dtype).removeprefix("torch.")
-    place = f"on {model.device}, {ops.backend(model.device)} back end"
+    place = f"on {model.device}, {ops.backend(model.device, model.dtype)} back end"
     print(f"{options.model}: {weights}, {place}, {options.precision} precision, {len(ids)} tokens")
     print(f"{'run':15}{'worst stage':13}{'error':9}limit", flush=True)
     departures: dict[int, str] = {}  # by the stages that are left, since every run ends at the logits
@@ -65,4 +79,43 @@ def run(options: Options) -> int:
         print(f"Mismatch. The first stage that departs from the reference is {departures[max(departures)]}.")
         return 1
     print("Every stage agrees with the reference.")
-    return 0
+    if not trials_are_sound:
+        print("What failed in the trials above is turned off, and was not used.")
+    return 0 if trials_are_sound else 1
+
+
+def _report_system(device: "torch.device") -> dict[str, str]:
+    from ..proof.result import system
+
+    described = system(device)
+    for name, value in described.items():
+        print(f"{name:15}{value}")
+    return described
+
+
+def _report_kept_trials(device: str | None) -> None:
+    from ..devices import choose_device
+    from ..proof.result import all_kept
+
+    results = all_kept(_report_system(choose_device(device)))
+    for result in results:
+        _report(result)
+    if not results:
+        print("No trial of faster kernels is kept for this system. Give --model to check a model.")
+
+
+def _run_trials(model: "Decoder") -> bool:
+    """On a GPU, anew, so that the rest checks what a later run will use. False if anything in them failed."""
+    from .. import ops, proof
+
+    if not proof.applies_to(model) or ops.backends.forced_backend():
+        return True
+    results = [proof.settle(model, "generation", afresh=True), proof.settle(model, "training", afresh=True)]
+    for result in results:
+        _report(result)
+    print()
+    return not any(result.fault for result in results)
+
+
+def _report(result: "Result") -> None:
+    print("", *map(escaped, result.report()), sep="\n")

@@ -1,16 +1,19 @@
 """Recorded steps. A replay runs no Python, so this also watches everything that a recording took for granted."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import ops
+from .. import ops, proof
 from ..cache import Cache
 from ..decoder import Decoder
+from ..devices import advise_on_decoding
 from ..layer_state import Placement
+from ..layers.matrices import named_matrices
 from ..layers.plain import users_code
 from ..layers.torch_internals import forward_hooks_of, global_hooks, members_of, writes_to
 
@@ -35,11 +38,12 @@ class Recording:
             self._is_long = cache.are_long([0] * size)
         self._is_on_host = self._inputs.is_cpu
         ids, positions, rows = self._inputs
-        placement = Placement(cache.states, positions[:, None], rows, recorded=True, is_long=self._is_long)
+        place = partial(Placement, cache.states, positions[:, None], rows, recorded=True, is_long=self._is_long)
         for rope in model.model.ropes:  # its frequencies are found on first use, with torch's arithmetic
-            rope.table(placement.positions)
+            rope.table(positions[:, None])
         weak_model = weakref.proxy(model)
-        self._replay = backend.capture(lambda: weak_model(ids[:, None], cache=placement)[:, 0])
+        # Each run has its own placement: whatever a trial run left on one would be missing from the recording.
+        self._replay = backend.capture(lambda: weak_model(ids[:, None], cache=place())[:, 0])
 
     def __call__(self, ids: list[int], positions: list[int], rows: list[int], is_long: Tensor | None) -> np.ndarray:
         """Logits [tokens, vocabulary], which the next call may overwrite."""
@@ -63,6 +67,8 @@ class Recordings:
     """The steps of one model on one cache, by size. It refers to neither, so the model can keep it."""
 
     def __init__(self, model: Decoder) -> None:
+        proof.ensure(model, "generation")
+        advise_on_decoding(model.device, (module.matrix(name) for _, module, name in named_matrices(model)))
         self.snapshot = ModelSnapshot(model)
         self.users_code = users_code(model)
         self.obstacle = self.users_code  # why the latest step that was not replayed was not

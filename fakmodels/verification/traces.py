@@ -51,7 +51,7 @@ def _with_roundings(trace: Trace, model: Decoder) -> Trace:
     if precision == "fast":
         return replace(trace, integer_formats=packed, bfloat16_inputs=bool(packed) or model.dtype == torch.bfloat16)
     if precision == "auto" and not torch.is_grad_enabled():
-        return replace(trace, integer_formats=packed & {"int8", "int4"})
+        return replace(trace, integer_formats=packed - {"mxfp4"})
     return trace
 
 

@@ -1,12 +1,24 @@
 """Devices that are missing, too small or without bfloat16."""
 
+import subprocess
+
+import psutil
 import pytest
 import torch
 
 import fakmodels
-from fakmodels import devices
+from fakmodels import cards, devices, ops
+from fakmodels.generation.replay import Recordings
 
 GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def _nothing_remembered():
+    for remembering in (cards.installed_cards, devices._warn_once):
+        remembering.cache_clear()
+    yield
+    cards.installed_cards.cache_clear()
 
 
 @pytest.fixture
@@ -15,6 +27,7 @@ def one_card(monkeypatch):
     answers = {
         "is_available": True,
         "device_count": 1,
+        "get_device_name": "Card",
         "get_device_capability": (7, 5),
         "mem_get_info": (5 * GIB, 8 * GIB),
         "memory_reserved": 3 * GIB,
@@ -64,11 +77,128 @@ def test_a_small_card_is_told_what_would_fit(one_card):
         devices.check_fits(2000 * GIB, 1000 * GIB, one_card)
 
 
-def test_bfloat16_is_not_advised_to_a_card_that_lacks_it(one_card):
-    with pytest.raises(MemoryError, match="What would fit: quantize int8"):
+def test_float16_is_advised_to_a_card_that_lacks_bfloat16(one_card):
+    with pytest.raises(MemoryError, match=r"What would fit: dtype float16 \(4.0 GiB\), quantize int8"):
         devices.check_fits(8 * GIB, 2 * GIB, one_card)
 
 
 def test_building_on_a_small_card_is_refused_before_any_allocation(one_card):
     with pytest.raises(MemoryError, match=r"cuda has 6\.0 GiB free"):
         fakmodels.build("qwen3-8b", device="cuda", dtype="float16")
+
+
+BUILT_FOR = {"13.0": "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120", "12.6": "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90a"}
+
+
+def pretend_build(monkeypatch, cuda, more=""):
+    monkeypatch.setattr(torch, "__version__", "2.13.0+any")
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: f"{BUILT_FOR.get(cuda, '')} {more}".split())
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+
+
+def assert_passed_over(caplog, advice):
+    """With one line by default, and an error if the card is asked for."""
+    assert [devices.choose_device(None).type for _ in range(2)] == ["cpu", "cpu"]
+    (line,) = caplog.messages
+    assert line.startswith("Using cpu, since ") and advice in line and "\n" not in line
+    with pytest.raises(ValueError) as refusal:
+        devices.choose_device("cuda")
+    assert line.endswith(str(refusal.value))
+
+
+@pytest.mark.parametrize(
+    ("cuda", "capability", "advice"),
+    [
+        ("13.0", (7, 0), "no kernels for the Card (compute capability 7.0): run `pip install torch==2.13.0+cu126 "),
+        ("13.0", (6, 1), "whl/cu126`"),
+        ("12.6", (12, 0), "torch==2.13.0+cu130 "),
+        ("13.0", (3, 7), "no current build has"),
+        ("13.0", (11, 0), "install a build that lists sm_110"),
+    ],
+)
+def test_a_card_that_the_build_lacks_is_told_what_to_install(one_card, monkeypatch, caplog, cuda, capability, advice):
+    pretend_build(monkeypatch, cuda)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert_passed_over(caplog, advice)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "more", "capability"),
+    [("13.0", "", (8, 9)), ("12.6", "", (6, 1)), ("12.6", "", (9, 0)), ("12.6", "compute_90", (12, 0))],
+)
+def test_a_card_runs_code_of_its_generation_and_older_ptx(one_card, monkeypatch, caplog, cuda, more, capability):
+    pretend_build(monkeypatch, cuda, more)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert devices.choose_device(None) == one_card and not caplog.text
+
+
+def test_a_second_card_is_taken_if_the_first_cannot_be(one_card, monkeypatch, caplog):
+    pretend_build(monkeypatch, "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: [(6, 1), (8, 6)][index])
+    assert devices.choose_device(None) == torch.device("cuda:1") and "Using cuda:1, since" in caplog.text
+
+
+def pretend_driver(monkeypatch, listing):
+    def nvidia_smi(command, **_):
+        if isinstance(listing, Exception):
+            raise listing
+        return subprocess.CompletedProcess(command, 0, listing)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(subprocess, "run", nvidia_smi)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "driver", "advice"),
+    [
+        ("13.0", "550.54.15", "install NVIDIA's driver 580 or later, or run `pip install torch==2.13.0+cu126 "),
+        ("12.6", "470.256.02", "470.256.02 is too old for torch 2.13.0+any: install NVIDIA's driver 525 or later"),
+        (None, "581.29", "has no CUDA, so it cannot use the RTX 4070: run `pip install torch==2.13.0+cu130 "),
+        (None, "560.94", "torch==2.13.0+cu126 "),
+        (None, "472.12", "install NVIDIA's driver 580 or later, then run `pip install torch==2.13.0+cu130 "),
+    ],
+)
+def test_a_card_that_torch_does_not_see_is_told_what_to_install(monkeypatch, caplog, cuda, driver, advice):
+    pretend_build(monkeypatch, cuda)
+    pretend_driver(monkeypatch, f"RTX 4070, {driver}\r\n")
+    assert_passed_over(caplog, advice)
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "RTX 4070, 580.65\n",
+        "No devices were found\n",
+        "Card, [N/A]",
+        FileNotFoundError(),
+        subprocess.TimeoutExpired("", 1),
+    ],
+    ids=["hidden", "none", "no version", "no driver", "stuck driver"],
+)
+def test_nothing_is_advised_where_nothing_would_help(monkeypatch, caplog, listing):
+    pretend_build(monkeypatch, "13.0")
+    pretend_driver(monkeypatch, listing)
+    assert devices.choose_device(None).type == "cpu" and not caplog.text
+
+
+def test_a_mac_keeps_mps_and_hears_of_the_cpu_once_for_packed_weights(monkeypatch, caplog):
+    model = fakmodels.build("tiny-llama")
+    pretend_driver(monkeypatch, FileNotFoundError())
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert devices.choose_device(None) == torch.device("mps")
+    monkeypatch.setattr(fakmodels.Decoder, "device", torch.device("mps"))
+    Recordings(model)
+    assert not caplog.text
+    model.lm_head.pack("weight", ops.quantize(model.lm_head.weight, "int4"))
+    Recordings(model), Recordings(model)
+    assert caplog.text.count("try --device cpu") == 1
+
+
+def test_free_memory_is_known_without_the_swaps(monkeypatch):
+    def no_counters():
+        raise RuntimeError("PdhAddEnglishCounterW failed")
+
+    monkeypatch.setattr(psutil, "swap_memory", no_counters)
+    assert 0 < devices.free_memory(torch.device("cpu")) <= psutil.virtual_memory().total

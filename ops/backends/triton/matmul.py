@@ -11,6 +11,9 @@ from torch import Tensor
 from ...packed import Matrix, Packed
 from .common import block, dot, get, launch, program, put, rounded, span, strided
 
+FORMATS = ("int8", "int4", "mxfp4")  # the packed ones that `_unpacked` reads
+FEW_ROWS = 16  # of x for each matrix, up to which tiles are narrow
+
 
 @triton.jit
 def _unpacked(blocks, scales, row, column, rows, columns, FORMAT: tl.constexpr, R: tl.constexpr, C: tl.constexpr):
@@ -117,8 +120,7 @@ def matmul(
         w = w[None]
         bias = None if bias is None else bias[None]
     experts = w.shape[0]
-    by_columns = transposed or (scales is None and w.stride(2) != 1)
-    m, n, k = _tile_shape(triton.cdiv(count, experts), outputs, inputs, by_columns, x.element_size())
+    m, n, k = _tile_shape(triton.cdiv(count, experts), outputs, inputs, is_by_columns(matrix), x.element_size())
     tiles = triton.cdiv(count, m) if offsets is None else min(count, count // m + experts)
     launch(
         _matmul, (tiles * triton.cdiv(outputs, n),), *strided(x, w, bias, y), scales, offsets,
@@ -128,11 +130,16 @@ def matmul(
     return y
 
 
+def is_by_columns(matrix: Matrix) -> bool:
+    """Whether it is stored [in, out]."""
+    return matrix.transposed if isinstance(matrix, Packed) else matrix.stride(-1) != 1
+
+
 def _tile_shape(rows: int, outputs: int, inputs: int, by_columns: bool, itemsize: int) -> tuple[int, int, int]:
     """Rows, outputs and inputs of a tile, for so many rows per matrix. Few rows get many narrow programs."""
     if rows == 1:
         return (1, 32, block(inputs, 32, 128)) if by_columns else (1, 8, block(inputs, 32, 512))
-    if rows <= 16:
+    if rows <= FEW_ROWS:
         return 16, 32, block(inputs, 32, 128)
     most = 128 if itemsize == 2 else 64
     return (64 if rows < 256 else most), block(outputs, 32, most), block(inputs, 32, most // 2)

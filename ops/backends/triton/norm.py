@@ -36,7 +36,15 @@ def rms_norm_kernel(
     put(out + rows * width + columns, result, inside)
 
 
-def rms_norm(x: Tensor, weight: Tensor, grad: Tensor | None, eps: float, offset: float, round_first: bool) -> Tensor:
+def forward(x: Tensor, weight: Tensor, eps: float, offset: float, round_first: bool) -> Tensor:
+    return _launch(x, weight, None, eps, offset, round_first)
+
+
+def backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    return _launch(x, weight, grad, eps, offset, False)
+
+
+def _launch(x: Tensor, weight: Tensor, grad: Tensor | None, eps: float, offset: float, round_first: bool) -> Tensor:
     count, width = x.shape
     out = x.new_empty(x.shape)
     together = max(1, COLUMNS // block(width))  # a head's rows are short

@@ -3,6 +3,7 @@
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -34,7 +35,18 @@ def sum_rows_kernel(rows, rs, order, offsets, weights, out, width, each, BLOCK: 
     put(out + row * width + columns, total, columns < width)
 
 
-def sum_rows(terms: Tensor, order: Tensor, offsets: Tensor | None, weights: Tensor | None, out: Tensor) -> Tensor:
+def scatter_rows(grad: Tensor, ids: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
+    in_order, order = ids.long().sort(stable=True)
+    offsets = torch.searchsorted(in_order, torch.arange(rows + 1, device=ids.device))
+    return _launch(grad, order, offsets, None, grad.new_empty(rows, grad.shape[1], dtype=dtype))
+
+
+def combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    out = rows.new_empty(slots.shape[0], rows.shape[1])
+    return _launch(rows, slots.contiguous(), None, weights.contiguous(), out)
+
+
+def _launch(terms: Tensor, order: Tensor, offsets: Tensor | None, weights: Tensor | None, out: Tensor) -> Tensor:
     count, width = out.shape
     each = order.shape[1] if offsets is None else 0
     arguments = *strided(terms), order, offsets, weights, out, width, each, block(width, most=COLUMNS)
