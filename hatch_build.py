@@ -9,9 +9,14 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
 class BuildHook(BuildHookInterface):
+    def dependencies(self) -> list[str]:
+        """A compiler, where the machine has none. It is installed for the build alone."""
+        build = self._build_module()
+        return [build["ZIG_PACKAGE"]] if build["needs_zig"]() else []
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
-        build = runpy.run_path(str(root / "ops/backends/cpu/build.py"))
+        build = self._build_module()
         names = []
         try:
             features = build["processor_features"]()  # compiles the scalar build, without which no other is used
@@ -36,3 +41,6 @@ class BuildHook(BuildHookInterface):
         if libraries:
             build_data["pure_python"] = False
             build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
+
+    def _build_module(self) -> dict[str, Any]:
+        return runpy.run_path(str(Path(self.root) / "ops/backends/cpu/build.py"))

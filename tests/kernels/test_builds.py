@@ -1,8 +1,8 @@
 """The ops' case list on the builds that this process does not load, and the choice of a build."""
 
 import os
-import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,47 +12,48 @@ import pytest
 from fakmodels.ops.backends.cpu import build
 from fakmodels.ops.backends.cpu.launch import Kernels
 
+from tests.kernels.platforms import ARM, LINUX, WINDOWS
+
 ROOT = Path(__file__).parents[2]
-ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 SANITIZERS = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 CPU_INFO = Path("/proc/cpuinfo")
-HAS_AVX512 = CPU_INFO.exists() and {"avx512vbmi", "avx512_vnni"} <= set(CPU_INFO.read_text().split())
-ON_AVX512 = pytest.mark.skipif(not HAS_AVX512, reason="needs AVX-512, which qemu does not emulate")
-HAS_AVX_VNNI = CPU_INFO.exists() and "avx_vnni" in CPU_INFO.read_text().split()
-ON_AVX_VNNI = pytest.mark.skipif(not HAS_AVX_VNNI, reason="needs AVX-VNNI, which qemu does not emulate")
+CPU_FLAGS = set(CPU_INFO.read_text().split()) if CPU_INFO.exists() else set()
+ON_AVX512 = pytest.mark.skipif(
+    not {"avx512vbmi", "avx512_vnni"} <= CPU_FLAGS, reason="needs AVX-512, which qemu does not emulate"
+)
+ON_AVX_VNNI = pytest.mark.skipif("avx_vnni" not in CPU_FLAGS, reason="needs AVX-VNNI, which qemu does not emulate")
+NEOVERSE = ARM._replace(emulator=(*ARM.emulator, "-cpu", "neoverse-n1"))
 
 
-def need(*programs):
-    missing = [name for name in programs if not shutil.which(name)]
-    if (missing or platform.machine() != "x86_64") and not os.environ.get("CI"):
-        pytest.skip(f"needs x86-64 Linux with {', '.join(programs)}")
-
-
-def driver(folder, name, compiler, flags=()):
-    """Without OpenMP, so these also run the pthread form."""
-    flags = [*flags, "-rdynamic", "-D_GNU_SOURCE"]
-    build.compile_kernels(folder / "driver", name, [compiler], flags, [Path(__file__).with_name("driver.c")])
-    return str(folder / "driver")
+def driver(folder, name, target, flags=()):
+    """The command that serves this build's library. That has no OpenMP, so it also runs the pool."""
+    library = folder / "kernels.dll"
+    if target is WINDOWS:
+        build.compile_library(library, name, target.compiler)
+    else:
+        build.compile_kernels(library, name, target.compiler, [*flags, "-shared", "-fPIC"])
+    return [*target.program(folder / "driver", [Path(__file__).with_name("driver.c")], flags), str(library)]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "compiler", "flags", "emulator"),
+    ("name", "target", "flags"),
     [
-        pytest.param("neon", "aarch64-linux-gnu-gcc", [], [*ARM, "-cpu", "neoverse-n1"], id="neon"),
-        pytest.param("scalar", "gcc", [], [], id="scalar"),
-        pytest.param("avx2", "gcc", SANITIZERS, [], id="avx2 sanitised"),
-        pytest.param("avx-vnni", "gcc", [], [], id="avx-vnni", marks=ON_AVX_VNNI),
-        pytest.param("avx512bw", "gcc", [], [], id="avx512bw", marks=ON_AVX512),
-        pytest.param("avx512", "gcc", SANITIZERS, [], id="avx512 sanitised", marks=ON_AVX512),
+        pytest.param("neon", NEOVERSE, [], id="neon"),
+        pytest.param("scalar", LINUX, [], id="scalar"),
+        pytest.param("avx2", LINUX, SANITIZERS, id="avx2 sanitised"),
+        pytest.param("avx-vnni", LINUX, [], id="avx-vnni", marks=ON_AVX_VNNI),
+        pytest.param("avx512bw", LINUX, [], id="avx512bw", marks=ON_AVX512),
+        pytest.param("avx512", LINUX, SANITIZERS, id="avx512 sanitised", marks=ON_AVX512),
+        pytest.param("avx2", WINDOWS, [], id="windows avx2"),
+        pytest.param("avx512", WINDOWS, [], id="windows avx512", marks=ON_AVX512),
     ],
 )
-def test_the_case_list_passes(tmp_path, name, compiler, flags, emulator):
-    need(compiler, *emulator[:1])
-    command = " ".join([*emulator, driver(tmp_path, name, compiler, flags)])
+def test_the_case_list_passes(tmp_path, name, target, flags, environment):
+    command = shlex.join(driver(tmp_path, name, target, flags))
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qxs", "-p", "tests.kernels.remote", "tests/ops", "-k", "cpu"],
-        env=os.environ | {"KERNEL_DRIVER": command, "ASAN_OPTIONS": "detect_leaks=0"},
+        env=environment | {"KERNEL_DRIVER": command, "ASAN_OPTIONS": "detect_leaks=0"},
         cwd=ROOT,
         capture_output=True,
         text=True,
@@ -63,14 +64,21 @@ def test_the_case_list_passes(tmp_path, name, compiler, flags, emulator):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("compiler", "emulator", "without", "with_vectors"),
-    [("gcc", ["qemu-x86_64"], "Nehalem", "Haswell"), ("aarch64-linux-gnu-gcc", ARM, "cortex-a53", "neoverse-n1")],
+    ("target", "without", "with_vectors"),
+    [(LINUX._replace(emulator=("qemu-x86_64",)), "Nehalem", "Haswell"), (ARM, "cortex-a53", "neoverse-n1")],
 )
-def test_the_vector_build_is_chosen_only_where_it_runs(tmp_path, compiler, emulator, without, with_vectors):
-    need(compiler, emulator[0])
-    program = driver(tmp_path, "scalar", compiler)
-    answers = [subprocess.check_output([*emulator, "-cpu", cpu, program, "ask"]) for cpu in (without, with_vectors)]
+def test_the_vector_build_is_chosen_only_where_it_runs(tmp_path, target, without, with_vectors, environment):
+    command = [*driver(tmp_path, "scalar", target), "ask"]
+    answers = [subprocess.check_output(command, env=environment | {"QEMU_CPU": cpu}) for cpu in (without, with_vectors)]
     assert answers == [b"0\n", b"1\n"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [LINUX, WINDOWS], ids=["linux", "windows"])
+def test_the_features_found_are_those_that_linux_lists(tmp_path, target, environment):
+    found = int(subprocess.check_output([*driver(tmp_path, "scalar", target), "ask"], env=environment))
+    flags = ["avx2", "avx2 avx_vnni", "avx512bw", "avx512vbmi avx512_vnni", "avx512vbmi avx512_vnni avx512_bf16"]
+    assert found == sum((set(names.split()) <= CPU_FLAGS) << bit for bit, names in enumerate(flags))
 
 
 @ON_AVX512
@@ -78,7 +86,7 @@ def test_avx512_is_chosen_where_it_runs():
     assert Kernels().build == "avx512"
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the builds for x86-64")
+@pytest.mark.skipif(build.MACHINE != "x86_64", reason="the builds for x86-64")
 @pytest.mark.parametrize(
     ("features", "chosen"),
     [
@@ -100,7 +108,7 @@ def test_the_best_build_that_the_features_allow_is_chosen(features, chosen, monk
 
 def test_without_a_compiler_one_line_says_so_and_forcing_the_kernels_is_an_error(tmp_path):
     for package in ("fakmodels", "ops"):
-        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("*.so", "tmp*"))
+        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("*.so", "*.dll", "tmp*"))
     program = """
 import torch
 from fakmodels import ops

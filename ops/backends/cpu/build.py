@@ -2,26 +2,42 @@
 
 import ctypes
 import hashlib
+import importlib.util
 import logging
 import os
 import platform
 import shlex
-import shutil
 import subprocess
+import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 
 class Build(NamedTuple):
-    machines: tuple[str, ...]  # as `platform.machine` names them; empty for any
+    machine: str | None  # None for any
     needs: set[str]  # of the features that cpu_features.c reports
     flags: str
 
 
-_X86 = ("x86_64",)
+class Compiler(NamedTuple):
+    command: tuple[str, ...]
+    system: str = sys.platform  # that it compiles for
+    is_zig: bool = False
+
+
+ZIG_PACKAGE = "ziglang~=0.17.1"
+_ZIG_SYSTEMS = {"win32": "windows-gnu", "darwin": "macos", "linux": "linux-gnu.2.28"}
+_X86, _ARM = "x86_64", "aarch64"
+# Python's own machine. `platform.machine` says ARM64 on Windows even to a Python that runs there emulated.
+_NAME = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine()
+MACHINE = {"amd64": _X86, "arm64": _ARM}.get(_NAME, _NAME)
+
+_DOTPROD = "-march=armv8.2-a+dotprod"
 _AVX2 = "-DUSE_AVX2 -mavx2 -mfma -mf16c"
 _AVX512 = "-DUSE_AVX512 -mfma -mf16c -mavx512bw -mavx512dq -mavx512vl"
 ALL_BUILDS = {  # the best first
@@ -29,11 +45,14 @@ ALL_BUILDS = {  # the best first
     "avx512bw": Build(_X86, {"avx512bw"}, _AVX512),
     "avx-vnni": Build(_X86, {"avx2", "avx_vnni"}, f"{_AVX2} -mavxvnni"),
     "avx2": Build(_X86, {"avx2"}, _AVX2),
-    "neon": Build(("aarch64", "arm64"), {"dotprod"}, "-DUSE_NEON -march=armv8.2-a+dotprod"),
-    "scalar": Build((), set(), "-O1"),  # only a fallback, and -O3 would take as long to compile as the others together
+    "neon": Build(_ARM, {"dotprod"}, f"-DUSE_NEON {_DOTPROD}"),
+    "scalar": Build(
+        None, set(), "-O1"
+    ),  # only a fallback; -O3 would take as long to compile as the others together
 }
-BUILDS = [name for name, build in ALL_BUILDS.items() if platform.machine() in build.machines or not build.machines]
+BUILDS = [name for name, build in ALL_BUILDS.items() if build.machine in (MACHINE, None)]
 
+_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 SOURCES = Path(__file__).with_name("kernels")
 FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden")
 
@@ -63,26 +82,7 @@ def choose(features: Set[str]) -> str:
 def library_path(build: str) -> Path:
     """Named after the sources, so that a library left over from other ones is never loaded."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))))
-    return SOURCES.with_name(f"kernels-{build}-{digest.hexdigest()[:12]}.so")
-
-
-def compile_kernels(
-    output: Path, build: str, compiler: Sequence[str], flags: Sequence[str], extra_sources: Sequence[Path] = ()
-) -> None:
-    """Compile the sources side by side, and link them."""
-    command = [*compiler, *FLAGS, *ALL_BUILDS[build].flags.split(), *flags, "-pthread"]
-    sources = [*sorted(SOURCES.glob("*.c")), *extra_sources]
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = [f"{folder}/{source.stem}.o" for source in sources]
-        list(pool.map(lambda source, to: _run([*command, "-c", str(source), "-o", to]), sources, objects))
-        _run([*command, *objects, "-lm", "-o", str(output)])
-
-
-def _run(command: list[str]) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        cause = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip()[:200])
-        raise OSError(f"{command[0]} could not compile the C kernels" + (f": {cause}" if cause else ""))
+    return SOURCES.with_name(f"kernels-{build}-{digest.hexdigest()[:12]}{_SUFFIX}")
 
 
 def ensure_library(build: str) -> Path:
@@ -90,21 +90,78 @@ def ensure_library(build: str) -> Path:
     path = library_path(build)
     if path.exists():
         return path
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    if os.name != "posix" or not shutil.which(compiler[0]):
-        raise OSError(f"no C compiler ({compiler[0]}) was found to build the kernels; install gcc or clang")
+    compiler = find_compiler()
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         aside = Path(folder) / path.name
-        try:
-            compile_kernels(aside, build, compiler, ("-shared", "-fPIC", *_openmp_flags()))
-        except OSError:  # a compiler without OpenMP gets the pthread form
-            compile_kernels(aside, build, compiler, ("-shared", "-fPIC"))
-        for stale in path.parent.glob(f"kernels-{build}-*.so"):
-            if stale != path:
-                stale.unlink(missing_ok=True)
-        aside.replace(path)
+        compile_library(aside, build, compiler)
+        if not path.exists():  # another process may have made it meanwhile, and Windows cannot replace a loaded one
+            aside.replace(path)
+    for stale in set(path.parent.glob(f"kernels-{build}-*{_SUFFIX}")) - {path}:
+        with suppress(OSError):  # nor remove one
+            stale.unlink()
     return path
 
 
-def _openmp_flags() -> tuple[str, ...]:
-    return ("-fopenmp",) if platform.system() == "Linux" else ()  # on a Mac, a second runtime would clash with torch's
+def needs_zig() -> bool:
+    """Whether CC names no compiler and the system has none. Windows' usual ones, MSVC and GCC, will not do."""
+    if os.environ.get("CC"):
+        return False
+    return sys.platform == "win32" or not _is_working(["cc"])
+
+
+def find_compiler() -> Compiler:
+    if needs_zig():
+        if importlib.util.find_spec("ziglang") is None:
+            raise OSError(f"no C compiler was found to build the kernels: run `pip install {ZIG_PACKAGE}`")
+        return zig()
+    named = os.environ.get("CC") or "cc"
+    command = [word.strip('"') for word in shlex.split(named, posix=sys.platform != "win32")]
+    if not _is_working(command):
+        raise OSError(f"no C compiler ({named}) was found to build the kernels: unset CC, or name gcc or clang in it")
+    return Compiler(tuple(command))
+
+
+def zig(system: str = sys.platform, machine: str = MACHINE) -> Compiler:
+    """The clang in the ziglang package. Without a target it would use every instruction of this processor."""
+    target = f"{machine}-{_ZIG_SYSTEMS[system]}"
+    return Compiler((sys.executable, "-m", "ziglang", "cc", "-target", target, "-g0"), system, is_zig=True)
+
+
+def compile_library(output: Path, build: str, compiler: Compiler) -> None:
+    flags = ["-shared"] if compiler.system == "win32" else ["-shared", "-fPIC"]
+    if compiler.system == "linux" and not compiler.is_zig:  # elsewhere, a second OpenMP would clash with torch's
+        with suppress(OSError):  # a compiler without it gets the pool
+            return compile_kernels(output, build, compiler, [*flags, "-fopenmp"])
+    return compile_kernels(output, build, compiler, flags)
+
+
+def compile_kernels(
+    output: Path, build: str, compiler: Compiler, flags: Sequence[str], extra_sources: Sequence[Path] = ()
+) -> None:
+    """Compile the sources side by side, and link them."""
+    instructions = ALL_BUILDS[build].flags
+    if compiler.is_zig:
+        instructions = instructions.replace(_DOTPROD, "-mcpu=baseline+v8_2a+dotprod")
+    command = [*compiler.command, *FLAGS, *instructions.split(), *flags]
+    libraries = [] if compiler.system == "win32" else ["-pthread", "-lm"]
+    sources = [*sorted(SOURCES.glob("*.c")), *extra_sources]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = [f"{folder}/{source.stem}.o" for source in sources]
+        list(pool.map(lambda source, to: _run([*command, "-c", str(source), "-o", to]), sources, objects))
+        _run([*command, *objects, *libraries, "-o", str(output)])
+
+
+def _is_working(compiler: list[str]) -> bool:
+    """A Mac without its developer tools has a `cc` that only fails."""
+    try:
+        _run([*compiler, "--version"])
+    except OSError:
+        return False
+    return True
+
+
+def _run(command: list[str]) -> None:
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+    if result.returncode:
+        cause = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip()[:200])
+        raise OSError("the C kernels could not be compiled" + (f": {cause}" if cause else ""))

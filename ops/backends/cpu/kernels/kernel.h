@@ -3,7 +3,17 @@
 #pragma once
 #include "vector.h"
 
+#ifdef _WIN32
+#ifndef __clang__
+#error "GCC misaligns vectors on the stack under Windows: unset CC, and ziglang's compiler is used"
+#endif
+#define EXPORT __attribute__((dllexport))
+#define ONE_COPY __attribute__((selectany))  // of a header's definition, however many files include it
+#else
 #define EXPORT __attribute__((visibility("default")))
+#define ONE_COPY __attribute__((weak))
+#endif
+
 #define SCRATCH_BYTES (1 << 21)  // each thread's own, aligned to a page
 
 // A struct that Python fills in. Its declaration is exported as text, from which layout.py learns the name, type and
@@ -12,7 +22,7 @@
     typedef struct {         \
         __VA_ARGS__          \
     } Name;                  \
-    EXPORT __attribute__((weak)) const char Name##_declaration[] = #__VA_ARGS__
+    EXPORT ONE_COPY const char Name##_declaration[] = #__VA_ARGS__
 
 #define UNKNOWN_FORMAT (-1)  // in place of a number of tasks: nothing runs, and Python raises
 
