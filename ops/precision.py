@@ -17,7 +17,7 @@ from .packed import Matrix, Packed
 Precision = Literal["exact", "fast", "auto"]
 
 # none  The back end rounds no input.
-# auto  Packed int8 and int4 weights meet inputs rounded to 8 bits, and AMX may take large bfloat16 matmuls.
+# auto  Packed weights other than mxfp4 meet inputs rounded to 8 bits, and AMX may take large bfloat16 matmuls.
 # fast  Inputs may be rounded to suit the weights, in the backward pass too.
 Rounding = Literal["none", "auto", "fast"]
 
@@ -38,7 +38,8 @@ def precision(name: Precision) -> Iterator[None]:
     fast   On a CPU, inputs are rounded to suit the weights: to 8 bits a block for packed ones, and to bfloat16 for
            bfloat16 ones where the processor has instructions for that. Sums stay in float32. The backward pass
            reads activations that were saved in bfloat16. Float32 and float16 weights stay exact.
-    auto   As "exact" while autograd is on. While it is off, int8 and int4 weights meet inputs rounded to 8 bits.
+    auto   As "exact" while autograd is on. While it is off, int8, int4 and GGUF's types meet inputs rounded to
+           8 bits.
     """
     if name not in get_args(Precision):
         raise ValueError(f"unknown precision {name!r}: choose from {', '.join(get_args(Precision))}")

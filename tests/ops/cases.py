@@ -33,6 +33,7 @@ GGUF = {
     "q6_k": ((208,), 1400),
     "iq4_xs": ((0,), 1300),
 }
+ROUNDED_BY_DEFAULT = ("int8", "int4", *GGUF)  # these meet 8-bit inputs while autograd is off
 
 
 class Case(NamedTuple):
@@ -386,6 +387,21 @@ LARGE = [
         for rows in (1, 2, 3, 7, 17, 70, 300)
         for inputs, outputs in ((32, 5), (96, 1100), (1120, 300))
         for stored in PACKED
+    ),
+    *(
+        case(linear, rows, inputs, 37, stored=stored, bias=True)
+        for stored in GGUF
+        for rows, width in ((1, 544), (3, 1120), (23, 576))  # in blocks of 32, each leaves another part of a step
+        for inputs in [width if ops.formats.named(stored).block == 32 else 768]
+    ),
+    *(case(embedding, 7, 11, 512, scale=1.7, stored=stored) for stored in ("q5_0", "q6_k")),
+    *(case(linear, 70, 1280, 300, stored=stored, **ALL) for stored in ("q4_k", "q5_1")),
+    case(linear, 13, 256, 33, dtype=BF16, stored="q4_k", **ALL),
+    case(ffn, 7, 256, 512, stored="q5_k", **ALL),
+    case(loss, 17, 256, 300, stored="q6_k", rank=2),
+    *(
+        case(moe, tokens, 256, 256, layout=layout, stored=stored, **ALL)
+        for tokens, layout, stored in ((1, "stacked", "q4_k"), (7, "listed", "q8_0"), (40, "interleaved", "mxfp4_gguf"))
     ),
     case(linear, 1100, 33, 70, **ALL),
     *(case(norm, rows, width, offset=1.0) for rows, width in ((1, 1100), (300, 5), (70, 300), (300, 1100))),

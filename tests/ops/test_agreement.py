@@ -18,7 +18,9 @@ def check(build, device):
     assert actual["output"].dtype == (FP32 if build.func is cases.loss else dtype)
     with torch.no_grad():
         out = case.call(ops, placed(case.tensors, device))
-    if build.keywords.get("stored") in ("int8", "int4"):  # without autograd, activations may be rounded to 8 bits
+    if (
+        build.keywords.get("stored") in cases.ROUNDED_BY_DEFAULT
+    ):  # without autograd, activations may be rounded to 8 bits
         assert relative_error(out, wanted["output"]) <= 0.02 + cases.tolerance(dtype, dtype)
     else:
         assert_agrees({"output": out}, {"output": wanted["output"]}, dtype)

@@ -12,14 +12,14 @@ import torch
 from fakmodels import ops
 from tests.checkpoints import relative_error
 from tests.ops import cases
-from tests.ops.cases import BF16, FP32, LARGE, PACKED, SMALL, differentiate, expected, placed
+from tests.ops.cases import BF16, FP32, GGUF, LARGE, PACKED, SMALL, differentiate, expected, placed
 
 WITH_MATMULS = (cases.linear, cases.multi_linear, cases.ffn, cases.moe, cases.loss)
 
 
 def is_roundable(entry):
     (build,) = entry.values
-    coarse = build.keywords.get("stored") in (BF16, *PACKED)
+    coarse = build.keywords.get("stored") in (BF16, *PACKED, *GGUF)
     return build.func in WITH_MATMULS and coarse and cases.activation_dtype(build) == FP32
 
 
@@ -74,7 +74,7 @@ class Audited:
         if bias is not None:
             added = added + (bias if offsets is None else bias.repeat_interleave(offsets.diff(), dim=0))
         weights = ops.reference.unpack(matrix, torch.float64)
-        integer_formats = {"none": (), "auto": ("int8", "int4"), "fast": PACKED}[rounding]
+        integer_formats = {"none": (), "auto": cases.ROUNDED_BY_DEFAULT, "fast": (*PACKED, *GGUF)}[rounding]
         slack = 0.0
         if isinstance(matrix, ops.Packed) and not matrix.transposed and matrix.format in integer_formats:
             rounded, doubt = in_8_bits(x)
@@ -125,7 +125,7 @@ def test_every_matmul_equals_an_exact_oracle_in_each_precision_on_the_cpu(build,
     assert audited.checked >= 4
 
 
-@pytest.mark.parametrize("stored", ["int8", "int4"])
+@pytest.mark.parametrize("stored", ["int8", "int4", "q5_1"])
 def test_the_oracle_sees_one_input_that_is_off_by_one_step(stored, audited, monkeypatch):
     right = audited.backend.matmul
 
@@ -138,6 +138,19 @@ def test_the_oracle_sees_one_input_that_is_off_by_one_step(stored, audited, monk
     monkeypatch.setattr(audited.backend, "matmul", one_step_off)
     with torch.no_grad(), pytest.raises(AssertionError, match="auto"):
         ops.linear(torch.randn(3, 1120), cases.matrix(40, 1120, stored=stored))
+
+
+@pytest.mark.parametrize("stored", GGUF)
+@pytest.mark.parametrize("byte", [0x00, 0x77, 0x80, 0xFF])
+def test_no_integer_sum_overflows_at_the_extremes_on_the_cpu(stored, byte, audited):
+    """Every code is the least or the greatest, and every input rounds to 127 or -127."""
+    packed = cases.matrix(5, 256, stored=stored)
+    factors = [place + offset for place in GGUF[stored][0] for offset in (0, 1)] or [0]
+    packed.blocks[..., [place for place in range(packed.blocks.shape[-1]) if place not in factors]] = byte
+    with torch.no_grad():
+        for rows in (2, 14):
+            ops.linear(torch.tensor([[1.0], [-1.0]]).repeat(rows // 2, 256), packed)
+    assert audited.checked == 2
 
 
 def mean_error(actual, wanted):

@@ -40,8 +40,6 @@ def as_input(x: Tensor | Input) -> Input:
 def choose_arithmetic(matrix: Matrix, rounding: Rounding, has_bf16: bool) -> Arithmetic:
     if rounding == "none" or not matrix.shape[-1]:
         return "float32"
-    if isinstance(matrix, Packed) and matrix.scales is None and not matrix.transposed:
-        return "float32"
     # A packed matrix's transpose has its scales along the outputs, where no integer sum can share one.
     if isinstance(matrix, Packed) and not matrix.transposed and (rounding == "fast" or matrix.format != "mxfp4"):
         return "int8"

@@ -35,9 +35,11 @@ INLINE i64 if_known(int known, i64 tasks) { return known ? tasks : UNKNOWN_FORMA
     X(Q8_0, __VA_ARGS__) X(Q4_0, __VA_ARGS__) X(Q4_1, __VA_ARGS__) X(Q5_0, __VA_ARGS__) X(Q5_1, __VA_ARGS__) \
     X(IQ4_NL, __VA_ARGS__) X(MXFP4_GGUF, __VA_ARGS__) X(Q2_K, __VA_ARGS__) X(Q3_K, __VA_ARGS__)              \
     X(Q4_K, __VA_ARGS__) X(Q5_K, __VA_ARGS__) X(Q6_K, __VA_ARGS__) X(IQ4_XS, __VA_ARGS__)
+#define EACH_PACKED(...) EACH_SPLIT(__VA_ARGS__) EACH_GGUF(__VA_ARGS__)
 #define WITH_DENSE_FORMAT(...) WITH_FORMAT(EACH_DENSE, __VA_ARGS__)
 #define WITH_SPLIT_FORMAT(...) WITH_FORMAT(EACH_SPLIT, __VA_ARGS__)
 #define WITH_GGUF_FORMAT(...) WITH_FORMAT(EACH_GGUF, __VA_ARGS__)
+#define WITH_PACKED_FORMAT(...) WITH_FORMAT(EACH_PACKED, __VA_ARGS__)
 
 ARGUMENTS(Dense,
     const char *data;  // NULL if absent

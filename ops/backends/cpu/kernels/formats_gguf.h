@@ -43,6 +43,7 @@ static const Type TYPES[FORMATS] = {
 };
 
 INLINE uint32_t code_bias(Format format) { return TYPES[format].bias; }
+INLINE int parts_of(Format format) { return TYPES[format].has_halves ? 2 : 1; }  // of a block, each with a scale
 INLINE int has_byte_codes(Format format) { return TYPES[format].largest > 127; }
 
 // How far into a row of any format the stored block lies that holds this block of 32.
@@ -109,7 +110,7 @@ INLINE uvec load_bits(Type type, Plane plane, const char *data, i64 code, i64 co
     const uvec bytes = load_plane(type, plane, data, code, count);
     const uvec codes = (uint32_t)code + piece_numbers() * (type.blocks == 1 ? 0u : BLOCK);
     const uvec shifts = codes / (uint32_t)plane.width * (uint32_t)plane.bits % 8;
-    return bytes >> shifts << place & mask;
+    return (place ? move_bits(bytes, shifts, place) : bytes >> shifts) & mask;
 }
 
 // The biased codes of STEP_BLOCKS blocks: their front halves and their back ones. `data` is a stored block, and `block`

@@ -8,10 +8,12 @@
 // Sixteen blocks of one token. x is [inputs / 512, tokens] of these, so that a piece of the weights meets every token
 // in one sweep of memory. A token's last run is padded with zeros to a multiple of LANES blocks.
 typedef struct {
-    // A block's front and back for int8 weights. For 4-bit ones, its even and odd inputs, as the nibbles hold them.
-    int8_t halves[2][RUN_BLOCKS][BLOCK / 2];
+    // A block's front and back. For int4 and mxfp4 weights, its even and odd inputs, as their nibbles hold them.
+    int8_t halves[2][RUN_BLOCKS][HALF];
     float scales[RUN_BLOCKS];
-    float offsets[RUN_BLOCKS];  // the sum of the codes times -code_bias
+    // The sum of a block's codes, or of each half's if the weights have halves. It is multiplied by -code_bias, or by
+    // the scale if the weights have mins.
+    float offsets[2][RUN_BLOCKS];
 } Run;
 
 ARGUMENTS(IntegerMatmul,
@@ -20,7 +22,17 @@ ARGUMENTS(IntegerMatmul,
 );
 
 INLINE const Run *run_of(const IntegerMatmul *a, i64 token, i64 block) {
-    return (const Run *)a->runs + block / RUN_BLOCKS * a->m.tokens + token;
+    return (const Run *)a->runs + (uint64_t)block / RUN_BLOCKS * a->m.tokens + token;
 }
+
+// Whether this many of a format's products with x always fit in 16 bits.
+INLINE int fit_short(Format format, int products) { return products * TYPES[format].largest * 127 <= INT16_MAX; }
+
+// Each lane gains its four products of biased codes and inputs. Unless codes are bytes, `whole_sum` must follow.
+INLINE ivec dot_codes(Format format, ivec sum, uvec codes, uvec inputs) {
+    return has_byte_codes(format) ? dot_bytes(sum, codes, inputs) : dot_nibbles(sum, codes, inputs);
+}
+
+INLINE ivec whole_sum(Format format, ivec sum) { return has_byte_codes(format) ? sum : widen_sum(sum); }
 
 void multiply_by_integer_panels(const IntegerMatmul *a, Part part, void *scratch);

@@ -4,7 +4,7 @@
 // One step of the four rows, unpacked once for all the tokens.
 typedef struct {
     uvec halves[STREAMS][2];  // biased, and split as a Run's codes are
-    vec scales;               // lane 4b + r is that of row r's block b
+    Scales s;                 // lane 4b + r is that of row r's block b
 } Weights;
 
 INLINE vec gather_scales(Format format, const Row *rows, i64 block) {
@@ -33,25 +33,35 @@ INLINE void unpack(Format format, const Row *rows, i64 block, Weights *w) {
         }
         UNROLLED for (int half = 0; half < 2; half++) w->halves[r][half] = biased(format, w->halves[r][half]);
     }
-    w->scales = gather_scales(format, rows, block);
+    w->s.scales[0] = gather_scales(format, rows, block);
 }
 
-// Each row's sums lie in four lanes a block. They meet in one vector, laid out as the scales are, before those apply.
-INLINE vec add_token(Format format, const Weights *w, const Run *x, i64 block, vec sum) {
-    const uvec first = (uvec)load(x->halves[0][block]);
-    const uvec second = (uvec)load(x->halves[1][block]);
-    ivec dots[STREAMS];
-    UNROLLED for (int r = 0; r < STREAMS; r++) {
-        const uvec *codes = w->halves[r];
-        if (format == INT8) dots[r] = dot_bytes(dot_bytes((ivec){0}, codes[0], first), codes[1], second);
-        else dots[r] = widen_sum(dot_nibbles(dot_nibbles((ivec){0}, codes[0], first), codes[1], second));
+// Each row's sums lie in four lanes a block, each of so many products. They meet in one vector, as the scales lie.
+INLINE ivec merge_rows(Format format, const int products, const ivec *dots) {
+    ivec pairs[2];
+    UNROLLED for (int i = 0; i < 2; i++) {
+        const ivec *two = dots + 2 * i;
+        pairs[i] = fit_short(format, products) ? add_short_pairs(two[0], two[1]) : add_pairs(two[0], two[1]);
     }
-    ivec merged;
-    if (format == INT4) merged = add_short_pairs(add_short_pairs(dots[0], dots[1]), add_short_pairs(dots[2], dots[3]));
-    else merged = add_pairs(add_pairs(dots[0], dots[1]), add_pairs(dots[2], dots[3]));
-    vec whole = to_float(merged);
-    if (code_bias(format)) whole += spread(x->offsets + block);
-    return madd(whole, w->scales * spread(x->scales + block), sum);
+    return fit_short(format, 2 * products) ? add_short_pairs(pairs[0], pairs[1]) : add_pairs(pairs[0], pairs[1]);
+}
+
+INLINE vec add_token(Format format, const Weights *w, const Run *x, i64 block, vec sum) {
+    const int halves = 2 / parts_of(format);  // that share a scale
+    UNROLLED for (int part = 0; part < parts_of(format); part++) {
+        ivec dots[STREAMS];
+        UNROLLED for (int r = 0; r < STREAMS; r++) {
+            dots[r] = (ivec){0};
+            UNROLLED for (int half = part; half < part + halves; half++)
+                dots[r] = dot_codes(format, dots[r], w->halves[r][half], (uvec)load(x->halves[half][block]));
+            dots[r] = whole_sum(format, dots[r]);
+        }
+        vec whole = to_float(merge_rows(format, 4 * halves, dots));
+        if (code_bias(format)) whole += spread(x->offsets[part] + block);
+        if (TYPES[format].has_mins) sum = madd(w->s.mins[part], spread(x->offsets[part] + block), sum);
+        sum = madd(whole, w->s.scales[part] * spread(x->scales + block), sum);
+    }
+    return sum;
 }
 
 // Block `block` of the rows meets block `at` of each token's run.
@@ -81,11 +91,9 @@ INLINE void prefetch_step(Format format, const Row *rows, i64 block) {
         UNROLLED for (int r = 0; r < STREAMS; r++) prefetch_stream(rows[r].data + block * block_bytes(format) + line);
 }
 
-INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec *sums,
-                     Dots *out) {
+INLINE void add_split_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec *sums) {
     const i64 blocks = a->m.inputs / BLOCK;
     const i64 whole = blocks - blocks % STEP_BLOCKS;
-    for (i64 t = 0; t < tokens; t++) sums[t] = splat(0);
     for (i64 first = 0; first < whole; first += RUN_BLOCKS) {
         const Run *x = run_of(a, token, first);
         UNROLLED for (int r = 0; r < STREAMS; r++)
@@ -97,17 +105,53 @@ INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 token
     }
     const i64 left = STEP_BLOCKS == 2 ? 1 : blocks - whole;  // a constant, where it can be
     if (whole < blocks) last_dot_step(format, rows, whole, left, run_of(a, token, whole), tokens, sums);
+}
+
+// A stride is what one header serves: a stored block of eight, or a step's worth of blocks that are stored alone.
+INLINE i64 stride_blocks(Format format) { return max(TYPES[format].blocks, STEP_BLOCKS); }
+
+// The stride at `block`, of which `count` blocks exist, meets each token's run.
+INLINE void dot_stride(Format format, const Row *rows, i64 block, i64 count, const Run *x, i64 tokens, vec *sums) {
+    const char *data[STREAMS];
+    UNROLLED for (int r = 0; r < STREAMS; r++) data[r] = rows[r].data + stored_bytes(format, block);
+    UNROLLED for (int line = 0; line < stored_bytes(format, stride_blocks(format)); line += 64)
+        UNROLLED for (int r = 0; r < STREAMS; r++) prefetch_stream(data[r] + line);
+    const Header header = step_header(format, data, count);
+    UNROLLED_IF_WIDE for (int b = 0; b < stride_blocks(format); b += STEP_BLOCKS) {
+        Weights w;
+        w.s = step_scales(format, &header, b);
+        UNROLLED for (int r = 0; r < STREAMS; r++) load_codes(format, data[r], b, count, w.halves[r]);
+        const i64 at = (uint64_t)block % RUN_BLOCKS + b;
+        NOT_UNROLLED for (i64 t = 0; t < tokens; t++) sums[t] = add_token(format, &w, x + t, at, sums[t]);
+    }
+}
+
+INLINE void add_gguf_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec *sums) {
+    const i64 blocks = a->m.inputs / BLOCK;
+    const i64 stride = stride_blocks(format);
+    i64 block = 0;
+    NOT_UNROLLED for (; block + stride <= blocks; block += stride)
+        dot_stride(format, rows, block, stride, run_of(a, token, block), tokens, sums);
+    if (stride > TYPES[format].blocks && block < blocks)  // the blocks that do not exist meet zeros
+        dot_stride(format, rows, block, blocks - block, run_of(a, token, block), tokens, sums);
+}
+
+INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec *sums,
+                     Dots *out) {
+    for (i64 t = 0; t < tokens; t++) sums[t] = splat(0);
+    if (is_gguf(format)) add_gguf_rows(format, a, token, tokens, rows, sums);
+    else add_split_rows(format, a, token, tokens, rows, sums);
     for (i64 t = 0; t < tokens; t++) sum_quads(sums[t], out[t]);
 }
 
 NOINLINE void dot_one_token(const IntegerMatmul *a, i64 token, const Row *rows, Dots *out) {
     vec sums[1];  // in a register
-    WITH_SPLIT_FORMAT(a->m.w.format, sum_rows, a, token, 1, rows, sums, out);
+    WITH_PACKED_FORMAT(a->m.w.format, sum_rows, a, token, 1, rows, sums, out);
 }
 
 NOINLINE void dot_tokens(const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, Dots *out) {
     vec sums[MOST_DOT_TOKENS];
-    WITH_SPLIT_FORMAT(a->m.w.format, sum_rows, a, token, tokens, rows, sums, out);
+    WITH_PACKED_FORMAT(a->m.w.format, sum_rows, a, token, tokens, rows, sums, out);
 }
 
 static void multiply_by_integer_dots(const IntegerMatmul *a, Part part) {
@@ -121,7 +165,7 @@ static void multiply_by_integer_dots(const IntegerMatmul *a, Part part) {
 // From more tokens than this, turning the weights into panels pays.
 #define MOST_INTEGER_DOT_TOKENS (LANES == 16 ? 12 : 7)
 
-KERNEL(integer_matmul, IntegerMatmul, if_known(is_packed(a->m.w.format) && !is_gguf(a->m.w.format), matmul_tasks(&a->m))) {
+KERNEL(integer_matmul, IntegerMatmul, if_known(is_packed(a->m.w.format), matmul_tasks(&a->m))) {
     Part part = part_of(&a->m, task);
     if (part.expert_tokens <= MOST_INTEGER_DOT_TOKENS) multiply_by_integer_dots(a, part);
     else multiply_by_integer_panels(a, part, scratch);

@@ -8,12 +8,13 @@
 #define WORDS (BLOCK / 4)
 
 typedef struct {
-    uvec codes[WORDS][PANEL_VECTORS];  // each lane holds four inputs of one output
-    vec scales[PANEL_VECTORS];
-} PanelBlock;
+    uvec codes[RUN_BLOCKS][WORDS][PANEL_VECTORS];  // each lane holds four inputs of one output
+    vec scales[2][RUN_BLOCKS][PANEL_VECTORS];      // of each part of a block
+    vec mins[2][RUN_BLOCKS][PANEL_VECTORS];
+} Panel;
 
 typedef struct {
-    PanelBlock panel[RUN_BLOCKS];
+    Panel panel;
     vec sums[][PANEL_VECTORS];  // of each token
 } PanelSpace;
 
@@ -28,7 +29,7 @@ INLINE void prefetch_some(Prefetch *p) {
     NOT_UNROLLED for (; p->next < stop; p->next += 64) __builtin_prefetch(p->next);
 }
 
-INLINE void pack_codes(Format format, const Row *rows, i64 first, i64 blocks, int vector, PanelBlock *panel,
+INLINE void pack_codes(Format format, const Row *rows, i64 first, i64 blocks, int vector, Panel *panel,
                        Prefetch *prefetch) {
     const i64 bytes = blocks * block_bytes(format);
     const i64 stored_words = block_bytes(format) / 4;  // of a block
@@ -43,16 +44,16 @@ INLINE void pack_codes(Format format, const Row *rows, i64 first, i64 blocks, in
         }
         transpose(square);
         UNROLLED for (int j = 0; j < LANES; j++) {
-            PanelBlock *block = panel + (uint64_t)(i / 4 + j) / stored_words;
+            uvec(*codes)[PANEL_VECTORS] = panel->codes[(uint64_t)(i / 4 + j) / stored_words];
             const i64 word = (uint64_t)(i / 4 + j) % stored_words;
             const uvec stored = (uvec)square[j];
-            block->codes[word][vector] = biased(format, format == INT8 ? stored : low_nibbles(stored));
-            if (format != INT8) block->codes[word + WORDS / 2][vector] = biased(format, high_nibbles(stored));
+            codes[word][vector] = biased(format, format == INT8 ? stored : low_nibbles(stored));
+            if (format != INT8) codes[word + WORDS / 2][vector] = biased(format, high_nibbles(stored));
         }
     }
 }
 
-INLINE void pack_scales(Format format, const Row *rows, i64 first, i64 blocks, int vector, PanelBlock *panel) {
+INLINE void pack_scales(Format format, const Row *rows, i64 first, i64 blocks, int vector, Panel *panel) {
     EACH_VECTOR(block, blocks) {
         vec square[LANES];
         UNROLLED for (int r = 0; r < LANES; r++) {
@@ -62,49 +63,104 @@ INLINE void pack_scales(Format format, const Row *rows, i64 first, i64 blocks, i
             else square[r] = load_dense_some(F16, scales, 0, blocks - block);
         }
         transpose(square);
-        UNROLLED for (int j = 0; j < LANES; j++) panel[block + j].scales[vector] = square[j];
+        UNROLLED for (int j = 0; j < LANES; j++) panel->scales[0][block + j][vector] = square[j];
     }
 }
 
-INLINE void pack_panel(Format format, const Row *rows, i64 first, i64 blocks, PanelBlock *panel, Prefetch *prefetch) {
-    NOT_UNROLLED for (int vector = 0; vector < PANEL_VECTORS; vector++) {
-        pack_codes(format, rows + vector * LANES, first, blocks, vector, panel, prefetch);
-        pack_scales(format, rows + vector * LANES, first, blocks, vector, panel);
+// From each row's halves of a step of blocks.
+NOINLINE void turn_step(uvec (*codes)[2], i64 block, int vector, Panel *panel) {
+    NOT_UNROLLED for (int half = 0; half < 2; half++) {
+        vec square[LANES];
+        UNROLLED for (int r = 0; r < LANES; r++) square[r] = (vec)codes[r][half];
+        transpose(square);
+        UNROLLED for (int j = 0; j < LANES; j++) panel->codes[block + j / 4][4 * half + j % 4][vector] = (uvec)square[j];
     }
 }
+
+INLINE void pack_gguf_codes(Format format, const Row *rows, i64 first, i64 blocks, int vector, Panel *panel,
+                            Prefetch *prefetch) {
+    NOT_UNROLLED for (i64 block = 0; block < blocks; block += STEP_BLOCKS) {
+        prefetch_some(prefetch);
+        const i64 at = stored_bytes(format, first + block);
+        const i64 within = (uint64_t)block % TYPES[format].blocks;
+        uvec codes[LANES][2];
+        NOT_UNROLLED for (int r = 0; r < LANES; r++) load_codes(format, rows[r].data + at, within, blocks - block, codes[r]);
+        turn_step(codes, block, vector, panel);
+    }
+}
+
+INLINE void pack_gguf_scales(Format format, const Row *rows, i64 first, i64 blocks, int vector, Panel *panel) {
+    NOT_UNROLLED for (i64 block = 0; block < blocks; block += TYPES[format].blocks) {
+        const char *data[4][STEP_BLOCKS];
+        UNROLLED for (int r = 0; r < LANES; r++) data[r % 4][r / 4] = rows[r].data + stored_bytes(format, first + block);
+        const Header header = load_header(format, data, 1);
+        NOT_UNROLLED for (int b = 0; b < TYPES[format].blocks; b++) {
+            const Scales s = scales_of(format, &header, b, splat_word(0), 0);
+            UNROLLED for (int part = 0; part < parts_of(format); part++) {
+                panel->scales[part][block + b][vector] = s.scales[part];
+                if (TYPES[format].has_mins) panel->mins[part][block + b][vector] = s.mins[part];
+            }
+        }
+    }
+}
+
+INLINE void pack_panel(Format format, const Row *rows, i64 first, i64 blocks, Panel *panel, Prefetch *prefetch) {
+    NOT_UNROLLED for (int vector = 0; vector < PANEL_VECTORS; vector++) {
+        if (is_gguf(format)) {
+            pack_gguf_codes(format, rows + vector * LANES, first, blocks, vector, panel, prefetch);
+            pack_gguf_scales(format, rows + vector * LANES, first, blocks, vector, panel);
+        } else {
+            pack_codes(format, rows + vector * LANES, first, blocks, vector, panel, prefetch);
+            pack_scales(format, rows + vector * LANES, first, blocks, vector, panel);
+        }
+    }
+}
+
+// NARROW_SUMS have 16 bits, and gain two products from each word. A sum takes a block's words, or half of them if that
+// many would overflow or halves have their own scales. If even half would overflow, every word is widened.
+INLINE int may_overflow(Format format, int words) {
+    return NARROW_SUMS && !has_byte_codes(format) && !fit_short(format, 2 * words);
+}
+INLINE int words_per_sum(Format format) { return parts_of(format) == 2 || may_overflow(format, WORDS) ? WORDS / 2 : WORDS; }
+INLINE int widens_each_word(Format format) { return may_overflow(format, WORDS / 2); }
 
 // Adds words `from` to `to` of one block to each token's dots.
-INLINE void dot_words(Format format, const int tokens, const Run *x, const PanelBlock *w, i64 block, const int from,
+INLINE void dot_words(Format format, const int tokens, const Run *x, const Panel *panel, i64 block, const int from,
                       const int to, ivec (*dots)[PANEL_VECTORS]) {
     UNROLLED for (int word = from; word < to; word++) {
         UNROLLED for (int t = 0; t < tokens; t++) {
             uvec inputs = (uvec)load_splat(x[t].halves[word / 4][block] + word % 4 * 4);
             UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-                if (format == INT8) dots[t][v] = dot_bytes(dots[t][v], w->codes[word][v], inputs);
-                else dots[t][v] = dot_nibbles(dots[t][v], w->codes[word][v], inputs);
+                const uvec codes = panel->codes[block][word][v];
+                if (widens_each_word(format)) dots[t][v] += widen_sum(dot_nibbles((ivec){0}, codes, inputs));
+                else dots[t][v] = dot_codes(format, dots[t][v], codes, inputs);
                 IN_ORDER(dots[t][v]);
             }
         }
     }
 }
 
-INLINE void multiply_panel(Format format, const int tokens, const Run *restrict x, const PanelBlock *restrict panel,
+INLINE void multiply_panel(Format format, const int tokens, const Run *restrict x, const Panel *restrict panel,
                            i64 blocks, vec (*restrict sums)[PANEL_VECTORS], Prefetch *shared) {
-    const int words_per_sum = format == MXFP4 && NARROW_SUMS ? WORDS / 2 : WORDS;  // as many as cannot overflow
     Prefetch prefetch = *shared;
     NOT_UNROLLED for (i64 block = 0; block < blocks; block++) {
         prefetch_some(&prefetch);
         const i64 share = tokens * sizeof(Run) / RUN_BLOCKS;  // of the next tokens' runs
         UNROLLED for (int i = 0; i < share; i += 64) __builtin_prefetch((const char *)(x + tokens) + block * share + i);
-        UNROLLED for (int word = 0; word < WORDS; word += words_per_sum) {
+        UNROLLED for (int word = 0; word < WORDS; word += words_per_sum(format)) {
             ivec dots[PANEL_TOKENS][PANEL_VECTORS];
             CLEAR(dots, tokens, PANEL_VECTORS);
-            dot_words(format, tokens, x, panel + block, block, word, word + words_per_sum, dots);
+            dot_words(format, tokens, x, panel, block, word, word + words_per_sum(format), dots);
+            const int part = word * parts_of(format) / WORDS;
+            const int begins_part = word * parts_of(format) % WORDS == 0;
             UNROLLED for (int t = 0; t < tokens; t++) {
                 UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-                    vec whole = to_float(format == INT8 ? dots[t][v] : widen_sum(dots[t][v]));
-                    if (word == 0 && code_bias(format)) whole += x[t].offsets[block];
-                    sums[t][v] = madd(whole, panel[block].scales[v] * x[t].scales[block], sums[t][v]);
+                    const vec offset = splat(x[t].offsets[part][block]);
+                    vec whole = to_float(widens_each_word(format) ? dots[t][v] : whole_sum(format, dots[t][v]));
+                    vec sum = sums[t][v];
+                    if (begins_part && code_bias(format)) whole += offset;
+                    if (begins_part && TYPES[format].has_mins) sum = madd(panel->mins[part][block][v], offset, sum);
+                    sums[t][v] = madd(whole, panel->scales[part][block][v] * x[t].scales[block], sum);
                 }
             }
         }
@@ -113,12 +169,24 @@ INLINE void multiply_panel(Format format, const int tokens, const Run *restrict 
     *shared = prefetch;
 }
 
-INLINE void multiply_tile(Format format, i64 tokens, const Run *x, const PanelBlock *panel, i64 blocks,
+INLINE void multiply_tile(Format format, i64 tokens, const Run *x, const Panel *panel, i64 blocks,
                           vec (*sums)[PANEL_VECTORS], Prefetch *prefetch) {
     if (tokens == PANEL_TOKENS) multiply_panel(format, PANEL_TOKENS, x, panel, blocks, sums, prefetch);
     else if (tokens == 4) multiply_panel(format, 4, x, panel, blocks, sums, prefetch);
     else if (tokens == 2) multiply_panel(format, 2, x, panel, blocks, sums, prefetch);
     else multiply_panel(format, 1, x, panel, blocks, sums, prefetch);
+}
+
+// Once they are in a panel, formats differ only in their arithmetic. One of each kind stands for the rest.
+#define EACH_KIND(X, ...)                                                                   \
+    X(INT8, __VA_ARGS__) X(INT4, __VA_ARGS__) X(Q5_0, __VA_ARGS__) X(Q2_K, __VA_ARGS__) \
+    X(Q4_K, __VA_ARGS__) X(Q5_K, __VA_ARGS__) X(Q6_K, __VA_ARGS__)
+
+INLINE Format kind_of(Format format) {
+    if (has_byte_codes(format)) return INT8;
+    if (parts_of(format) == 2) return TYPES[format].has_mins ? Q2_K : Q6_K;
+    if (TYPES[format].has_mins) return may_overflow(format, WORDS) ? Q5_K : Q4_K;
+    return may_overflow(format, WORDS) ? Q5_0 : INT4;
 }
 
 // The most of these tokens that a loop is compiled for.
@@ -146,6 +214,7 @@ INLINE void write_outputs(const Matmul *m, Part tile, vec (*sums)[PANEL_VECTORS]
 NOINLINE void multiply_tokens(const IntegerMatmul *a, Part part, i64 first, i64 blocks, PanelSpace *s,
                               Prefetch *prefetch) {
     const int is_last = (first + blocks) * BLOCK == a->m.inputs;
+    const Format kind = kind_of(a->m.w.format);
     Part tile = part;
     for (i64 done = 0; done < part.tokens; done += tile.tokens) {
         tile.token = part.token + done;
@@ -154,7 +223,7 @@ NOINLINE void multiply_tokens(const IntegerMatmul *a, Part part, i64 first, i64 
         for (i64 t = 0; !first && t < tile.tokens; t++) CLEAR((sums + t), 1, PANEL_VECTORS);
         if (is_last) prefetch_outputs(&a->m, tile);
         const Run *x = run_of(a, tile.token, first);
-        WITH_SPLIT_FORMAT(a->m.w.format, multiply_tile, tile.tokens, x, s->panel, blocks, sums, prefetch);
+        WITH_FORMAT(EACH_KIND, kind, multiply_tile, tile.tokens, x, &s->panel, blocks, sums, prefetch);
         if (is_last) write_outputs(&a->m, tile, sums);
     }
 }
@@ -167,7 +236,7 @@ void multiply_by_integer_panels(const IntegerMatmul *a, Part part, void *scratch
     const i64 stop = part.output + part.outputs;
     // Packing and multiplying each prefetch half as much as the panel holds.
     const i64 pack_lines = ceil_div(LANES * BYTES, 2 * 64);
-    const i64 multiply_lines = ceil_div(PANEL_ROWS * block_bytes(format), 2 * 64 * ceil_div(part.tokens, PANEL_TOKENS));
+    const i64 multiply_lines = ceil_div(PANEL_ROWS * stored_bytes(format, 8) / 8, 2 * 64 * ceil_div(part.tokens, PANEL_TOKENS));
     for (i64 output = part.output; output < stop; output += PANEL_ROWS) {
         Row rows[PANEL_ROWS];
         for (int r = 0; r < PANEL_ROWS; r++) rows[r] = row_of(&m->w, part.expert, min(output + r, stop - 1));
@@ -185,9 +254,9 @@ void multiply_by_integer_panels(const IntegerMatmul *a, Part part, void *scratch
         panel.outputs = min(PANEL_ROWS, stop - output);
         for (i64 first = 0; first < blocks; first += RUN_BLOCKS) {
             const i64 count = min(RUN_BLOCKS, blocks - first);
-            prefetch_some(&scales);
+            if (m->w.scales) prefetch_some(&scales);
             prefetch.lines = pack_lines;
-            WITH_SPLIT_FORMAT(format, pack_panel, rows, first, count, s->panel, &prefetch);
+            WITH_PACKED_FORMAT(format, pack_panel, rows, first, count, &s->panel, &prefetch);
             prefetch.lines = multiply_lines;
             multiply_tokens(a, panel, first, count, s, &prefetch);
         }

@@ -14,16 +14,17 @@ ARGUMENTS(RoundToInt8,
 );
 
 INLINE void store_codes(Format format, const vec *codes, Run *run, i64 block) {
+    const int alternates = format == INT4 || format == MXFP4;
     UNROLLED for (int j = 0; j < BLOCK_VECTORS / 2; j++) {
-        vec first = format == INT8 ? codes[j] : even_lanes(codes[2 * j], codes[2 * j + 1]);
-        vec second = format == INT8 ? codes[BLOCK_VECTORS / 2 + j] : odd_lanes(codes[2 * j], codes[2 * j + 1]);
+        vec first = alternates ? even_lanes(codes[2 * j], codes[2 * j + 1]) : codes[j];
+        vec second = alternates ? odd_lanes(codes[2 * j], codes[2 * j + 1]) : codes[BLOCK_VECTORS / 2 + j];
         store_low_bytes(run->halves[0][block] + j * LANES, (uvec)first);
         store_low_bytes(run->halves[1][block] + j * LANES, (uvec)second);
     }
 }
 
 // LANES blocks at once, so that each lane finds one's scale. They go to block `first` of the run and onwards.
-INLINE void round_blocks(Format format, const float *x, Run *run, i64 first) {
+INLINE void round_blocks(Format format, const int parts, const float *x, Run *run, i64 first) {
     vec tops[LANES];
     UNROLLED for (int b = 0; b < LANES; b++) {
         tops[b] = splat(0);
@@ -34,33 +35,42 @@ INLINE void round_blocks(Format format, const float *x, Run *run, i64 first) {
     float inverses[LANES];
     store(inverses, choose(scales > 1e-36f, 1 / scales, splat(0)));
 
-    vec totals[LANES];
+    vec totals[2][LANES];
     UNROLLED for (int b = 0; b < LANES; b++) {
         vec codes[BLOCK_VECTORS];  // in the low byte of each lane
-        totals[b] = splat(0);
+        UNROLLED for (int part = 0; part < parts; part++) totals[part][b] = splat(0);
         UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) {
             codes[j] = load(x + b * BLOCK + j * LANES) * inverses[b] + ROUNDER;
-            totals[b] += codes[j] - ROUNDER;
+            totals[j * parts / BLOCK_VECTORS][b] += codes[j] - ROUNDER;
         }
         store_codes(format, codes, run, first + b);
     }
-    const vec sums = fold(totals, 0);  // NaN if an input was not finite, which the scale then carries
-    store(run->scales + first, (format == MXFP4 ? scales / 2 : scales) + sums * 0);  // MXFP4's values are read doubled
-    store(run->offsets + first, sums * -(float)code_bias(format));
+    vec stored_scales = format == MXFP4 ? scales / 2 : scales;  // MXFP4's values are read doubled
+    UNROLLED for (int part = 0; part < parts; part++) {
+        const vec sums = fold(totals[part], 0);
+        stored_scales += sums * 0;  // NaN if an input was not finite, which the scale then carries
+        store(run->offsets[part] + first, sums * (TYPES[format].has_mins ? scales : splat(-(float)code_bias(format))));
+    }
+    store(run->scales + first, stored_scales);
 }
 
-INLINE void round_token(Format format, const RoundToInt8 *a, i64 token) {
+INLINE void round_token(Format format, const int parts, const RoundToInt8 *a, i64 token) {
     float padded[LANES * BLOCK];
     EACH_VECTOR(block, a->width / BLOCK) {
         const float *x = a->x + token * a->width + block * BLOCK;
         const i64 left = a->width - block * BLOCK;
         if (left < LANES * BLOCK) x = memcpy(memset(padded, 0, sizeof padded), x, left * sizeof(float));
-        round_blocks(format, x, (Run *)a->runs + block / RUN_BLOCKS * a->tokens + token, block % RUN_BLOCKS);
+        round_blocks(format, parts, x, (Run *)a->runs + block / RUN_BLOCKS * a->tokens + token, block % RUN_BLOCKS);
     }
 }
 
 KERNEL(round_to_int8, RoundToInt8, if_known(is_packed(a->format), row_tasks(a->tokens, a->width))) {
-    EACH_ROW(token, task, a->tokens, a->width) WITH_SPLIT_FORMAT(a->format, round_token, a, token);
+    const Format format = a->format;
+    EACH_ROW(token, task, a->tokens, a->width) {
+        if (!is_gguf(format)) WITH_SPLIT_FORMAT(format, round_token, 1, a, token);
+        else if (parts_of(format) == 1) round_token(format, 1, a, token);
+        else round_token(format, 2, a, token);
+    }
 }
 
 ARGUMENTS(RoundToBf16,

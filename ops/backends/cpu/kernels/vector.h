@@ -33,6 +33,12 @@ typedef int64_t i64;
 #endif
 #define BYTES (4 * LANES)
 
+#if LANES > 4  // for a loop whose turns are too many to unroll when vectors are short
+#define UNROLLED_IF_WIDE UNROLLED
+#else
+#define UNROLLED_IF_WIDE NOT_UNROLLED
+#endif
+
 typedef float vec __attribute__((vector_size(BYTES)));
 typedef int32_t ivec __attribute__((vector_size(BYTES)));
 typedef uint32_t uvec __attribute__((vector_size(BYTES)));  // also four bytes to a lane
@@ -117,6 +123,9 @@ INLINE vec load_bytes(const void *p, i64 count) {
     memcpy(&padded, p, count);
     return padded;
 }
+
+// Bit `from` of each lane goes to bit `to`, and the bits just above it go with it. The rest are any.
+INLINE uvec move_bits(uvec v, uvec from, int to) { return v >> from << to; }
 
 // Two bfloat16 in each lane: one from each vector, or neighbours from a and then b.
 INLINE vec pair_up(vec first, vec second) { return (vec)(nearest_bf16(first) | nearest_bf16(second) << 16); }

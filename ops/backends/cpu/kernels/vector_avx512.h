@@ -50,6 +50,8 @@ INLINE void transpose(vec *v) {  // four perfect shuffles
 
 INLINE vec load_bytes(const void *p, i64 count) { return (vec)_mm512_maskz_loadu_epi8((1ull << count) - 1, p); }
 
+INLINE uvec move_bits(uvec v, uvec from, int to) { return (uvec)_mm512_rorv_epi32((__m512i)v, (__m512i)(from - to)); }
+
 INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vec load_i8(const void *p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(p))); }
 INLINE void store_f16(void *p, vec v) { _mm256_storeu_si256(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
