@@ -1,19 +1,16 @@
 """Reading a file of prompts: lines of text, or the rows of a training file with their answers held back."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..training.data.shapes import Columns
-    from ..training.data.turns import Turn
 
 Prompt = str | list[Any]  # a user's message, or a whole chat
 
 _ROW_FILES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_REASONING = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -86,17 +83,12 @@ def _from_cells(cells: object, columns: "Columns") -> PromptRow:
     if chat.variables:
         raise ValueError("chat_template_kwargs cannot differ by row: use --thinking or --reasoning-effort")
 
-    end = len(chat.turns)
-    while end and chat.turns[end - 1].role == "assistant":
-        end -= 1
-    messages = chat.messages[:end]
-    if not messages:
-        raise ValueError("the row has no prompt before its answer")
+    messages = chat.prompt
     was_text = shape.prompt not in (None, *CHAT_KEYS) and not isinstance(row.peek(str(shape.prompt)), list | dict)
     prompt = messages[0]["content"] if was_text and len(messages) == 1 else messages
 
     verdicts = {key: row.peek(key) for key in VERDICT_KEYS if row.was_read(key) and key not in shape}
-    return PromptRow(prompt, _expected(chat.turns[end:]), _as_json(row.unread | verdicts))
+    return PromptRow(prompt, chat.expected, _as_json(row.unread | verdicts))
 
 
 def _as_json(columns: dict[str, Any]) -> dict[str, Any]:
@@ -104,15 +96,3 @@ def _as_json(columns: dict[str, Any]) -> dict[str, Any]:
     encoded = json.dumps(columns, ensure_ascii=False, default=str).encode()
     plain: dict[str, Any] = json.loads(encoded, parse_constant=lambda _: None)
     return plain
-
-
-def _expected(replies: list["Turn"]) -> str | dict[str, Any] | None:
-    """A reply that is marked as not to be learnt is no right answer. Like the model's, it comes without reasoning."""
-    if not replies or not replies[-1].is_learnt or replies[-1].is_blank:
-        return None
-    message = replies[-1].message
-    if "tool_calls" in message:
-        return message
-    answer: str = message["content"]
-    reasoning = _REASONING.match(answer)
-    return answer[reasoning.end() :] if reasoning else answer

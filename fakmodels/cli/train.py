@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("fakmodels")
 _ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_fraction"))  # a flag of a pair drops both from a recipe file
+_ITEMS = {
+    "sft": ("example", "with what is learnt between [[ and ]]"),
+    "dpo": ("pair", "chosen and then rejected, with what is compared between [[ and ]]"),
+    "grpo": ("prompt", "as the model will read it"),
+}
 
 
 @dataclass(kw_only=True)
@@ -144,6 +149,8 @@ def _check_flags(options: Options) -> None:
         raise ValueError(f"give {' and '.join(missing)}; --help lists the options")
     if options.eval_only and options.dry_run:
         raise ValueError("give --eval-only or --dry-run, not both")
+    if options.eval_only and options.objective != "sft":
+        raise ValueError("--eval-only gives sft's loss: `fakmodels eval` scores preferences and rewards")
 
 
 def _recipe_of(options: Options) -> Recipe:
@@ -199,20 +206,24 @@ def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSour
 
 def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
     from .. import ops
-    from ..training.data import labelled_tokens
+    from ..training.data import labelled_tokens, sequences_of
     from ..training.distributed import Processes
+    from ..training.objectives import OBJECTIVES, Setup
     from ..training.run_settings import choose_precision
     from ..training.splits import prepare
-    from ..training.train_step import held_out_loss
+    from ..training.train_step import held_out_figures
 
     examples, held_out = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
     scored = held_out or examples
     processes = Processes(recipe, source.device, None)
     model = source.load(source.device)
     with ops.precision(choose_precision(recipe)):
-        loss = held_out_loss(model, scored, recipe, processes)
+        objective = OBJECTIVES["sft"](Setup(model, model, recipe, processes, source.tokenizer))
+        loss = held_out_figures(objective, scored)["loss"]
     if processes.is_first:
-        print(f"held-out loss {loss:.4f} on {labelled_tokens(scored):,} tokens of {len(scored):,} examples")
+        print(
+            f"held-out loss {loss:.4f} on {labelled_tokens(sequences_of(scored)):,} tokens of {len(scored):,} examples"
+        )
         if held_out and options.eval_data is None:
             print(
                 f"That is {len(held_out):,} of the {len(examples) + len(held_out):,} examples in the data: those that "
@@ -223,13 +234,15 @@ def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
 def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", source: "ModelSource") -> None:
     from ..checkpoint.building import meta_model
     from ..devices import free_memory, gibibytes
-    from ..training.data import labelled_tokens, show
+    from ..training.data import labelled_tokens, sequences_of, show, token_count
     from ..training.memory import estimate
     from ..training.order import Order
+    from ..training.run import reward_for
     from ..training.splits import prepare
     from ..training.trainable import mark_trainable, trained_parameters
 
     examples, held_out = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
+    reward_for(recipe, examples + held_out)
     dtype = options.dtype or ("float32" if _from_scratch(options) else None)
     model = meta_model(architecture, dtype, options.quantize)
     mark_trainable(model, recipe)
@@ -237,9 +250,13 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
     order = Order(examples, recipe, processes=1)
     device = source.device
 
-    print(f"The first example, with what is learnt between [[ and ]]:\n\n{show(examples[0], source.tokenizer())}\n")
+    noun, legend = _ITEMS[recipe.objective]
+    print(f"The first {noun}, {legend}:\n")
+    for sequence in examples[0].sequences:
+        print(show(sequence, source.tokenizer()), end="\n\n")
     for title, part in (("Training", examples), ("Held out", held_out)):
-        tokens = sum(len(example.ids) for example in part)
-        print(f"{title}: {len(part):,} examples, {tokens:,} tokens ({labelled_tokens(part):,} labelled)")
-    print(f"Plan: {order.steps:,} steps of {order.per_step:,} examples, training {trained:,} weights")
+        sequences = sequences_of(part)
+        tokens = f"{token_count(sequences):,} tokens ({labelled_tokens(sequences):,} labelled)"
+        print(f"{title}: {len(part):,} {noun}s, {tokens}")
+    print(f"Plan: {order.steps:,} steps of {order.per_step:,} {noun}s, training {trained:,} weights")
     print(f"Memory: {estimate(model, examples, recipe, device)}; {device} has {gibibytes(free_memory(device))} free")

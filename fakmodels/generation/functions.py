@@ -116,7 +116,7 @@ class Stream(Iterator[Piece]):
 
     def __init__(self, engine: Engine, request: Request) -> None:
         self._request = request
-        self._pieces = (piece for event in _events(engine) for piece in event.pieces)
+        self._pieces = (piece for event in events_until_idle(engine) for piece in event.pieces)
 
     def __next__(self) -> Piece:
         return next(self._pieces)
@@ -137,7 +137,7 @@ def _answered(
     options: Mapping[str, Any],
 ) -> list[Request]:
     engine, requests = _start(model, tokenizer, add, prompts, options, exclusive=True)
-    for _ in _events(engine):
+    for _ in events_until_idle(engine):
         pass
     return requests
 
@@ -173,7 +173,7 @@ def _start(
     return engine, requests
 
 
-def _events(engine: Engine) -> Iterator[Event]:
+def events_until_idle(engine: Engine) -> Iterator[Event]:
     """Until the engine is idle. A request's failure is raised."""
     with closing(engine):
         while engine.busy:

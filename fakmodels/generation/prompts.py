@@ -59,6 +59,10 @@ class RequestMaker:
             tag=options.get("tag"),
         )
 
+    def reply_request(self, prompt: Sequence[int], tools: Tools | None, **options: Unpack[TextOptions]) -> Request:
+        """For the reply to a chat that is encoded already."""
+        return self._read_as_text(prompt, options, tools=tools, raw=not self._tokenizer_for("").has_chat_template)
+
     def text_request(self, prompt: str | Sequence[int], **options: Unpack[TextOptions]) -> Request:
         """For the text that follows a plain text, or its ids."""
         refuse_unknown_options(options, TextOptions.__optional_keys__)

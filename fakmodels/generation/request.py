@@ -63,6 +63,10 @@ class Request:
         return self.tokens[len(self.prompt) :]
 
     @property
+    def ids_with_stop(self) -> list[int]:
+        return self.ids if self.stop_id is None else [*self.ids, self.stop_id]
+
+    @property
     def has_begun(self) -> bool:
         return len(self.tokens) > len(self.prompt)
 

@@ -90,8 +90,7 @@ def settings_for(model: Decoder, options: Mapping[str, Any], more_stop_ids: Coll
     for key in given.keys() & {"stop_ids", "suppress_tokens"}:
         given[key] = frozenset(map(operator.index, given[key]))
     published = model.origin.generation_config
-    ignored = [key for key, off in _UNIMPLEMENTED.items() if published.get(key) not in (off, None, [], {})]
-    if ignored:
+    if ignored := unimplemented(published):
         notice_once(model, f"Not implemented, and so left out, from generation_config.json: {', '.join(ignored)}")
 
     config = Config(published, "generation_config.json: ")
@@ -115,6 +114,11 @@ def settings_for(model: Decoder, options: Mapping[str, Any], more_stop_ids: Coll
         if not 0 <= token < model.spec.vocab_size:
             raise ValueError(f"logit_bias has the id {token}, outside the vocabulary of {model.spec.vocab_size:,}")
     return settings
+
+
+def unimplemented(generation_config: Mapping[str, Any]) -> list[str]:
+    """Its keys that would change the text, and that the engine lacks."""
+    return [key for key, off in _UNIMPLEMENTED.items() if generation_config.get(key) not in (off, None, [], {})]
 
 
 def refuse_unknown_options(options: Mapping[str, Any], known: Collection[str]) -> None:

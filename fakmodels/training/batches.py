@@ -1,45 +1,54 @@
 """How a step's examples are shared between processes, and how a batch becomes tensors."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
 from ..ops import IGNORED
-from .data import Example
+from .data import Example, token_count
 
+T = TypeVar("T")
 _PLACEHOLDER = Example([0], [IGNORED])  # for a process with no example, which must still take part
 
 
-def shard_batches(examples: list[Example], batch_size: int, process: int, processes: int) -> list[list[Example]]:
-    """One process's batches. Every process gets the same number."""
+def shard_batches(items: list[T], batch_size: int, process: int, processes: int) -> list[list[T]]:
+    """One process's batches. Every process gets the same number, so the last may be empty."""
     global_size = batch_size * processes
-    global_batches = [examples[start : start + global_size] for start in range(0, len(examples), global_size)]
-    return [batch[process::processes] or [_PLACEHOLDER] for batch in global_batches]
+    return [items[start : start + global_size][process::processes] for start in range(0, len(items), global_size)]
 
 
 def collate(examples: list[Example], packing: bool, device: torch.device) -> dict[str, Tensor]:
     """The model's arguments for one batch."""
-    arguments = _packed(examples) if packing else _padded(examples)
+    arguments = rows_of(examples or [_PLACEHOLDER], packing, few_lengths=device.type == "mps")
     return {name: torch.tensor(rows, device=device) for name, rows in arguments.items()}
 
 
-def _packed(examples: list[Example]) -> dict[str, list[list[int]]]:
-    """[1, total length]. Positions that start again at 0 keep the examples apart."""
-    return {
-        "input_ids": [[token for example in examples for token in example.ids]],
-        "labels": [[label for example in examples for label in example.labels]],
-        "position_ids": [[position for example in examples for position in range(len(example.ids))]],
+def rows_of(examples: list[Example], packing: bool, few_lengths: bool) -> dict[str, list[list[int]]]:
+    """A row for each example, or with `packing` one for all, in which positions that start again keep them apart.
+
+    Rows are padded on the right. MPS wants `few_lengths`, since it compiles and keeps a graph for each.
+    """
+    rows = [examples] if packing else [[example] for example in examples]
+    longest = max(map(token_count, rows))
+    length = _rounded_up(longest) if few_lengths else longest
+
+    def padded(parts: list[list[int]], filler: int) -> list[int]:
+        values = [value for part in parts for value in part]
+        return values + [filler] * (length - len(values))
+
+    arguments = {
+        "input_ids": [padded([example.ids for example in row], 0) for row in rows],
+        "labels": [padded([example.labels for example in row], IGNORED) for row in rows],
     }
+    if packing:
+        arguments["position_ids"] = [padded([list(range(len(example.ids))) for example in examples], 0)]
+    if few_lengths or not packing:
+        arguments["attention_mask"] = [padded([[True] * token_count(row)], False) for row in rows]
+    return arguments
 
 
-def _padded(examples: list[Example]) -> dict[str, list[list[int]]]:
-    """[examples, longest length], padded on the right."""
-    longest = max(len(example.ids) for example in examples)
-
-    def pad(values: list[int], filler: int) -> list[int]:
-        return [*values, *[filler] * (longest - len(values))]
-
-    return {
-        "input_ids": [pad(example.ids, 0) for example in examples],
-        "labels": [pad(example.labels, IGNORED) for example in examples],
-        "attention_mask": [pad([True] * len(example.ids), False) for example in examples],
-    }
+def _rounded_up(length: int) -> int:
+    """To one of four lengths in each octave, and at least to a multiple of 64."""
+    step = max(64, 2 ** (length.bit_length() - 3))
+    return length + -length % step

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shutil
 import time
 from pathlib import Path
 
@@ -9,14 +10,17 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import adapters_tokenizer, save, save_adapter
+from ..checkpoint.safetensors_io import open_file
+from ..checkpoint.tensor_names import HEAD, TABLE
 from ..decoder import Decoder
 from ..files import written_aside
 from ..text import Tokenizer
-from .distributed import gathered, local_part
+from .distributed import local_part
 from .loss_curve import loss_curve
 from .metrics import History
-from .run_dir import CURVE, HELD_OUT, METRICS, RunFolder
+from .run_dir import CURVE, HELD_OUT, JOINED, METRICS, RunFolder
 from .run_settings import RunSettings
+from .sharded_files import write_sharded
 from .train_step import TrainStep
 
 log = logging.getLogger("fakmodels")
@@ -75,9 +79,10 @@ class Checkpointer:
         weights = self.train_step.optimizer.parameters.values()
         if processes.any(not all(map(_is_finite, weights))):
             raise FloatingPointError("the weights are not finite")
-        tensors = gathered(self.train_step.state(), keep=processes.is_first)
+        if processes.sharded:
+            write_sharded(self.folder.shards(step), self.train_step.state())
         if processes.is_first:
-            self.folder.save(step, tensors)
+            self.folder.save(step, None if processes.sharded else self.train_step.state())
             if self.recipe.method == "lora":
                 self._save_adapter(self.folder.path)
         processes.wait_for_all()
@@ -95,10 +100,11 @@ class Checkpointer:
         elif self.processes.is_first:
             self._save_adapter(path)
         if self.processes.is_first:
+            figure = self.train_step.objective.shown[0]
             with written_aside(path / CURVE) as aside:
-                aside.write_text(loss_curve(history), encoding="utf-8")
+                aside.write_text(loss_curve(history, figure), encoding="utf-8")
             result = "model" if self.recipe.method == "full" else "adapter"
-            log.info("Saved the %s to %s, with its loss curve in %s", result, path, CURVE)
+            log.info("Saved the %s to %s, with its %s curve in %s", result, path, figure, CURVE)
         self.processes.wait_for_all()
 
     def _save_adapter(self, path: Path) -> None:
@@ -112,14 +118,29 @@ class Checkpointer:
             save(self.model, path, tokenizer=self.tokenizer)
             return
         # Several processes hold float32 weights, perhaps in shards. What is saved is whole, and of the first dtype.
-        weights = gathered(self.model.state_dict(), keep=self.processes.is_first)
-        if self.processes.is_first:
-            dtype = getattr(torch, self.settings.fixed["dtype"])
-            with torch.device("meta"):
-                whole = Decoder(self.model.spec)
-            whole.origin = self.model.origin
-            whole.load_state_dict({name: weight.to(dtype) for name, weight in weights.items()}, assign=True)
-            save(whole, path, tokenizer=self.tokenizer)
+        dtype = getattr(torch, self.settings.fixed["dtype"])
+        weights = {name: weight.to(dtype) for name, weight in self.model.state_dict().items()}
+        if self.model.spec.tied:
+            del weights[HEAD]
+        if not self.processes.sharded:
+            if self.processes.is_first:
+                self._save_as_model(weights, path)
+            return
+        joined = path / JOINED
+        write_sharded(joined, weights, joined=True)
+        if self.processes.is_first:  # which maps the joined file, and so need not hold it
+            (file,) = joined.glob("*.safetensors")
+            self._save_as_model({name: stored.map() for name, stored in open_file(file).items()}, path)
+            shutil.rmtree(joined)
+
+    def _save_as_model(self, weights: dict[str, Tensor], path: Path) -> None:
+        with torch.device("meta"):
+            whole = Decoder(self.model.spec)
+        whole.origin = self.model.origin
+        whole.retrained = True
+        head = {HEAD: weights[TABLE]} if whole.spec.tied else {}
+        whole.load_state_dict(weights | head, assign=True)
+        save(whole, path, tokenizer=self.tokenizer)
 
 
 def _is_finite(tensor: Tensor) -> bool:

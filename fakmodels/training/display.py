@@ -23,8 +23,9 @@ _LOG_SECONDS = 10
 class Display:
     """A bar on a terminal. Anywhere else, the same words as a line every few seconds."""
 
-    def __init__(self, steps: int, shown: bool, on_closed: Callable[[], None]) -> None:
+    def __init__(self, steps: int, figures: tuple[str, ...], shown: bool, on_closed: Callable[[], None]) -> None:
         self.steps = steps
+        self.figures = figures
         self.recent: deque[Line] = deque(maxlen=10)
         self.printed_at = -math.inf
         stream = cast(TextIO, _ClosableStream(sys.stderr or io.StringIO(), on_closed))
@@ -53,16 +54,20 @@ class Display:
     def step(self, line: Line) -> None:
         self.recent.append(line)
         step = line["step"]
-        loss = self._recent_mean("loss")
+        figures = "  ".join(f"{name} {self._recent_mean(name):.3f}" for name in self.figures)
         seconds = self._recent_mean("seconds")
         rate = self._recent_mean("tokens") / seconds
         left = timedelta(seconds=round(seconds * (self.steps - step)))
-        text = f"step {step}/{self.steps}  loss {loss:.3f}  {rate:,.0f} tokens/s  {left} left"
+        text = f"step {step}/{self.steps}  {figures}  {rate:,.0f} tokens/s  {left} left"
         self.bar.update(self.task, completed=step, description=text)
         is_due = step == self.steps or time.monotonic() > self.printed_at + _LOG_SECONDS
         if is_due and not self.has_bar:
             self.printed_at = time.monotonic()
             self.say(text)
+
+    def held_out(self, line: Line) -> None:
+        figures = ", ".join(f"{name} {line[name]:.4f}" for name in self.figures)
+        self.say(f"held-out {figures} at step {line['step']}")
 
     def _recent_mean(self, name: str) -> float:
         return fmean(line[name] for line in self.recent)

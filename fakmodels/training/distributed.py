@@ -2,7 +2,8 @@
 
 import logging
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -118,7 +119,23 @@ class Processes:
     def total(self, *values: Tensor | float) -> list[float]:
         """Each value summed over the processes."""
         mine = torch.stack([torch.as_tensor(value, dtype=torch.float32, device=self.device) for value in values])
-        return self.accelerator.reduce(mine, "sum").tolist()
+        return self.summed(mine).tolist()
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        return self.accelerator.reduce(tensor, "sum")
+
+    @contextmanager
+    def failing_together(self, kind: type[Exception]) -> Iterator[None]:
+        """If the block raises such an error in any process, it does in all. They can then still save together."""
+        from accelerate.utils import gather_object
+
+        try:
+            yield
+        except kind as error:
+            gather_object([str(error)])
+            raise
+        if messages := gather_object([]):
+            raise kind(messages[0])
 
     def any(self, holds_here: bool) -> bool:
         """Whether something holds in any process."""
@@ -132,16 +149,6 @@ class Processes:
 def local_part(tensor: Tensor) -> Tensor:
     """This process's part of a tensor that may be sharded."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
-def gathered(tensors: dict[str, Tensor], keep: bool) -> dict[str, Tensor]:
-    """Whole and on the CPU. Every process must call this, and one will `keep` the result."""
-    kept = {}
-    for name, tensor in tensors.items():
-        whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        if keep:
-            kept[name] = whole.detach().cpu()
-    return kept
 
 
 @torch.no_grad()

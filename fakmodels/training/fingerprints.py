@@ -1,12 +1,13 @@
 """Hashes of the examples, by which a resumed run knows that its data is the same."""
 
 import hashlib
+import json
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ops import IGNORED
-from .data import Example
+from .data import Item, Prompt, sequences_of
 
 # Goes up with each release that turns some unchanged file into other examples.
 READING_VERSION = 2
@@ -19,11 +20,14 @@ class Fingerprints(NamedTuple):
     unlabelled: str
 
 
-def fingerprints(examples: Sequence[Example]) -> Fingerprints:
+def fingerprints(examples: Sequence[Item]) -> Fingerprints:
     """Runs store these, so the bytes that are hashed must never change."""
     labelled = hashlib.sha256()
     unlabelled = hashlib.sha256()
-    for example in examples:
+    for item in examples:
+        if isinstance(item, Prompt):
+            labelled.update(json.dumps(item.cells, default=str).encode())
+    for example in sequences_of(examples):
         labels = example.labels
         learnt = [label for label in labels if label != IGNORED]
         given = [token for token, label in zip(example.ids, labels, strict=True) if label != token]

@@ -1,4 +1,4 @@
-"""A run's losses as an SVG chart."""
+"""A run's losses, or its rewards, as an SVG chart."""
 
 from statistics import fmean
 from typing import NamedTuple
@@ -20,7 +20,7 @@ _OPENING = """\
 
 class Point(NamedTuple):
     step: int
-    loss: float
+    value: float
 
 
 class Series(NamedTuple):
@@ -29,30 +29,32 @@ class Series(NamedTuple):
     points: list[Point]
 
 
-def loss_curve(history: History) -> str:
-    training = _averaged([Point(line["step"], line["loss"]) for line in history.metrics])
-    held_out = [Point(line["step"], line["loss"]) for line in history.held_out]
+def loss_curve(history: History, figure: str = "loss") -> str:
+    training = _averaged([Point(line["step"], line[figure]) for line in history.metrics])
+    held_out = [Point(line["step"], line[figure]) for line in history.held_out]
     last_step = max([1, *(point.step for point in training + held_out)])
-    top_loss = max([1e-9, *(point.loss for point in training + held_out)])
+    values = [point.value for point in training + held_out]
+    lowest = min([0.0, *values])
+    span = max([1e-9, *values]) - lowest
 
     def x(step: int) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * step / last_step, 1)
 
-    def y(loss: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * loss / top_loss, 1)
+    def y(value: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - lowest) / span, 1)
 
     parts = [_OPENING]
     for quarter in range(5):
         step = round(last_step * quarter / 4)
-        loss = top_loss * quarter / 4
-        parts.append(f'<path d="M{_LEFT} {y(loss)}H{_RIGHT}" stroke="#ddd"/>')
+        value = lowest + span * quarter / 4
+        parts.append(f'<path d="M{_LEFT} {y(value)}H{_RIGHT}" stroke="#ddd"/>')
         parts.append(f'<text x="{x(step)}" y="340">{step}</text>')
-        parts.append(f'<text x="32" y="{y(loss) + 4}">{loss:.3g}</text>')
+        parts.append(f'<text x="32" y="{y(value) + 4}">{value:.3g}</text>')
     both = [Series("training", "#2166ac", training), Series("held out", "#d6600d", held_out)]
     for index, series in enumerate(each for each in both if each.points):
-        path = " ".join(f"{x(point.step)},{y(point.loss)}" for point in series.points)
+        path = " ".join(f"{x(point.step)},{y(point.value)}" for point in series.points)
         parts.append(f'<polyline points="{path}" fill="none" stroke="{series.colour}" stroke-width="2"/>')
-        parts.append(f'<text x="{260 + 130 * index}" y="24" fill="{series.colour}">{series.name} loss</text>')
+        parts.append(f'<text x="{260 + 130 * index}" y="24" fill="{series.colour}">{series.name} {figure}</text>')
     return "\n".join([*parts, "</svg>\n"])
 
 
@@ -60,4 +62,4 @@ def _averaged(points: list[Point]) -> list[Point]:
     """A long run's steps, in at most `_MAX_POINTS` groups."""
     size = len(points) // _MAX_POINTS + 1
     groups = [points[start : start + size] for start in range(0, len(points), size)]
-    return [Point(group[-1].step, fmean(point.loss for point in group)) for group in groups]
+    return [Point(group[-1].step, fmean(point.value for point in group)) for group in groups]

@@ -1,18 +1,19 @@
 """An estimate of what a training step holds in memory."""
 
-import heapq
 from dataclasses import dataclass
 
 import torch
 
+from .. import ops
 from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
 from ..layers.matrices import mapped_tables
-from .data import Example
+from .data import Item
+from .objectives import OBJECTIVES
 from .recipe import Recipe
 from .run_settings import choose_precision
 
-_RUNTIME = 2**29  # Python, torch, and a chunk of logits
+_RUNTIME = 320 * 2**20  # Python and torch
 
 
 @dataclass
@@ -22,16 +23,17 @@ class Estimate:
     tokens: int
     weights: int
     training: int  # gradients and the optimiser's state
+    logits: int  # a chunk of them, with what the loss makes of it
     activations: int
     checkpointed: int  # the activations, if only each layer's input is kept
 
     def is_short_on(self, device: torch.device) -> bool:
         """Whether a step that keeps all of its activations would come near the end of the free memory."""
         mapped = self.weights if device.type == "cpu" else 0  # the system counts a mapped file's pages as free
-        return mapped + self.training + self.activations > 0.8 * free_memory(device)
+        return mapped + self.training + self.logits + self.activations > 0.8 * free_memory(device)
 
     def __str__(self) -> str:
-        fixed = _RUNTIME + self.weights + self.training
+        fixed = _RUNTIME + self.weights + self.training + self.logits
         return (
             f"about {gibibytes(fixed + self.activations)} for a batch of {self.tokens:,} tokens, or "
             f"{gibibytes(fixed + self.checkpointed)} with activation checkpointing "
@@ -39,11 +41,11 @@ class Estimate:
         )
 
 
-def estimate(model: Decoder, examples: list[Example], recipe: Recipe, device: torch.device) -> Estimate:
+def estimate(model: Decoder, examples: list[Item], recipe: Recipe, device: torch.device) -> Estimate:
     """The model may be on the meta device. What it will train must be marked already."""
     spec = model.spec
-    longest = heapq.nlargest(recipe.batch_size, (len(example.ids) for example in examples))
-    tokens = sum(longest) if recipe.packing else longest[0] * len(longest)
+    lengths = OBJECTIVES[recipe.objective].largest_pass(examples, recipe)
+    tokens = sum(lengths) if recipe.packing else max(lengths) * len(lengths)
 
     # Bytes a value. A CPU computes in float32, and in the fast precision saves bfloat16 around bfloat16 weights.
     computed_size = 4 if device.type == "cpu" else model.dtype.itemsize
@@ -57,9 +59,15 @@ def estimate(model: Decoder, examples: list[Example], recipe: Recipe, device: to
         tokens=tokens,
         weights=_weight_bytes(model, device),
         training=_training_bytes(model, recipe),
+        logits=min(tokens * spec.vocab_size, ops.most_logits(device)) * _logit_size(device),
         activations=tokens * (sum(saved) * saved_size + one_backward_pass),
         checkpointed=tokens * (layer_inputs + one_backward_pass),
     )
+
+
+def _logit_size(device: torch.device) -> int:
+    """A CPU's kernel works in place. torch's operators hold the logits, a float32 copy, and its log-softmax."""
+    return 4 if device.type == "cpu" else 2 + 4 + 4
 
 
 def _weight_bytes(model: Decoder, device: torch.device) -> int:
@@ -73,13 +81,15 @@ def _weight_bytes(model: Decoder, device: torch.device) -> int:
 
 def _training_bytes(model: Decoder, recipe: Recipe) -> int:
     total = 0
+    sums_passes = recipe.grad_accum > 1 or recipe.objective == "grpo"
+    copies_reference = recipe.objective == "grpo" and recipe.kl_weight > 0
     for parameter in model.parameters():
         if parameter.requires_grad:
             size = parameter.element_size()
-            gradient = max(size, 4) if recipe.grad_accum > 1 else size
+            gradient = max(size, 4) if sums_passes else size
             moments = 2 * size
             low_half = 2 if parameter.dtype == torch.bfloat16 else 0
-            total += parameter.numel() * (gradient + moments + low_half)
+            total += parameter.numel() * (gradient + moments + low_half + size * copies_reference)
     if recipe.method == "full":  # the head's gradient is summed in float32, then scaled into a copy of its own dtype
         total += model.spec.vocab_size * model.spec.width * (4 + model.dtype.itemsize)
     return total

@@ -2,8 +2,9 @@
 
 import math
 import random
+from collections.abc import Iterator
 
-from .data import Example
+from .data import Item
 from .recipe import Recipe
 
 _DEFAULT_EPOCHS = 3
@@ -12,7 +13,7 @@ _DEFAULT_EPOCHS = 3
 class Order:
     """The examples of each step, counted from 1. Every epoch is shuffled anew, and its last step may be short."""
 
-    def __init__(self, examples: list[Example], recipe: Recipe, processes: int) -> None:
+    def __init__(self, examples: list[Item], recipe: Recipe, processes: int) -> None:
         self.examples = examples
         self.seed = recipe.seed
         self.per_step = recipe.batch_size * recipe.grad_accum * processes
@@ -21,13 +22,17 @@ class Order:
         self._epoch: int | None = None
         self._permutation: list[int] = []  # of that epoch
 
-    def __getitem__(self, step: int) -> list[Example]:
+    def __getitem__(self, step: int) -> list[Item]:
         epoch, step_in_epoch = divmod(step - 1, self.per_epoch)
         if epoch != self._epoch:
             self._permutation = shuffled(len(self.examples), f"{self.seed} epoch {epoch}")
             self._epoch = epoch
         start = step_in_epoch * self.per_step
         return [self.examples[index] for index in self._permutation[start : start + self.per_step]]
+
+    def first_epoch(self) -> Iterator[list[Item]]:
+        """Its steps, or as many as the run has."""
+        return (self[step] for step in range(1, min(self.steps, self.per_epoch) + 1))
 
 
 def shuffled(count: int, seed: str) -> list[int]:

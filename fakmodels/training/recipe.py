@@ -13,6 +13,12 @@ Seed = Annotated[int, MustBe("at least 0 and a whole number below 2**63", ge=0, 
 Share = Annotated[float, MustBe("at least 0 and below 1", ge=0, lt=1)]
 Positive = Annotated[float, MustBe("above 0 and below 2**31", ge=1e-9, lt=2**31)]
 NonNegative = Annotated[float, MustBe("at least 0 and finite", ge=0, allow_inf_nan=False)]
+_ONLY_FOR = {
+    "router_loss_weight": ("sft",),
+    "completion_column": ("sft", "grpo"),
+    "beta": ("dpo", "grpo"),
+    **dict.fromkeys(("reward", "group_size", "max_new_tokens", "temperature", "thinking"), ("grpo",)),
+}
 
 
 @dataclass(kw_only=True)
@@ -21,6 +27,8 @@ class Recipe:
 
     method: Literal["lora", "full"] = "lora"
     """Train a LoRA adapter, or every weight."""
+    objective: Literal["sft", "dpo", "grpo"] = "sft"
+    """Learn from answers (sft), from a chosen and a rejected answer (dpo), or from rewards for its own (grpo)."""
     rank: Count = 16
     """LoRA's rank."""
     alpha: Positive | None = None
@@ -30,13 +38,13 @@ class Recipe:
     dropout: Share = 0.0
     """On the adapters' inputs."""
     lr: NonNegative | None = None
-    """AdamW's peak rate. By default 3e-4 for LoRA, 2e-5 for full fine-tuning and 1e-3 from random weights."""
+    """AdamW's peak rate. By default 3e-4 for LoRA and 2e-5 for full fine-tuning; with dpo and grpo, 5e-5 and 1e-6."""
     steps: Count | None = None
     """Optimiser steps, in place of epochs."""
     epochs: Positive | None = None
     """Passes over the data. By default 3."""
     batch_size: Count = 4
-    """Examples per forward pass, in each process."""
+    """Examples or pairs per forward pass, in each process. With grpo, the prompts that are answered together."""
     grad_accum: Count = 1
     """Forward passes per optimiser step."""
     max_length: Length | None = None
@@ -59,6 +67,18 @@ class Recipe:
     """The largest gradient norm; 0 for no clipping."""
     router_loss_weight: NonNegative = 0.0
     """Of the loss that balances a mixture's experts."""
+    beta: NonNegative | None = None
+    """How firmly dpo and grpo hold the model to what it was. By default 0.1 for dpo and 0 for grpo."""
+    reward: str | None = None
+    """For grpo: FILE.py:NAME, a function from `completions` and the rows' columns to a list of numbers."""
+    group_size: Length = 8
+    """For grpo: the answers that are sampled for each prompt."""
+    max_new_tokens: Count = 256
+    """For grpo: the longest answer."""
+    temperature: Positive = 1.0
+    """For grpo: that of the samples."""
+    thinking: Literal["on", "off"] | None = None
+    """For grpo, with models that can think before they answer."""
     activation_checkpointing: Literal["auto", "on", "off"] = "auto"
     """Run each layer again in the backward pass, to save memory. auto does so if memory looks short."""
     precision: Literal["fast", "exact", "auto"] | None = None
@@ -85,6 +105,20 @@ class Recipe:
             raise ValueError("give steps or epochs, not both")
         if self.shard and self.method != "full":
             raise ValueError("only full fine-tuning can be sharded")
+        if self.shard and self.objective == "grpo":
+            raise ValueError("grpo samples from whole weights, so it cannot be sharded: use replicas")
+        if self.objective == "dpo" and self.beta == 0:
+            raise ValueError("dpo needs a beta above 0")
+        for name, objectives in _ONLY_FOR.items():
+            if self.objective not in objectives and getattr(self, name) != getattr(Recipe, name):
+                raise ValueError(f"{name} is for the objective {' or '.join(objectives)}, and this is {self.objective}")
+
+    @property
+    def kl_weight(self) -> float:
+        """`beta`, or its default. It is 0 if the run has no reference."""
+        if self.beta is not None:
+            return self.beta
+        return 0.1 if self.objective == "dpo" else 0.0
 
 
 def as_targets(targets: Iterable[str] | str | None) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,17 +19,21 @@ from ..files import read_settings, write_json, written_aside
 from ..validation import validated
 from .distributed import assign
 from .recipe import as_targets
+from .sharded_files import Listing, list_sharded, read_sharded
 
 log = logging.getLogger("fakmodels")
 FORMAT_VERSION = 1
+SHARDED_VERSION = 2  # of a checkpoint that holds only its step, and has its tensors in a folder beside it
 RUN = "run.json"
 CHECKPOINT = "checkpoint.safetensors"
 CURVE = "loss.svg"
 METRICS = "metrics.jsonl"
 HELD_OUT = "held_out.jsonl"
 LOCK = ".lock"
+JOINED = "checkpoint-joined.shards"  # holds a sharded model while it is being saved
 _HEADER = "header"  # the checkpoint's own JSON, as a tensor of bytes
-_UNRECORDED = {"precision": "auto", "reading_version": 1}  # what a run had if its run.json does not say
+# What a run had if its run.json does not say.
+_UNRECORDED = {"objective": "sft", "precision": "auto", "reading_version": 1}
 
 Line = dict[str, Any]  # of METRICS or HELD_OUT
 
@@ -38,6 +43,7 @@ class StoppedRun(NamedTuple):
 
     step: int
     settings: dict[str, Any]
+    is_sharded: bool
 
 
 class RunFolder:
@@ -62,7 +68,9 @@ class RunFolder:
         resuming = self.resume and has_run
         check_output(self.path, self.overwrite or resuming, (), "--resume or " if has_run else "")
         if resuming and (self.path / CHECKPOINT).exists():
-            self.stopped = StoppedRun(self._read_step(), self._read_settings())
+            header = self._read_header()
+            is_sharded = header["format_version"] == SHARDED_VERSION
+            self.stopped = StoppedRun(int(header["step"]), self._read_settings(), is_sharded)
         elif resuming and any((self.path / name).exists() for name in (ADAPTER_CONFIG, "config.json")):
             raise FileNotFoundError(f"{self.path} holds a finished run, but no {CHECKPOINT} to resume from")
         elif self.resume:
@@ -89,6 +97,7 @@ class RunFolder:
             for path in (*self.path.glob(".*.partial"), *self.path.glob(".tmp??????")):
                 if path.is_file():
                     path.unlink()
+            self._remove_shards(but=self.stopped.step if self.stopped else None)
         write_json(self.path / RUN, {"format_version": FORMAT_VERSION, "settings": settings})
         for name in (METRICS, HELD_OUT):
             text = "".join(json.dumps(line) + "\n" for line in self.lines(name))
@@ -111,25 +120,41 @@ class RunFolder:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
-    def save(self, step: int, tensors: dict[str, Tensor]) -> None:
+    def shards(self, step: int) -> Path:
+        """The folder to which the processes of a sharded run write that step's tensors."""
+        return self.path / f"checkpoint-{step:08}.shards"
+
+    def save(self, step: int, tensors: dict[str, Tensor] | None) -> None:
+        """With no tensors, they are all in `shards(step)` already, and this makes them the checkpoint."""
         for name in (METRICS, HELD_OUT):  # they must not fall behind the checkpoint if the power fails
             with (self.path / name).open("ab") as file:
                 os.fsync(file.fileno())
-        header = json.dumps({"format_version": FORMAT_VERSION, "step": step}).encode()
-        write_tensors(self.path / CHECKPOINT, tensors | {_HEADER: torch.tensor(list(header), dtype=torch.uint8)})
+        version = SHARDED_VERSION if tensors is None else FORMAT_VERSION
+        header = json.dumps({"format_version": version, "step": step}).encode()
+        stored = {name: tensor.detach().cpu() for name, tensor in (tensors or {}).items()}
+        write_tensors(self.path / CHECKPOINT, stored | {_HEADER: torch.tensor(list(header), dtype=torch.uint8)})
+        self._remove_shards(but=step)
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         """Fill `tensors` from the checkpoint."""
+        if self.stopped and self.stopped.is_sharded:
+            folder = self.shards(self.stopped.step)
+            if not folder.is_dir():
+                raise FileNotFoundError(f"{folder} is missing, and holds the checkpoint's tensors")
+            _check_fit(folder, list_sharded(folder), tensors)
+            read_sharded(folder, tensors)
+            return
         path = self.path / CHECKPOINT
         stored = open_file(path)
-        found = {(name, each.shape, each.dtype) for name, each in stored.items() if name != _HEADER}
-        wanted = {(name, tuple(each.shape), each.dtype) for name, each in tensors.items()}
-        if found != wanted:
-            first = min(name for name, _, _ in found ^ wanted)
-            raise ValueError(f"{path} does not fit this run: it differs at {first}")
+        _check_fit(path, {(name, each.shape, each.dtype) for name, each in stored.items() if name != _HEADER}, tensors)
         for name, tensor in tensors.items():
             assign(tensor, stored[name].map())
             stored[name].release()
+
+    def _remove_shards(self, but: int | None) -> None:
+        for folder in self.path.glob("checkpoint-*.shards"):
+            if but is None or folder != self.shards(but):
+                shutil.rmtree(folder)
 
     def _take_lock(self) -> None:
         """The system lets go of it when the process ends, however that happens."""
@@ -140,26 +165,33 @@ class RunFolder:
             raise BlockingIOError(f"another run is using {self.path}: stop it, or choose another folder") from None
         self._lock = lock
 
-    def _read_step(self) -> int:
+    def _read_header(self) -> dict[str, Any]:
         path = self.path / CHECKPOINT
         stored = open_file(path)
         if _HEADER not in stored:
             raise ValueError(f"{path} is not a training checkpoint")
-        header = json.loads(stored[_HEADER].map().numpy().tobytes())
-        _check_version(header, path)
-        return int(header["step"])
+        header: dict[str, Any] = json.loads(stored[_HEADER].map().numpy().tobytes())
+        _check_version(header, path, newest=SHARDED_VERSION)
+        return header
 
     def _read_settings(self) -> dict[str, Any]:
         path = self.path / RUN
         document = read_settings(path)
-        _check_version(document, path)
+        _check_version(document, path, newest=FORMAT_VERSION)
         settings = _UNRECORDED | validated(dict[str, Any], document.get("settings", {}), f"{path}: settings")
         if "targets" in settings:
             settings["targets"] = as_targets(settings["targets"])
         return settings
 
 
-def _check_version(document: dict[str, Any], path: Path) -> None:
+def _check_fit(path: Path, found: Listing, tensors: dict[str, Tensor]) -> None:
+    wanted = {(name, tuple(each.shape), each.dtype) for name, each in tensors.items()}
+    if found != wanted:
+        first = min(name for name, _, _ in found ^ wanted)
+        raise ValueError(f"{path} does not fit this run: it differs at {first}")
+
+
+def _check_version(document: dict[str, Any], path: Path, newest: int) -> None:
     version = document.get("format_version")
-    if version != FORMAT_VERSION:
-        raise ValueError(f"{path} has format_version {version!r}, and this release reads {FORMAT_VERSION}")
+    if version not in range(1, newest + 1):
+        raise ValueError(f"{path} has format_version {version!r}, and this release reads up to {newest}")

@@ -18,7 +18,8 @@ from .run_dir import StoppedRun
 log = logging.getLogger("fakmodels")
 _LORA_SETTINGS = ("rank", "alpha", "targets", "dropout")
 _ADJUSTABLE_SETTINGS = ("warmup", "schedule", "weight_decay", "clip_norm", "router_loss_weight")
-_HASHES = ("data", "prompt_text", "base_model")
+_GRPO_SETTINGS = ("group_size", "max_new_tokens", "temperature")
+_HASHES = ("data", "prompt_text", "base_model", "reference_model")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class RunSettings:
 
 def choose_precision(recipe: Recipe, default: ops.Precision = "fast") -> ops.Precision:
     """The recipe's, or else that of the `ops.precision` block around the call, or else the default."""
-    return recipe.precision or ops.current_precision(default)
+    chosen = recipe.precision or ops.current_precision(default)
+    # "auto" rounds only without autograd, and so would part the reference and the samples from the policy.
+    return "exact" if chosen == "auto" and recipe.objective != "sft" else chosen
 
 
 def settings_of(model: Decoder, order: Order, recipe: Recipe, stopped: StoppedRun | None) -> RunSettings:
@@ -48,14 +51,21 @@ def settings_of(model: Decoder, order: Order, recipe: Recipe, stopped: StoppedRu
     hashes = fingerprints(order.examples)
     fixed = {
         "method": recipe.method,
+        "objective": recipe.objective,
         "seed": recipe.seed,
         **{name: getattr(recipe, name) for name in _LORA_SETTINGS if is_lora},
         "dtype": str(model.dtype).removeprefix("torch."),
         "examples_per_step": order.per_step,
         "data": hashes.labelled,
-        "base_model": _base_fingerprint(model) if is_lora else None,
+        "base_model": _fingerprint(model, with_adapter=False) if is_lora else None,
     }
     adjustable = {"prompt_text": hashes.unlabelled, **{name: getattr(recipe, name) for name in _ADJUSTABLE_SETTINGS}}
+    if recipe.objective != "sft":
+        adjustable["beta"] = recipe.kl_weight
+    if recipe.objective == "grpo":
+        adjustable |= {name: getattr(recipe, name) for name in _GRPO_SETTINGS}
+    if recipe.kl_weight:  # a resumed run makes its reference from the model that it is given
+        fixed["reference_model"] = _fingerprint(model, with_adapter=True)
     steps = order.steps
     if stopped and recipe.steps is None and _may_read_differently(stopped, hashes.labelled):
         steps = max(steps, stopped.step)  # with fewer examples, the epochs may be over already
@@ -93,17 +103,19 @@ def _may_read_differently(stopped: StoppedRun, data_hash: str) -> bool:
 def _peak_rate(model: Decoder, recipe: Recipe) -> float:
     if recipe.lr is not None:
         return recipe.lr
+    if recipe.objective != "sft":
+        return 5e-5 if recipe.method == "lora" else 1e-6
     if recipe.method == "lora":
         return 3e-4
     is_pretrained = model.origin.source is not None
     return 2e-5 if is_pretrained else 1e-3
 
 
-def _base_fingerprint(model: Decoder) -> str:
-    """From the start of each tensor of the base: enough to tell another model or quantisation, wherever it lies."""
+def _fingerprint(model: Decoder, with_adapter: bool) -> str:
+    """From the start of each tensor: enough to tell another model or quantisation, wherever it lies."""
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):
-        if "_lora." not in name:
+        if with_adapter or "_lora." not in name:
             start = tensor.flatten()[:64].cpu()
             digest.update(start.view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()

@@ -7,14 +7,17 @@ from typing import cast
 
 from ..spec import Spec
 from ..text import Tokenizer
-from .data import Dataset, Example, labelled_tokens, load_examples
+from .data import Dataset, Example, Item, labelled_tokens, sequences_of
+from .data.dataset import Reading, load_rows
 from .data.readers import Source
+from .data.shapes import Columns
+from .objectives import OBJECTIVES
 from .order import shuffled
 from .recipe import Recipe
 
 log = logging.getLogger("fakmodels")
 Data = Source | Sequence[Example]
-Group = list[Example]  # those of one chat, which must not be on both sides of the split
+Group = list[Item]  # those of one chat, which must not be on both sides of the split
 
 _DEFAULT_MAX_LENGTH = 2048
 _MOST_HELD_OUT = 100  # unless a fraction is given
@@ -22,7 +25,7 @@ _MOST_HELD_OUT = 100  # unless a fraction is given
 
 def prepare(
     data: Data | None, eval_data: Data | None, recipe: Recipe, spec: Spec, tokenizer: Callable[[], Tokenizer]
-) -> tuple[list[Example], list[Example]]:
+) -> tuple[list[Item], list[Item]]:
     """The examples to train on, and those held out. The tokenizer is asked for only if there are rows to read."""
     if eval_data is not None and recipe.eval_fraction is not None:
         raise ValueError("give eval_data or eval_fraction, not both")
@@ -34,7 +37,11 @@ def prepare(
     return _split(groups, recipe)
 
 
-def _split(groups: list[Group], recipe: Recipe) -> tuple[list[Example], list[Example]]:
+def default_max_length(spec: Spec) -> int:
+    return min(_DEFAULT_MAX_LENGTH, spec.context)
+
+
+def _split(groups: list[Group], recipe: Recipe) -> tuple[list[Item], list[Item]]:
     count = _held_out_count(len(groups), recipe.eval_fraction)
     held = set(shuffled(len(groups), f"{recipe.seed} held out")[:count])
     kept = [group for index, group in enumerate(groups) if index not in held]
@@ -55,19 +62,24 @@ def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callabl
     if isinstance(data, Iterator):
         data = list(data)
     if _is_tokenised(data):
-        groups = [[example] for example in cast(Sequence[Example], data)]
+        if recipe.objective != "sft":
+            raise ValueError(f"{recipe.objective} takes rows, and not tokenised examples")
+        groups: list[Group] = [[example] for example in cast(Sequence[Example], data)]
     else:
-        dataset = load_examples(
-            cast(Source, data),
+        reading = Reading(
             tokenizer(),
-            max_length=recipe.max_length or min(_DEFAULT_MAX_LENGTH, spec.context),
-            prompt_column=recipe.prompt_column,
-            completion_column=recipe.completion_column,
-            parse_special_tokens=recipe.parse_special_tokens,
+            recipe.max_length or default_max_length(spec),
+            Columns(recipe.prompt_column, recipe.completion_column, needs_answer=recipe.objective != "grpo"),
+            recipe.parse_special_tokens,
+            thinking=None if recipe.thinking is None else recipe.thinking == "on",
         )
+        dataset = load_rows(cast(Source, data), reading, OBJECTIVES[recipe.objective].add_row)
         log.log(logging.WARNING if dataset.has_warnings else logging.INFO, "%s: %s", title, dataset.summary())
         groups = _grouped(dataset)
-    _check(_flat(groups), spec)
+    examples = sequences_of(_flat(groups))
+    check_ids(examples, spec)
+    if recipe.objective != "grpo" and not labelled_tokens(examples):
+        raise ValueError("no example has a labelled token to learn from")
     return groups
 
 
@@ -85,18 +97,16 @@ def _grouped(dataset: Dataset) -> list[Group]:
     return groups
 
 
-def _flat(groups: list[Group]) -> list[Example]:
+def _flat(groups: list[Group]) -> list[Item]:
     return [example for group in groups for example in group]
 
 
-def _check(examples: list[Example], spec: Spec) -> None:
+def check_ids(examples: list[Example], spec: Spec) -> None:
     largest = 0
     for example in examples:
         ids = example.ids
         if not ids or len(ids) != len(example.labels):
             raise ValueError("an example needs at least one id, and as many labels as ids")
         largest = max(largest, max(ids))
-    if not labelled_tokens(examples):
-        raise ValueError("no example has a labelled token to learn from")
     if largest >= spec.vocab_size:
         raise ValueError(f"the data has the token id {largest:,}, but the model's vocabulary is {spec.vocab_size:,}")

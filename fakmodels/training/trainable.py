@@ -7,7 +7,7 @@ from torch import nn
 
 from ..decoder import Decoder
 from ..layers.lora import LoRA
-from .data import Example
+from .data import Item
 from .distributed import Processes
 from .lora import add_lora, has_adapter
 from .memory import estimate
@@ -18,7 +18,7 @@ log = logging.getLogger("fakmodels")
 
 
 def make_ready(
-    model: Decoder, examples: list[Example], recipe: Recipe, settings: RunSettings, processes: Processes
+    model: Decoder, examples: list[Item], recipe: Recipe, settings: RunSettings, processes: Processes
 ) -> None:
     if recipe.method == "lora" and has_adapter(model):
         log.info("Training the model's adapter further, with its own rank, alpha, targets and dropout")

@@ -1,4 +1,4 @@
-"""The training loop: steps, held-out losses, and the ways in which it stops."""
+"""The training loop: steps, held-out figures, and the ways in which it stops."""
 
 import math
 import time
@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .checkpointer import Checkpointer
-from .data import Example
+from .data import Item
 from .display import Display
 from .interrupts import Interrupts
 from .metrics import MetricsLog
 from .order import Order
 from .recipe import rate_factor
+from .rewards import RewardError
 from .run_settings import RunSettings
-from .train_step import TrainStep
+from .train_step import TrainStep, held_out_figures
 
 
 class Trainer:
@@ -23,7 +24,7 @@ class Trainer:
         self,
         train_step: TrainStep,
         order: Order,
-        held_out: list[Example],
+        held_out: list[Item],
         settings: RunSettings,
         checkpointer: Checkpointer,
         metrics: MetricsLog,
@@ -39,7 +40,8 @@ class Trainer:
         self.processes = train_step.processes
         self.eval_every = self.recipe.eval_every or max(math.ceil(settings.steps / 4), 10)
         self.interrupts = Interrupts(impatient=self.processes.count == 1)
-        self.display = Display(settings.steps, progress and self.processes.is_first, self.interrupts.note_closed_stream)
+        is_shown = progress and self.processes.is_first
+        self.display = Display(settings.steps, train_step.objective.shown, is_shown, self.interrupts.note_closed_stream)
 
     @property
     def step(self) -> int:
@@ -60,21 +62,19 @@ class Trainer:
     def _take_step(self) -> None:
         started = time.perf_counter()
         step = self.step + 1
-        examples = self.order[step]
         lr = self.settings.lr * rate_factor(self.recipe, step, self.settings.steps)
-        measured = self.train_step.take(examples, lr)
-        tokens = sum(len(example.ids) for example in examples)
+        measured = self.train_step.take(self.order[step], lr)
         # One line of metrics.jsonl.
-        line = {"step": step, **measured, "lr": lr, "tokens": tokens, "seconds": time.perf_counter() - started}
+        line = {"step": step, **measured, "seconds": time.perf_counter() - started}
         self.metrics.add_step(line)
         self.display.step(line)
 
     def _evaluate_if_due(self) -> None:
         is_due = self.step % self.eval_every == 0 or self.step == self.settings.steps
         if is_due and self.held_out and not self.metrics.has_held_out(self.step):
-            loss = self.train_step.held_out_loss(self.held_out)
-            self.metrics.add_held_out({"step": self.step, "loss": loss})
-            self.display.say(f"held-out loss {loss:.4f} at step {self.step}")
+            line = {"step": self.step, **held_out_figures(self.train_step.objective, self.held_out)}
+            self.metrics.add_held_out(line)
+            self.display.held_out(line)
 
     def _save_or_stop_if_due(self) -> None:
         # Each process has its own signals and its own clock, and all must decide alike.
@@ -93,9 +93,9 @@ class Trainer:
             yield
         except FloatingPointError:
             raise
-        except Exception:
-            # Saving needs every process, and the others may not have failed.
-            if self.processes.count == 1 and not self.train_step.optimizer.is_mid_step:
+        except Exception as error:
+            all_failed = self.processes.count == 1 or isinstance(error, RewardError)  # saving needs every process
+            if all_failed and not self.train_step.optimizer.is_mid_step:
                 self.checkpointer.save(self.step)
             raise
 

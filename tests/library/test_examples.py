@@ -24,6 +24,12 @@ def test_every_example_is_run_here():
     assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= globals().keys()
 
 
+def test_rewards():
+    reward = runpy.run_path(EXAMPLES / "rewards.py")["right_and_brief"]
+    answers = ["3 and 4 make 7.", "7 and 4 make 11.", "Seven.", "Well, " * 12 + "7"]
+    assert reward(answers, total=[7] * 4) == [1, 0, 0, 0]
+
+
 def test_ops_in_your_model(output_of):
     first, *_, last = (float(line.split()[-1]) for line in output_of("ops_in_your_model").splitlines())
     assert last < 0.1 < 2 < first

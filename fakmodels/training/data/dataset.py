@@ -1,16 +1,18 @@
 """Turns rows into labelled examples, and counts what it had to cut, skip or leave unread."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fakmodels.escaping import one_line
-from fakmodels.ops import IGNORED
 from fakmodels.text import Tokenizer, label_chat
+from fakmodels.text.labels import LabelledChat
 
-from .example import Example, labelled_tokens
+from .example import Item, labelled_example, labelled_tokens, sequences_of, token_count
 from .formats import Chat, recognize
-from .readers import Source, read_rows
+from .readers import Place, Source, read_rows
 from .row import Row, is_blank
 from .shapes import Columns
 from .text_files import TextFile
@@ -22,7 +24,7 @@ class Dataset:
     """The examples, and what became of the rows they came from."""
 
     max_length: int
-    examples: list[Example] = field(default_factory=list, repr=False)
+    examples: list[Item] = field(default_factory=list, repr=False)
     rows: int = 0
     cut: int = 0  # chats that lost their end
     split: int = 0  # texts that became several examples
@@ -42,17 +44,23 @@ class Dataset:
 
     @property
     def tokens(self) -> int:
-        return sum(len(example.ids) for example in self.examples)
+        return token_count(sequences_of(self.examples))
 
     @property
     def labelled_tokens(self) -> int:
-        return labelled_tokens(self.examples)
+        return labelled_tokens(sequences_of(self.examples))
 
     @property
     def has_warnings(self) -> bool:
         """Whether something in the data is not learnt as it stands."""
         unread = self.unread_columns or self.unread_message_keys
         return bool(self.cut or self.skipped or self.lost_reasoning or self.notes or unread)
+
+    def note(self, *labelled: LabelledChat) -> None:
+        """Count what labelling found in the chats of one row."""
+        self.cut += any(each.cut for each in labelled)
+        self.lost_reasoning += any(each.lost_reasoning for each in labelled)
+        self.notes.update(list(dict.fromkeys(note for each in labelled for note in each.notes)))
 
     def summary(self) -> str:
         """A line of totals, then one for the rows that did not go in whole, and one for each kind of unread key."""
@@ -80,6 +88,44 @@ class Dataset:
         return "; ".join(f"{_count(rows, 'row')} {cause}" for cause, rows in causes.items() if rows)
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How rows become tokens."""
+
+    tokenizer: Tokenizer
+    max_length: int
+    columns: Columns
+    parse_special_tokens: bool = False
+    thinking: bool | None = None  # of prompts that are to be answered
+
+    def label(self, chat: Chat) -> LabelledChat:
+        return label_chat(
+            self.tokenizer,
+            chat.messages,
+            tools=chat.tools,
+            learn=[turn.is_learnt for turn in chat.turns],
+            max_length=self.max_length,
+            parse_special_tokens=self.parse_special_tokens,
+            variables=chat.variables,
+        )
+
+    def encode_prompt(self, chat: Chat) -> list[int]:
+        """The ids that the chat's last reply follows. A model with no template continues the prompt's text."""
+        messages = chat.prompt
+        if not self.tokenizer.has_chat_template and len(messages) == 1:
+            return self.tokenizer.encode(messages[0]["content"])
+        return self.tokenizer.encode_chat(
+            messages,
+            tools=chat.tools,
+            thinking=self.thinking,
+            variables=chat.variables,
+            parse_special_tokens=self.parse_special_tokens,
+        )
+
+
+AddRow = Callable[[Dataset, Row, Place, Reading], None]
+
+
 def load_examples(
     source: Source,
     tokenizer: Tokenizer,
@@ -90,26 +136,40 @@ def load_examples(
     parse_special_tokens: bool = False,
 ) -> Dataset:
     """Read a file, a hub data set (`hf:OWNER/NAME`) or a list of rows. No example exceeds `max_length` tokens."""
-    if max_length < 2:
-        raise ValueError(f"the maximum length must be at least 2 tokens, not {max_length}")
     columns = Columns(prompt_column, completion_column)
-    dataset = Dataset(max_length)
-    for place, cells in read_rows(source, columns):
-        try:
+    return load_rows(source, Reading(tokenizer, max_length, columns, parse_special_tokens), add_examples)
+
+
+def load_rows(source: Source, reading: Reading, add_row: AddRow) -> Dataset:
+    if reading.max_length < 2:
+        raise ValueError(f"the maximum length must be at least 2 tokens, not {reading.max_length}")
+    dataset = Dataset(reading.max_length)
+    for place, cells in read_rows(source, reading.columns):
+        with blamed_on(place):
             row = Row(cells)
-            content = recognize(row, columns)
-            if isinstance(content, Chat):
-                _add_chat(dataset, content, tokenizer, parse_special_tokens)
-            else:
-                _add_text(dataset, content, tokenizer)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(one_line(f"{place}: {error}")) from None
+            add_row(dataset, row, place, reading)
         dataset.rows += 1
         dataset.unread_columns.update(name for name, value in row.unread.items() if not is_blank(value))
     if not dataset.examples:
         name = source if isinstance(source, str | Path) else "the data"
         raise ValueError(one_line(f"{name} has no token to learn from: {dataset.changes() or 'there are no rows'}"))
     return dataset
+
+
+@contextmanager
+def blamed_on(place: Place | str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise ValueError(one_line(f"{place}: {error}")) from None
+
+
+def add_examples(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None:
+    content = recognize(row, reading.columns)
+    if isinstance(content, Chat):
+        _add_chat(dataset, content, reading)
+    else:
+        _add_text(dataset, content, reading.tokenizer)
 
 
 def _add_text(dataset: Dataset, text: str | TextFile, tokenizer: Tokenizer) -> None:
@@ -122,43 +182,27 @@ def _add_text(dataset: Dataset, text: str | TextFile, tokenizer: Tokenizer) -> N
         dataset.split += 1
 
 
-def _add_chat(dataset: Dataset, chat: Chat, tokenizer: Tokenizer, parse_special_tokens: bool) -> None:
+def _add_chat(dataset: Dataset, chat: Chat, reading: Reading) -> None:
     dataset.unread_message_keys.update(list(dict.fromkeys(key for turn in chat.turns for key in turn.unread)))
     replies = [turn for turn in chat.turns if turn.role == "assistant" and not turn.is_blank]
-    has_prompt = any(turn.role != "assistant" and not turn.is_blank for turn in chat.turns)
     is_masked = not any(reply.is_learnt for reply in replies)
     if replies and is_masked and len(chat.turns) == 1:
         raise ValueError("the chat has no prompt, and weight, train or label marks its one reply as not to be learnt")
-    if not replies or not has_prompt or (is_masked and any(turn.is_learnt for turn in chat.turns)):
+    if not replies or not chat.has_prompt or (is_masked and any(turn.is_learnt for turn in chat.turns)):
         dataset.empty += 1
         return
     if is_masked:
         dataset.masked += 1
         return
 
-    labelled = label_chat(
-        tokenizer,
-        chat.messages,
-        tools=chat.tools,
-        learn=[turn.is_learnt for turn in chat.turns],
-        max_length=dataset.max_length,
-        parse_special_tokens=parse_special_tokens,
-        variables=chat.variables,
-    )
+    labelled = reading.label(chat)
     if not labelled.sequences:
         dataset.too_long += 1
         return
     first = len(dataset.examples)
-    dataset.examples += [_example(ids, learnt) for ids, learnt in labelled.sequences]
+    dataset.examples += [labelled_example(*sequence) for sequence in labelled.sequences]
     dataset.continuations.update(range(first + 1, len(dataset.examples)))
-    dataset.cut += labelled.cut
-    dataset.lost_reasoning += labelled.lost_reasoning
-    dataset.notes.update(labelled.notes)
-
-
-def _example(ids: list[int], learnt: list[bool]) -> Example:
-    labels = [token if is_learnt else IGNORED for token, is_learnt in zip(ids, learnt, strict=True)]
-    return Example(ids, [IGNORED, *labels[1:]])
+    dataset.note(labelled)
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,9 +1,10 @@
-"""One training example, and a way to look at it."""
+"""What each objective trains on, and a way to look at it."""
 
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 from fakmodels.escaping import escaped
 from fakmodels.ops import IGNORED
@@ -16,6 +17,10 @@ class Example:
 
     ids: list[int]
     labels: list[int]
+
+    @property
+    def sequences(self) -> list["Example"]:
+        return [self]
 
 
 class TextPiece(Example):
@@ -37,6 +42,47 @@ class TextPiece(Example):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Example) and self.ids == other.ids and self.labels == other.labels
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two replies to one prompt. Each is one example, unless it calls tools and the template then needs several."""
+
+    chosen: list[Example]
+    rejected: list[Example]
+
+    @property
+    def sequences(self) -> list[Example]:
+        return self.chosen + self.rejected
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What the model is to answer, with the row that a reward function judges the answer by."""
+
+    ids: list[int]
+    cells: dict[str, Any]
+    place: str
+
+    @property
+    def sequences(self) -> list[Example]:
+        return [Example(self.ids, [IGNORED] * len(self.ids))]
+
+
+Item = Example | Pair | Prompt
+
+
+def sequences_of(items: Iterable[Item]) -> list[Example]:
+    return [sequence for item in items for sequence in item.sequences]
+
+
+def labelled_example(ids: list[int], learnt: list[bool]) -> Example:
+    labels = [token if is_learnt else IGNORED for token, is_learnt in zip(ids, learnt, strict=True)]
+    return Example(ids, [IGNORED, *labels[1:]])
+
+
+def token_count(examples: Iterable[Example]) -> int:
+    return sum(len(example.ids) for example in examples)
 
 
 def labelled_tokens(examples: Iterable[Example]) -> int:

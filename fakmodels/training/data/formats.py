@@ -1,5 +1,6 @@
 """Reads what a row means: a text, or a chat with the replies that are to be learnt."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ VERDICT_KEYS = ("kto_tag", "label")  # whether the answer is a good one
 _CONTEXT_KEYS = ("input", "context", "article")  # these follow the prompt, after a blank line
 _MEDIA_KEYS = ("images", "image", "videos", "video", "audios", "audio")
 _TOKEN_MASKS = ("labels", "completion_mask", "assistant_masks")
+_REASONING = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 # Beside these columns of axolotl's, the usual ones are not the whole prompt, or not the answer to learn.
 _AMBIGUOUS = (("question", "choices"), ("reflection", "corrected"), ("critiques", "revision"))
@@ -30,6 +32,32 @@ class Chat:
     @property
     def messages(self) -> list[Message]:
         return [turn.message for turn in self.turns]
+
+    @property
+    def has_prompt(self) -> bool:
+        return any(turn.role != "assistant" and not turn.is_blank for turn in self.turns)
+
+    @property
+    def prompt(self) -> list[Message]:
+        """All but the replies at its end."""
+        end = len(self.turns)
+        while end and self.turns[end - 1].role == "assistant":
+            end -= 1
+        if end == 0:
+            raise ValueError("the row has no prompt before its answer")
+        return self.messages[:end]
+
+    @property
+    def expected(self) -> str | Message | None:
+        """The last reply, without reasoning; its whole message, if it calls tools. One that is not learnt is none."""
+        reply = self.turns[-1]
+        if not reply.is_learnt or reply.is_blank:
+            return None
+        if "tool_calls" in reply.message:
+            return reply.message
+        answer: str = reply.message["content"]
+        reasoning = _REASONING.match(answer)
+        return answer[reasoning.end() :] if reasoning else answer
 
 
 def recognize(row: Row, columns: Columns) -> str | TextFile | Chat:

@@ -56,6 +56,10 @@ class Row:
         return list(self._names)
 
     @property
+    def cells(self) -> dict[str, Any]:
+        return {str(name): value for name, value in self._cells.items()}
+
+    @property
     def unread(self) -> dict[str, Any]:
         return {str(name): value for name, value in self._cells.items() if name not in self._taken}
 
@@ -71,6 +75,10 @@ class Row:
     def take(self, key: str) -> Any:
         self._taken.add(self._names.get(key))
         return self.peek(key)
+
+    def with_cell(self, key: str, value: Any) -> "Row":
+        """Another row, in which one cell is replaced."""
+        return Row({**self._cells, self._names[key]: value})
 
     def text(self, key: str) -> str:
         return as_text(self.take(key), key)

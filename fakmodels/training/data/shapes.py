@@ -9,9 +9,16 @@ from .row import Row, key_of
 
 TEXT = "text"
 CHAT_KEYS = ("messages", "conversations", "conversation")
-# The better of two answers.
+# The better of two answers, and the worse.
 CHOSEN_KEYS = ("chosen", "chosen_messages", "chosen_response", "preferred_output", "preferred_completion")
-_PROMPT_KEYS = ("instruction", "prompt", "question", "input")
+REJECTED_KEYS = (
+    "rejected",
+    "rejected_messages",
+    "rejected_response",
+    "non_preferred_output",
+    "non_preferred_completion",
+)
+PROMPT_KEYS = ("instruction", "prompt", "question", "input")
 _ANSWER_KEYS = ("completion", "output", "response", "answer", "generation", *CHOSEN_KEYS)
 _ADVICE = "name other columns with --prompt-column and --completion-column"
 
@@ -37,7 +44,7 @@ _SHAPES = (
     Shape("prompt", "response"),
     Shape("question", "answer"),
     Shape("input", "output"),
-    *(Shape(prompt, chosen) for prompt in _PROMPT_KEYS for chosen in CHOSEN_KEYS),
+    *(Shape(prompt, chosen) for prompt in PROMPT_KEYS for chosen in CHOSEN_KEYS),
     Shape(TEXT),
     Shape("question", "response"),
     Shape("prompt", "generation"),
@@ -47,7 +54,7 @@ _SHAPES = (
 # To generate, `text` comes last: beside a prompt, it is an earlier answer, or the prompt and its answer joined.
 _PROMPT_SHAPES = (
     *(shape for shape in _SHAPES if shape.prompt != TEXT),
-    *(Shape(key) for key in (*_PROMPT_KEYS, TEXT)),
+    *(Shape(key) for key in (*PROMPT_KEYS, TEXT)),
 )
 
 
@@ -103,7 +110,7 @@ class Columns:
     def _candidates(self) -> Sequence[Shape]:
         if not self.named:
             return _SHAPES if self.needs_answer else _PROMPT_SHAPES
-        prompts = (*CHAT_KEYS, *_PROMPT_KEYS, TEXT) if self.prompt is None else (key_of(self.prompt),)
+        prompts = (*CHAT_KEYS, *PROMPT_KEYS, TEXT) if self.prompt is None else (key_of(self.prompt),)
         answers: list[str | None] = [*_ANSWER_KEYS] if self.completion is None else [key_of(self.completion)]
         if self.completion is None and not self.needs_answer:
             answers.append(None)

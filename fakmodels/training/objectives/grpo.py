@@ -1,0 +1,104 @@
+"""Group relative policy optimisation (Shao et al., 2024).
+
+The model answers each prompt several times. An answer's advantage is how many standard deviations its reward lies above
+its group's mean. Each token's loss is -advantage * ratio, plus beta times an estimate of the KL from the reference.
+Every sample is used for one step, so the ratio of the policy to the sampler is 1, needs no clipping, and only carries
+the gradient. The step's loss is the mean over all of its answers' tokens.
+"""
+
+import random
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data import Example, Prompt, labelled_tokens, token_count
+from ..data.prompts import add_prompt
+from ..recipe import Recipe
+from ..rewards import RewardError
+from ..rollouts import Answer, sample
+from .objective import Objective, Setup, Tally
+from .reference import frozen_reference
+
+_LEAST_SPREAD = 1e-4  # added to a group's standard deviation
+
+
+class Group(NamedTuple):
+    examples: list[Example]
+    advantages: list[float]
+
+
+class Grpo(Objective):
+    add_row = add_prompt
+    figures = ("reward", "reward_std", "length", "cut_off", "kl")
+    shown = ("reward", "length")
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.reference = frozen_reference(setup.model) if setup.recipe.kl_weight else None
+
+    @staticmethod
+    def largest_pass(items: list[Prompt], recipe: Recipe) -> list[int]:
+        return [max(len(prompt.ids) for prompt in items) + recipe.max_new_tokens] * recipe.group_size
+
+    def passes(self, items: list[Prompt], step: int, tally: Tally) -> list[Group]:
+        """A group to a pass. One whose rewards are all equal has no gradient without the KL, and needs none."""
+        recipe = self.setup.recipe
+        draw = random.Random(f"{recipe.seed} step {step}").random  # for all prompts, whichever process has them
+        seeds = {id(prompt): [int(draw() * 2**53) for _ in range(recipe.group_size)] for prompt in items}
+        groups = []
+        for answers, rewards in self._rewarded(items, seeds, recipe.temperature, tally):
+            examples = [answer.example for answer in answers]
+            spread = stdev(rewards)
+            tally.add("reward_std", spread, 1)
+            tally.add("loss", 0.0, labelled_tokens(examples))
+            tally.add("tokens", token_count(examples))
+            if spread > 0 or self.reference is not None:
+                groups.append(Group(examples, [(each - fmean(rewards)) / (spread + _LEAST_SPREAD) for each in rewards]))
+        return groups or [Group([], [])]
+
+    def loss(self, batch: Group, tally: Tally) -> Tensor:
+        setup = self.setup
+        examples = batch.examples
+        logprobs = setup.logprobs(setup.wrapped, examples, setup.recipe.temperature)
+        advantages = [
+            advantage if label == token else 0.0
+            for example, advantage in zip(examples, batch.advantages, strict=True)
+            for token, label in zip(example.ids, example.labels, strict=True)
+        ]
+        losses = -logprobs.new_tensor(advantages)
+        if self.reference is not None:
+            with torch.no_grad():
+                reference = setup.logprobs(self.reference, examples, setup.recipe.temperature)
+            difference = reference - logprobs  # 0 in the prompt, where both are
+            kl = difference.exp() - difference - 1
+            losses = losses + setup.recipe.kl_weight * kl
+            tally.add("kl", kl, labelled_tokens(examples))
+        ratio = (logprobs - logprobs.detach()).exp()
+        loss = (ratio * losses).sum()
+        tally.add("loss", loss)
+        return loss
+
+    def evaluate(self, items: list[Prompt], tally: Tally) -> None:
+        """One greedy answer to each prompt."""
+        self._rewarded(items, {id(prompt): [0] for prompt in items}, 0.0, tally)
+
+    def _rewarded(
+        self, items: list[Prompt], seeds: dict[int, list[int]], temperature: float, tally: Tally
+    ) -> list[tuple[list[Answer], list[float]]]:
+        """For each of this process's prompts, an answer for each of its seeds, and their rewards."""
+        setup = self.setup
+        assert setup.reward is not None
+        prompts = [prompt for batch in setup.own_batches(items) for prompt in batch]
+        own_seeds = [seeds[id(prompt)] for prompt in prompts]
+        groups = sample(setup.model, setup.tokenizer(), prompts, own_seeds, temperature, setup.recipe)
+        rewarded = []
+        with setup.processes.failing_together(RewardError):
+            for prompt, answers in zip(prompts, groups, strict=True):
+                rewards = setup.reward.of(prompt, [answer.text for answer in answers])
+                tally.add("reward", sum(rewards), len(answers))
+                tally.add("length", labelled_tokens(answer.example for answer in answers), len(answers))
+                tally.add("cut_off", sum(answer.is_cut_off for answer in answers), len(answers))
+                rewarded.append((answers, rewards))
+        return rewarded

@@ -1,0 +1,89 @@
+"""What the training loop asks of an objective."""
+
+import heapq
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from ...decoder import Decoder
+from ...text import Tokenizer
+from ..batches import collate, shard_batches
+from ..data import Example, Item, sequences_of, token_count
+from ..data.dataset import AddRow
+from ..distributed import Processes
+from ..recipe import Recipe
+from ..rewards import Reward
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Decoder
+    wrapped: nn.Module  # what to call for a loss: the model, or its replica or shard among several processes
+    recipe: Recipe
+    processes: Processes
+    tokenizer: Callable[[], Tokenizer]
+    reward: Reward | None = None
+
+    def own_batches(self, items: list[Any]) -> list[list[Any]]:
+        return shard_batches(items, self.recipe.batch_size, self.processes.index, self.processes.count)
+
+    def logprobs(self, model: nn.Module, examples: list[Example], temperature: float = 1.0) -> Tensor:
+        """[tokens]: those of the examples' labels, end to end, with 0 where a token has none."""
+        arguments = collate(examples, self.recipe.packing, self.processes.device)
+        logprobs = model(**arguments, logprobs=True, temperature=temperature).flatten()
+        if "attention_mask" in arguments:
+            logprobs = logprobs[arguments["attention_mask"].flatten()]
+        return logprobs[: token_count(examples)]  # which leaves out the placeholder of an empty batch
+
+
+class Tally:
+    """A total and a count for each figure of a step. Their ratio over all processes is what is reported."""
+
+    def __init__(self, figures: Iterable[str]) -> None:
+        self.sums: dict[str, list[Any]] = {name: [0.0, 0] for name in ("loss", "tokens", *figures)}
+
+    def add(self, name: str, total: Tensor | float, count: int = 0) -> None:
+        self.sums[name][0] += total.detach().sum() if isinstance(total, Tensor) else total
+        self.sums[name][1] += count
+
+    def pool(self, processes: Processes) -> None:
+        totals = processes.total(*(value for pair in self.sums.values() for value in pair))
+        self.sums = {name: totals[2 * index : 2 * index + 2] for index, name in enumerate(self.sums)}
+
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.sums.items() if count}
+
+
+class Objective(ABC):
+    """A step's loss is the sum over its passes, divided by the count that they tallied under "loss"."""
+
+    add_row: ClassVar[AddRow]  # reads a row of the data
+    figures: ClassVar[tuple[str, ...]] = ()  # what it tallies beside the loss
+    shown: ClassVar[tuple[str, ...]] = ("loss",)  # those that are printed; the first is charted too
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    @staticmethod
+    def largest_pass(items: list[Any], recipe: Recipe) -> list[int]:
+        """The lengths of the sequences in the pass that takes the most memory."""
+        largest: list[Item] = heapq.nlargest(recipe.batch_size, items, key=lambda item: token_count(item.sequences))
+        return [len(sequence.ids) for sequence in sequences_of(largest)]
+
+    def begin(self, steps: Iterable[list[Any]]) -> None:  # noqa: B027
+        """Called before any weight changes or is restored, with the items of the first epoch and those held out."""
+
+    def passes(self, items: list[Any], step: int, tally: Tally) -> list[Any]:
+        """What this process is to give to `loss`, a forward pass at a time. There is always at least one."""
+        return self.setup.own_batches(items)
+
+    @abstractmethod
+    def loss(self, batch: Any, tally: Tally) -> Tensor:
+        """The summed loss of one pass."""
+
+    def evaluate(self, items: list[Any], tally: Tally) -> None:
+        for batch in self.setup.own_batches(items):
+            self.loss(batch, tally)

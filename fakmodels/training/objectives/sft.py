@@ -1,0 +1,21 @@
+"""Supervised fine-tuning: the cross-entropy of the labelled tokens."""
+
+from torch import Tensor
+
+from ..batches import collate
+from ..data import Example, labelled_tokens, token_count
+from ..data.dataset import add_examples
+from .objective import Objective, Tally
+
+
+class Sft(Objective):
+    add_row = add_examples
+
+    def loss(self, batch: list[Example], tally: Tally) -> Tensor:
+        setup = self.setup
+        arguments = collate(batch, setup.recipe.packing, setup.processes.device)
+        router_loss_weight = setup.recipe.router_loss_weight if setup.wrapped.training else 0.0
+        loss: Tensor = setup.wrapped(**arguments, num_items=1, router_loss_weight=router_loss_weight)  # the sum
+        tally.add("loss", loss, labelled_tokens(batch))
+        tally.add("tokens", token_count(batch))
+        return loss
