@@ -4,10 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import hf as hf
     from . import layers, ops, spec
     from .cache import Cache
     from .checkpoint import build, load, load_tokenizer, save, save_adapter
     from .decoder import Decoder
+    from .evaluation import evaluate
     from .families import (
         Config,
         Family,
@@ -58,6 +60,7 @@ __all__ = [
     "build",
     "chat",
     "complete",
+    "evaluate",
     "generate",
     "layers",
     "load",
@@ -75,6 +78,7 @@ _HOMES = {
     "cache": ("Cache",),
     "checkpoint": ("build", "load", "load_tokenizer", "save", "save_adapter"),
     "decoder": ("Decoder",),
+    "evaluation": ("evaluate",),
     "families": (
         "Config",
         "Family",
@@ -101,7 +105,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in __all__ and name != "hf":  # which needs transformers, so `import *` leaves it out
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home = next((home for home, names in _HOMES.items() if name in names), None)
     module = importlib.import_module(f".{home or name}", __name__)

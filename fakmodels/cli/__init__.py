@@ -18,7 +18,8 @@ COMMANDS = {
     "generate": "answer a prompt, or chat",
     "serve": "answer requests in OpenAI's HTTP API",
     "train": "fine-tune a model",
-    "export": "write a complete model folder: merged with an adapter, or quantised",
+    "eval": "score a model or an adapter on a data file",
+    "export": "write a model folder or a GGUF file: merged with an adapter, or quantised",
     "verify": "check a model against the references on this device",
     "models": "list the named models and the memory each needs",
 }

@@ -13,7 +13,7 @@ def python_blocks(page):
 
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if python_blocks(page)]
-PRINTED = {"README.md": "Rome", "python.md": "Madrid", "engine.md": "Rome", "ops.md": "cpu"}
+PRINTED = {"README.md": "Rome", "python.md": "Madrid", "engine.md": "Rome", "ops.md": "cpu", "transformers.md": "Rome"}
 
 
 def test_the_pages_are_found():

@@ -50,7 +50,7 @@ def test_ops_know_nothing_of_models():
     assert [module for module, target in imports("ops") if target[0] == "fakmodels"] == []
 
 
-def test_only_verify_imports_transformers():
+def test_only_verify_and_hf_import_transformers():
     oracles = ("transformers", "peft")
     users = {module[1] for folder in ("fakmodels", "ops") for module, target in imports(folder) if target[0] in oracles}
-    assert users == {"verification"}
+    assert users == {"hf", "verification"}

@@ -1,0 +1,52 @@
+"""`fakmodels eval`."""
+
+import json
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from .options import ModelOptions
+
+
+@dataclass(kw_only=True)
+class Scoring:
+    data: str
+    """A JSONL, JSON, CSV, text or Parquet file, or hf:OWNER/NAME. Every row is scored."""
+    output: str | None = None
+    """A JSONL file for each row's answer and figures."""
+    reward: str | None = None
+    """FILE.py:NAME, a function from `completions` and the rows' columns to a list of numbers. Its mean is reported."""
+    base: bool = False
+    """Score the model without its adapter too."""
+    generate: bool = True
+    """Answer each prompt greedily, for the exact match. The loss alone is much quicker."""
+    max_new_tokens: int | None = None
+    """The longest answer. By default 256 tokens more than the row's own."""
+    window: int | None = None
+    """The most tokens that are read at once. By default 2,048, or the model's context if that is shorter."""
+    batch_size: int = 16
+    """Prompts that are answered together."""
+    prompt_column: str | None = None
+    """The column that holds the prompts, if it has none of the usual names."""
+    completion_column: str | None = None
+    """The column that holds the right answers, if it has none of the usual names."""
+    parse_special_tokens: bool = False
+    """Read a special token's string in the data, such as <|im_end|>, as that token and not as plain text."""
+    precision: Literal["fast", "exact", "auto"] | None = None
+    """exact keeps the inputs of every matmul in floats; fast rounds them wherever that saves time."""
+
+
+@dataclass(kw_only=True)
+class Options(Scoring, ModelOptions):
+    """Score a model on a data file, and print the figures as one JSON object."""
+
+    thinking: Literal["on", "off"] | None = None
+    """For models that can think before they answer."""
+
+
+def run(options: Options) -> None:
+    from ..evaluation import evaluate
+
+    scoring = {field.name: getattr(options, field.name) for field in fields(Scoring)}
+    thinking = None if options.thinking is None else options.thinking == "on"
+    tokenizer = options.load_tokenizer()
+    print(json.dumps(evaluate(options.load(), tokenizer=tokenizer, thinking=thinking, **scoring)))

@@ -1,0 +1,135 @@
+"""`evaluate`: checks what it is asked for, has every row scored, and sums them up."""
+
+import json
+import math
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated
+
+from .. import ops
+from ..checkpoint import own_tokenizer
+from ..decoder import Decoder
+from ..files import written_aside
+from ..layers.lora import LoRA
+from ..text import Tokenizer
+from ..training.data.dataset import Reading
+from ..training.data.readers import Source
+from ..training.data.shapes import Columns
+from ..training.lora import has_adapter
+from ..training.recipe import Count
+from ..training.rewards import Reward, RewardFunction, find_function
+from ..training.splits import check_ids, default_max_length
+from ..validation import MustBe, validated
+from .questions import WHOLE, Question, read_questions
+from .scorer import Figures, Scorer
+
+Window = Annotated[int, MustBe("at least 4 tokens", ge=4)]
+_LARGEST_EXPONENT = 700  # that a float can hold
+
+
+def evaluate(
+    model: Decoder,
+    data: Source,
+    *,
+    tokenizer: Tokenizer | None = None,
+    reward: RewardFunction | str | None = None,
+    output: str | Path | None = None,
+    base: bool = False,
+    generate: bool = True,
+    max_new_tokens: int | None = None,
+    thinking: bool | None = None,
+    window: int | None = None,
+    batch_size: int = 16,
+    prompt_column: str | None = None,
+    completion_column: str | None = None,
+    parse_special_tokens: bool = False,
+    precision: ops.Precision | None = None,
+    progress: bool = True,
+) -> Figures:
+    """What `fakmodels eval` prints, for a file or a list of rows. A figure that no row allows is None."""
+    tokenizer = tokenizer or own_tokenizer(model)
+    if tokenizer is None:
+        raise ValueError("this model came with no tokenizer: pass one")
+    window = validated(Window | None, window, "window") or default_max_length(model.spec)
+    if window > model.spec.context:
+        raise ValueError(f"a window of {window:,} tokens is past the model's context of {model.spec.context:,}")
+    base_model = _without_adapter(model) if base else None
+
+    columns = Columns(prompt_column, completion_column, needs_answer=False)
+    questions = read_questions(data, Reading(tokenizer, WHOLE, columns, parse_special_tokens, thinking))
+    check_ids([example for each in questions for example in (*each.answer, *each.rejected)], model.spec)
+    prompts = [question.prompt for question in questions if question.prompt]
+    if reward and not (prompts and generate):
+        raise ValueError("a reward judges generated answers, so it needs rows with prompts, and generation on")
+    if not reward and not output and not any(question.answer for question in questions):
+        raise ValueError("the rows have no answers to score: name --completion-column, or give --reward or --output")
+    scorer = Scorer(
+        model=model.variant(lambda module: module).eval(),  # which leaves the caller's in its own mode
+        tokenizer=tokenizer,
+        window=window,
+        reward=Reward(find_function(reward), prompts) if reward else None,
+        generate=generate,
+        max_new_tokens=validated(Count | None, max_new_tokens, "max_new_tokens"),
+        batch_size=validated(Count, batch_size, "batch_size"),
+        progress=progress,
+    )
+
+    with ExitStack() as stack:
+        file = None
+        if output is not None:  # opened first, so that a bad path costs no work
+            aside = stack.enter_context(written_aside(_checked_output(output, data)))
+            file = stack.enter_context(aside.open("w", encoding="utf-8"))
+        stack.enter_context(ops.precision(precision or ops.current_precision("fast")))
+        lines = scorer.lines(questions)
+        figures = _summary(lines) | {"window": window}
+        if base_model is not None:
+            base_lines = replace(scorer, model=base_model).lines(questions)
+            figures["base"] = _summary(base_lines)
+            lines = [line | {"base": other} for line, other in zip(lines, base_lines, strict=True)]
+        for question, line in zip(questions, lines, strict=True) if file else ():
+            print(json.dumps(_about(question) | line, ensure_ascii=False, default=str), file=file)
+    return figures
+
+
+def _summary(lines: list[Figures]) -> Figures:
+    def mean(name: str) -> float | None:
+        values = [line[name] for line in lines if name in line]
+        return fmean(values) if values else None
+
+    tokens = sum(line.get("tokens", 0) for line in lines)
+    loss = sum(line["loss"] * line["tokens"] for line in lines if "loss" in line) / tokens if tokens else None
+    perplexity = None if loss is None else math.exp(min(loss, _LARGEST_EXPONENT))
+    figures = {"rows": len(lines), "tokens": tokens, "loss": loss, "perplexity": perplexity}
+    occasional = {"preference_accuracy": mean("prefers_chosen"), "reward": mean("reward"), "cut_off": mean("cut_off")}
+    figures["exact_match"] = mean("exact_match")
+    return figures | {name: value for name, value in occasional.items() if value is not None}
+
+
+def _about(question: Question) -> Figures:
+    about: Figures = {"place": question.place}
+    if question.prompt is not None:
+        about["row"] = json.loads(json.dumps(question.prompt.cells, default=str), parse_constant=lambda _: None)
+    if question.expected is not None:
+        about["expected"] = question.expected
+    return about
+
+
+def _without_adapter(model: Decoder) -> Decoder:
+    if not has_adapter(model):
+        raise ValueError("the base can be shown only beside an adapter, and this model has none")
+    if model.origin.adapter_tensors:
+        raise ValueError(
+            f"this adapter replaces the base's {model.origin.adapter_tensors[0]}: score the base by itself"
+        )
+    return model.variant(lambda module: None if isinstance(module, LoRA) else module).eval()
+
+
+def _checked_output(output: str | Path, data: Source) -> Path:
+    path = Path(output).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"the output must be a file in a folder that exists, and {path} is not")
+    if isinstance(data, str | Path) and Path(data).expanduser().resolve() == path.resolve():
+        raise ValueError(f"the output would replace the data, {path}")
+    return path
