@@ -17,7 +17,7 @@ from . import tiled
 from .harness import WORK
 
 MODELS = ("qwen3-0.6b", "smollm2-1.7b")  # those of the main tables
-REAL = {"smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+REAL = {f"smollm2-{size.lower()}": f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 # A name here: the named config that it begins as, and what is changed.
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3-0.6b": ("qwen3-0.6b", {}),
