@@ -50,7 +50,7 @@ class Recording:
         padding = self._host_inputs.shape[1] - len(ids)
         self._host_inputs[:] = [ids + ids[:1] * padding, positions + [-1] * padding, rows + [0] * padding]
         if not self._is_on_host:
-            self._inputs.copy_(torch.from_numpy(self._host_inputs))
+            ops.upload(torch.from_numpy(self._host_inputs), self._inputs)
         if self._is_long is not None and is_long is not None:
             self._is_long[: len(ids)] = is_long
         return on_host(self._replay())[: len(ids)]

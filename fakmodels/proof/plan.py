@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import ops
 from ..layers.matrices import named_matrices
-from ..spec import MoESpec, Spec, SpecPart
+from ..spec import AttentionSpec, MoESpec, Spec, SpecPart
 
 Use = Literal["generation", "training"]
 # These sizes change no kernel's code. The trial must fit beside the model, and its texts must outgrow the window.
@@ -74,6 +74,8 @@ def _shrunk(part: Any) -> Any:
             changes[name] = _shrunk(value)
         elif name in _LARGEST and value is not None:
             changes[name] = min(value, _LARGEST[name])
+    if isinstance(part, AttentionSpec):  # beside random weights, another scale would magnify or hide any error
+        changes["scale"] = None
     if isinstance(part, MoESpec):
         changes["experts"] = min(part.experts, max(_FEW_EXPERTS, 2 * part.k))
     return dataclasses.replace(part, **changes)

@@ -78,21 +78,23 @@ class Comparing(Triton):
             return eager, eager
         return eager, dataclasses.replace(eager, seconds=seconds, portable_seconds=portable_seconds)
 
-    def _replayed_seconds(self, call: Callable[[], Any]) -> float:
+    def _replayed_seconds(self, call: partial[Any]) -> float:
         """Python takes longer to launch a small kernel than the GPU to run it, and a graph saves that."""
+        # The host knows nothing of a copy's values, as it knows nothing of a graph's positions.
+        arguments = [each.clone() if _is_indices(each) else each for each in call.args]
 
         def calls() -> Any:
             for _ in range(_CALLS_PER_GRAPH):
-                call()
+                call.func(*arguments, **call.keywords)
 
-        return measures.seconds(super().capture(calls), self.device) / _CALLS_PER_GRAPH
+        return measures.seconds(self.graph(calls), self.device) / _CALLS_PER_GRAPH
 
 
 def _on_copies(function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> partial[Any]:
-    """The call, on tensors of its own with the same strides."""
+    """The call, on float tensors of its own with the same strides."""
 
     def copied(value: Any) -> Any:
-        return copy.deepcopy(value.detach()) if isinstance(value, Tensor) else value
+        return copy.deepcopy(value.detach()) if _is_floats(value) else value
 
     return partial(function, *map(copied, args), **{name: copied(value) for name, value in options.items()})
 
@@ -101,7 +103,15 @@ def _outcome(call: partial[Any]) -> list[Tensor]:
     """What it returns, and its float arguments afterwards: some are written to, and the rest must not be."""
     result = call()
     values: Iterable[Any] = (*(result if isinstance(result, tuple) else [result]), *call.args, *call.keywords.values())
-    return [each for each in values if isinstance(each, Tensor) and each.is_floating_point() and each.numel()]
+    return [each for each in values if _is_floats(each) and each.numel()]
+
+
+def _is_floats(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _is_indices(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point()
 
 
 def _combined(calls: list[Verdict]) -> Verdict:

@@ -2,17 +2,27 @@
 
 import functools
 import threading
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .portable import Backend, NotReplayable, Step
 
+# In a graph, portable attention copies and reads each entry's whole row of the cache. Outside one it reads the keys
+# in use. A trial shows that the graph is faster with short rows only.
+_MOST_PORTABLE_SLOTS = 8192
+_WAITS = {"tolist", "item", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 _capturing = threading.Lock()  # torch allows one capture at a time
 
 
+class _CacheTooLarge(NotReplayable):
+    pass
+
+
 class Graphed(Backend):
-    """The portable primitives, with steps that are replayed."""
+    """The portable primitives, with steps that are replayed as graphs."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -21,6 +31,12 @@ class Graphed(Backend):
         return "portable, with CUDA graphs"
 
     def capture(self, step: Step) -> Step:
+        try:
+            return self.graph(step)
+        except _CacheTooLarge:
+            return super().capture(step)
+
+    def graph(self, step: Step) -> Step:
         if self.device.type != "cuda":
             raise NotReplayable(f"{self.device} has no CUDA graphs, even in Triton's interpreter")
         with _capturing, torch.cuda.device(self.device):
@@ -30,7 +46,7 @@ class Graphed(Backend):
             try:
                 with torch.cuda.stream(stream):  # a capture that fails does not switch back by itself
                     step()  # compiles kernels and fills caches, which cannot happen inside a graph
-                    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"), _NoWaiting():
                         result = step()
             except RuntimeError as error:
                 raise NotReplayable(f"CUDA could not capture one ({summary(error)})") from error
@@ -42,6 +58,22 @@ class Graphed(Backend):
             return result
 
         return replay
+
+    def cached_attention(self, q: Tensor, keys: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        is_large = len(q) * keys.shape[2] > _MOST_PORTABLE_SLOTS
+        if is_large and self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise _CacheTooLarge("the cache is too large for portable attention in a graph")
+        return super().cached_attention(q, keys, *arguments, **options)
+
+
+class _NoWaiting(TorchFunctionMode):
+    """Refuses to read a value from the device before CUDA does, whose refusal would leave the capture broken."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in _WAITS and not arguments[0].is_cpu:
+            raise NotReplayable(f"the step waits for the GPU, in torch's {name}")
+        return function(*arguments, **(options or {}))
 
 
 @functools.cache

@@ -1,5 +1,9 @@
 """One call of every op, and one tiny model of every family, for the checks in this folder to run their own way."""
 
+import json
+import tempfile
+from pathlib import Path
+
 import torch
 
 import fakmodels
@@ -7,6 +11,7 @@ from fakmodels import ops
 from fakmodels.layers.lora import LoRA
 from fakmodels.layers.matrices import named_matrices
 from tests.checkpoints import relative_error
+from tests.models import new_families
 
 FAMILIES = ["tiny-llama", "tiny-qwen3", "tiny-qwen3-moe", "tiny-gemma", "tiny-gpt-oss"]
 ROPE = ops.Rope(16, scaling="yarn", factor=4.0, original_context=64)
@@ -138,10 +143,21 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert all(error <= tolerance for error in errors), errors
 
 
+def built(family, **options):
+    """From the name of a config, or of one of `new_families.TINY`."""
+    if family not in new_families.TINY:
+        return fakmodels.build(family, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder) / "config.json"
+        settings = new_families.settings_of(family) | {"model_type": family.partition(":")[0]}
+        config.write_text(json.dumps(settings), encoding="utf-8")
+        return fakmodels.build(config, **options)
+
+
 def tiny(family, device="cpu", dtype=torch.float32):
     """Weights are drawn large, so that a fault would move the output."""
     torch.manual_seed(0)
-    model = fakmodels.build(family)
+    model = built(family)
     for name, parameter in model.named_parameters():
         parameter.data += torch.randn_like(parameter) * (0.1 if "norm" in name or parameter.dim() > 1 else 1.0)
     return model.to(device, dtype)

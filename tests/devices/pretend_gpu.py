@@ -35,7 +35,7 @@ class PretendGpu:
         patch(measures, "seconds", self._seconds)
         patch(comparing, "_CALLS_PER_GRAPH", 1)
         patch(ops.backends, "why_no_triton", lambda device: None)
-        patch(Graphed, "capture", lambda backend, step: self._capture(step))
+        patch(Graphed, "graph", lambda backend, step: self._capture(step))
         for backend in (Comparing, Proved):
             patch(backend, "run", self._with_pretend_kernels(backend.run))
 

@@ -247,7 +247,7 @@ def test_the_trial_of_a_large_model_is_small_and_has_its_heads(name):
     small = plan_for(model, "generation").spec
 
     def mixers(spec):
-        return {str({**vars(layer.attention), "window": None}) for layer in spec.layers}
+        return {str({**vars(layer.attention), "window": None, "scale": None}) for layer in spec.layers}
 
     assert mixers(small) == mixers(model.spec) and small.width == model.spec.width
     assert sum(each.nbytes for each in fakmodels.build(small, device="meta", dtype="bfloat16").parameters()) < 1.2e9
@@ -496,7 +496,7 @@ def test_processes_that_start_at_once_share_one_trial(tmp_path):
 def test_verify_tries_again_and_prints_a_report_for_a_bug(gpu, tmp_path, capsys):
     folder = tmp_path / "model"
     fakmodels.save(tiny(SMALL), folder)
-    arguments = ["verify", "--model", str(folder), "--tokens", "32", "--no-transformers"]
+    arguments = ["verify", "--model", str(folder), "--tokens", "32", "--no-transformers", "--device", "cpu"]
     gpu.faults["RoPE"] = one_wrong_row
     gpu.slow = ("silu",)
     assert main(arguments) == 1
@@ -505,7 +505,7 @@ def test_verify_tries_again_and_prints_a_report_for_a_bug(gpu, tmp_path, capsys)
     for use, kind, ending in [("no", "RoPE", "gave wrong values"), ("no", "silu", "not faster"), ("yes", "loss", "32")]:
         assert any(f"  {use:6}{kind}" in line and line.endswith(ending) for line in report.splitlines()), report
 
-    assert main(["verify"]) == 0
+    assert main(["verify", "--device", "cpu"]) == 0
     kept = capsys.readouterr().out
     assert len(gpu.trials) == 2 and "RoPE" in kept and set(kept.splitlines()) < set(report.splitlines())
     assert str(Path.home()) not in kept
@@ -513,4 +513,4 @@ def test_verify_tries_again_and_prints_a_report_for_a_bug(gpu, tmp_path, capsys)
     gpu.faults.clear()
     assert main(arguments) == 0 and len(gpu.trials) == 4
     new_process()
-    assert not proof.settle(fakmodels.load(folder), "generation").fault and len(gpu.trials) == 4
+    assert not proof.settle(fakmodels.load(folder, "cpu"), "generation").fault and len(gpu.trials) == 4

@@ -7,8 +7,12 @@ import sys
 import pytest
 import torch
 
+import fakmodels
 from fakmodels import ops
 from fakmodels.layer_state import Placement
+from fakmodels.proof.plan import plan_for
+from fakmodels.proof.result import STEP, Verdict
+from fakmodels.verification import measures, trial
 from tests.devices import interpreter
 from tests.devices.cases import (
     CASES,
@@ -21,6 +25,7 @@ from tests.devices.cases import (
     results,
     tiny,
 )
+from tests.ops import cases as op_cases
 
 pytest.importorskip("triton")
 
@@ -186,3 +191,43 @@ def test_forcing_triton_on_a_cpu_without_the_interpreter_is_an_error():
 def test_every_kernel_compiles_within_shared_memory(capability):
     run = without_the_interpreter("-m", "tests.devices.ahead_of_time", capability)
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.parametrize("format", ops.formats.GGUF)
+def test_a_format_without_a_kernel_goes_to_the_portable_matmul(format, device):
+    stack = op_cases.matrix(2, 32, 256, stored=format).map(lambda stored: stored.to(device))
+    x, offsets = normal(3, 256).to(device), torch.tensor([0, 1, 3], device=device)
+
+    def products():
+        backend = ops.backends.select(x.device, x.dtype)
+        y = backend.matmul(x, stack, offsets)
+        return [y, backend.matmul(y, stack.mT, offsets), backend.matmul(x[:1], stack[0])]
+
+    assert all(map(torch.equal, *on_both(products)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "use", "format", "autocast"),
+    [
+        ("qwen3_5_moe_text", "generation", None, None),
+        ("qwen3_5_text", "training", None, None),
+        ("gemma4_text", "generation", "q8_0", None),
+        ("gemma4_text:moe", "training", None, torch.bfloat16),
+    ],
+)
+def test_the_real_kernels_pass_their_trial(family, use, format, autocast, device, monkeypatch):
+    """The trial's limits leave room for honest rounding."""
+    monkeypatch.setattr(measures, "seconds", lambda *_: 1.0)
+    model = pack_and_adapt(tiny(family, device), format) if format else tiny(family, device)
+    found = trial.findings(plan_for(model, use)._replace(tokens=20, autocast=autocast), lambda stage: None)
+    kernels = [Verdict(**each) for each in found["verdicts"] if each["kind"] != STEP]
+    assert len(kernels) > 12 and not [each for each in kernels if each.fault]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_an_engine_with_several_rows_decodes_as_on_the_portable_back_end(family, device):
+    model, prompts = tiny(family, device), [[5, 6, 7, 5, 6, 7, 5, 6, 7, 5], [9, 8]]
+    actual, expected = on_both(lambda: fakmodels.generate(model, prompts, 2, stop_ids=()))
+    assert actual == expected

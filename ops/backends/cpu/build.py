@@ -46,9 +46,7 @@ ALL_BUILDS = {  # the best first
     "avx-vnni": Build(_X86, {"avx2", "avx_vnni"}, f"{_AVX2} -mavxvnni"),
     "avx2": Build(_X86, {"avx2"}, _AVX2),
     "neon": Build(_ARM, {"dotprod"}, f"-DUSE_NEON {_DOTPROD}"),
-    "scalar": Build(
-        None, set(), "-O1"
-    ),  # only a fallback; -O3 would take as long to compile as the others together
+    "scalar": Build(None, set(), "-O1"),  # only a fallback; -O3 would take as long to compile as the others together
 }
 BUILDS = [name for name, build in ALL_BUILDS.items() if build.machine in (MACHINE, None)]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..graph import summary
-from ..portable import NotReplayable, Step
+from ..portable import Backend, Step
 from .backend import T, Triton, kind_of
 
 
@@ -23,9 +23,7 @@ class Proved(Triton):
         return f"triton for {len(self.kinds)} kinds of call{', with CUDA graphs' if self.graphs else ''}"
 
     def capture(self, step: Step) -> Step:
-        if not self.graphs:
-            raise NotReplayable("CUDA graphs have not been proved on this GPU")
-        return super().capture(step)
+        return super().capture(step) if self.graphs else Backend.capture(self, step)
 
     def run(self, label: str, kernel: Callable[..., T], portable: Callable[..., T], *args: Any, **options: Any) -> T:
         kind = kind_of(label, args)
