@@ -20,6 +20,7 @@ class Origin:
     folder: Path | None = None  # where the weights lie, which for a hub model is in the cache
     adapter: Path | None = None  # the folder of the adapter that it was loaded with
     adapter_tensors: tuple[str, ...] = ()  # the parameters that the adapter brought whole, in place of the base's
+    file: Path | None = None  # the GGUF file that holds the weights, in place of a folder
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "config", _frozen(self.config))

@@ -174,12 +174,10 @@ class Adapter:
 
 
 def quantization(model: Decoder) -> str | None:
-    """int8 or int4, if the model holds such matrices."""
-    for _, module, name in named_matrices(model):
-        matrix = module.matrix(name)
-        if isinstance(matrix, ops.Packed) and ops.formats.named(matrix.format).quantizable:
-            return matrix.format
-    return None
+    """The format of most of the model's quantised matrices. Those in MXFP4 were published so."""
+    matrices = (module.matrix(name) for _, module, name in named_matrices(model))
+    formats = [each.format for each in matrices if isinstance(each, ops.Packed) and not each.format.startswith("mxfp4")]
+    return max(formats, key=formats.count, default=None)
 
 
 def _read_notes(folder: Path) -> str | None:

@@ -145,7 +145,7 @@ def _peft_name(name: str, trunk: str) -> str:
 def _base(model: Decoder) -> dict[str, Any]:
     """A model that was built, retrained or changed by a config file cannot be had again from its source alone."""
     origin = model.origin
-    named = origin.folder is not None and not model.retrained
+    named = (origin.folder or origin.file) is not None and not model.retrained
     if named and (config := _base_config(model)):
         stored = read_config_file(config).spec
         named = replace(stored, tied=model.spec.tied, vocab_size=model.spec.vocab_size) == model.spec

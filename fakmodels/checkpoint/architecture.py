@@ -21,6 +21,15 @@ from .saved_spec import spec_from_json, spec_to_json
 CONFIG = "config.json"
 OWN_TYPE = "fakmodels"  # the model_type of what transformers would misread
 FORMAT_VERSION = 1
+_MXFP4 = {  # for a model that came from a GGUF file
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+}
 # Keys of published configs that say nothing of the arithmetic, or that a family may not read.
 _HARMLESS = {
     "architectures",
@@ -122,7 +131,9 @@ def config_to_save(model: Decoder, packed_formats: set[str]) -> Mapping[str, Any
     if model.origin.config is not None:
         dtype = str(model.dtype).removeprefix("torch.")
         published = dict(model.origin.config, dtype=dtype, torch_dtype=dtype, tie_word_embeddings=spec.tied)
-        if "mxfp4" not in packed_formats:
+        if "mxfp4" in packed_formats:
+            published.setdefault("quantization_config", _MXFP4)
+        else:
             published.pop("quantization_config", None)
         if packed_formats <= {"mxfp4"} and read_architecture(published).spec == spec:
             return published

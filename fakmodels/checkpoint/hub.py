@@ -2,10 +2,12 @@
 
 import errno
 import logging
+import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from glob import escape
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import tqdm
 
 from ..devices import gibibytes
+from .gguf.container import PART
 from .safetensors_io import INDEX, SINGLE, has_weights, weight_files
 
 log = logging.getLogger("fakmodels")
@@ -74,6 +77,34 @@ class Repository:
                 self._download(snapshot, names)
         return snapshot
 
+    def fetch_gguf(self, tag: str, check: Callable[[int], None]) -> Path:
+        """The GGUF file that a tag such as Q4_K_M names, with its other parts. `check` is given their bytes first."""
+        cached = self._cached_snapshot()
+        held = [path.relative_to(cached).as_posix() for path in cached.rglob("*")] if cached else []
+        names = _tagged(tag, [*held, *self.listing(cached)] if cached else [])
+        usable = cached / names[0] if cached and _is_one_model(names) and set(names) <= set(held) else None
+        if usable and self.revision is None:
+            return usable
+        with self._one_line_errors():
+            try:
+                self._check_access()
+            except _FAILURES as error:
+                if not usable or isinstance(error, errors.RevisionNotFoundError):
+                    raise
+                return usable
+            snapshot = self._look_up(self.revision)
+        listing = self.listing(snapshot)
+        names = _tagged(tag, listing)
+        if not names:
+            raise FileNotFoundError(f"{self.name} has no GGUF file tagged {tag}. {gguf_advice(self.name, listing)}")
+        if not _is_one_model(names):
+            raise ValueError(f"{self.name}:{tag} could be {' or '.join(names):.300}: give the file's name as the tag")
+        if lacking := self._lacks(snapshot, list(map(escape, names))):
+            check(sum(listing[name] for name in names))
+            with self._one_line_errors():
+                self._download(snapshot, list(map(escape, lacking)))
+        return snapshot / names[0]
+
     def listing(self, snapshot: Path) -> dict[str, int]:
         """The size of each file of the commit. It is empty for a snapshot that was downloaded file by file."""
         try:
@@ -114,7 +145,7 @@ class Repository:
         if size > free:
             reason = f"{self.name} needs {gibibytes(size)} on disk, but the cache has {gibibytes(free)} free"
             raise OSError(errno.ENOSPC, f"{reason}: make room, or set HF_HOME")
-        has_tensors = any(name.endswith(".safetensors") for name in lacking)
+        has_tensors = any(name.endswith((".safetensors", ".gguf")) for name in lacking)
         with _progress(f"Downloading {self.name} ({gibibytes(size)})", size, shown=has_tensors) as file_bar:
             for name in lacking:
                 huggingface_hub.hf_hub_download(self.name, name, revision=snapshot.name, tqdm_class=file_bar)
@@ -148,6 +179,31 @@ class Repository:
             ) from None
         finally:
             client_log.setLevel(level)
+
+
+def gguf_advice(repository: str, files: Iterable[str]) -> str:
+    stems = {PART.sub("", name).removesuffix(".gguf") for name in _gguf_models(files)}
+    tags = sorted({re.split(r"[-./]", stem)[-1] for stem in stems})
+    return f"Give {repository}:TAG, with one of {', '.join(tags):.400}" if tags else "It has none at all"
+
+
+def _gguf_models(files: Iterable[str]) -> list[str]:
+    """An image tower lies beside its model, with a tag of the same form."""
+    return sorted({name for name in files if name.lower().endswith(".gguf") and "mmproj" not in name.lower()})
+
+
+def _tagged(tag: str, files: Iterable[str]) -> list[str]:
+    """The files whose names end with the tag, which may be all of one."""
+    ending = re.escape(PART.sub("", tag).lower().removesuffix(".gguf"))
+    found = {
+        name: re.fullmatch(rf"(.*[-./])?{ending}\.gguf", PART.sub("", name).lower()) for name in _gguf_models(files)
+    }
+    whole = [name for name, match in found.items() if match and not match[1]]
+    return whole or [name for name, match in found.items() if match]
+
+
+def _is_one_model(names: list[str]) -> bool:
+    return len({PART.sub("", name) for name in names}) == 1
 
 
 class _Hidden(tqdm):

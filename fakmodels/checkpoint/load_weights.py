@@ -9,7 +9,7 @@ from .. import ops
 from ..decoder import Decoder
 from ..devices import check_fits
 from ..layers import Embedding
-from ..layers.matrices import mapped_tables
+from ..layers.matrices import mapped_tables, named_matrices
 from .packing import adopt_stored_formats, to_quantize
 from .safetensors_io import FLOATS, Stored, pieces
 from .tensor_names import match_tensors
@@ -31,33 +31,45 @@ def fill(
     device: torch.device,
     dtype: torch.dtype,
     quantize: str | None,
+    *,
+    mixed: bool = False,
 ) -> None:
     """`tensors` and an adapter's `replacements` must together be exactly the model's.
 
-    Each stored tensor is mapped if it can be used as it is, and otherwise converted.
+    Each stored tensor is mapped if it can be used as it is, and otherwise converted. With `mixed`, a 16-bit matrix
+    can be used on a CPU whatever `dtype` is.
     """
     adopt_stored_formats(model, tensors, quantize)
-    sources = match_tensors(model, tensors, skip=set(replacements))
+    whole = {name: stored for name, stored in tensors.items() if stored.packed_as}
+    others = {name: stored for name, stored in tensors.items() if name not in whole}
+    sources = match_tensors(model, others, skip={*replacements, *(f"{name}_blocks" for name in whole)})
     packing, awkward = to_quantize(model) if quantize else ({}, [])
     if awkward:
         reason = f"their width is no multiple of {ops.formats.BLOCK}"
         log.warning("Not quantised, as %s: %d matrices, from %s", reason, len(awkward), awkward[0])
     state = model.state_dict(keep_vars=True)
     tables = mapped_tables(model)
+    matrices = {path: module for path, module, _ in named_matrices(model)}
 
     def is_mapped(name: str) -> bool:
         first, *others = sources[name]
         # Among quantised matrices even a norm's weight is copied: reading it would map megabytes of its neighbours.
-        as_stored = not state[name].is_floating_point() or name in tables or (first.dtype == dtype and not packing)
-        return device.type == "cpu" and not others and as_stored
+        suits = first.dtype == dtype or (mixed and first.is_float_matrix and first.dtype_name in ("F16", "BF16"))
+        as_stored = not state[name].is_floating_point() or name in tables or (suits and not packing)
+        return device.type == "cpu" and not others and as_stored and first.maps
 
     copied = [state[name] for name in sources if not is_mapped(name)]
     dense_weights = sum(tensor.numel() for tensor in copied if tensor.is_floating_point())
     fixed_bytes = sum(tensor.nbytes for tensor in copied if not tensor.is_floating_point())
     fixed_bytes += sum(tensor.numel() * dtype.itemsize for tensor in replacements.values())
+    fixed_bytes += sum(each.stop - each.start for each in whole.values() if device.type != "cpu" or not each.maps)
     bytes_per_weight = ops.formats.named(quantize).bytes_per_weight if quantize else dtype.itemsize
     check_fits(fixed_bytes + dense_weights * bytes_per_weight, dense_weights, device, fixed_bytes)
 
+    for name, stored in whole.items():
+        path, _, leaf = name.rpartition(".")
+        data = stored.map() if device.type == "cpu" else stored.read().to(device)
+        matrices[path].pack(leaf, ops.Packed.from_gguf(data, str(stored.packed_as)))
     for name, parts in sources.items():
         like = state[name]
         if quantize and name in packing:
@@ -97,14 +109,16 @@ def _quantized(
 ) -> ops.Packed:
     result = ops.Packed.empty((like.mT if inputs_first else like).shape, format, device)
     blocks = result.blocks.flatten(0, -2)  # one row a block
+    assert result.scales is not None
     scales = result.scales.view(-1)
     start = 0
     for piece in pieces(*parts):
         matrix = piece.mT if inputs_first else piece
         try:
-            packed = ops.quantize(matrix.to(device), format)  # type: ignore[arg-type]
+            packed = ops.quantize(matrix.to(device), format)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
+        assert packed.scales is not None
         stop = start + packed.scales.numel()
         blocks[start:stop] = packed.blocks.flatten(0, -2)
         scales[start:stop] = packed.scales.view(-1)

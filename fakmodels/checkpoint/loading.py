@@ -1,15 +1,17 @@
 """`load`: from a source to a model that is ready to run."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from .. import ops
 from ..decoder import Decoder
-from ..devices import check_fits, choose_device, choose_dtype
+from ..devices import check_fits, choose_device, choose_dtype, free_memory, gibibytes
 from ..files import read_settings
 from ..layers.matrices import mapped_tables
 from ..origin import Origin
@@ -18,10 +20,11 @@ from ..text import TOKENIZER_FILES
 from .adapter import Adapter
 from .architecture import CONFIG, OWN_TYPE, Architecture, read_config_file
 from .catalog import config_file, read_entry
+from .gguf.reading import GgufCheckpoint, natural_dtype
 from .load_weights import fill, stored_dtype
 from .packing import packed_formats, weight_bytes
 from .peft_config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS
-from .safetensors_io import open_tensors
+from .safetensors_io import Stored, open_tensors
 from .sources import GENERATION_CONFIG, Source, find_model
 from .tensor_names import by_our_names, drop_repeated_head
 
@@ -37,7 +40,7 @@ def load(
     *,
     revision: str | None = None,
 ) -> Decoder:
-    """A model from its name, a hub id or a folder, which may be an adapter's. It is in eval mode.
+    """A model from its name, a hub id, a GGUF file or a folder, which may be an adapter's. It is in eval mode.
 
     By default the device is the best one here, and the dtype is the file's.
     """
@@ -47,17 +50,16 @@ def load(
         ops.formats.quantizable(quantize)
     base, adapter_source = find_model(source, adapter, revision)
 
-    # Whatever is wrong with the config or the adapter shows before the weights are downloaded.
-    cls = _architecture(source, base.fetch(CONFIG)).cls
-    adaptation = Adapter(_fetch_adapter(adapter_source), cls) if adapter_source else None
-    folder = base.fetch_weights(before_download=partial(_check_will_fit, device, dtype, quantize))
-    _report_adapter_in_base(base, folder, adapter_source)
-
-    architecture = _architecture(source, folder)
+    if base.is_gguf:
+        found = _open_gguf(base, adapter_source, device)
+    else:
+        found = _open_folder(source, base, adapter_source, partial(_check_will_fit, device, dtype, quantize))
+    architecture, tensors, adaptation, origin = found
     if architecture.ignored:
-        log.warning("Left out of config.json, as transformers leaves it out: %.200s", ", ".join(architecture.ignored))
-    tensors = by_our_names(architecture.cls, open_tensors(folder))
-    dtype = dtype or choose_dtype(stored_dtype(tensors), device)
+        reason = "the file" if origin.file else "config.json, as transformers leaves it out"
+        log.warning("Left out of %s: %.200s", reason, ", ".join(architecture.ignored))
+    mixed = origin.file is not None and dtype is None
+    dtype = dtype or choose_dtype(natural_dtype(tensors) if origin.file else stored_dtype(tensors), device)
     if architecture.spec.tied and not drop_repeated_head(tensors):
         log.warning("The config ties the head to the embedding, but the checkpoint's two differ: keeping both")
         architecture = architecture.untied()
@@ -65,20 +67,49 @@ def load(
     if adaptation:
         architecture, replacements = adaptation.replace_tensors(architecture, tensors)
 
-    origin = Origin(
+    origin = replace(
+        origin,
         config=architecture.config,
-        generation_config=read_settings(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else {},
         source=base.location,
         revision=base.revision,
-        folder=folder,
         adapter=adaptation.folder if adaptation else None,
         adapter_tensors=tuple(replacements),
     )
     model = architecture.on_meta(origin)
-    fill(model, tensors, replacements, device, dtype, quantize)
+    fill(model, tensors, replacements, device, dtype, quantize, mixed=mixed)
     if adaptation:
         adaptation.attach(model)
     return model.eval()
+
+
+class _Opened(NamedTuple):
+    architecture: Architecture
+    tensors: dict[str, Stored]  # by our names
+    adapter: Adapter | None
+    origin: Origin  # with the place, and the settings for generation
+
+
+def _open_folder(
+    source: str | Path, base: Source, adapter: Source | None, before_download: Callable[[Path, int], None]
+) -> _Opened:
+    """Whatever is wrong with the config or the adapter shows before the weights are downloaded."""
+    cls = _architecture(source, base.fetch(CONFIG)).cls
+    adaptation = Adapter(_fetch_adapter(adapter), cls) if adapter else None
+    folder = base.fetch_weights(before_download)
+    _report_adapter_in_base(base, folder, adapter)
+    architecture = _architecture(source, folder)
+    tensors = by_our_names(architecture.cls, open_tensors(folder))
+    generation_config = read_settings(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else {}
+    return _Opened(architecture, tensors, adaptation, Origin(generation_config=generation_config, folder=folder))
+
+
+def _open_gguf(base: Source, adapter: Source | None, device: torch.device) -> _Opened:
+    adapter_folder = _fetch_adapter(adapter) if adapter else None
+    file = GgufCheckpoint(base.fetch_gguf(before_download=partial(_check_file_will_fit, device)))
+    architecture = file.architecture()
+    adaptation = Adapter(adapter_folder, architecture.cls) if adapter_folder else None
+    origin = Origin(generation_config=file.generation_config(), file=file.path)
+    return _Opened(architecture, file.tensors(architecture), adaptation, origin)
 
 
 def find_architecture(
@@ -94,7 +125,10 @@ def find_architecture(
     if toml and not adapter:
         return read_entry(toml).architecture
     base, adapter_source = find_model(config, adapter, revision)
-    architecture = _architecture(config, base.fetch(CONFIG))
+    if base.is_gguf:  # whose settings come only with its weights
+        architecture = GgufCheckpoint(base.fetch_gguf()).architecture()
+    else:
+        architecture = _architecture(config, base.fetch(CONFIG))
     if adapter_source:
         return Adapter(_fetch_adapter(adapter_source), architecture.cls).resized(architecture)
     return architecture
@@ -131,6 +165,13 @@ def _check_will_fit(
         check_fits(needed, dense_weights - seldom_read, device, fixed=weight_bytes(model, None, dense_bytes=0))
     except MemoryError as error:
         raise MemoryError(f"{error}. No weights were downloaded; `hf download` gets them regardless") from None
+
+
+def _check_file_will_fit(device: torch.device, file_bytes: int) -> None:
+    free = free_memory(device)
+    if file_bytes > free:
+        sizes = f"the weights need {gibibytes(file_bytes)}, but {device} has {gibibytes(free)} free"
+        raise MemoryError(f"{sizes}: choose a smaller tag. Nothing was downloaded; `hf download` gets it regardless")
 
 
 def _report_adapter_in_base(base: Source, folder: Path, applied: Source | None) -> None:

@@ -58,5 +58,5 @@ def _read_rows(module: Matrices, name: str, rows: Tensor) -> Tensor:
     """[..., rows, in], on the CPU."""
     matrix = module.matrix(name)
     if isinstance(matrix, ops.Packed):
-        return ops.Packed(matrix.blocks[..., rows, :, :], matrix.scales[..., rows, :]).unpack().cpu()
+        return (matrix[:, rows] if len(matrix.shape) == 3 else matrix[rows]).unpack().cpu()
     return matrix[..., rows, :].cpu()

@@ -19,6 +19,11 @@ def expect_packed(module: Matrices, name: str, format: str) -> None:
 def adopt_stored_formats(model: Decoder, tensors: dict[str, Stored], quantize: str | None) -> None:
     """Where the checkpoint has a packed matrix, make the model expect one."""
     for path, module, name in named_matrices(model):
+        whole = tensors.get(f"{path}.{name}")
+        if whole and whole.packed_as:
+            if quantize:
+                raise ValueError(f"this model is already quantised: make {quantize} from the original weights")
+            expect_packed(module, name, whole.packed_as)
         blocks = tensors.get(f"{path}.{name}_blocks")
         scales = tensors.get(f"{path}.{name}_scales")
         if blocks is None and scales is None:

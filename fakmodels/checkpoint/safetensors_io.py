@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -30,7 +30,8 @@ _DTYPES = {
 }
 
 
-class Stored(NamedTuple):
+@dataclass(frozen=True)
+class Stored:
     """A tensor in a file. The mapping is private: writing to the tensor never changes the file."""
 
     file: MappedFile
@@ -47,8 +48,32 @@ class Stored(NamedTuple):
     def is_float_matrix(self) -> bool:
         return self.dtype in FLOATS and len(self.shape) == 2 and 0 not in self.shape
 
+    @property
+    def packed_as(self) -> str | None:
+        """The format, if this one tensor is a whole packed matrix, as in a GGUF file."""
+        return None
+
+    @property
+    def maps(self) -> bool:
+        """Whether `map` takes no memory."""
+        return True
+
     def map(self) -> Tensor:
-        return _typed(self.file.view(self.start, self.stop), _DTYPES[self.dtype_name]).view(self.shape)
+        return self.shaped(self.file.view(self.start, self.stop))
+
+    def read(self) -> Tensor:
+        """To use and drop, which gives its pages back."""
+        return self.shaped(self.file.window(self.start, self.stop))
+
+    def pieces(self) -> Iterator[Tensor]:
+        row_bytes = (self.stop - self.start) // self.shape[0]
+        step = max(1, _PIECE_BYTES // row_bytes) * row_bytes
+        for start in range(self.start, self.stop, step):
+            raw = self.file.window(start, min(start + step, self.stop))
+            yield _typed(raw, _DTYPES[self.dtype_name]).view(-1, *self.shape[1:])
+
+    def shaped(self, raw: Tensor) -> Tensor:
+        return _typed(raw, _DTYPES[self.dtype_name]).view(self.shape)
 
     def release(self) -> None:
         self.file.release()
@@ -57,11 +82,7 @@ class Stored(NamedTuple):
 def pieces(*parts: Stored) -> Iterator[Tensor]:
     """The tensors in slices of their first axis. Each slice's pages are given back once it is dropped."""
     for stored in parts:
-        row_bytes = (stored.stop - stored.start) // stored.shape[0]
-        step = max(1, _PIECE_BYTES // row_bytes) * row_bytes
-        for start in range(stored.start, stored.stop, step):
-            raw = stored.file.window(start, min(start + step, stored.stop))
-            yield _typed(raw, _DTYPES[stored.dtype_name]).view(-1, *stored.shape[1:])
+        yield from stored.pieces()
 
 
 def _typed(raw: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,6 +17,7 @@ from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, named_matrices
 from ..text import Tokenizer
 from .architecture import CONFIG, OWN_TYPE, config_to_save, saved_spec
+from .gguf.mxfp4 import for_safetensors
 from .peft_config import ADAPTER_CONFIG
 from .shards import write_shards
 from .sources import GENERATION_CONFIG
@@ -30,7 +31,8 @@ SHARD_BYTES = 2**31  # a shard is held in memory while it is written
 def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = None) -> None:
     """Write the weights, with any LoRA merged in, the configs and the tokenizer (by default the model's own).
 
-    A packed matrix with an adapter is written dense, since packing it again could erase the adapter.
+    A packed matrix with an adapter is written dense, since packing it again could erase the adapter. So is one from
+    a GGUF file, whose types safetensors cannot name.
     """
     folder = Path(folder).expanduser()
     if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it on top of the merged weights
@@ -39,9 +41,11 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
     _check_ours(model)
     if unpacked:
         size = sum(torch.Size(module.matrix(name).shape).numel() for module, name in unpacked) * model.dtype.itemsize
-        log.warning("Merging the adapter unpacks %d matrices, to %s on disk", len(unpacked), gibibytes(size))
+        cause = "Leaving GGUF" if model.origin.file else "Merging the adapter"
+        log.warning("%s unpacks %d matrices, to %s on disk", cause, len(unpacked), gibibytes(size))
     matrices = [module.matrix(name) for _, module, name in named_matrices(model) if (module, name) not in unpacked]
-    config = config_to_save(model, {matrix.format for matrix in matrices if isinstance(matrix, ops.Packed)})
+    formats = {matrix.format.removesuffix("_gguf") for matrix in matrices if isinstance(matrix, ops.Packed)}
+    config = config_to_save(model, formats)
     tokenizer = tokenizer or own_tokenizer(model)
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -87,16 +91,20 @@ def _check_ours(model: Decoder) -> None:
 
 
 def _matrices_to_unpack(model: Decoder) -> set[tuple[Matrices, str]]:
-    """The packed ones that have an adapter. transformers takes all of a model's experts in MXFP4, or none."""
-    adapted = set()
-    mxfp4 = set()
+    """The packed ones that have an adapter, or a type that only GGUF can name.
+
+    transformers takes all of gpt-oss's experts in MXFP4, or none.
+    """
+    packed = {}
     for _, module, name in named_matrices(model):
-        matrix = module.matrix(name)
-        if isinstance(matrix, ops.Packed) and module.adapter(name):
-            adapted.add((module, name))
-        if isinstance(matrix, ops.Packed) and matrix.format == "mxfp4":
-            mxfp4.add((module, name))
-    return adapted | mxfp4 if adapted & mxfp4 else adapted
+        if isinstance(matrix := module.matrix(name), ops.Packed):
+            is_published = matrix.format == "mxfp4_gguf" and module.inputs_first
+            packed[module, name] = "mxfp4" if is_published else matrix.format
+    unpacked = {
+        (module, name) for module, name in packed if module.adapter(name) or packed[module, name] in ops.formats.GGUF
+    }
+    mxfp4 = {matrix for matrix, format in packed.items() if format == "mxfp4"}
+    return unpacked | mxfp4 if unpacked & mxfp4 else unpacked
 
 
 def _tensors(model: Decoder, unpacked: set[tuple[Matrices, str]], published: bool) -> Iterator[tuple[str, Tensor]]:
@@ -125,6 +133,8 @@ def _merged_and_packed(module: Matrices, unpacked: set[tuple[Matrices, str]], dt
         if module.adapter(name) or (module, name) in unpacked:
             tensors[name] = _merged(module, name, dtype)
         elif isinstance(matrix, ops.Packed):
+            matrix = for_safetensors(matrix)
+            assert matrix.scales is not None
             tensors[f"{name}_blocks"] = matrix.blocks
             tensors[f"{name}_scales"] = matrix.scales
     return tensors

@@ -4,12 +4,21 @@ from pathlib import Path
 
 from ..decoder import Decoder
 from ..text import TOKENIZER_FILES, Tokenizer
+from ..text.gguf_vocabulary import PRE_TOKENIZERS
+from .gguf.reading import GgufCheckpoint
 from .sources import Source, find_model
 
 
 def load_tokenizer(source: str | Path, *, adapter: str | Path | None = None, revision: str | None = None) -> Tokenizer:
     """The tokenizer and chat template of the model that `load` gives for the same arguments."""
-    return Tokenizer(_tokenizer_folder(*find_model(source, adapter, revision)))
+    place = _tokenizer_place(*find_model(source, adapter, revision))
+    return _from_gguf(place) if place.is_file() else Tokenizer(place)
+
+
+def named_tokenizer(name: str, source: str | Path, *, revision: str | None = None) -> Tokenizer:
+    """What --tokenizer names: another model's, or a pre-tokenizer for the vocabulary in the source's GGUF file."""
+    base = find_model(source, revision=revision).base if name in PRE_TOKENIZERS else None
+    return _from_gguf(base.fetch_gguf(), name) if base and base.is_gguf else load_tokenizer(name)
 
 
 def own_tokenizer(model: Decoder) -> Tokenizer | None:
@@ -18,8 +27,11 @@ def own_tokenizer(model: Decoder) -> Tokenizer | None:
     if origin.source is None:
         return None
     adapter = Source(str(origin.adapter)) if origin.adapter else None
-    folder = _tokenizer_folder(Source(origin.source, origin.revision), adapter)
-    return Tokenizer(folder) if _has_tokenizer(folder) else None
+    base = Source(str(origin.file)) if origin.file else Source(origin.source, origin.revision)
+    place = _tokenizer_place(base, adapter)
+    if place.is_file():
+        return GgufCheckpoint(place).tokenizer()
+    return Tokenizer(place) if _has_tokenizer(place) else None
 
 
 def adapters_tokenizer(model: Decoder) -> Tokenizer | None:
@@ -28,10 +40,18 @@ def adapters_tokenizer(model: Decoder) -> Tokenizer | None:
     return own_tokenizer(model) if folder and _has_tokenizer(folder) else None
 
 
-def _tokenizer_folder(base: Source, adapter: Source | None) -> Path:
+def _tokenizer_place(base: Source, adapter: Source | None) -> Path:
+    """A folder, or a GGUF file."""
     if adapter and _has_tokenizer(folder := _fetch(adapter)):
         return folder
-    return _fetch(base)
+    return base.fetch_gguf() if base.is_gguf else _fetch(base)
+
+
+def _from_gguf(path: Path, pre_tokenizer: str | None = None) -> Tokenizer:
+    tokenizer = GgufCheckpoint(path).tokenizer(pre_tokenizer)
+    if tokenizer is None:
+        raise FileNotFoundError(f"{path} has no tokenizer: give --tokenizer the original model")
+    return tokenizer
 
 
 def _fetch(source: Source) -> Path:

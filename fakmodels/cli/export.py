@@ -1,22 +1,27 @@
 """`fakmodels export`."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from .options import ModelOptions, set_threads
 
 
 @dataclass(kw_only=True)
 class Options(ModelOptions):
-    """Write a complete model folder, with any adapter merged in before any quantising, and check it."""
+    """Write a model folder or a GGUF file, with any adapter merged in before any quantising, and check it."""
 
     output: str
-    """The folder to write. GGUF cannot be written."""
+    """The folder to write, or a file whose name ends in .gguf, which gets a Modelfile for Ollama beside it."""
+    quantize: Literal["int8", "int4", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None = None  # type: ignore[assignment]
+    """int8 or int4 for a folder, and the others for a GGUF file."""
+    calibrate: str | None = None
+    """Training data of any kind. Quantising then keeps each layer's output on it, which is slower and more faithful."""
     overwrite: bool = False
-    """Replace the model in a folder that is not empty. Other files there are kept."""
+    """Replace the file, or the model in a folder that is not empty. Other files there are kept."""
 
 
 def run(options: Options) -> None:
-    from ..checkpoint.exporting import export
+    from ..exporting import export
 
     set_threads(options.threads)
     export(
@@ -24,6 +29,8 @@ def run(options: Options) -> None:
         options.output,
         adapter=options.adapter,
         quantize=options.quantize,
+        calibrate=options.calibrate,
+        tokenizer=options.load_tokenizer() if options.tokenizer else None,
         dtype=options.dtype,
         device=options.device,
         revision=options.revision,

@@ -23,7 +23,7 @@ def parse_options(options: type[T], command: str, arguments: Sequence[str], **mo
 @dataclass(kw_only=True)
 class ModelOptions:
     model: str
-    """A name from `fakmodels models`, a hub id, or a model's or an adapter's folder."""
+    """A name from `fakmodels models`, a hub id, a model's or an adapter's folder, a .gguf file or owner/repo:Q4_K_M."""
     device: str | None = None
     """cpu, cuda, cuda:1 or mps. By default the best one here."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
@@ -32,6 +32,8 @@ class ModelOptions:
     """Quantise the weights as they load."""
     adapter: str | None = None
     """A LoRA adapter's folder or hub id."""
+    tokenizer: str | None = None
+    """The model whose tokenizer to use in place of this one's. For a GGUF file, also a pre-tokenizer's name."""
     revision: str | None = None
     """A hub branch, tag or commit. Without one, a model in the cache is used as it is."""
     threads: int | None = None
@@ -44,8 +46,10 @@ class ModelOptions:
         return load(self.model, self.device, self.dtype, self.quantize, self.adapter, revision=self.revision)
 
     def load_tokenizer(self) -> "Tokenizer":
-        from ..checkpoint import load_tokenizer
+        from ..checkpoint.tokenizer_choice import load_tokenizer, named_tokenizer
 
+        if self.tokenizer:
+            return named_tokenizer(self.tokenizer, self.model, revision=self.revision)
         return load_tokenizer(self.model, adapter=self.adapter, revision=self.revision)
 
 

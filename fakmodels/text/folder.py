@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
-from ..files import read_settings, read_text, written_aside
+from ..files import read_settings, read_text, write_json, written_aside
 from ..validation import validated
 
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
@@ -60,7 +60,7 @@ def read_tokenizer(folder: Path) -> Published:
     backend = _read_backend(folder)
     config = _read_config(folder, backend)
     if _class_name(config) == "LlamaTokenizer" and not isinstance(backend.decoder, decoders.ByteLevel):
-        _set_sentencepiece_spaces(backend, config)
+        set_sentencepiece_spaces(backend, config)
     _add_listed_tokens(backend, folder, config)
     _add_special_tokens(backend, config)
     return Published(backend, _named_tokens(config), _read_templates(folder, config))
@@ -79,6 +79,22 @@ def copy_tokenizer(source: Path, target: Path) -> None:
         with written_aside(target / name) as aside:
             shutil.copyfile(source / name, aside)
     for name in _file_names(target) - names:
+        (target / name).unlink()
+
+
+def write_tokenizer(published: Published, target: Path) -> None:
+    """Files for a tokenizer that came without any, in place of any other tokenizer's."""
+    target.mkdir(parents=True, exist_ok=True)
+    with written_aside(target / "tokenizer.json") as aside:
+        aside.write_text(published.backend.to_str(), encoding="utf-8")
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **published.named_tokens}
+    templates = [{"name": name, "template": source} for name, source in published.templates.items()]
+    if templates:
+        config["chat_template"] = (
+            published.templates["default"] if set(published.templates) == {"default"} else templates
+        )
+    write_json(target / "tokenizer_config.json", config)
+    for name in _file_names(target) - {Path("tokenizer.json"), Path("tokenizer_config.json")}:
         (target / name).unlink()
 
 
@@ -162,7 +178,7 @@ def _content(entry: object) -> str:
     return content if isinstance(content, str) else ""
 
 
-def _set_sentencepiece_spaces(backend: tokenizers.Tokenizer, config: Config) -> None:
+def set_sentencepiece_spaces(backend: tokenizers.Tokenizer, config: Config) -> None:
     """The config says where a space is put before the text, whatever tokenizer.json was converted with."""
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     scheme = "never"

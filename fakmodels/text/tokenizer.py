@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from .folder import copy_tokenizer, read_tokenizer
+from .folder import Published, copy_tokenizer, read_tokenizer, write_tokenizer
 from .labels import label_chat
 from .messages import Messages, Tools, normalize_messages
 from .template import CALL_ENDS, ChatTemplate, Variables
@@ -17,8 +17,19 @@ class Tokenizer:
     """Turns text and chats into token ids, and ids into text."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = Path(folder)
-        published = read_tokenizer(self.folder)
+        self._set_up(read_tokenizer(Path(folder)), Path(folder), has_files=True)
+
+    @classmethod
+    def from_parts(cls, published: Published, file: Path) -> "Tokenizer":
+        """One that was read from a GGUF file, which is then its `folder`."""
+        tokenizer = cls.__new__(cls)
+        Tokenizer._set_up(tokenizer, published, file, has_files=False)
+        return tokenizer
+
+    def _set_up(self, published: Published, folder: Path, has_files: bool) -> None:
+        self.folder = folder
+        self.published = published
+        self._has_files = has_files
         self._named_tokens = published.named_tokens
         self._sources = published.templates
         self._templates: dict[str, ChatTemplate] = {}  # compiled on first use: plain prompts need none
@@ -113,8 +124,11 @@ class Tokenizer:
         return self.vocabulary.token_bytes(token_id)
 
     def save(self, folder: Path) -> None:
-        """Copy the tokenizer's files unchanged, in place of any other tokenizer's in `folder`."""
-        copy_tokenizer(self.folder, Path(folder))
+        """Copy the tokenizer's files unchanged, or write some, in place of any other tokenizer's in `folder`."""
+        if self._has_files:
+            copy_tokenizer(self.folder, Path(folder))
+        else:
+            write_tokenizer(self.published, Path(folder))
 
     def template(self, tools: Tools | None = None) -> ChatTemplate:
         """The template for a chat with these tools."""

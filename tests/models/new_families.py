@@ -120,11 +120,11 @@ def settings_of(name):
 
 
 @torch.no_grad()
-def write(folder, name):
+def write(folder, name, **changes):
     """Returns transformers' model. No tensor keeps its starting value, which for a norm or a scale hides mistakes."""
     import transformers
 
-    config = transformers.AutoConfig.for_model(name.partition(":")[0], **copy.deepcopy(settings_of(name)))
+    config = transformers.AutoConfig.for_model(name.partition(":")[0], **copy.deepcopy(settings_of(name) | changes))
     with torch.random.fork_rng():
         torch.manual_seed(1)
         model = auto_class(name).from_config(config, attn_implementation="eager", experts_implementation="eager")

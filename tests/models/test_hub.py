@@ -131,7 +131,7 @@ def test_an_unknown_repository_or_revision(hub):
 
 
 def test_a_repository_without_a_model(hub):
-    hub.files = {"model.gguf": b""}
+    hub.files = {"model.onnx": b""}
     with pytest.raises(FileNotFoundError, match=r"config\.json is missing"):
         fakmodels.load("qwen3-0.6b")
 

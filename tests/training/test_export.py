@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels.checkpoint import exporting, saving
+from fakmodels import exporting
+from fakmodels.checkpoint import saving
 from fakmodels.cli import main
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, oracle, relative_error
@@ -144,7 +145,7 @@ def test_a_wrong_merge_of_a_gentle_adapter_is_caught_in_16_bits(export, tmp_path
     assert "is not the base's plus the adapter's" in export("--overwrite", model=model, status=1)
 
 
-@pytest.mark.parametrize("name", ["x.gguf", "x.GGUF", "x.safetensors"])
+@pytest.mark.parametrize("name", ["x.onnx", "x.ONNX", "x.safetensors"])
 def test_a_file_as_the_output_is_refused(packable, tmp_path, capsys, name):
     assert main(["export", "--model", str(packable), "--output", str(tmp_path / name)]) == 1
     assert "cannot write a" in capsys.readouterr().err
@@ -155,7 +156,7 @@ def test_a_file_as_the_output_is_refused(packable, tmp_path, capsys, name):
 def test_the_next_export_removes_what_a_killed_one_left(export, packable, tmp_path, monkeypatch, moved):
     """A killed process cleans nothing up, so it leaves the folder as it was at that moment."""
     out, left = tmp_path / "out", tmp_path / "left"
-    replace, reloaded = Path.replace, exporting._reloaded
+    replace, reloaded = Path.replace, exporting.check_logits
 
     def replace_and_copy(path, target):
         if target.parent == out and len(list(out.glob("[!.]*"))) == moved:
@@ -169,7 +170,7 @@ def test_the_next_export_removes_what_a_killed_one_left(export, packable, tmp_pa
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", replace_and_copy)
-        patch.setattr(exporting, "_reloaded", reload_and_copy)
+        patch.setattr(exporting, "check_logits", reload_and_copy)
         export("--model", packable)
     shutil.rmtree(out)
     left.rename(out)

@@ -1,0 +1,174 @@
+"""A model as one GGUF file, with each matrix in the type that it has in memory."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...config_reader import ConfigReader
+from ...decoder import Decoder
+from ...spec import AttentionSpec, Spec
+from ...text import Tokenizer
+from ...text.gguf_vocabulary import write_vocabulary
+from ..architecture import saved_spec
+from .container import FORMAT_OF, block_sizes
+from .layout import Contents, Layout
+from .layouts import GEMMA4
+from .mxfp4 import for_gguf
+from .reading import ROPE_FREQS, SAMPLING
+from .settings import difference, layout_for, read_settings, rope_divisors, write_settings
+from .slots import Slot, block_order, slots
+
+log = logging.getLogger("fakmodels")
+DENSE_TYPE_OF = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_TYPE_OF = {format: name for name, format in FORMAT_OF.items()} | {"mxfp4": "MXFP4"}
+
+
+def describe(model: Decoder) -> dict[str, Any]:
+    """The architecture's keys. They are read back, so a model that they would not describe is refused."""
+    layout = layout_for(model.origin.config)
+    spec = saved_spec(model)
+    if not layout.has_windows:
+        spec = _within_window(spec)
+    try:
+        keys = write_settings(layout, spec, model.origin.config or {})
+        shapes = {name: slot.part_shape(len(slot.names)) for slot in slots(model, layout) for name in slot.names}
+        if not spec.tied:
+            shapes["output.weight"] = (spec.vocab_size, spec.width)
+        read_back = read_settings(layout, Contents(ConfigReader(keys), shapes, rope_divisors(layout, spec)))
+    except (AttributeError, KeyError):  # a layer of another kind than the family's
+        raise ValueError(f"GGUF's {layout.name} architecture has no place for some of this model's layers") from None
+    if where := difference(spec, read_back.spec):
+        raise ValueError(f"GGUF's {layout.name} architecture cannot describe this model: {where} would change")
+    return {f"{layout.name}.{key}": value for key, value in keys.items()}
+
+
+def _within_window(spec: Spec) -> Spec:
+    """The same model for texts that fit its window, as llama.cpp has none for this architecture."""
+    context = spec.context
+    layers = []
+    for layer in spec.layers:
+        if isinstance(layer.attention, AttentionSpec) and layer.attention.window:
+            context = min(context, layer.attention.window)
+            layer = replace(layer, attention=replace(layer.attention, window=None))
+        layers.append(layer)
+    return replace(spec, layers=tuple(layers), context=context)
+
+
+def stop_ids(model: Decoder, tokenizer: Tokenizer) -> list[int]:
+    """All that end a reply here."""
+    ids: list[int] = []
+    for settings in (model.origin.generation_config, model.origin.config or {}):
+        stated = settings.get("eos_token_id")
+        ids += stated if isinstance(stated, list) else [] if stated is None else [stated]
+    return [each for each in dict.fromkeys([*ids, *tokenizer.end_of_turn_ids]) if 0 <= each < model.spec.vocab_size]
+
+
+def sampling(model: Decoder) -> dict[str, Any]:
+    """The settings of generation_config.json that take effect, by its names."""
+    config = ConfigReader(model.origin.generation_config, "generation_config.json: ")
+    stated = {name: config.get(name, kind, None) for name, (_, kind) in SAMPLING.items()}
+    stated = {name: SAMPLING[name][1](value) for name, value in stated.items() if value is not None}
+    if config.get("do_sample", bool, False):
+        return {"temperature": 1.0} | stated
+    return {name: value for name, value in stated.items() if name == "repetition_penalty"}
+
+
+def vocabulary_keys(model: Decoder, tokenizer: Tokenizer) -> dict[str, Any]:
+    with_merges = layout_for(model.origin.config) is GEMMA4
+    return write_vocabulary(tokenizer.published, model.spec.vocab_size, stop_ids(model, tokenizer), with_merges)
+
+
+def write_gguf(model: Decoder, tokenizer: Tokenizer, path: Path, mix: str | None) -> None:
+    """The model has no adapter. `mix` names its mix of types, if it has one. One tensor is copied at a time."""
+    layout = layout_for(model.origin.config)
+    keys = describe(model)
+    if (context := keys[f"{layout.name}.context_length"]) < model.spec.context:
+        log.warning("llama.cpp has no sliding window for this model, so the file's context is %d tokens", context)
+    keys |= {f"general.sampling.{SAMPLING[name][0]}": value for name, value in sampling(model).items()}
+    keys |= vocabulary_keys(model, tokenizer)
+
+    writer = gguf.GGUFWriter(path, layout.name)
+    writer.add_type("model")
+    writer.add_name(path.stem)
+    writer.add_file_type(gguf.LlamaFileType[_file_type(model, layout, mix)])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_keys(writer, keys)
+    try:
+        _write_tensors(writer, model, layout)
+    finally:
+        writer.close()
+
+
+def _file_type(model: Decoder, layout: Layout, mix: str | None) -> str:
+    if mix:
+        return f"MOSTLY_{mix.upper()}"
+    if any(_type_of(slot) == "MXFP4" for slot in slots(model, layout)):
+        return "MOSTLY_MXFP4_MOE"
+    return "ALL_F32" if model.dtype == torch.float32 else f"MOSTLY_{DENSE_TYPE_OF[model.dtype]}"
+
+
+def _add_keys(writer: Any, keys: Mapping[str, Any]) -> None:
+    for key, value in keys.items():
+        kind = gguf.GGUFValueType.get_type(value)
+        if kind == gguf.GGUFValueType.INT32 and not key.startswith("general.sampling."):
+            kind = gguf.GGUFValueType.UINT32
+        writer.add_key_value(key, value, kind)
+
+
+def _write_tensors(writer: Any, model: Decoder, layout: Layout) -> None:
+    divisors = rope_divisors(layout, model.spec)
+    placed = list(slots(model, layout))
+    if divisors:
+        _list_tensor(writer, ROPE_FREQS, (len(divisors),), "F32")
+    for slot in placed:
+        for name in slot.names:
+            _list_tensor(writer, name, slot.part_shape(len(slot.names)), _type_of(slot))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    if divisors:
+        writer.write_tensor_data(numpy.array(divisors, dtype=numpy.float32))
+    for slot in placed:
+        for part in _parts(slot):
+            writer.write_tensor_data(part.contiguous().view(torch.uint8).numpy())
+
+
+def _list_tensor(writer: Any, name: str, shape: tuple[int, ...], type_name: str) -> None:
+    values, block_bytes = block_sizes(type_name)
+    size = torch.Size(shape).numel() // values * block_bytes
+    writer.add_tensor_info(name, shape, numpy.float32, size, gguf.GGMLQuantizationType[type_name])
+
+
+def _type_of(slot: Slot) -> str:
+    """llama.cpp wants all but the large matrices in float32."""
+    value = slot.value
+    if isinstance(value, ops.Packed):
+        return _TYPE_OF[value.format]
+    return DENSE_TYPE_OF[value.dtype] if slot.is_matrix and not getattr(slot.module, "is_router", False) else "F32"
+
+
+@torch.no_grad()
+def _parts(slot: Slot) -> list[Tensor]:
+    value = slot.value
+    type_name = _type_of(slot)
+    if isinstance(value, ops.Packed):
+        data = for_gguf(value).blocks.cpu().flatten(-2)
+    else:
+        data = value.detach().cpu().float() if type_name == "F32" else value.detach().cpu()
+    if slot.changes_values:
+        data = slot.to_file(data)
+    if (columns := slot.columns()) is not None:
+        blocks = block_order(columns, block_sizes(type_name)[0])
+        assert blocks is not None  # the mix chooses a type whose blocks lie within a head
+        data = data.unflatten(1, (len(blocks), -1))[:, blocks].flatten(1)
+    if (rows := slot.rows()) is not None:
+        data = data.index_select(slot.row_axis, rows)
+    return list(data.chunk(len(slot.names), slot.row_axis))

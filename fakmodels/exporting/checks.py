@@ -1,0 +1,88 @@
+"""What an export is checked by: the logits on a short text, before it is written and once it is loaded again."""
+
+import logging
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..decoder import Decoder
+from ..layers.lora import LoRA
+from ..text import Tokenizer
+from ..text.gguf_vocabulary import PROBE as AWKWARD_TEXT
+
+log = logging.getLogger("fakmodels")
+_PROBE = (
+    "The lighthouse keeper counted 37 ships that night. Why did only two of them stop?\n"
+    "def area(width, height):\n    return width * height\nHere is a short answer, with three reasons."
+)
+# Rounding a merged weight moves the logits by less than this share of their size. A fault moves them by most of it.
+ROUNDING = {torch.bfloat16: 0.2, torch.float16: 0.05}
+EXACT = 1e-3
+_SWAMPED = 0.5  # the share of the adapter's effect from which an error is reported as erasing it
+
+
+def probe(model: Decoder, tokenizer: Tokenizer | None) -> Tensor:
+    ids = tokenizer.encode(_PROBE) if tokenizer else list(_PROBE.encode())
+    return torch.tensor([ids[:64]]) % model.spec.vocab_size
+
+
+def logits_of(model: Decoder, ids: Tensor) -> Tensor:
+    """Centred, since a constant changes no probability."""
+    with torch.no_grad(), ops.precision("exact"):  # no input is rounded, so that only the weights differ
+        logits = model(ids.to(model.device))[0].float().cpu()
+    return logits.sub_(logits.mean(dim=1, keepdim=True))
+
+
+def logits_without_adapter(model: Decoder, ids: Tensor) -> Tensor:
+    scales = {module: module.scale for module in model.modules() if isinstance(module, LoRA)}
+    for lora in scales:
+        lora.scale = 0.0
+    logits = logits_of(model, ids)
+    for lora, scale in scales.items():
+        lora.scale = scale
+    return logits
+
+
+def distance(actual: Tensor, expected: Tensor) -> float:
+    """At the median position: at a few, any rounding may change which experts run."""
+    relative = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    return float(relative.median())
+
+
+def check_logits(actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    error = distance(actual, expected)
+    if not error <= tolerance:  # NaN too
+        raise ValueError(
+            f"nothing was exported: reloaded, the logits are {error:.1%} off, and the limit is {tolerance:.1%}. "
+            "If rounding is the cause, --dtype float32 avoids it"
+        )
+
+
+def check_tokenizer(actual: Tokenizer, expected: Tokenizer) -> None:
+    """`actual` is what a GGUF file keeps of `expected`."""
+    if any(actual.encode(text) != expected.encode(text) for text in (_PROBE, AWKWARD_TEXT)):
+        raise ValueError("nothing was exported: GGUF cannot describe this tokenizer, whose ids would change")
+
+
+def report(output: Path, error: float, effect: float | None, quantize: str | None) -> None:
+    """`effect` is how far the LoRA pairs move the logits, if there are any."""
+    if effect is None:
+        log.info("Wrote %s. Reloaded, its logits are %.2f%% from those in memory", output, 100 * error)
+        return
+    compared = f"the adapted model's, where the adapter moves them by {effect:.2%}"
+    log.info("Wrote %s. Reloaded, its logits are %.2f%% from %s", output, 100 * error, compared)
+    if not effect:
+        log.warning("The adapter's LoRA pairs have no effect on the logits")
+    elif error > _SWAMPED * effect:
+        cause = f"Quantising to {quantize}" if quantize else "Rounding the merged weights"
+        eight_bits = "q8_0" if output.suffix.lower() == ".gguf" else "int8"
+        finer = {eight_bits: "without --quantize", None: "with --dtype float32"}.get(quantize)
+        log.warning(
+            "%s may have erased the adapter's effect: its error is %.1f times as large. "
+            "Export %s, or keep the adapter apart and pass --adapter",
+            cause,
+            error / effect,
+            finer or f"with --quantize {eight_bits}",
+        )
