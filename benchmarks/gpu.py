@@ -1,7 +1,8 @@
 """Decoding, prefill and LoRA on a GPU, beside transformers and PEFT: python -m benchmarks.gpu
 
 Weights are random, so nothing is downloaded. Each side runs in a process of its own with a share of the time limit,
-and whatever fails or runs out of time is listed as such.
+and whatever fails or runs out of time is listed as such. The trials that choose the default kernels run first, outside
+that limit.
 """
 
 import argparse
@@ -10,13 +11,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 import fakmodels
-from fakmodels import ops
+from fakmodels import ops, proof
 from fakmodels.devices import choose_device
 from fakmodels.layers.matrices import named_matrices
 from fakmodels.training.lora import add_lora
@@ -55,18 +57,22 @@ class Bench:
 
     def ours(self, mxfp4: bool) -> None:
         model = with_mxfp4_experts(self.shape, self.device) if mxfp4 else self.dense()
-        backends = ["triton"] if self.device.type == "cuda" else []
-        backends += [] if backends and mxfp4 else ["portable"]
+        if self.options.prove:
+            for use in ("generation", "training"):
+                found = proof.settle(model, use)
+                print(f"{self.name}: {found.fault or found.outcome}.", flush=True)
+            return
+        backends = self.options.backends[:1] if mxfp4 else self.options.backends
         weights = ", MXFP4" if mxfp4 else ""
         runners = {backend: f"fakmodels, {backend}{weights}" for backend in backends}
         generate = partial(fakmodels.generate, model, self.ids[:, :PROMPT], self.options.new_tokens, 0.0, stop_ids=())
         for backend, runner in runners.items():
-            with ops.use_backend(backend):
+            with using(backend):
                 self.measure("decode", runner, generate, bytes=bytes_per_token(model))
                 self.measure("prefill", runner, lambda: model(self.ids, cache=model.new_cache(), logits_to_keep=1))
         add_lora(model, rank=RANK).checkpoint_activations().train()
         for backend, runner in runners.items():
-            with ops.use_backend(backend):
+            with using(backend):
                 self.measure("lora", runner, trainer(model, lambda: model(self.ids, labels=self.ids)))
 
     def dense(self) -> fakmodels.Decoder:
@@ -105,6 +111,10 @@ class Bench:
         adapted = peft.get_peft_model(model, lora).train()
         step = trainer(adapted, lambda: adapted(self.ids, labels=self.ids, use_cache=False).loss)
         self.measure("lora", f"PEFT {'with' if liger else 'without'} Liger{attention}", step)
+
+
+def using(backend: str) -> Any:
+    return nullcontext() if backend == "default" else ops.use_backend(backend)
 
 
 def apply_liger(model: Any) -> bool:
@@ -168,9 +178,12 @@ def copy_bandwidth(device: torch.device) -> float:
     return 2 * source.nbytes / min(seconds(partial(target.copy_, source), device) for _ in range(5))
 
 
+def command_for(side: str, name: str) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--models", name, "--side", side]
+
+
 def run_side(side: str, name: str, limit: float) -> list[dict[str, Any]]:
-    command = [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--models", name, "--side", side]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command_for(side, name), stdout=subprocess.PIPE, text=True) as process:
         try:
             output = process.communicate(timeout=limit)[0]
             failure = process.returncode and f"exit status {process.returncode}"
@@ -206,9 +219,16 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4096, help="in a prefill and in a training step")
     parser.add_argument("--new-tokens", type=int, default=192, help="to decode")
     parser.add_argument("--minutes", type=float, default=10, help="the limit for the whole run")
+    parser.add_argument(
+        "--backends",
+        nargs="+",
+        default=["default", "portable"],
+        choices=["default", "portable", "triton"],
+        help="triton forces every kernel, proved or not; MXFP4 runs on the first alone",
+    )
+    parser.add_argument("--prove", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--side", choices=SHARES, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    start = time.monotonic()
     try:
         device = choose_device(options.device)
         benches = [Bench(options, name) for name in options.models]
@@ -219,6 +239,10 @@ def main() -> None:
     if options.side:
         return benches[0].peers() if options.side == "transformers" else benches[0].ours(options.side == "mxfp4")
 
+    sides = {b.name: [s for s in SHARES if s != "mxfp4" or isinstance(b.shape, fakmodels.GptOss)] for b in benches}
+    if device.type == "cuda" and "default" in options.backends:
+        for name, side in ((name, side) for name, each in sides.items() for side in each if side != "transformers"):
+            subprocess.run([*command_for(side, name), "--prove"], check=False)
     bandwidth = copy_bandwidth(device)
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -226,7 +250,7 @@ def main() -> None:
     print(f"{card}, torch {torch.__version__}, copies at {bandwidth / 1e9:,.0f} GB/s. bfloat16 unless it says MXFP4.")
     print(f"LoRA has rank {RANK} on every projection, with checkpointing, at {options.tokens:,} tokens.\n")
     print("| Model | Task | Runner | Tokens/s | To the best peer | Peak GiB | Of the bandwidth |\n" + "|---" * 7 + "|")
-    sides = {b.name: [s for s in SHARES if s != "mxfp4" or isinstance(b.shape, fakmodels.GptOss)] for b in benches}
+    start = time.monotonic()
     shares_left = sum(SHARES[side] for each in sides.values() for side in each)
     for name, each in sides.items():
         results = []

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels import ops
+from fakmodels import ops, proof
 from tests.checkpoints import relative_error
-from tests.devices.cases import FAMILIES, assert_close, loss_and_gradients, normal, tiny
+from tests.devices.cases import FAMILIES, assert_close, loss_and_gradients, normal, pack_and_adapt, tiny
+from tests.models.new_families import TINY
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -56,12 +57,29 @@ def test_one_bfloat16_query_is_as_close_to_float32_as_on_a_cpu(count, backend, d
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("use", ["generation", "training"])
+def test_a_real_trial_finds_nothing_wrong(use, device, tmp_path, monkeypatch):
+    """On a CPU its child has neither Triton nor a graph to try, and says so."""
+    if device.type == "mps":
+        pytest.skip("MPS has no trial")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(proof, "_results", {})
+    monkeypatch.setattr(ops.backends, "_defaults", {})
+    found = proof.settle(pack_and_adapt(tiny("tiny-gpt-oss", device, torch.bfloat16), "int4"), use)
+    faults = [each.fault for each in found.verdicts if each.fault]
+    assert not found.failure and (found.verdicts or found.without_triton)
+    assert len(faults) == (device.type == "cpu" and use == "generation"), found.report()
+    assert all("cpu has no CUDA graphs" in fault for fault in faults)
+
+
+@pytest.mark.slow
 def test_the_benchmark_runs():
     options = ["--device", "cpu", "--models", "tiny-qwen3", "tiny-gpt-oss", "--tokens", "32", "--new-tokens", "4"]
     command = [sys.executable, "-m", "benchmarks.gpu", *options]
     table = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
     rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| tiny")]
-    assert len(rows) == 17 and all(row[4].endswith("x") for row in rows), table
+    assert len(rows) == 23 and all(row[4].endswith("x") for row in rows), table
     rates = defaultdict(dict)
     for model, task, runner, rate, *_ in rows:
         rates[model, task][runner] = float(rate.replace(",", ""))
@@ -69,5 +87,19 @@ def test_the_benchmark_runs():
     for model, task, runner, _, ratio, *_ in rows:
         contest = rates[model, task]
         best_peer = max(rate for name, rate in contest.items() if not name.startswith("fakmodels"))
-        assert contest["fakmodels, portable"] > 0
+        assert contest["fakmodels, default"] > 0 and contest["fakmodels, portable"] > 0
         assert float(ratio.removesuffix("x")) == pytest.approx(contest[runner] / best_peer, rel=0.01, abs=0.01), table
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.slow] * (name != "gemma4_text")) for name in (*FAMILIES, *TINY)]
+)
+def test_each_family_trains_and_decodes_in_mixed_precision(family, device):
+    model, ids = tiny(family, device), torch.randint(419, (1, 12), device=device)
+    with ops.use_backend("portable"):
+        expected = model(ids, labels=ids)
+        with torch.autocast(device.type, torch.bfloat16):
+            loss, *grads = loss_and_gradients(model, ids)
+            assert len(fakmodels.generate(model, [[1, 2, 3]], 2, stop_ids=())[0]) == 2
+    assert_close([loss], [expected], 0.02)
+    assert all(grad.isfinite().all() for grad in grads)
