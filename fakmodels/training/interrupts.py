@@ -62,3 +62,5 @@ def _signals_to_catch() -> Iterator[int]:
     # Windows has no SIGHUP. `nohup` ignores it so that the run goes on.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         yield signal.SIGHUP
+    if hasattr(signal, "SIGBREAK"):  # Windows' Ctrl-Break
+        yield signal.SIGBREAK

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import pty
 import shutil
 import signal
 import subprocess
@@ -18,6 +17,7 @@ import fakmodels
 from fakmodels.cli import COMMANDS, main
 from fakmodels.cli.options import ModelOptions, cpu_limit
 from tests.generation.scripted import script
+from tests.posix import needs_posix
 from tests.standins import write_tokenizer
 
 ROOT = Path(__file__).parents[2]
@@ -128,8 +128,9 @@ sys.exit("torch" in sys.modules)
     assert result.stdout.count("usage:") == len(COMMANDS)
 
 
+@needs_posix
 def test_a_chat_on_a_terminal_keeps_its_cache(smollm2):
-    keyboard, terminal = pty.openpty()
+    keyboard, terminal = os.openpty()
     os.write(keyboard, b"What is the capital of Italy?\nAnd of Spain?\n/exit\n")
     flags = ["--model", "smollm2-135m", "--max-new-tokens", "20"]
     result = subprocess.run([*GENERATE, *flags], stdin=terminal, capture_output=True, text=True, timeout=300)
@@ -139,6 +140,7 @@ def test_a_chat_on_a_terminal_keeps_its_cache(smollm2):
     assert second < 20 < first
 
 
+@needs_posix
 def test_ctrl_c_ends_in_a_short_message(smollm2):
     flags = ["--model", smollm2, "--raw", "--prompt", "1, 2, 3,"]
     with subprocess.Popen([*GENERATE, *flags], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

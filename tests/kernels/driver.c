@@ -41,9 +41,7 @@ static int64_t word(void) {
 
 int main(int argc, char **argv) {
     library = dlopen(argv[1], RTLD_NOW);
-    int (*cpu_features)(void) = exported("cpu_features");
     int (*run)(const void *launches, int64_t count, int64_t threads, char *scratch) = exported("run");
-    if (argc > 2) return printf("%d\n", cpu_features()) < 0;
     char *scratch = aligned_alloc(4096, 64 * *(int64_t *)exported("scratch_bytes"));
     for (;;) {
         char name[64], *buffers[32];

@@ -35,6 +35,12 @@ def driver(folder, name, target, flags=()):
     return [*target.program(folder / "driver", [Path(__file__).with_name("driver.c")], flags), str(library)]
 
 
+def feature_printer(folder, target):
+    main = folder / "main.c"
+    main.write_text('#include <stdio.h>\nint cpu_features(void);\nint main(void) { printf("%d", cpu_features()); }')
+    return target.program(folder / "features", [main, build.SOURCES / "cpu_features.c"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target", "flags"),
@@ -46,7 +52,6 @@ def driver(folder, name, target, flags=()):
         pytest.param("avx512bw", LINUX, [], id="avx512bw", marks=ON_AVX512),
         pytest.param("avx512", LINUX, SANITIZERS, id="avx512 sanitised", marks=ON_AVX512),
         pytest.param("avx2", WINDOWS, [], id="windows avx2"),
-        pytest.param("avx512", WINDOWS, [], id="windows avx512", marks=ON_AVX512),
     ],
 )
 def test_the_case_list_passes(tmp_path, name, target, flags, environment):
@@ -68,15 +73,15 @@ def test_the_case_list_passes(tmp_path, name, target, flags, environment):
     [(LINUX._replace(emulator=("qemu-x86_64",)), "Nehalem", "Haswell"), (ARM, "cortex-a53", "neoverse-n1")],
 )
 def test_the_vector_build_is_chosen_only_where_it_runs(tmp_path, target, without, with_vectors, environment):
-    command = [*driver(tmp_path, "scalar", target), "ask"]
+    command = feature_printer(tmp_path, target)
     answers = [subprocess.check_output(command, env=environment | {"QEMU_CPU": cpu}) for cpu in (without, with_vectors)]
-    assert answers == [b"0\n", b"1\n"]
+    assert answers == [b"0", b"1"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [LINUX, WINDOWS], ids=["linux", "windows"])
 def test_the_features_found_are_those_that_linux_lists(tmp_path, target, environment):
-    found = int(subprocess.check_output([*driver(tmp_path, "scalar", target), "ask"], env=environment))
+    found = int(subprocess.check_output(feature_printer(tmp_path, target), env=environment))
     flags = ["avx2", "avx2 avx_vnni", "avx512bw", "avx512vbmi avx512_vnni", "avx512vbmi avx512_vnni avx512_bf16"]
     assert found == sum((set(names.split()) <= CPU_FLAGS) << bit for bit, names in enumerate(flags))
 

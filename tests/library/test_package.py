@@ -5,12 +5,18 @@ import shutil
 import site
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
+from tests.posix import needs_posix
+
 ROOT = Path(__file__).parents[2]
 CLEAN = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "FAKMODELS_BACKEND")}
+
+WAYS = ["wheel from the sdist", "git URL", "editable", "no compiler"]
+WAYS += [pytest.param("compiler from ziglang", marks=needs_posix)]  # on Windows, so is every other
 
 
 def run(*command, cwd=ROOT, **environment):
@@ -39,7 +45,7 @@ assert settings() == before and "transformers" not in sys.modules
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel from the sdist", "git URL", "editable", "no compiler"])
+@pytest.mark.parametrize("way", WAYS)
 def test_an_install_works_beside_a_users_own_ops_and_configs(tmp_path, checkpoint, way):
     source, project, environment = tmp_path / "source", tmp_path / "project", tmp_path / "environment"
     for name in run("git", "ls-files").stdout.splitlines():
@@ -47,6 +53,9 @@ def test_an_install_works_beside_a_users_own_ops_and_configs(tmp_path, checkpoin
             (source / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, source / name)
     compiler = {"CC": "no-such-cc"} if way == "no compiler" else {}
+    if way == "compiler from ziglang":
+        (tmp_path / "cc").symlink_to(shutil.which("false"))
+        compiler = {"CC": "", "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
     if way == "wheel from the sdist":
         run(sys.executable, "-m", "build", source)
         target = list((source / "dist").glob("*.whl"))
@@ -55,14 +64,15 @@ def test_an_install_works_beside_a_users_own_ops_and_configs(tmp_path, checkpoin
             run("git", *words.split(), cwd=source)
         target = [f"git+{source.as_uri()}"]
     else:
-        for library in ROOT.glob("ops/backends/cpu/*.so") if way == "editable" else ():
+        for library in ROOT.glob("ops/backends/cpu/kernels-*") if way == "editable" else ():
             shutil.copy(library, source / "ops/backends/cpu")  # spares compiling a third time
-        target = ["editables", "-e", source] if way == "editable" else [source]
+        target = [source] if way == "no compiler" else ["editables", "-e", source]
 
     # The dependencies come from this environment, after the new one's own packages.
     run(sys.executable, "-m", "venv", "--without-pip", environment)
-    (packages,) = environment.glob("lib/*/site-packages")
-    python = environment / "bin/python"
+    paths = sysconfig.get_paths("venv", {"base": environment, "platbase": environment})
+    packages, scripts = Path(paths["purelib"]), Path(paths["scripts"])
+    python = shutil.which("python", path=scripts)
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *target, **compiler)
     (packages / "zz-dependencies.pth").write_text("\n".join(site.getsitepackages()))
     where = run(
@@ -74,13 +84,13 @@ def test_an_install_works_beside_a_users_own_ops_and_configs(tmp_path, checkpoin
         (project / folder / "__init__.py").write_text("raise ImportError('this one belongs to the user')")
 
     def fakmodels(*flags):
-        return run(environment / "bin/fakmodels", *flags, cwd=project, PYTHONPATH=str(project), CC="no-such-cc")
+        return run(scripts / "fakmodels", *flags, cwd=project, PYTHONPATH=str(project), CC="no-such-cc")
 
     model, data = checkpoint("qwen3"), ROOT / "examples/data/ships-log.jsonl"
     fakmodels("train", "--model", model, "--data", data, "--output", "run", "--steps", 2, "--device", "cpu")
     report = fakmodels("generate", "--model", "run", "--prompt", "Hi", "--max-new-tokens", 3, "--device", "cpu").stderr
-    assert report.count("slower portable") == len(compiler)
-    assert ("back end portable" if compiler else "back end cpu (") in report
+    assert report.count("slower portable") == (way == "no compiler")
+    assert ("back end portable" if way == "no compiler" else "back end cpu (") in report
     assert "(scalar" not in report
     assert "qwen3-0.6b" in fakmodels("models").stdout
     package = Path(run(python, "-c", "import fakmodels; print(*fakmodels.__path__)", cwd=project).stdout.strip())

@@ -23,6 +23,7 @@ from fakmodels.server.errors import ApiError
 from fakmodels.server.metrics import Metrics
 from fakmodels.server.protocol import ChatBody, CompletionBody
 from fakmodels.server.worker import Worker
+from tests.posix import needs_posix
 from tests.server.conftest import CONTEXT, MAX_BATCH, MAX_QUEUE, PAGE, wait_until
 
 CHAT = "/v1/chat/completions"
@@ -243,6 +244,7 @@ def test_an_engine_that_panics_leaves_no_client_waiting(model, tokenizer, monkey
     worker.stop()
 
 
+@needs_posix
 def test_sigterm_lets_a_running_answer_finish(server, endless):
     response = server.send("/v1/completions", endless | {"max_tokens": 400, "stream": True}).getresponse()
     assert response.readline().startswith(b"data: ")

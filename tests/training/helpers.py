@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -98,6 +99,8 @@ def start(*flags, processes=1, **options):
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     command = [sys.executable]
     if processes > 1:
+        if sys.platform == "win32":
+            pytest.skip("the name of the loopback interface is known only on Linux and macOS")
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         environment |= {"ACCELERATE_USE_CPU": "1", "GLOO_SOCKET_IFNAME": loopback}
         command += ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", str(processes)]

@@ -10,6 +10,7 @@ import torch
 
 import fakmodels
 from fakmodels.training import optimizer, run
+from tests.posix import needs_posix
 from tests.training.helpers import IDS, during_step, examples, fit, load, read_lines, trained
 
 DATA = examples(4, 5)
@@ -43,6 +44,7 @@ def hangup_handler():
     signal.signal(signal.SIGHUP, before)
 
 
+@needs_posix
 def test_a_hangup_saves(model, tmp_path, monkeypatch, hangup_handler, assert_resumes_exactly):
     hangup_handler(lambda *_: pytest.fail("the run did not catch it"))
     during_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGHUP))
@@ -51,15 +53,24 @@ def test_a_hangup_saves(model, tmp_path, monkeypatch, hangup_handler, assert_res
     assert_resumes_exactly(after=2)
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGBREAK"), reason="needs Windows")
+def test_ctrl_break_saves(model, tmp_path, monkeypatch, assert_resumes_exactly):
+    during_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGBREAK))
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGBREAK)):
+        fit(model, DATA, tmp_path, steps=4)
+    assert_resumes_exactly(after=2)
+
+
+@needs_posix
 def test_under_nohup_a_hangup_stops_nothing(model, monkeypatch, hangup_handler):
     hangup_handler(signal.SIG_IGN)
     during_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGHUP))
     assert len(fit(model, DATA, steps=4).metrics) == 4
 
 
-@pytest.mark.parametrize("open_pair", [os.pipe, os.openpty])
+@pytest.mark.parametrize("open_pair", ["pipe", pytest.param("openpty", marks=needs_posix)])
 def test_a_closed_pipe_or_terminal_saves(model, tmp_path, monkeypatch, open_pair, assert_resumes_exactly):
-    reader, writer = open_pair()
+    reader, writer = getattr(os, open_pair)()
     with open(writer, "w") as stream:
         monkeypatch.setattr(sys, "stderr", stream)
         monkeypatch.setattr("fakmodels.training.display._LOG_SECONDS", 0)

@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from fakmodels.cli import main
+from tests.posix import needs_posix
 from tests.training.helpers import finish, read_lines, start, write_rows
 
 
@@ -85,6 +86,7 @@ def assert_identical(actual, expected):
         assert (actual / path.name).read_bytes() == path.read_bytes()
 
 
+@needs_posix
 def test_sigterm_saves_and_another_process_resumes_exactly(flags, tmp_path):
     common = [*flags("qwen3"), "--dropout", 0.1, "--steps", 40, "--threads", 1]
     run_here(*common, "--output", tmp_path / "whole")
@@ -98,6 +100,7 @@ def test_sigterm_saves_and_another_process_resumes_exactly(flags, tmp_path):
 
 
 @pytest.mark.slow
+@needs_posix
 def test_closing_the_terminal_saves_and_frees_the_folder(flags, tmp_path, capsys):
     common = [*flags("qwen3"), "--output", tmp_path / "out", "--steps", 10**6, "--threads", 1]
     terminal, its_device = os.openpty()
@@ -134,6 +137,6 @@ def test_a_run_killed_at_random_moments_always_resumes(flags, tmp_path, method):
         time.sleep(draw.uniform(0, 0.04))
         process.kill()
         errors = process.communicate()[1]
-        assert process.returncode in (0, -signal.SIGKILL), errors
+        assert process.returncode in (0, -signal.SIGKILL if os.name == "posix" else 1), errors
     run_here(*common, "--output", out, "--resume")
     assert_identical(out, tmp_path / "whole")

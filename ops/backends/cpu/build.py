@@ -140,12 +140,13 @@ def compile_kernels(
     instructions = ALL_BUILDS[build].flags
     if compiler.is_zig:
         instructions = instructions.replace(_DOTPROD, "-mcpu=baseline+v8_2a+dotprod")
-    command = [*compiler.command, *FLAGS, *instructions.split(), *flags]
+    command = [*compiler.command, *FLAGS, *flags]
+    compile_only = [*command, *instructions.split(), "-c"]  # given them when linking, zig rebuilds its C library
     libraries = [] if compiler.system == "win32" else ["-pthread", "-lm"]
     sources = [*sorted(SOURCES.glob("*.c")), *extra_sources]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [f"{folder}/{source.stem}.o" for source in sources]
-        list(pool.map(lambda source, to: _run([*command, "-c", str(source), "-o", to]), sources, objects))
+        list(pool.map(lambda source, to: _run([*compile_only, str(source), "-o", to]), sources, objects))
         _run([*command, *objects, *libraries, "-o", str(output)])
 
 
