@@ -64,7 +64,7 @@ def _kept_or_tried(plan: Plan, afresh: bool) -> Result:
             if not afresh and (kept := result.read(blank)):
                 return kept
             found = child.run(plan, blank)
-            if not found.lacked_memory:  # which may be free next time
+            if found.is_worth_keeping:
                 result.write(found)
     except Timeout:
         return blank.failed(f"another process has been at its own trial for {_LONGEST_WAIT // 60} minutes")

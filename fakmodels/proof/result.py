@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import os
 import platform
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from ..files import read_settings, write_json
 from ..validation import validated
 
 STEP = "a step as a CUDA graph"
+# No fault of a kernel: the GPU was full, the child was stopped from outside, or it could not start.
+_PASSING_TROUBLE = re.compile(r"out of memory|ALLOC_FAILED|KeyboardInterrupt|signal (1|2|9|15)\b|could not be run")
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,9 @@ class Result:
         return dataclasses.replace(self, failure=failure)
 
     @property
-    def lacked_memory(self) -> bool:
+    def is_worth_keeping(self) -> bool:
         failures = [self.failure or "", *(verdict.failure or "" for verdict in self.verdicts)]
-        return any("out of memory" in failure or "ALLOC_FAILED" in failure for failure in failures)
+        return not any(map(_PASSING_TROUBLE.search, failures))
 
     @property
     def fault(self) -> str | None:

@@ -283,14 +283,13 @@ def test_a_real_child_that_dies_in_a_kernel_names_it(monkeypatch, caplog):
     ("code", "words"),
     [
         (
-            "begin('norm'); os.kill(os.getpid(), 9)",
-            "died at: norm (" + ("exit status" if os.name == "nt" else "signal"),
+            "begin('norm'); os.chdir(folder); os.abort()",
+            "died at: norm (" + ("exit status" if os.name == "nt" else "signal 6"),
         ),
         ("raise RuntimeError('CUDA error: illegal access\\nAdvice')", "RuntimeError: CUDA error: illegal access)"),
         ("sys.stderr.buffer.write(bytes(range(128, 256)) * 9999)", "died at: starting (exit status 0"),
-        ("(folder / 'findings.json').write_text('{\"verdicts\": 3}')", "could not be run (ValueError"),
     ],
-    ids=["killed", "raises", "babbles", "nonsense"],
+    ids=["aborts", "raises", "babbles"],
 )
 def test_a_dying_child_harms_nothing_and_is_not_run_again(monkeypatch, caplog, code, words):
     child_runs(monkeypatch, code)
@@ -362,9 +361,18 @@ def test_ctrl_c_ends_the_child_and_keeps_nothing(monkeypatch):
     assert children[0].poll() is not None and not list(result.folder().glob("*.json"))
 
 
-def test_a_full_gpu_is_tried_again_by_the_next_run(monkeypatch, caplog):
-    child_runs(monkeypatch, "raise RuntimeError('CUDA error: out of memory')")
-    assert generates_rightly() and "out of memory" in complaint(caplog)
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("raise RuntimeError('CUDA error: out of memory')", "out of memory"),
+        ("raise KeyboardInterrupt", "KeyboardInterrupt"),  # as in training, where Ctrl-C lets the parent go on
+        pytest.param("os.kill(os.getpid(), 9)", "signal 9", marks=pytest.mark.skipif(os.name == "nt", reason="POSIX")),
+        ("(folder / 'findings.json').write_text('{\"verdicts\": 3}')", "could not be run (ValueError"),
+    ],
+)
+def test_a_trial_that_was_hindered_is_tried_again_by_the_next_run(monkeypatch, caplog, code, words):
+    child_runs(monkeypatch, code)
+    assert generates_rightly() and words in complaint(caplog)
     new_process()
     child_runs(monkeypatch, FINISH)
     assert proof.settle(tiny(SMALL), "generation").without_triton == "finished"
