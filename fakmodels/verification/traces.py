@@ -78,6 +78,8 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
     matrices = [(module.matrix(name), module.adapter(name)) for _, module, name in named_matrices(model)]
     if any(adapter for _, adapter in matrices):
         return "it would not have the adapter"
+    if model.origin.file:
+        return "it is a GGUF file"
     if model.origin.folder is None or config_to_save(model, _formats(model))["model_type"] == OWN_TYPE:
         return "it cannot hold this model (quantised, or with a changed architecture)"
     if find_spec("transformers") is None:

@@ -266,6 +266,7 @@ def child_runs(monkeypatch, code):
 FINISH = "(folder / 'findings.json').write_text('{\"without_triton\": \"finished\"}')\n"
 
 
+@pytest.mark.slow
 def test_a_real_child_proves_the_kernels(monkeypatch):
     gpu = PretendGpu(monkeypatch.setattr)
     monkeypatch.setattr(child, "_ARGUMENTS", ["-m", "tests.devices.pretend_gpu", "none"])

@@ -107,6 +107,7 @@ def matmul(
     outputs, inputs = matrix.shape[-2:]
     y = x.new_empty(count, outputs) if into is None else into
     if isinstance(matrix, Packed):
+        assert matrix.format in FORMATS and matrix.scales is not None
         w = matrix.blocks.contiguous()
         scales = matrix.scales.contiguous()
         format = matrix.format
