@@ -66,6 +66,7 @@ class Decoder(nn.Module):
         router_loss_weight: float = 0.0,
         logprobs: bool = False,
         temperature: float = 1.0,
+        share_prefixes: bool = False,
         **unset: None,  # PEFT passes transformers' output flags, as None
     ) -> Tensor:
         """Logits [batch, length, vocabulary], or only the last `logits_to_keep`; with `labels`, the loss.
@@ -73,6 +74,7 @@ class Decoder(nn.Module):
         Labels are shifted here, and -100 is ignored. The loss is their mean, or their sum over `num_items`. The
         routers' balancing loss is added in the same proportion: it counts as much as these labels do.
         With `logprobs`, the result is each label's log-probability at this `temperature`, in the labels' shape.
+        `share_prefixes` lets packed examples that start alike share that work, which changes only the rounding.
         Generation passes a `Placement` as the cache, since it chooses the rows and positions itself.
         """
         unknown = [name for name, value in unset.items() if value is not None]
@@ -92,6 +94,7 @@ class Decoder(nn.Module):
                 cache=placement,
                 routing=routing,
                 keep=logits_to_keep if wants_only_last else None,
+                share_prefixes=share_prefixes,
             )
             if labels is None:
                 return self._logits(hidden[:, -logits_to_keep:])  # 0 keeps them all

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import ops
 from ..layer_state import HeldKeys, LayerState, Placement
 from .routing import Routing
+from .shared_prefixes import SharedPrefixes
 
 
 class Context:
@@ -24,12 +25,14 @@ class Context:
         mask: Tensor | None = None,
         segments: Tensor | None = None,
         placement: Placement | None = None,
+        shared: SharedPrefixes | None = None,
     ) -> None:
         self.positions = positions  # [batch or 1, length]
         self.rope_tables = {rope: rope.table(positions, dtype) for rope in ropes}  # found once for all layers
         self.segments = None if segments is None else ops.Segments(segments)  # which packed example a token is in
         self.mask = mask  # [batch, length], False for padding
         self.placement = placement  # None in a pass without a cache
+        self.shared = shared  # if set, `positions` are those of the distinct tokens, and `segments` of the whole row
         self.routing: list[Routing] | None = None  # if a list, each router adds to it
         self.lent_keys: dict[int | None, HeldKeys] = {}  # what layers leave for later ones with the same window
 

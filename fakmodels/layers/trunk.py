@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from .. import ops
 from ..cache import Cache
 from ..layer_state import Placement
-from ..spec import Spec
+from ..spec import AttentionSpec, LayerSpec, Spec
 from .context import Context
 from .embedding import Embedding
 from .kinds import implements, module_for
 from .norm import RMSNorm
 from .plain import built_in, users_code
 from .routing import Routing
+from .shared_prefixes import SharedPrefixes
 
 
 @built_in
@@ -33,6 +34,8 @@ class Trunk(nn.Module):
         # Each distinct RoPE once, so that a pass finds its table once for all the layers that share it.
         self.ropes = tuple(dict.fromkeys(rope for layer in spec.layers for rope in layer.attention.ropes))
         self.checkpointing = False
+        # A family's own layers may mix tokens in other ways than by attention.
+        self.can_share = all((type(each), type(each.attention)) == (LayerSpec, AttentionSpec) for each in spec.layers)
 
     def forward(
         self,
@@ -44,6 +47,7 @@ class Trunk(nn.Module):
         cache: Cache | Placement | None = None,
         routing: list[Routing] | None = None,
         keep: int | None = None,
+        share_prefixes: bool = False,
     ) -> Tensor:
         """Routers add their choices to `routing`. With a cache, all but the last `keep` positions may be dropped."""
         batch, length = _shape_of(input_ids, inputs_embeds)
@@ -54,6 +58,14 @@ class Trunk(nn.Module):
             x = x.float()
         if position_ids is not None and tuple(position_ids.shape) not in ((1, length), (batch, length)):
             raise ValueError(f"position_ids must have shape [{batch}, {length}], not {list(position_ids.shape)}")
+
+        is_packed_row = batch == 1 and attention_mask is None and cache is None and routing is None
+        if share_prefixes and is_packed_row and input_ids is not None and position_ids is not None:
+            shared = SharedPrefixes.find(input_ids, position_ids) if self.can_share else None
+            if shared is not None and not users_code(self):  # a hook would miss the repeated tokens
+                segments = (position_ids == 0).cumsum(dim=1)
+                context = Context(shared.once(position_ids), self.ropes, x.dtype, segments=segments, shared=shared)
+                return shared.whole(self.norm(self.run_layers(shared.once(x), shared.once(input_ids), context, None)))
 
         if cache is None:
             context = self._context(x, _checked_mask(attention_mask, batch, length), position_ids)

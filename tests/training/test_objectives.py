@@ -14,6 +14,7 @@ import fakmodels
 from fakmodels.cli import main
 from fakmodels.generation import Engine
 from fakmodels.training import rollouts
+from fakmodels.training.batches import collate
 from fakmodels.training.data import Example, show
 from fakmodels.training.objectives import grpo
 from fakmodels.training.optimizer import AdamW
@@ -315,6 +316,27 @@ def test_packing_changes_nothing(checkpoint, rewards, objective):
     for model, packing in zip(models, (True, False), strict=True):
         fit(model, PAIRS if objective == "dpo" else PROMPTS, steps=2, packing=packing, **settings)
     assert gradient_error(*map(trained, models)) < 1e-3
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_a_shared_start_is_computed_once_and_changes_no_result(checkpoint, monkeypatch, family, checkpointing):
+    prompt = list(range(30, 42))  # longer than a sliding window
+    rows = [[*prompt, 5, 6, 7], [*prompt, 5, 8], [9, *prompt], [*prompt, 5, 6, 7], prompt[:4]]
+    batch = collate([Example(ids, ids) for ids in rows], True, torch.device("cpu"))
+    weights = torch.randn(batch["labels"].shape)
+    model = load(checkpoint(family)).checkpoint_activations(checkpointing)
+    norm, lengths, results = fakmodels.ops.rms_norm, [], []
+    monkeypatch.setattr(fakmodels.ops, "rms_norm", lambda x, *a, **k: lengths.append(x.shape[1]) or norm(x, *a, **k))
+    for share in (False, True):
+        lengths.clear()
+        logprobs = model(**batch, logprobs=True, share_prefixes=share)
+        assert set(lengths) == {12 + 3 + 1 + 13 if share else sum(map(len, rows))}
+        (logprobs * weights).sum().backward()
+        results.append({"logprobs": logprobs} | {name: each.grad for name, each in model.named_parameters()})
+        model.zero_grad()
+    plain, shared = results
+    assert all(checkpoints.relative_error(shared[name], plain[name]) < 1e-4 for name in plain)
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ class Setup:
     def logprobs(self, model: nn.Module, examples: list[Example], temperature: float = 1.0) -> Tensor:
         """[tokens]: those of the examples' labels, end to end, with 0 where a token has none."""
         arguments = collate(examples, self.recipe.packing, self.processes.device)
-        logprobs = model(**arguments, logprobs=True, temperature=temperature).flatten()
+        logprobs = model(**arguments, logprobs=True, temperature=temperature, share_prefixes=True).flatten()
         if "attention_mask" in arguments:
             logprobs = logprobs[arguments["attention_mask"].flatten()]
         return logprobs[: token_count(examples)]  # which leaves out the placeholder of an empty batch
