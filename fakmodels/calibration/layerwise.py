@@ -43,7 +43,7 @@ def calibrate(model: Decoder, texts: Sequence[Text], formats: Mapping[str, str])
     """
     waiting = _targets(model, formats)
     _warn_if_few(count_tokens(texts), waiting)
-    packed = {}
+    packed: dict[str, ops.Packed] = {}
     with ops.precision("fast"):
         watcher = Watcher()  # for any projection that comes before the layers
         with watcher.watching({target.module for target in waiting.values()}):

@@ -9,15 +9,17 @@ from torch import Tensor
 
 from ..spec import Spec
 from ..text import Tokenizer
-from ..training.data import Dataset, load_examples
+from ..training.data import Dataset, Example, load_examples, sequences_of
+from ..training.data.example import TextPiece
 from ..training.data.readers import Source
 from ..training.order import shuffled
 
 log = logging.getLogger("fakmodels")
-Text = Sequence[int]
+Text = list[int]
 
 _LEAST_TOKENS = 1024
 _MOST_HELD_BACK = 4096  # tokens, or a tenth of the data if that is less
+_SHORTEST_PIECE = 128
 _LONGEST = 2048  # tokens in a text, and in a batch of shorter ones
 
 
@@ -32,8 +34,8 @@ def split_texts(
         raise ValueError(f"calibration needs at least {_LEAST_TOKENS:,} tokens, not {tokens:,}")
     dataset = load_examples(data, tokenizer, max_length=min(_LONGEST, spec.context), **reading)
     log.log(logging.WARNING if dataset.has_warnings else logging.INFO, "Calibration data: %s", dataset.summary())
-    unused = _distinct_groups(dataset)
-    held_back = _take(unused, min(_MOST_HELD_BACK, dataset.tokens / 10))
+    unused = _distinct_groups(dataset, bos=tokenizer.encode("")[:1])
+    held_back = _take(unused, min(_MOST_HELD_BACK, dataset.tokens // 10 or 1))
     used = _take(unused, tokens)
     if count_tokens(used) < _LEAST_TOKENS:
         raise ValueError(
@@ -46,19 +48,29 @@ def split_texts(
     return used, held_back
 
 
-def _distinct_groups(dataset: Dataset) -> Iterator[list[Text]]:
+def _distinct_groups(dataset: Dataset, bos: Text) -> Iterator[list[Text]]:
     """In a fixed random order, the examples of each chat together. A repeat could land on both sides of the split."""
-    starts = [index for index in range(len(dataset.examples)) if index not in dataset.continuations]
-    stops = [*starts[1:], len(dataset.examples)]
+    groups: list[list[Example]] = []
+    tenth = max(dataset.tokens // 10, _SHORTEST_PIECE)
+    for index, example in enumerate(sequences_of(dataset.examples)):
+        if index in dataset.continuations:
+            groups[-1].append(example)
+        elif isinstance(example, TextPiece) and tenth < _LONGEST:  # a whole piece would be too much to hold back
+            ids = example.ids
+            starts = range(0, len(ids), tenth)
+            groups += [[TextPiece((bos if start else []) + ids[start : start + tenth])] for start in starts]
+        else:
+            groups.append([example])
     seen = set()
-    for index in shuffled(len(starts), "calibration"):
-        group = tuple(tuple(example.ids) for example in dataset.examples[starts[index] : stops[index]])
-        if group not in seen:
-            seen.add(group)
-            yield [list(ids) for ids in group]
+    for index in shuffled(len(groups), "calibration"):
+        texts = [example.ids for example in groups[index]]
+        key = tuple(map(tuple, texts))
+        if key not in seen:
+            seen.add(key)
+            yield texts
 
 
-def _take(groups: Iterator[list[Text]], tokens: float) -> list[Text]:
+def _take(groups: Iterator[list[Text]], tokens: int) -> list[Text]:
     taken: list[Text] = []
     while tokens > 0 and (group := next(groups, None)):
         taken += group

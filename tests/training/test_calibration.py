@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -192,6 +193,16 @@ def test_chats_get_their_template_and_none_is_on_both_sides(qwen, tmp_path):
     fewer, same = split_texts(twice, tokenizer, model.spec, tokens=2000)
     assert same == held_back
     assert sum(map(len, fewer[:-1])) < 2000 <= sum(map(len, fewer))
+
+
+def test_about_a_tenth_of_one_short_text_is_held_back(qwen):
+    model, tokenizer = qwen
+    text = " ".join(str(number) for number in range(450))
+    ids = tokenizer.encode(text)
+    used, held_back = split_texts([{"text": text}], tokenizer, replace(model.spec, context=4096))
+    assert 0.09 * len(ids) < sum(map(len, held_back)) < 0.2 * len(ids)
+    assert set(ids) <= {token for each in used + held_back for token in each}
+    assert len(ids) <= sum(map(len, used + held_back)) <= len(ids) + 2
 
 
 @pytest.mark.parametrize("rows", [[{"text": "One short text."}], [{"text": "The same again."}] * 500])
