@@ -30,7 +30,10 @@ def ensure(model: Any, use: Use) -> None:
         return
     settled = "proof", use, torch.is_autocast_enabled(_DEVICE_TYPE)
     if settled not in model.kept:
-        settle(model, use)
+        try:
+            settle(model, use)
+        except (TypeError, ValueError) as error:  # a user's own spec may refuse to be made smaller
+            log.warning("Faster kernels cannot be tried for this model: %s", error)
         model.kept[settled] = True
 
 

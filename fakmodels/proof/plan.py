@@ -63,8 +63,8 @@ def plan_for(model: Any, use: Use) -> Plan:
 
 
 def role(path: str, name: str) -> str:
-    """A matrix's name, without the number of its layer."""
-    return re.sub(r"\.\d+\.", ".", f"{path}.{name}")
+    """A matrix's name, without the number of its layer or any wrapper of PEFT's."""
+    return re.sub(r"\.(\d+|base_layer)(?=\.)", "", f"{path}.{name}")
 
 
 def _shrunk(part: Any) -> Any:

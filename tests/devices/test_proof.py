@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -17,10 +18,11 @@ import fakmodels
 from fakmodels import ops, proof
 from fakmodels.cli import main
 from fakmodels.proof import child, result
-from fakmodels.proof.plan import plan_for
+from fakmodels.proof.plan import plan_for, role
 from fakmodels.validation import validated
 from fakmodels.verification import trial
-from tests.devices.cases import loss_and_gradients, tiny
+from tests.devices.cases import loss_and_gradients, pack_and_adapt, tiny
+from tests.models.new_families import TINY
 
 pytest.importorskip("triton")
 from tests.devices.pretend_gpu import PretendGpu
@@ -231,6 +233,27 @@ def test_what_is_wrong_for_one_model_is_off_for_the_others(gpu):
     gpu.faults["norm of 64"] = lambda out, *_: out + 1
     assert generates_rightly(tiny("tiny-qwen3")) and generates_rightly(first)
     assert not gpu.used("norm of 64")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TINY)
+def test_each_newer_family_has_a_plan_that_travels_and_a_trial_without_faults(gpu, family):
+    model = pack_and_adapt(tiny(family), "q8_0")
+    plan = plan_for(model, "generation")
+    assert pickle.loads(pickle.dumps(plan)).key == plan.key
+    assert not proof.settle(model, "generation").fault and not proof.settle(model, "training").fault
+    gpu.kernel_calls.clear()
+    assert generates_rightly(model) and gpu.replays and gpu.used("cached attention")
+
+
+def test_a_spec_that_cannot_be_made_smaller_harms_nothing(trials, monkeypatch, caplog):
+    monkeypatch.setitem(proof.plan._LARGEST, "inner", 0)
+    assert generates_rightly() and not trials
+    assert caplog.text.count("cannot be tried for this model: inner must be") == 1
+
+
+def test_a_matrix_inside_a_layer_of_pefts_keeps_its_role():
+    assert role("model.layers.12.mlp.up_proj.base_layer", "weight") == role("model.layers.0.mlp.up_proj", "weight")
 
 
 def test_a_forced_back_end_needs_no_trial(trials, monkeypatch):
