@@ -49,11 +49,11 @@ class Runner:
         return self._recordings.obstacle
 
     def log_replay_obstacle(self) -> None:
-        """Once for each model and cause. The portable back end has no replay to lose, so there it is no warning."""
+        """Once for each model and cause. The portable back end loses less, so there it is no warning."""
         if self.replay_obstacle:
-            has_replay = ops.backend(self.model.device, self.model.dtype) != "portable"
+            is_portable = ops.backend(self.model.device, self.model.dtype) == "portable"
             message = f"Decoding is slower, because its steps cannot be replayed: {self.replay_obstacle}."
-            notice_once(self.model, message, logging.WARNING if has_replay else logging.INFO)
+            notice_once(self.model, message, logging.INFO if is_portable else logging.WARNING)
 
     def close(self) -> None:
         """Leave the recordings with the model, for its next call."""

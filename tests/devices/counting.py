@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 ALLOCATIONS = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten._unsafe_view)
 # torch has one kernel for each of these on CUDA and on MPS, but takes them apart on a meta tensor.
 FUSED_ON_A_DEVICE = ("rms_norm", "scaled_dot_product_attention")
@@ -37,6 +38,9 @@ class Counts(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         options = options or {}
+        if operator.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), COMPOSITE):
+            with self:  # in inference mode `to` and `reshape` arrive whole, and would pass for views
+                return operator._op_dk(COMPOSITE, *arguments, **options)
         if operator is aten._local_scalar_dense.default and arguments[0].is_meta:
             self.waits += 1
             return 0

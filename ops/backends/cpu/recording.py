@@ -4,15 +4,12 @@ import math
 import threading
 import weakref
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..portable import NotReplayable, Step
+from ..portable.watching import Step, only_views
 
 
 class _ThisThread(threading.local):
@@ -38,7 +35,7 @@ class Recording:
     def watch(self, step: Step) -> Tensor:
         _thread.recording = self
         try:
-            with _OnlyViews(), _NoHostReads():
+            with only_views():
                 return step()
         finally:
             _thread.recording = None
@@ -63,29 +60,3 @@ def aligned_bytes(size: int) -> np.ndarray:
     spare = np.empty(size + 64, np.uint8)
     start = -spare.ctypes.data % 64
     return spare[start : start + size]
-
-
-class _NoHostReads(TorchFunctionMode):
-    """These hand a tensor's values to Python without dispatching, so a replay would freeze them."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
-            raise NotReplayable(f"the step reads a tensor with {func.__name__}()")
-        return func(*args, **(kwargs or {}))
-
-
-class _OnlyViews(TorchDispatchMode):
-    """Lets torch allocate and make views, and nothing more: only launches are replayed."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports the compiler, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (func.is_view or func is torch.ops.aten.empty.memory_format):
-            raise NotReplayable(f"the step calls torch's {func.overloadpacket.__name__}")
-        result = func(*args, **(kwargs or {}))
-        # Under inference mode `reshape` and `to` arrive whole, and they may copy.
-        if func.is_view and isinstance(result, Tensor) and result.untyped_storage() is not args[0].untyped_storage():
-            raise NotReplayable(f"the step calls torch's {func.overloadpacket.__name__}")
-        return result

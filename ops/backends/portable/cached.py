@@ -23,20 +23,29 @@ def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor,
             if any_real is not None:
                 written = torch.where(any_real, written, ring[ring_rows, :, slots])
             ring[ring_rows, :, slots] = written
+    elif (run := places.once(_one_run, keys.shape[2])) is not None:
+        keys[run] = k
+        values[run] = v
     else:
         targets = places.once(_targets, keys.shape[1], keys.shape[2])
         keys[targets] = k.to(keys.dtype)
         values[targets] = v.to(values.dtype)
 
 
-def _targets(places: Places, kv_heads: int, capacity: int) -> tuple[slice | Tensor, ...]:
-    """An index into a ring that gives [batch, kv_heads, length, dim]."""
+def _one_run(places: Places, capacity: int) -> tuple[slice, ...] | None:
+    """Where in a ring the tokens go, if they lie side by side."""
     assert places.host is not None
     positions, rows = places.host
     batch, length = positions.shape
+    row = int(rows[0])
     start = int(positions[0, 0]) % capacity
-    if batch == 1 and start + length <= capacity:
-        return slice(rows[0], rows[0] + 1), slice(None), slice(start, start + length)
+    if batch > 1 or start + length > capacity:
+        return None
+    return slice(row, row + 1), slice(None), slice(start, start + length)
+
+
+def _targets(places: Places, kv_heads: int, capacity: int) -> tuple[Tensor, ...]:
+    """An index into a ring that gives [batch, kv_heads, length, dim]."""
     heads = torch.arange(kv_heads, device=places.positions.device)
     return places.ring_rows()[:, None, None], heads[:, None], places.positions[:, None] % capacity
 
@@ -110,9 +119,11 @@ def _step(
 
     stacked = attention.stacked(q, kv_heads)
     sees_all = places.once(_sees_all, *view)
-    if fused.suits_public_kernel(q, values, sinks, scoring):
+    if sinks is None and scoring.softcap is None and fused.suits_public_kernel(q, is_masked=not sees_all):
         mask = None if sees_all else places.once(_stacked_visible, *view, heads // kv_heads)
-        return F.scaled_dot_product_attention(stacked, keys, values, mask, scale=scoring.scale).reshape(q.shape)
+        dtype = torch.promote_types(q.dtype, keys.dtype)
+        inputs = stacked.to(dtype), keys.to(dtype), values.to(dtype)
+        return F.scaled_dot_product_attention(*inputs, mask, scale=scoring.scale).reshape(q.shape).to(q.dtype)
 
     dtype = wide_dtype(q.dtype)
     scores = (stacked.to(dtype) @ keys.to(dtype).mT).view(*q.shape[:3], -1)

@@ -36,16 +36,12 @@ def lacks_flash(q: Tensor) -> bool:
     return q.is_cuda and not torch.backends.cuda.is_flash_attention_available()
 
 
-def has_public_kernel(q: Tensor) -> bool:
-    """Whether torch's public attention suits a decode step, as on MPS.
+def suits_public_kernel(q: Tensor, is_masked: bool) -> bool:
+    """Whether a decode step should go to torch's public attention, as on MPS.
 
-    On CUDA it would give each key/value head one block. On a CPU, a hidden key must not affect the result.
+    On CUDA that would give each key/value head one block. On a CPU, a hidden key that overflows would give NaN.
     """
-    return not q.is_cuda and not q.is_cpu
-
-
-def suits_public_kernel(q: Tensor, v: Tensor, sinks: Tensor | None, scoring: Scoring) -> bool:
-    return has_public_kernel(q) and sinks is None and scoring.softcap is None and v.dtype == q.dtype
+    return not q.is_cuda and not (q.is_cpu and is_masked)
 
 
 def applies(q: Tensor, v: Tensor, scoring: Scoring) -> bool:

@@ -29,6 +29,11 @@ def reads_offsets(x: Tensor) -> bool:
     return x.is_cpu
 
 
+def _may_wait(x: Tensor) -> bool:
+    """A meta tensor has no values to read, and a CUDA graph cannot ask the host."""
+    return not x.is_meta and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def matmul(
     x: Tensor, stack: Matrix, offsets: Tensor, bias: Tensor | None, scale: float, rounding: Rounding = "none"
 ) -> Tensor:
@@ -43,7 +48,7 @@ def matmul(
 
     owners = None
     if isinstance(stack, Packed):
-        if rows > _FEW_ROWS and not x.is_meta:  # a meta tensor has no offsets to read
+        if rows > _FEW_ROWS and _may_wait(x):
             y = _unpacking_in_turn(x, stack, offsets.tolist())
         else:
             owners = _owners(offsets, rows)

@@ -37,7 +37,7 @@ class Places:
     def of(positions: Tensor, rows: Tensor | None) -> "Places":
         """The same object for each layer, as long as the host can tell that the values are the same."""
         known_positions = known_values(positions)
-        known_rows = np.arange(len(positions)) if rows is None else known_values(rows)
+        known_rows = np.arange(positions.shape[0]) if rows is None else known_values(rows)
         if known_positions is None or known_rows is None:
             return Places(positions, rows)
         return _known_places(_as_bytes(known_positions), _as_bytes(known_rows), positions.device)
