@@ -16,6 +16,12 @@ class Options(ModelOptions):
     """int8 or int4 for a folder, and the others for a GGUF file."""
     calibrate: str | None = None
     """Training data of any kind. Quantising then keeps each layer's output on it, which is slower and more faithful."""
+    calibration_tokens: int = 32_768
+    """About how many of its tokens to calibrate on."""
+    prompt_column: str | None = None
+    """The column of that data that holds the prompts, if it has none of the usual names."""
+    completion_column: str | None = None
+    """The column that holds the answers, if it has none of the usual names."""
     overwrite: bool = False
     """Replace the file, or the model in a folder that is not empty. Other files there are kept."""
 
@@ -30,6 +36,11 @@ def run(options: Options) -> None:
         adapter=options.adapter,
         quantize=options.quantize,
         calibrate=options.calibrate,
+        calibration_options={
+            "tokens": options.calibration_tokens,
+            "prompt_column": options.prompt_column,
+            "completion_column": options.completion_column,
+        },
         tokenizer=options.load_tokenizer() if options.tokenizer else None,
         dtype=options.dtype,
         device=options.device,

@@ -1,9 +1,10 @@
 """Export: merge, quantise, write, and check what was written against the model that it came from."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub.utils import tqdm
@@ -31,6 +32,7 @@ def export(
     adapter: str | Path | None = None,
     quantize: str | None = None,
     calibrate: str | Path | None = None,
+    calibration_options: Mapping[str, Any] | None = None,
     tokenizer: Tokenizer | None = None,
     dtype: str | None = None,
     device: str | None = None,
@@ -39,7 +41,8 @@ def export(
 ) -> None:
     """Write a folder, or a file if `output` ends in .gguf. Nothing reaches it before it has passed the check.
 
-    An adapter goes into the original weights, and only the sum is quantised. `calibrate` is training data.
+    An adapter goes into the original weights, and only the sum is quantised. `calibrate` is training data, and
+    `calibration_options` go with it to `split_texts`.
     """
     if calibrate and not quantize:
         raise ValueError("--calibrate chooses how weights are quantised, so it needs --quantize")
@@ -55,7 +58,11 @@ def export(
     tokenizer = tokenizer or own_tokenizer(model)
     context = target.check_model(model, tokenizer)
     ids = probe(model, tokenizer)[:, :context]
-    texts, held_back = _texts(calibrate, tokenizer, model) if calibrate else (None, ids.tolist())
+    texts, held_back = None, ids.tolist()
+    if calibrate:
+        if tokenizer is None:
+            raise ValueError("--calibrate needs a tokenizer, and this model has none: give --tokenizer")
+        texts, held_back = calibration.split_texts(calibrate, tokenizer, model.spec, **calibration_options or {})
     expected = logits_of(model, ids)
     sums = sample_sums(model)
     effect = distance(logits_without_adapter(model, ids), expected) if sums else None
@@ -96,15 +103,8 @@ def export(
     target.say_what_is_next()
 
 
-def _texts(data: str | Path, tokenizer: Tokenizer | None, model: Decoder) -> tuple[list[list[int]], list[list[int]]]:
-    """Those to calibrate on, and those held back."""
-    if tokenizer is None:
-        raise ValueError("--calibrate needs a tokenizer, and this model has none: give --tokenizer")
-    return calibration.split_texts(data, tokenizer, model.spec)
-
-
 @torch.no_grad()
-def _pack(model: Decoder, formats: dict[str, str], texts: list[list[int]] | None) -> None:
+def _pack(model: Decoder, formats: dict[str, str], texts: list[Sequence[int]] | None) -> None:
     places = {f"{path}.{name}": (module, name) for path, module, name in named_matrices(model)}
     calibrated = calibration.calibrate(model, texts, formats) if texts else {}
     for key, format in tqdm(
