@@ -150,7 +150,7 @@ class ReferenceModel:
         return weights, experts
 
     def experts(self, x: Tensor, weights: Tensor, experts: Tensor, stacks: Matrices, spec: MoESpec) -> Tensor:
-        gate_up, down = (_weight(stacks, name, f"{name}_bias") for name in ("gate_up_proj", "down_proj"))
+        gate_up, down = (_weight(stacks, name) for name in ("gate_up_proj", "down_proj"))
         return reference.moe(
             self._input_of(gate_up, x),
             weights,
@@ -249,10 +249,10 @@ def _in_8_bits(x: Tensor) -> Tensor:
     return ((blocks / step).round() * step).flatten(-2)
 
 
-def _weight(module: Matrices, name: str = "weight", bias: str = "bias") -> Any:
+def _weight(module: Matrices, name: str = "weight") -> Any:
     adapter = module.adapter(name)
     lora = None if adapter is None else (adapter.a.cpu(), adapter.b.cpu(), adapter.scale)
-    return ops.Weight(_on_cpu(module.matrix(name)), bias=_on_cpu(getattr(module, bias)), lora=lora)
+    return ops.Weight(_on_cpu(module.matrix(name)), bias=_on_cpu(module.bias_of(name)), lora=lora)
 
 
 def _on_cpu(stored: Tensor | ops.Packed | None) -> Any:

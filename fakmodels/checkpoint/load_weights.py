@@ -1,6 +1,7 @@
 """Fill a model on the meta device from a checkpoint, with no second copy of anything in memory."""
 
 import logging
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from .. import ops
 from ..decoder import Decoder
 from ..devices import check_fits
 from ..layers import Embedding
+from ..layers.feed_forward import Experts
 from ..layers.matrices import mapped_tables, named_matrices
 from .packing import adopt_stored_formats, to_quantize
 from .safetensors_io import FLOATS, Stored, pieces
@@ -62,6 +64,9 @@ def fill(
     dense_weights = sum(tensor.numel() for tensor in copied if tensor.is_floating_point())
     fixed_bytes = sum(tensor.nbytes for tensor in copied if not tensor.is_floating_point())
     fixed_bytes += sum(tensor.numel() * dtype.itemsize for tensor in replacements.values())
+    apart = [name for name, each in whole.items() if each.halves and device.type == "cpu"]
+    apart = [name for name in apart if f"{name}_bias" not in replacements]  # an adapter saves that again by its name
+    whole = {name: each for name, each in whole.items() if name not in apart}
     fixed_bytes += sum(each.stop - each.start for each in whole.values() if device.type != "cpu" or not each.maps)
     bytes_per_weight = ops.formats.named(quantize).bytes_per_weight if quantize else dtype.itemsize
     check_fits(fixed_bytes + dense_weights * bytes_per_weight, dense_weights, device, fixed_bytes)
@@ -81,6 +86,9 @@ def fill(
             _assign(model, name, _converted(parts, like, dtype if like.is_floating_point() else like.dtype, device))
     for name, tensor in replacements.items():
         _assign(model, name, tensor.to(device, dtype, copy=True))
+    for name in apart:
+        gate, up = (ops.Packed.from_gguf(half.map(), str(half.packed_as)) for half in tensors[name].halves)
+        cast(Experts, matrices[name.rpartition(".")[0]]).hold_apart(gate, up)
     for embedding in model.modules():
         if isinstance(embedding, Embedding):
             embedding.model_dtype = dtype

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,6 +57,11 @@ class Stored:
     def maps(self) -> bool:
         """Whether `map` takes no memory."""
         return True
+
+    @property
+    def halves(self) -> Sequence["Stored"]:
+        """The experts' gate and up, if this is the two together and a file has them packed and apart."""
+        return ()
 
     def map(self) -> Tensor:
         return self.shaped(self.file.view(self.start, self.stop))

@@ -81,6 +81,7 @@ def _check_ours(model: Decoder) -> None:
     missing = set(expected)
     for name, tensor in state.items():
         dense_name = re.sub(r"_(blocks|scales|lora\.[ab])$", "", name)
+        dense_name = re.sub(r"(?<=\.experts\.)(gate|up)_proj", "gate_up_proj", dense_name)  # held apart
         missing.discard(dense_name)
         if dense_name not in expected or (name == dense_name and tensor.shape != expected[name]):
             raise ValueError(f"{name} is not as the model's spec has it: merge or remove wrappers before saving")
@@ -114,6 +115,9 @@ def _tensors(model: Decoder, unpacked: set[tuple[Matrices, str]], published: boo
         if path.endswith("_lora") or (module is model.lm_head and tied):
             continue
         tensors: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
+        if isinstance(module, Experts) and module.is_apart and (bias := module.bias_of("gate_up_proj")) is not None:
+            del tensors["gate_proj_bias"], tensors["up_proj_bias"]
+            tensors["gate_up_proj_bias"] = bias
         if isinstance(module, Matrices):
             tensors |= _merged_and_packed(module, unpacked, model.dtype)
         else:

@@ -38,8 +38,6 @@ class Job:
     """A TOML file of these options, or the name of one in configs/recipes. Flags override it."""
     eval_data: str | None = None
     """Held-out data, in place of a share of the training data."""
-    tokenizer: str | None = None
-    """The model whose tokenizer to use. By default the trained model's own."""
     from_scratch: bool = False
     """Train every weight, from random ones. A config file that names no weights implies it."""
     eval_only: bool = False
@@ -168,7 +166,6 @@ def _from_scratch(options: Options) -> bool:
 
 def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSource"]:
     """All that can be known of the model without its weights."""
-    from ..checkpoint import load_tokenizer
     from ..checkpoint.loading import find_architecture
     from ..training import init_model
     from ..training.distributed import process_device
@@ -183,7 +180,7 @@ def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSour
     if from_scratch and (options.adapter or options.quantize):
         raise ValueError("training from scratch takes no --adapter or --quantize")
     architecture = find_architecture(options.model, options.revision, options.adapter)
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else options.load_tokenizer()
+    tokenizer = options.load_tokenizer()
     if from_scratch:
         log.info("Starting from random weights, and training all of them")
         architecture = init_model.fitted_to(tokenizer, architecture)

@@ -1,6 +1,6 @@
 """The gated feed-forward block, dense or as a mixture of experts."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from .. import ops
 from ..spec import FFNSpec, MoESpec
 from .context import Context
+from .halves import Joined, halves_of, joined
 from .kinds import implements
 from .linear import Linear, fusable_weight, router
 from .matrices import Matrices
 from .plain import built_in
 from .routing import Routing, routing_of_wrapper
+
+_HALVES = ("gate_proj", "up_proj")
 
 
 def gating(spec: FFNSpec) -> dict[str, Any]:
@@ -59,9 +62,54 @@ class Experts(Matrices):
         self.reset_parameters()
 
     def forward(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-        gate_up, down = (self.as_weight(name, getattr(self, f"{name}_bias")) for name in self.matrix_names)
-        options = {"interleaved": self.spec.interleaved, "check_experts": False, **gating(self.spec.expert)}
-        return ops.moe(x, weights, experts, gate_up, None, down, **options)
+        down = self.as_weight("down_proj", self.bias_of("down_proj"))
+        options = {"check_experts": False, **gating(self.spec.expert)}
+        if self.is_apart:
+            gate, up = self._halves()
+            return ops.moe(x, weights, experts, gate, up, down, **options)
+        gate_up = self.as_weight("gate_up_proj", self.bias_of("gate_up_proj"))
+        return ops.moe(x, weights, experts, gate_up, None, down, interleaved=self.spec.interleaved, **options)
+
+    def hold_apart(self, gate: ops.Packed, up: ops.Packed) -> None:
+        """Keep `gate_up_proj` as `gate_proj` and `up_proj`, so that both stay in a GGUF file's mapping.
+
+        `matrix`, `bias_of` and the adapter still speak of the one stack.
+        """
+        bias = self.bias_of("gate_up_proj")
+        for name in ("gate_up_proj", "gate_up_proj_blocks", "gate_up_proj_scales", "gate_up_proj_bias"):
+            if hasattr(self, name):
+                delattr(self, name)
+        biases = (None, None) if bias is None else halves_of(bias.detach(), self.spec.interleaved)
+        for name, half, its_bias in zip(_HALVES, (gate, up), biases, strict=True):
+            self.pack(name, half)
+            self.register_parameter(f"{name}_bias", None if its_bias is None else nn.Parameter(its_bias.contiguous()))
+
+    @property
+    def is_apart(self) -> bool:
+        return "up_proj" in self.packed_formats
+
+    def matrix(self, name: str = "weight") -> Tensor | ops.Packed:
+        if name == "gate_up_proj" and self.is_apart:
+            gate, up = (cast(ops.Packed, self.matrix(half)) for half in _HALVES)
+            return Joined(gate, up, self.spec.interleaved)
+        return super().matrix(name)
+
+    def bias_of(self, name: str = "weight") -> Tensor | None:
+        if not self.spec.expert.bias:
+            return None
+        if name == "gate_up_proj" and self.is_apart:
+            gate, up = (getattr(self, f"{half}_bias") for half in _HALVES)
+            return joined(gate, up, self.spec.interleaved)
+        return getattr(self, f"{name}_bias")
+
+    def _halves(self) -> list[ops.Weight]:
+        """They share the adapter's A, and each has its own rows of B."""
+        lora = self.adapter("gate_up_proj")
+        pairs = [(lora.a, b, lora.scale) for b in halves_of(lora.b, self.spec.interleaved)] if lora else [None, None]
+        return [
+            ops.Weight(self.matrix(name), bias=self.bias_of(name), lora=pair)
+            for name, pair in zip(_HALVES, pairs, strict=True)
+        ]
 
 
 @built_in

@@ -37,6 +37,9 @@ class Matrices(nn.Module):
         self.register_buffer(f"{name}_scales", packed.scales)
         self.packed_formats = {**self.packed_formats, name: packed.format}
 
+    def bias_of(self, name: str = "weight") -> Tensor | None:
+        return getattr(self, "bias", None)
+
     def adapter(self, name: str = "weight") -> LoRA | None:
         return getattr(self, f"{name}_lora") if f"{name}_lora" in self._modules else None
 

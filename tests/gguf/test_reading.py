@@ -220,6 +220,29 @@ def test_training_leaves_the_base_packed(mixed, tmp_path):
     assert logits(load(tmp_path)).equal(logits(model.eval()))
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_packed_experts_stay_mapped(name, file_of, tmp_path, caplog):
+    def widen(keys, tensors):
+        tensors.update({key: (Type.F32, values(tensor).numpy()) for key, tensor in tensors.items()})
+
+    source = file_of(name, "q8_0")
+    targets = {"targets": ["gate_up_proj", "down_proj"]}
+    model, twin = adapted(source, **targets), adapted(rewritten(source, tmp_path / "wide.gguf", widen), **targets)
+    assert not any(buffer.untyped_storage().resizable() for buffer in model.buffers())
+    assert relative_error(logits(model), logits(twin)) < 1e-4
+    for each in (model, twin):
+        each(IDS, labels=IDS).backward()
+    gradients = [{name: p.grad for name, p in each.named_parameters() if p.requires_grad} for each in (model, twin)]
+    assert checkpoints.gradient_error(*gradients) < 1e-4
+
+    fakmodels.save_adapter(model, tmp_path / "adapter")
+    caplog.clear()
+    assert main(["verify", "--model", str(tmp_path / "adapter"), "--device", "cpu"]) == 0
+    assert main(["generate", "--model", str(tmp_path / "adapter"), "--prompt", "the", "--max-new-tokens", "4"]) == 0
+    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
+    assert relative_error(logits(load(exported(tmp_path / "adapter", tmp_path / "merged"))), logits(twin)) < 1e-4
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_moe_text", "gemma4_text"])
 def test_a_file_becomes_a_folder_that_transformers_reads(name, file_of, tmp_path):
     import transformers

@@ -49,7 +49,7 @@ def test_the_keys_describe_published_models(name):
 
 
 def test_the_mix_is_llama_cpps():
-    """As `llama-quantize` reports it for Llama 3.2 1B, and for Qwen2.5 0.5B, whose width is not whole K blocks."""
+    """Its rules, worked out for Llama 3.2 1B and for Qwen2.5 0.5B, whose width is not whole K blocks."""
     formats = choose_formats(published("llama-3.2-1b"), "q4_k_m")
     finer = [
         f"model.layers.{i}.{m}.weight"

@@ -185,6 +185,10 @@ class _Rearranged(GgufTensor):
     def maps(self) -> bool:
         return False
 
+    @property
+    def halves(self) -> list[GgufTensor]:
+        return self.parts if self.packed_as and len(self.parts) == 2 else []
+
     def map(self) -> Tensor:
         return self.read()
 

@@ -12,7 +12,6 @@ from ... import ops
 from ...decoder import Decoder
 from ...layers import RMSNorm
 from ...layers.feed_forward import Experts
-from ...layers.lora import LoRA
 from ...layers.matrices import Matrices
 from .layout import Layout
 
@@ -83,9 +82,9 @@ class Slot:
 
 
 def slots(model: Decoder, layout: Layout) -> Iterator[Slot]:
-    """A tied head has none, nor has an adapter. The model's matrices may be packed."""
+    """A tied head has none. The model has no adapter, and its matrices may be packed."""
     for path, module in model.named_modules():
-        if isinstance(module, LoRA) or (module is model.lm_head and model.spec.tied):
+        if module is model.lm_head and model.spec.tied:
             continue
         matrices = module.matrix_names if isinstance(module, Matrices) else ()
         own = [*module.named_parameters(recurse=False), *([] if matrices else module.named_buffers(recurse=False))]

@@ -17,7 +17,7 @@ from ...decoder import Decoder
 from ...spec import AttentionSpec, Spec
 from ...text import Tokenizer
 from ...text.gguf_vocabulary import write_vocabulary
-from ..architecture import saved_spec
+from ..architecture import Architecture, saved_spec
 from .container import FORMAT_OF, block_sizes
 from .layout import Contents, Layout
 from .layouts import GEMMA4
@@ -39,9 +39,8 @@ def describe(model: Decoder) -> dict[str, Any]:
         spec = _within_window(spec)
     try:
         keys = write_settings(layout, spec, model.origin.config or {})
-        shapes = {name: slot.part_shape(len(slot.names)) for slot in slots(model, layout) for name in slot.names}
-        if not spec.tied:
-            shapes["output.weight"] = (spec.vocab_size, spec.width)
+        plain = Architecture(type(model), spec, None).on_meta()  # with no adapter, and nothing packed
+        shapes = {name: slot.part_shape(len(slot.names)) for slot in slots(plain, layout) for name in slot.names}
         read_back = read_settings(layout, Contents(ConfigReader(keys), shapes, rope_divisors(layout, spec)))
     except (AttributeError, KeyError):  # a layer of another kind than the family's
         raise ValueError(f"GGUF's {layout.name} architecture has no place for some of this model's layers") from None
