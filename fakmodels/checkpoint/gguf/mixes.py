@@ -19,7 +19,7 @@ def choose_formats(model: Decoder, mix: str) -> dict[str, str]:
     formats = {}
     for slot in matrices:
         format = MIXES[mix]
-        if _kind(slot) == ("token_embd" if model.spec.tied else "output"):
+        if _kind(slot) == "output" or (model.spec.tied and _kind(slot).endswith("token_embd")):
             format = "q8_0" if format == "q8_0" else "q6_k"
         elif slot in values:
             format = _for_values(model, mix, values.index(slot), len(values))
