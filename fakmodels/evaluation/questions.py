@@ -10,6 +10,7 @@ from ..training.data import Dataset, Example, Prompt, sequences_of
 from ..training.data.dataset import AddRow, Reading, add_examples, blamed_on
 from ..training.data.formats import read_chat
 from ..training.data.pairs import add_pair, pair_keys
+from ..training.data.prompts import prompt_of
 from ..training.data.readers import Place, Source, read_rows
 from ..training.data.row import Row
 from ..training.data.shapes import TEXT
@@ -41,7 +42,7 @@ def read_questions(source: Source, reading: Reading) -> list[Question]:
     if not questions:
         raise ValueError("the data has no row to score")
     if blank:
-        log.warning("Rows that were skipped because they hold nothing to score: %d", blank)
+        log.warning("Rows that were skipped because they are blank, or pairs with nothing to compare: %d", blank)
     return questions
 
 
@@ -66,7 +67,7 @@ def _question(row: Row, place: Place, reading: Reading) -> Question:
     if any(turn.is_learnt for turn in chat.turns):
         question.answer = sequences_of(items(add_examples))
     if chat.has_prompt:
-        question.prompt = Prompt(reading.encode_prompt(chat), row.cells, str(place))
+        question.prompt = prompt_of(chat, row, shape, place, reading)
         question.expected = chat.expected
         question.tools = chat.tools
     return question

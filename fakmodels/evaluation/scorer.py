@@ -86,7 +86,12 @@ class Scorer:
             yield batch
 
     def _add_answers(self, questions: list[Question], lines: list[Figures], bar: Progress) -> None:
-        asked = [index for index, question in enumerate(questions) if question.prompt]
+        asked = []
+        for index, question in enumerate(questions):
+            if question.prompt and len(question.prompt.ids) > self.model.spec.context:  # which leaves no room at all
+                lines[index] |= self._judged(question, Reply("", "", [], "context", []))
+            elif question.prompt:
+                asked.append(index)
         if not asked:
             return
         engine = Engine(self.model, self.tokenizer, max_batch=min(self.batch_size, len(asked)), exclusive=True)

@@ -88,8 +88,9 @@ def evaluate(
             base_lines = replace(scorer, model=base_model).lines(questions)
             figures["base"] = _summary(base_lines)
             lines = [line | {"base": other} for line, other in zip(lines, base_lines, strict=True)]
-        for question, line in zip(questions, lines, strict=True) if file else ():
-            print(json.dumps(_about(question) | line, ensure_ascii=False, default=str), file=file)
+        if file is not None:
+            for question, line in zip(questions, lines, strict=True):
+                print(json.dumps(_about(question) | line, ensure_ascii=False, default=str), file=file)
     return figures
 
 

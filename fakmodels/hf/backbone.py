@@ -82,7 +82,8 @@ def run_trunk(
     if cache is None and position_ids is None and input_ids is not None and _has_padding(attention_mask, input_ids):
         assert attention_mask is not None
         real = attention_mask != 0
-        position_ids = ((real.cumsum(dim=1) > 0).cumsum(dim=1) - 1)[real][None]  # from each row's first real token
+        has_begun = real.cumsum(dim=1) > 0  # positions count from each row's first real token
+        position_ids = (has_begun.cumsum(dim=1) - 1)[real][None]
         input_ids = input_ids[real][None]
         attention_mask = None
 

@@ -107,15 +107,18 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> Any:
         """On our engine. For what that cannot do, such as beams, it says so and runs transformers' loop."""
         config = copy.deepcopy(self.generation_config)
-        chosen = {} if generation_config is None else generation_config.to_dict()
-        others = config.update(**{name: value for name, value in chosen.items() if value is not None} | kwargs)
-        others = {name: value for name, value in others.items() if name in kwargs and name != "tokenizer"}
+        if generation_config is not None:
+            config.update(**{name: value for name, value in generation_config.to_dict().items() if value is not None})
+        others = config.update(**kwargs)  # the arguments that are no settings
+        others.pop("tokenizer", None)  # which only stop_strings need
         input_ids = others.pop("input_ids", inputs)
         mask, criteria, streamer = (
             others.pop(name, None) for name in ("attention_mask", "stopping_criteria", "streamer")
         )
 
         beyond = ["no input_ids"] if input_ids is None else generating.beyond_the_engine(config, others)
+        if getattr(self.prepare_inputs_for_generation, "__self__", None) is not self:  # as PEFT's soft prompts have it
+            beyond.append("a replaced prepare_inputs_for_generation")
         if beyond:
             message = f"generate runs transformers' loop, with no cache, because of {', '.join(beyond)}. That is slow."
             notice_once(self.decoder, message, logging.WARNING)
@@ -158,8 +161,10 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
         head.out_features = size
         self.lm_head = head
         decoder.spec = replace(decoder.spec, vocab_size=size)
-        if config := decoder.origin.config:
-            decoder.origin = replace(decoder.origin, config={**config, "vocab_size": size})
+        config = decoder.origin.config and {**decoder.origin.config, "vocab_size": size}
+        grown = (TABLE,) if decoder.spec.tied else (TABLE, HEAD)  # an adapter must now be saved with these
+        whole = tuple(dict.fromkeys((*decoder.origin.adapter_tensors, *grown)))
+        decoder.origin = replace(decoder.origin, config=config, adapter_tensors=whole)
         return table
 
     def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **options: Any) -> None:

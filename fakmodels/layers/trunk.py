@@ -26,6 +26,7 @@ class Trunk(nn.Module):
 
     def __init__(self, spec: Spec) -> None:
         super().__init__()
+        self.width = spec.width
         self.embed_tokens = Embedding(
             spec.vocab_size, spec.width, padding_idx=spec.padding_idx, scale=spec.embedding_scale
         )
@@ -52,8 +53,8 @@ class Trunk(nn.Module):
         """Routers add their choices to `routing`. With a cache, all but the last `keep` positions may be dropped."""
         batch, length = _shape_of(input_ids, inputs_embeds)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        if x.shape[2] != self.embed_tokens.embedding_dim:
-            raise ValueError(f"inputs_embeds must be [batch, length, {self.embed_tokens.embedding_dim}]")
+        if x.shape[2] != self.width:
+            raise ValueError(f"inputs_embeds must be [batch, length, {self.width}]")
         if x.is_cpu and x.element_size() < 4:  # on a CPU, activations are float32 even beside 16-bit weights
             x = x.float()
         if position_ids is not None and tuple(position_ids.shape) not in ((1, length), (batch, length)):

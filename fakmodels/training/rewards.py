@@ -12,6 +12,7 @@ from typing import Any
 
 from ..escaping import one_line
 from .data import Prompt
+from .data.row import key_of
 
 RewardFunction = Callable[..., Sequence[float]]
 
@@ -53,23 +54,21 @@ class Reward:
         self.name = getattr(function, "__name__", "the reward")
         columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.cells if name != "completions"))
         signature = inspect.signature(function)
+        self.takes_prompts = "prompts" in signature.parameters and "prompts" not in columns  # as in TRL
         takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
         # Each keyword, with the column that fills it.
-        self.columns = {name: name for name in columns if takes_all or name in signature.parameters}
-        if "prompts" in signature.parameters and "prompt" in columns:  # TRL's name for it
-            self.columns.setdefault("prompts", "prompt")
+        named = {key_of(keyword): keyword for keyword in signature.parameters}
+        self.columns = {named.get(key_of(name), name): name for name in columns if takes_all or key_of(name) in named}
         try:
-            signature.bind(completions=[], **self.columns)
+            signature.bind(**self._arguments(prompts[0], []))
         except TypeError as error:
-            given = ", ".join(["completions", *columns])
+            given = ", ".join(["completions", "prompts", *columns])
             raise ValueError(one_line(f"{self.name} cannot be called: {error}. It may take {given}")) from None
 
     def of(self, prompt: Prompt, completions: list[str]) -> list[float]:
-        """A row that lacks a column gives None for it."""
         count = len(completions)
-        columns = {keyword: [prompt.cells.get(column)] * count for keyword, column in self.columns.items()}
         try:
-            given = self.function(completions=list(completions), **columns)
+            given = self.function(**self._arguments(prompt, completions))
         except Exception as error:
             raise RewardError(one_line(f"{prompt.place}: {self.name} raised {_described(error)}")) from error
         rewards = [_plain(each) for each in given] if isinstance(given, list | tuple) else _plain(given)
@@ -77,6 +76,13 @@ class Reward:
             wanted = f"a list of {count} finite number{'s' if count > 1 else ''}"
             raise RewardError(one_line(f"{prompt.place}: {self.name} must return {wanted}, not {given!r:.100}"))
         return [float(each) for each in rewards]
+
+    def _arguments(self, prompt: Prompt, completions: list[str]) -> dict[str, list[Any]]:
+        """A row that lacks a column gives None for it."""
+        cells = {keyword: prompt.cells.get(column) for keyword, column in self.columns.items()}
+        if self.takes_prompts:
+            cells["prompts"] = prompt.asked
+        return {keyword: [cell] * len(completions) for keyword, cell in cells.items()} | {"completions": [*completions]}
 
 
 def _plain(value: Any) -> Any:

@@ -86,6 +86,10 @@ def check_same_run(settings: RunSettings, stopped: StoppedRun, path: Path) -> No
                 "The run's data has changed, or this release reads it differently from the one that began the run. "
                 "It resumes on the data as it reads now, and some held-out examples may have been trained on"
             )
+        elif name == "reference_model":
+            raise ValueError(
+                f"cannot resume the run in {path}: its {words} {change}; load the model that it began with"
+            )
         elif name in settings.fixed:
             raise ValueError(f"cannot resume the run in {path}: its {words} {change}")
         else:

@@ -80,6 +80,7 @@ def test_trls_sft_trainer_on_a_packed_model_with_our_adapter(tokenizer, tmp_path
     rows = datasets.Dataset.from_dict({"prompt": PROMPTS, "completion": replies("It is even")})
     config = trl.SFTConfig(**settings(tmp_path / "out", learning_rate=1e-2))
     trainer = trl.SFTTrainer(fakmodels.hf.wrap(model), config, train_dataset=rows, processing_class=tokenizer)
+    assert trainer.model.name_or_path == ""  # or DPO would load an unquantised reference from it
     losses = curve(trainer)[::2]
     assert losses[-1] < losses[0] - 0.5
     trainer.save_model()

@@ -189,6 +189,32 @@ def test_pefts_other_layers_run_their_own_code(both, options):
     assert ours.generate(**PROMPTS, max_new_tokens=4).equal(stock.generate(**PROMPTS, max_new_tokens=4))
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM"),
+        peft.LoraConfig(target_modules=["embed_tokens", "q_proj"], init_lora_weights=False, task_type="CAUSAL_LM"),
+        peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[7], task_type="CAUSAL_LM"),
+    ],
+)
+def test_pefts_methods_on_the_embedding(both, config):
+    adapted = []
+    for model in both("llama"):
+        torch.manual_seed(0)
+        adapted.append(peft.get_peft_model(model, copy.deepcopy(config)).eval())
+    ours, stock = adapted
+    assert relative_error(ours(IDS).logits, stock(IDS).logits) < 1e-4
+    assert ours.generate(input_ids=IDS, max_new_tokens=4).equal(stock.generate(input_ids=IDS, max_new_tokens=4))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_our_adapter_is_saved_with_the_resized_embedding(checkpoint, tmp_path, family):
+    model = fakmodels.hf.wrap(fakmodels.add_lora(fakmodels.load(checkpoint(family), "cpu"), rank=2))
+    model.resize_token_embeddings(427)
+    model.save_pretrained(tmp_path)
+    assert fakmodels.load(checkpoint(family), "cpu", adapter=tmp_path)(IDS).equal(model(IDS).logits)
+
+
 def test_pefts_dropout_and_hooks_are_not_skipped(both):
     model = with_lora(both("llama")[0], lora_dropout=0.5)
     layer = model.get_submodule("base_model.model.model.layers.0.mlp.up_proj")

@@ -111,12 +111,23 @@ def test_the_base_is_shown_beside_an_adapter_and_the_model_is_left_as_it_was(che
         ([{"text": "Hi"}], {"window": 513}, "past the model's context"),
         ([{"text": "Hi"}], {"reward": len}, "needs rows with prompts"),
         ([{"prompt": "Hi"}], {"reward": lambda completions, answer: []}, "missing a required argument: 'answer'"),
-        ([{"prompt": "Hi " * 600, "completion": "Ho"}], {}, "row 1: the prompt has"),
+        ([{"question": "Which?", "choices": ["a"]}], {"reward": len}, "row 1: with question and choices"),
+        (
+            [{"prompt": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "So"}]}],
+            {},
+            "ends in a reply",
+        ),
     ],
 )
 def test_mistakes_are_named(checkpoint, rows, options, message):
     with pytest.raises(ValueError, match=message):
         evaluate(load(checkpoint("llama")), rows, **options)
+
+
+def test_a_prompt_past_the_context_is_scored_in_windows_and_gets_no_answer(checkpoint):
+    figures = evaluate(load(checkpoint("llama")), [{"prompt": "Hi " * 600, "answer": "Ho"}])
+    assert figures["loss"] > 0
+    assert (figures["exact_match"], figures["cut_off"]) == (0, 1)
 
 
 def test_the_output_never_replaces_the_data(checkpoint, tmp_path):

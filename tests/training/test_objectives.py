@@ -1,5 +1,6 @@
 """DPO and GRPO: against TRL on fixed batches, and through everything that a run does."""
 
+import csv
 import json
 import math
 
@@ -237,6 +238,7 @@ def test_two_whole_texts_share_their_prompt_and_useless_pairs_are_counted(checkp
         {"chosen": "The sky is blue", "rejected": "The sky is green"},
         {"prompt": "Hi", "chosen": "Yes", "rejected": "Yes"},
         {"prompt": "Hi", "chosen": "Yes", "rejected": ""},
+        {"chosen": [user("Cats?"), reply("Yes")], "rejected": [user("Dogs?"), reply("No")]},
         {"prompt": "Hi " * 600, "chosen": "Yes", "rejected": "No"},
     ]
     (pair,), _ = prepare(
@@ -244,8 +246,41 @@ def test_two_whole_texts_share_their_prompt_and_useless_pairs_are_counted(checkp
     )
     shown = [show(each, tokenizer) for each in pair.sequences]
     assert all(text.startswith("The sky is") and "[[" in text[10:] for text in shown)
-    for cause in ("both replies are the same", "for a blank", "prompt fills the limit"):
+    for cause in (
+        "both replies are the same",
+        "for a blank",
+        "differ before",
+        "two plain texts",
+        "prompt fills the limit",
+    ):
         assert cause in caplog.text
+
+
+def test_a_table_may_hold_its_messages_as_json(checkpoint, tmp_path):
+    row = {"prompt": [user("Hi")], "chosen": reply("Yes"), "rejected": '{"role": "cook"}'}
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [row, [each if isinstance(each, str) else json.dumps(each) for each in row.values()]]
+        )
+    spec, tokenizer = load(checkpoint("qwen2")).spec, lambda: fakmodels.load_tokenizer(checkpoint("qwen2"))
+    read = [
+        prepare(data, None, fakmodels.Recipe(objective="dpo"), spec, tokenizer)
+        for data in ([row], tmp_path / "rows.csv")
+    ]
+    assert read[0] == read[1]
+
+
+def test_a_reward_gets_the_columns_that_it_names_and_is_reported_if_it_never_differs(checkpoint, caplog):
+    calls = []
+
+    def reward(prompts, completions, total, **others):
+        calls.append((prompts, total, others))
+        return [0.0] * len(completions)
+
+    recipe = fakmodels.Recipe(**GRPO | {"max_new_tokens": 1}, steps=20)
+    fakmodels.train(load(checkpoint("qwen2")), [{"Question": "Hi", "TOTAL": 3}], None, recipe, reward=reward)
+    assert calls[0] == (["Hi"] * 4, [3] * 4, {"Question": ["Hi"] * 4})
+    assert caplog.text.count("teaches nothing") == 1
 
 
 def test_grpo_samples_from_the_weights_that_it_trains_and_reads_each_prompt_once(checkpoint, monkeypatch):

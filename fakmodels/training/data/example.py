@@ -61,6 +61,7 @@ class Prompt:
     """What the model is to answer, with the row that a reward function judges the answer by."""
 
     ids: list[int]
+    asked: Any  # as the row has it: a text, or messages
     cells: dict[str, Any]
     place: str
 

@@ -70,11 +70,16 @@ def recognize(row: Row, columns: Columns) -> str | TextFile | Chat:
         return document
     if shape == Shape(TEXT):
         return row.text(TEXT)
+    if shape.answer:
+        refuse_ambiguous(row, columns)
+    return read_chat(row, shape, columns)
+
+
+def refuse_ambiguous(row: Row, columns: Columns) -> None:
     for keys in _AMBIGUOUS:
-        if shape.answer and not columns.named and all(map(row.first_filled, keys)):
+        if not columns.named and all(map(row.first_filled, keys)):
             advice = "name the columns to read with --prompt-column and --completion-column"
             raise ValueError(f"with {' and '.join(keys)}, it is not clear what to learn: {advice}")
-    return read_chat(row, shape, columns)
 
 
 def read_chat(row: Row, shape: Shape, columns: Columns) -> Chat:

@@ -1,5 +1,7 @@
 """Reads a row as a better and a worse reply to one prompt, as TRL, LLaMA-Factory and OpenAI write them."""
 
+from itertools import takewhile
+
 from fakmodels.cache import common_prefix
 
 from .dataset import Dataset, Reading
@@ -56,6 +58,12 @@ def _chat_sides(dataset: Dataset, chats: list[Chat], reading: Reading) -> Sides 
     if not all(chat.has_prompt and chat.expected is not None for chat in chats):
         dataset.empty += 1
         return None
+    better, worse = (
+        [turn.message for turn in takewhile(lambda turn: not turn.is_learnt, chat.turns)] for chat in chats
+    )
+    if better != worse:
+        dataset.notes["skipped because the two chats differ before their last reply"] += 1
+        return None
     labelled = [reading.label(chat) for chat in chats]
     dataset.note(*labelled)
     chosen, rejected = ([labelled_example(*sequence) for sequence in each.sequences] for each in labelled)
@@ -76,5 +84,6 @@ def _text_sides(dataset: Dataset, texts: list[str], reading: Reading) -> Sides |
     shared = common_prefix(*kept)
     if shared == 0:
         raise ValueError("chosen and rejected need a prompt beside them, or must both start with it")
+    dataset.notes["read as two plain texts, with no chat template, because there is no prompt"] += 1
     chosen, rejected = (labelled_example(ids, [index >= shared for index in range(len(ids))]) for ids in kept)
     return [chosen], [rejected]

@@ -16,6 +16,7 @@ from fakmodels.escaping import one_line
 from .row import key_of
 from .shapes import TEXT, Columns
 from .text_files import TextFile, read_lines
+from .turns import is_message
 
 log = logging.getLogger("fakmodels")
 
@@ -180,11 +181,23 @@ def _table_rows(path: Path, columns: Columns) -> Rows:
             if space_before:
                 cells = [cell.rstrip(" ") for cell in cells]
             if any(cell.strip() for cell in cells):
-                yield place, dict(zip(names, cells + [""] * len(names), strict=False))
+                yield place, dict(zip(names, [*map(_text_or_messages, cells), *[""] * len(names)], strict=False))
             place = Place(str(path), header.line + reader.line_num + 1)
     except csv.Error as error:
         advice = f"put a cell that holds {header.delimiter!r} or a quote in quotes, and double the quotes inside it"
         raise ValueError(f"{place}: {error}; {advice}") from None
+
+
+def _text_or_messages(cell: str) -> Any:
+    """A table holds a message, or a list of them, as JSON. Any other JSON in a cell is text."""
+    if not cell.lstrip().startswith(("[", "{")):
+        return cell
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        return cell
+    messages = value if isinstance(value, list) else [value]
+    return value if messages and all(map(is_message, messages)) else cell
 
 
 def _find_header(path: Path, lines: list[str], columns: Columns) -> _Header:

@@ -48,6 +48,7 @@ _SHAPES = (
     Shape(TEXT),
     Shape("question", "response"),
     Shape("prompt", "generation"),
+    Shape("prompt", "answer"),
     Shape(None, "chosen"),
     Shape(None, "chosen_messages"),
 )

@@ -6,6 +6,7 @@ Every sample is used for one step, so the ratio of the policy to the sampler is 
 the gradient. The step's loss is the mean over all of its answers' tokens.
 """
 
+import logging
 import random
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from ..rollouts import Answer, sample
 from .objective import Objective, Setup, Tally
 from .reference import frozen_reference
 
+log = logging.getLogger("fakmodels")
+_PATIENCE = 20  # groups in a row with equal rewards, after which the user is told
 _LEAST_SPREAD = 1e-4  # added to a group's standard deviation
 
 
@@ -37,6 +40,7 @@ class Grpo(Objective):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.reference = frozen_reference(setup.model) if setup.recipe.kl_weight else None
+        self.idle_groups = 0
 
     @staticmethod
     def largest_pass(items: list[Prompt], recipe: Recipe) -> list[int]:
@@ -51,6 +55,7 @@ class Grpo(Objective):
         for answers, rewards in self._rewarded(items, seeds, recipe.temperature, tally):
             examples = [answer.example for answer in answers]
             spread = stdev(rewards)
+            self._note_spread(spread, rewards[0])
             tally.add("reward_std", spread, 1)
             tally.add("loss", 0.0, labelled_tokens(examples))
             tally.add("tokens", token_count(examples))
@@ -83,6 +88,12 @@ class Grpo(Objective):
     def evaluate(self, items: list[Prompt], tally: Tally) -> None:
         """One greedy answer to each prompt."""
         self._rewarded(items, {id(prompt): [0] for prompt in items}, 0.0, tally)
+
+    def _note_spread(self, spread: float, reward: float) -> None:
+        self.idle_groups = 0 if spread else self.idle_groups + 1
+        if self.idle_groups == _PATIENCE:
+            message = "In each of the last %d groups all answers got the same reward (lately %g), which teaches nothing"
+            log.warning(message, _PATIENCE, reward)
 
     def _rewarded(
         self, items: list[Prompt], seeds: dict[int, list[int]], temperature: float, tally: Tally
