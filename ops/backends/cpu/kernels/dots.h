@@ -17,6 +17,17 @@ INLINE void prefetch_stream(const char *at) {
     else __builtin_prefetch(at + PREFETCH_BYTES, 0, 2);
 }
 
+// The same for so many bytes of each stream. The flag is read every time, or the compiler would write each loop twice.
+INLINE void prefetch_streams(const char *const *at, const int bytes) {
+    if (*(volatile int *)&has_large_l1) {
+        UNROLLED for (int line = 0; line < bytes; line += 64)
+            UNROLLED for (int r = 0; r < STREAMS; r++) __builtin_prefetch(at[r] + line + PREFETCH_BYTES);
+    } else {
+        UNROLLED for (int line = 0; line < bytes; line += 64)
+            UNROLLED for (int r = 0; r < STREAMS; r++) __builtin_prefetch(at[r] + line + PREFETCH_BYTES, 0, 2);
+    }
+}
+
 typedef float Dots[STREAMS];  // of one token with each row
 
 // out[t][r] = x[t] · rows[r], for each of `tokens` rows of x, which are x_row floats apart.

@@ -59,7 +59,7 @@ INLINE uvec biased(Format format, uvec codes) {
     static const uint8_t mxfp4[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     static const int8_t iq4[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
     if (format == MXFP4 || format == MXFP4_GGUF) return look_up(mxfp4, codes);
-    if (format == IQ4_NL || format == IQ4_XS) codes = look_up((const uint8_t *)iq4, codes);
+    if (format == IQ4_NL || format == IQ4_XS) codes = look_up(iq4, codes);
     return has_byte_codes(format) ? codes ^ in_each_byte(BYTE_BIAS) : codes;
 }
 
@@ -69,25 +69,27 @@ INLINE uvec piece_numbers(void) { return (uvec)lane_numbers() / 4; }
 
 // Piece i is the 16 bytes at p[i].
 INLINE vec load_pieces(const char *const *p) {
-    vec v = with_piece(splat(0), (1 << STEP_BLOCKS) - 1, p[0]);
+    vec v = in_each_piece(p[0]);
     UNROLLED for (int i = 1; i < STEP_BLOCKS; i++) v = with_piece(v, 1 << i, p[i]);
     return v;
+}
+
+// 16 bytes of each of a step's blocks that are stored alone. If only `count` exist, the last is read for the rest.
+INLINE vec load_alone(Type type, const char *data, i64 count) {
+    const char *each[STEP_BLOCKS];
+    UNROLLED for (int i = 0; i < STEP_BLOCKS; i++) each[i] = data + min(i, count - 1) * type.bytes;
+    return load_pieces(each);
 }
 
 INLINE i64 byte_of(Plane plane, uint64_t code) {
     return code / (plane.width * 8 / plane.bits) * plane.width + code % plane.width;
 }
 
-// The bytes that hold 16 codes from `code` on, and the same of the step's other blocks. Only `count` blocks exist if
-// each is stored alone, and the last is then read again for the rest.
+// The bytes that hold 16 codes from `code` on, and the same of the step's other blocks.
 INLINE uvec load_plane(Type type, Plane plane, const char *data, i64 code, i64 count) {
     data += plane.at + byte_of(plane, code);
-    if (type.blocks == 1) {
-        const char *each[STEP_BLOCKS];
-        UNROLLED for (int i = 0; i < STEP_BLOCKS; i++) each[i] = data + min(i, count - 1) * type.bytes;
-        return (uvec)load_pieces(each);
-    }
-    vec v = with_piece(splat(0), (1 << STEP_BLOCKS) - 1, data);
+    if (type.blocks == 1) return (uvec)load_alone(type, data, count);
+    vec v = in_each_piece(data);
     UNROLLED for (int i = 1; i < STEP_BLOCKS; i++) {
         int sharing = 0;  // the blocks that lie in other bits of the same bytes need no load of their own
         UNROLLED for (int j = 0; j < STEP_BLOCKS; j++)
@@ -99,18 +101,17 @@ INLINE uvec load_plane(Type type, Plane plane, const char *data, i64 code, i64 c
 
 // A plane's bits of those codes, one to a byte, moved to bit `place`.
 INLINE uvec load_bits(Type type, Plane plane, const char *data, i64 code, i64 count, int place) {
-    const uvec mask = in_each_byte(((1 << plane.bits) - 1) << place);
-    if (plane.width == 1) {  // one word holds a bit of each code, in order: a product spreads four of them over a lane
-        vec words = load_splat(data + plane.at);
-        UNROLLED for (int i = 1; i < STEP_BLOCKS; i++)
-            words = choose(piece_numbers() == (uint32_t)i, load_splat(data + min(i, count - 1) * type.bytes + plane.at), words);
-        const uvec four = (uvec)words >> ((uint32_t)code + (uvec)lane_numbers() % 4 * 4) & 15;
-        return four * (0x00204081u << place) & mask;
+    if (plane.width == 1) {  // four bytes near the block's start hold a bit of each code, in order
+        const uvec start = (uvec)load_alone(type, data, count);
+        const uvec places = ((uvec)lane_numbers() % 4 / 2 + (uint32_t)(plane.at + code / 8)) * 0x01010101;
+        const bvec own_bit = (bvec)(0x08040201 << (uvec)lane_numbers() % 2 * 4);
+        return (uvec)(((bvec)shuffle_pieces(start, places) & own_bit) != 0) & in_each_byte(1 << place);
     }
     const uvec bytes = load_plane(type, plane, data, code, count);
+    if (plane.bits == 8) return bytes;
     const uvec codes = (uint32_t)code + piece_numbers() * (type.blocks == 1 ? 0u : BLOCK);
-    const uvec shifts = codes / (uint32_t)plane.width * (uint32_t)plane.bits % 8;
-    return (place ? move_bits(bytes, shifts, place) : bytes >> shifts) & mask;
+    const uvec from = codes / (uint32_t)plane.width * (uint32_t)plane.bits % 8;
+    return (place ? move_bits(bytes, from, place) : bytes >> from) & in_each_byte(((1 << plane.bits) - 1) << place);
 }
 
 // The biased codes of STEP_BLOCKS blocks: their front halves and their back ones. `data` is a stored block, and `block`
@@ -136,31 +137,17 @@ typedef struct {
     vec scales[2], mins[2];  // of the front half and the back one
 } Scales;
 
-// words[k] is word k of the 16 bytes at `at` in each lane's stored block. Lane 4i + j has data[j][i].
-INLINE void load_words(const char *data[4][STEP_BLOCKS], const int pieces_differ, i64 at, uvec *words) {
-    vec square[4];
-    UNROLLED for (int j = 0; j < 4; j++) {
-        const char *each[STEP_BLOCKS];
-        UNROLLED for (int i = 0; i < STEP_BLOCKS; i++) each[i] = data[j][i] + at;
-        square[j] = pieces_differ ? load_pieces(each) : with_piece(splat(0), (1 << STEP_BLOCKS) - 1, each[0]);
-    }
-    transpose_pieces(square);
-    UNROLLED for (int k = 0; k < 4; k++) words[k] = (uvec)square[k];
-}
+INLINE i64 header_at(Format format) { return format == Q6_K ? 192 : format == Q3_K ? 92 : 0; }
 
-INLINE Header load_header(Format format, const char *data[4][STEP_BLOCKS], const int pieces_differ) {
+// From the four words at `header_at`. Types with halves end with their factors, and need their last four words too.
+INLINE Header header_of(Format format, const uvec *words, const uvec *last) {
     const Type type = TYPES[format];
-    Header header;
-    load_words(data, pieces_differ, format == Q6_K ? 192 : format == Q3_K ? 92 : 0, header.words);
-    uvec factors = header.words[0];
-    if (type.has_halves) {  // these end with their factors
-        uvec last[4];
-        load_words(data, pieces_differ, type.bytes - 16, last);
-        factors = type.has_mins ? last[3] : last[3] >> 16;
-    }
-    header.d = format == MXFP4_GGUF ? mxfp4_scales(factors & 255) / 2 : widen_f16(factors);
-    header.m = widen_f16(factors >> 16);
-    return header;
+    const uvec factors = !type.has_halves ? words[0] : type.has_mins ? last[3] : last[3] >> 16;
+    return (Header){
+        .words = {words[0], words[1], words[2], words[3]},
+        .d = format == MXFP4_GGUF ? mxfp4_scales(factors & 255) / 2 : widen_f16(factors),
+        .m = widen_f16(factors >> 16),
+    };
 }
 
 // Byte `first + offsets` of a header's words. Those of a step lie in two words at most.
@@ -204,14 +191,20 @@ INLINE Scales scales_of(Format format, const Header *header, uint64_t block, uve
     return s;
 }
 
-// For a step of four rows, where lane 4b + r has block b of row r. Each of `rows` is a stored block.
+// A step of four rows, where lane 4b + r has block b of row r. Each of `rows` points to a stored block.
+
+INLINE void step_words(Type type, const char *const *rows, i64 at, i64 count, uvec *words) {
+    UNROLLED for (int r = 0; r < 4; r++)
+        words[r] = (uvec)(type.blocks == 1 ? load_alone(type, rows[r] + at, count) : in_each_piece(rows[r] + at));
+    transpose_pieces((vec *)words);
+}
+
 INLINE Header step_header(Format format, const char *const *rows, i64 count) {
     const Type type = TYPES[format];
-    const char *data[4][STEP_BLOCKS];
-    UNROLLED for (int r = 0; r < 4; r++)
-        UNROLLED for (int b = 0; b < STEP_BLOCKS; b++)
-            data[r][b] = rows[r] + (type.blocks == 1 ? min(b, count - 1) * type.bytes : 0);
-    return load_header(format, data, type.blocks == 1);
+    uvec words[4], last[4];
+    step_words(type, rows, header_at(format), count, words);
+    if (type.has_halves) step_words(type, rows, type.bytes - 16, count, last);
+    return header_of(format, words, last);
 }
 
 INLINE Scales step_scales(Format format, const Header *header, i64 block) {

@@ -110,30 +110,37 @@ INLINE void add_split_rows(Format format, const IntegerMatmul *a, i64 token, i64
 // A stride is what one header serves: a stored block of eight, or a step's worth of blocks that are stored alone.
 INLINE i64 stride_blocks(Format format) { return max(TYPES[format].blocks, STEP_BLOCKS); }
 
-// The stride at `block`, of which `count` blocks exist, meets each token's run.
-INLINE void dot_stride(Format format, const Row *rows, i64 block, i64 count, const Run *x, i64 tokens, vec *sums) {
-    const char *data[STREAMS];
-    UNROLLED for (int r = 0; r < STREAMS; r++) data[r] = rows[r].data + stored_bytes(format, block);
-    UNROLLED for (int line = 0; line < stored_bytes(format, stride_blocks(format)); line += 64)
-        UNROLLED for (int r = 0; r < STREAMS; r++) prefetch_stream(data[r] + line);
+// The stride at each row's `data`, of which `count` blocks exist, meets each token's run from block `at`.
+INLINE void dot_stride(Format format, const char *const *data, i64 count, const Run *x, i64 at, i64 tokens, vec *sums) {
     const Header header = step_header(format, data, count);
     UNROLLED_IF_WIDE for (int b = 0; b < stride_blocks(format); b += STEP_BLOCKS) {
         Weights w;
         w.s = step_scales(format, &header, b);
         UNROLLED for (int r = 0; r < STREAMS; r++) load_codes(format, data[r], b, count, w.halves[r]);
-        const i64 at = (uint64_t)block % RUN_BLOCKS + b;
-        NOT_UNROLLED for (i64 t = 0; t < tokens; t++) sums[t] = add_token(format, &w, x + t, at, sums[t]);
+        NOT_UNROLLED for (i64 t = 0; t < tokens; t++) sums[t] = add_token(format, &w, x + t, at + b, sums[t]);
     }
 }
 
 INLINE void add_gguf_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec *sums) {
-    const i64 blocks = a->m.inputs / BLOCK;
     const i64 stride = stride_blocks(format);
-    i64 block = 0;
-    NOT_UNROLLED for (; block + stride <= blocks; block += stride)
-        dot_stride(format, rows, block, stride, run_of(a, token, block), tokens, sums);
-    if (stride > TYPES[format].blocks && block < blocks)  // the blocks that do not exist meet zeros
-        dot_stride(format, rows, block, blocks - block, run_of(a, token, block), tokens, sums);
+    const i64 bytes = stored_bytes(format, stride);
+    const char *data[STREAMS];
+    UNROLLED for (int r = 0; r < STREAMS; r++) data[r] = rows[r].data;
+    const Run *x = run_of(a, token, 0);
+    i64 at = 0;
+    i64 left = a->m.inputs / BLOCK;
+    NOT_UNROLLED for (; left >= stride; left -= stride) {
+        prefetch_streams(data, bytes);
+        dot_stride(format, data, stride, x, at, tokens, sums);
+        UNROLLED for (int r = 0; r < STREAMS; r++) {
+            data[r] += bytes;
+            IN_REGISTER(data[r]);
+        }
+        at = (at + stride) & (RUN_BLOCKS - 1);
+        if (!at) x += a->m.tokens;
+    }
+    // The blocks that do not exist meet zeros.
+    if (stride > TYPES[format].blocks && left) dot_stride(format, data, left, x, at, tokens, sums);
 }
 
 INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, vec *sums,

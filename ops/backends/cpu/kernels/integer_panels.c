@@ -89,11 +89,23 @@ INLINE void pack_gguf_codes(Format format, const Row *rows, i64 first, i64 block
     }
 }
 
+// words[k] is word k of the 16 bytes at `at` in each lane's row.
+NOINLINE void gather_words(const Row *rows, i64 at, uvec *words) {
+    UNROLLED for (int j = 0; j < 4; j++) {
+        const char *each[STEP_BLOCKS];
+        UNROLLED for (int i = 0; i < STEP_BLOCKS; i++) each[i] = rows[4 * i + j].data + at;
+        words[j] = (uvec)load_pieces(each);
+    }
+    transpose_pieces((vec *)words);
+}
+
 INLINE void pack_gguf_scales(Format format, const Row *rows, i64 first, i64 blocks, int vector, Panel *panel) {
     NOT_UNROLLED for (i64 block = 0; block < blocks; block += TYPES[format].blocks) {
-        const char *data[4][STEP_BLOCKS];
-        UNROLLED for (int r = 0; r < LANES; r++) data[r % 4][r / 4] = rows[r].data + stored_bytes(format, first + block);
-        const Header header = load_header(format, data, 1);
+        const i64 at = stored_bytes(format, first + block);
+        uvec words[4], last[4];
+        gather_words(rows, at + header_at(format), words);
+        if (TYPES[format].has_halves) gather_words(rows, at + TYPES[format].bytes - 16, last);
+        const Header header = header_of(format, words, last);
         NOT_UNROLLED for (int b = 0; b < TYPES[format].blocks; b++) {
             const Scales s = scales_of(format, &header, b, splat_word(0), 0);
             UNROLLED for (int part = 0; part < parts_of(format); part++) {
@@ -104,14 +116,14 @@ INLINE void pack_gguf_scales(Format format, const Row *rows, i64 first, i64 bloc
     }
 }
 
-INLINE void pack_panel(Format format, const Row *rows, i64 first, i64 blocks, Panel *panel, Prefetch *prefetch) {
-    NOT_UNROLLED for (int vector = 0; vector < PANEL_VECTORS; vector++) {
+NOINLINE void pack_panel(Format format, const Row *rows, i64 first, i64 blocks, Panel *panel, Prefetch *prefetch) {
+    NOT_UNROLLED for (int vector = 0; vector < PANEL_VECTORS; vector++, rows += LANES) {
         if (is_gguf(format)) {
-            pack_gguf_codes(format, rows + vector * LANES, first, blocks, vector, panel, prefetch);
-            pack_gguf_scales(format, rows + vector * LANES, first, blocks, vector, panel);
+            WITH_GGUF_FORMAT(format, pack_gguf_codes, rows, first, blocks, vector, panel, prefetch);
+            WITH_GGUF_FORMAT(format, pack_gguf_scales, rows, first, blocks, vector, panel);
         } else {
-            pack_codes(format, rows + vector * LANES, first, blocks, vector, panel, prefetch);
-            pack_scales(format, rows + vector * LANES, first, blocks, vector, panel);
+            WITH_SPLIT_FORMAT(format, pack_codes, rows, first, blocks, vector, panel, prefetch);
+            WITH_SPLIT_FORMAT(format, pack_scales, rows, first, blocks, vector, panel);
         }
     }
 }
@@ -169,24 +181,25 @@ INLINE void multiply_panel(Format format, const int tokens, const Run *restrict 
     *shared = prefetch;
 }
 
-INLINE void multiply_tile(Format format, i64 tokens, const Run *x, const Panel *panel, i64 blocks,
-                          vec (*sums)[PANEL_VECTORS], Prefetch *prefetch) {
-    if (tokens == PANEL_TOKENS) multiply_panel(format, PANEL_TOKENS, x, panel, blocks, sums, prefetch);
-    else if (tokens == 4) multiply_panel(format, 4, x, panel, blocks, sums, prefetch);
-    else if (tokens == 2) multiply_panel(format, 2, x, panel, blocks, sums, prefetch);
-    else multiply_panel(format, 1, x, panel, blocks, sums, prefetch);
-}
-
 // Once they are in a panel, formats differ only in their arithmetic. One of each kind stands for the rest.
 #define EACH_KIND(X, ...)                                                                   \
     X(INT8, __VA_ARGS__) X(INT4, __VA_ARGS__) X(Q5_0, __VA_ARGS__) X(Q2_K, __VA_ARGS__) \
     X(Q4_K, __VA_ARGS__) X(Q5_K, __VA_ARGS__) X(Q6_K, __VA_ARGS__)
 
 INLINE Format kind_of(Format format) {
-    if (has_byte_codes(format)) return INT8;
+    if (has_byte_codes(format)) return BYTE_BIAS ? INT4 : INT8;  // with a bias, bytes and nibbles share an instruction
     if (parts_of(format) == 2) return TYPES[format].has_mins ? Q2_K : Q6_K;
     if (TYPES[format].has_mins) return may_overflow(format, WORDS) ? Q5_K : Q4_K;
     return may_overflow(format, WORDS) ? Q5_0 : INT4;
+}
+
+INLINE void multiply_tile(Format format, i64 tokens, const Run *x, const Panel *panel, i64 blocks,
+                          vec (*sums)[PANEL_VECTORS], Prefetch *prefetch) {
+    if (kind_of(format) != format) __builtin_trap();  // which spares compiling a kind that this build does not need
+    if (tokens == PANEL_TOKENS) multiply_panel(format, PANEL_TOKENS, x, panel, blocks, sums, prefetch);
+    else if (tokens == 4) multiply_panel(format, 4, x, panel, blocks, sums, prefetch);
+    else if (tokens == 2) multiply_panel(format, 2, x, panel, blocks, sums, prefetch);
+    else multiply_panel(format, 1, x, panel, blocks, sums, prefetch);
 }
 
 // The most of these tokens that a loop is compiled for.
@@ -256,7 +269,7 @@ void multiply_by_integer_panels(const IntegerMatmul *a, Part part, void *scratch
             const i64 count = min(RUN_BLOCKS, blocks - first);
             if (m->w.scales) prefetch_some(&scales);
             prefetch.lines = pack_lines;
-            WITH_PACKED_FORMAT(format, pack_panel, rows, first, count, &s->panel, &prefetch);
+            pack_panel(format, rows, first, count, &s->panel, &prefetch);
             prefetch.lines = multiply_lines;
             multiply_tokens(a, panel, first, count, s, &prefetch);
         }

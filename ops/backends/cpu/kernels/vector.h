@@ -17,6 +17,9 @@
 // For sums that must not: the compiler would keep them in the registers that the loop needs.
 #define IN_MEMORY(sums) __asm__ volatile("" : : "r"(sums) : "memory")
 
+// For a pointer that a loop reads at many offsets: the compiler would give each offset a register of its own.
+#define IN_REGISTER(pointer) __asm__("" : "+r"(pointer))
+
 typedef int64_t i64;
 
 #if defined(USE_AVX512)
@@ -42,6 +45,7 @@ typedef int64_t i64;
 typedef float vec __attribute__((vector_size(BYTES)));
 typedef int32_t ivec __attribute__((vector_size(BYTES)));
 typedef uint32_t uvec __attribute__((vector_size(BYTES)));  // also four bytes to a lane
+typedef uint8_t bvec __attribute__((vector_size(BYTES)));
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
@@ -95,7 +99,7 @@ INLINE uvec nearest_bf16(vec v) {
 //   dot_bytes(sum, w, x)      each lane gains its four products of bytes: x is signed, and w signed plus BYTE_BIAS
 //   dot_nibbles(sum, w, x)    the same for small unsigned w. With NARROW_SUMS, a lane is two 16-bit sums,
 //   widen_sum(sum)            which this adds up
-//   look_up(table, codes)     table[code] for each byte, where codes are below 16
+//   shuffle_pieces(v, places) in each piece of 16 bytes, the byte at each place, where places are below 16
 //   split_blocks(p, halves)   of LANES / 4 blocks of 32 bytes, the front halves and the back ones
 //   add_pairs(a, b)           in each four lanes, a's neighbours added and then b's
 //   add_short_pairs(a, b)     the same in fewer instructions, where a and b fit in 16 bits
@@ -124,7 +128,7 @@ INLINE vec load_bytes(const void *p, i64 count) {
     return padded;
 }
 
-// Bit `from` of each lane goes to bit `to`, and the bits just above it go with it. The rest are any.
+// Bit `from` of each lane goes to bit `to`, and the bits above it follow. Those below are any.
 INLINE uvec move_bits(uvec v, uvec from, int to) { return v >> from << to; }
 
 // Two bfloat16 in each lane: one from each vector, or neighbours from a and then b.
@@ -137,6 +141,12 @@ INLINE vec dot_pairs(vec sum, vec a, vec b) {
     return madd((vec)((uvec)a << 16), (vec)((uvec)b << 16), sum);
 }
 #endif
+
+#define ALL_PIECES ((1 << LANES / 4) - 1)
+INLINE vec in_each_piece(const void *p) { return with_piece(splat(0), ALL_PIECES, p); }
+
+// table[code] for each byte, where codes are below 16.
+INLINE uvec look_up(const void *table, uvec codes) { return shuffle_pieces((uvec)in_each_piece(table), codes); }
 
 INLINE float sum(vec v) {
     float sums[4];

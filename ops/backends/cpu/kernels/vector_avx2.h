@@ -93,9 +93,7 @@ INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {  // the instruction wants one 
 }
 #endif
 
-INLINE uvec look_up(const uint8_t *table, uvec codes) {
-    return (uvec)_mm256_shuffle_epi8(in_both_halves(table), (__m256i)codes);
-}
+INLINE uvec shuffle_pieces(uvec v, uvec places) { return (uvec)_mm256_shuffle_epi8((__m256i)v, (__m256i)places); }
 
 INLINE void split_blocks(const char *p, uvec *out) {
     out[0] = (uvec)_mm256_loadu2_m128i((const void *)(p + 32), (const void *)p);

@@ -117,9 +117,7 @@ INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) {  // the instruction wants one 
 #define IN_ORDER(sum) __asm__("" : "+v"(sum))
 #endif
 
-INLINE uvec look_up(const uint8_t *table, uvec codes) {
-    return (uvec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)codes);
-}
+INLINE uvec shuffle_pieces(uvec v, uvec places) { return (uvec)_mm512_shuffle_epi8((__m512i)v, (__m512i)places); }
 
 INLINE void split_blocks(const char *p, uvec *out) {
     out[0] = (uvec)_mm512_shuffle_f32x4(load(p), load(p + 64), 0x88);

@@ -53,7 +53,7 @@ INLINE ivec dot_bytes(ivec sum, uvec w, uvec x) { return vdotq_s32(sum, (int8x16
 INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x); }
 INLINE ivec widen_sum(ivec sum) { return sum; }
 INLINE ivec add_pairs(ivec a, ivec b) { return vpaddq_s32(a, b); }
-INLINE uvec look_up(const uint8_t *table, uvec codes) { return (uvec)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes); }
+INLINE uvec shuffle_pieces(uvec v, uvec places) { return (uvec)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)places); }
 
 INLINE ivec add_short_pairs(ivec a, ivec b) { return add_pairs(a, b); }
 INLINE void split_blocks(const char *p, uvec *out) { memcpy(out, p, 2 * BYTES); }

@@ -70,11 +70,10 @@ INLINE ivec dot_nibbles(ivec sum, uvec w, uvec x) { return dot_bytes(sum, w, x);
 INLINE ivec widen_sum(ivec sum) { return sum; }
 INLINE ivec add_pairs(ivec a, ivec b) { return (ivec){a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]}; }
 
-static inline uvec look_up(const uint8_t *table, uvec codes) {
-    uint8_t bytes[BYTES];
-    store(bytes, (vec)codes);
-    for (int i = 0; i < BYTES; i++) bytes[i] = table[bytes[i]];
-    return (uvec)load(bytes);
+static inline uvec shuffle_pieces(uvec v, uvec places) {
+    bvec bytes = (bvec)places;
+    for (int i = 0; i < BYTES; i++) bytes[i] = ((bvec)v)[bytes[i]];
+    return (uvec)bytes;
 }
 
 INLINE ivec add_short_pairs(ivec a, ivec b) { return add_pairs(a, b); }
