@@ -20,8 +20,9 @@ INLINE void widen_split(Format format, Row row, i64 start, i64 count, float *out
     }
 }
 
-// A step may begin before `first`, and its blocks are written from there up to `stop`.
-INLINE void widen_gguf(Format format, const char *row, i64 first, i64 stop, float *out) {
+// So many blocks from `first`, which may lie inside a step.
+INLINE void widen_gguf(Format format, const char *row, i64 first, i64 blocks, float *out) {
+    const i64 stop = first + blocks;
     const Type type = TYPES[format];
     const float bias = has_byte_codes(format) ? 0 : code_bias(format);
     for (i64 block = first - first % STEP_BLOCKS; block < stop; block += STEP_BLOCKS) {
@@ -47,7 +48,7 @@ INLINE void widen_gguf(Format format, const char *row, i64 first, i64 stop, floa
 
 void widen_row(Format format, Row row, i64 start, i64 count, float *out) {
     if (is_dense(format)) WITH_DENSE_FORMAT(format, widen_dense, row, start, count, out);
-    else if (is_gguf(format)) WITH_GGUF_FORMAT(format, widen_gguf, row.data, start / BLOCK, (start + count) / BLOCK, out);
+    else if (is_gguf(format)) WITH_GGUF_FORMAT(format, widen_gguf, row.data, start / BLOCK, count / BLOCK, out);
     else WITH_SPLIT_FORMAT(format, widen_split, row, start, count, out);
 }
 

@@ -1,7 +1,7 @@
 // Every packed format as whole-number codes and their scales: value = (code - code_bias) * scale + min.
 //
-// GGUF's types differ only in where those bits lie. TYPES says so for the codes, and `scales_of` for the scales, and
-// widening, the dots and the panels all read through them. Nothing is aligned, and no load leaves its stored block.
+// GGUF's types differ only in where those bits lie. TYPES says so for the codes, and `scales_of` for the scales.
+// Widening, the dots and the panels all read through them. Nothing is aligned, and no load leaves its stored block.
 #pragma once
 #include "formats.h"
 

@@ -73,7 +73,8 @@ NOINLINE void turn_step(uvec (*codes)[2], i64 block, int vector, Panel *panel) {
         vec square[LANES];
         UNROLLED for (int r = 0; r < LANES; r++) square[r] = (vec)codes[r][half];
         transpose(square);
-        UNROLLED for (int j = 0; j < LANES; j++) panel->codes[block + j / 4][4 * half + j % 4][vector] = (uvec)square[j];
+        UNROLLED for (int j = 0; j < LANES; j++)
+            panel->codes[block + j / 4][4 * half + j % 4][vector] = (uvec)square[j];
     }
 }
 
@@ -84,7 +85,8 @@ INLINE void pack_gguf_codes(Format format, const Row *rows, i64 first, i64 block
         const i64 at = stored_bytes(format, first + block);
         const i64 within = (uint64_t)block % TYPES[format].blocks;
         uvec codes[LANES][2];
-        NOT_UNROLLED for (int r = 0; r < LANES; r++) load_codes(format, rows[r].data + at, within, blocks - block, codes[r]);
+        NOT_UNROLLED for (int r = 0; r < LANES; r++)
+            load_codes(format, rows[r].data + at, within, blocks - block, codes[r]);
         turn_step(codes, block, vector, panel);
     }
 }
@@ -133,7 +135,11 @@ NOINLINE void pack_panel(Format format, const Row *rows, i64 first, i64 blocks, 
 INLINE int may_overflow(Format format, int words) {
     return NARROW_SUMS && !has_byte_codes(format) && !fit_short(format, 2 * words);
 }
-INLINE int words_per_sum(Format format) { return parts_of(format) == 2 || may_overflow(format, WORDS) ? WORDS / 2 : WORDS; }
+
+INLINE int words_per_sum(Format format) {
+    return parts_of(format) == 2 || may_overflow(format, WORDS) ? WORDS / 2 : WORDS;
+}
+
 INLINE int widens_each_word(Format format) { return may_overflow(format, WORDS / 2); }
 
 // Adds words `from` to `to` of one block to each token's dots.
@@ -182,7 +188,7 @@ INLINE void multiply_panel(Format format, const int tokens, const Run *restrict 
 }
 
 // Once they are in a panel, formats differ only in their arithmetic. One of each kind stands for the rest.
-#define EACH_KIND(X, ...)                                                                   \
+#define EACH_KIND(X, ...)                                                               \
     X(INT8, __VA_ARGS__) X(INT4, __VA_ARGS__) X(Q5_0, __VA_ARGS__) X(Q2_K, __VA_ARGS__) \
     X(Q4_K, __VA_ARGS__) X(Q5_K, __VA_ARGS__) X(Q6_K, __VA_ARGS__)
 
@@ -249,7 +255,8 @@ void multiply_by_integer_panels(const IntegerMatmul *a, Part part, void *scratch
     const i64 stop = part.output + part.outputs;
     // Packing and multiplying each prefetch half as much as the panel holds.
     const i64 pack_lines = ceil_div(LANES * BYTES, 2 * 64);
-    const i64 multiply_lines = ceil_div(PANEL_ROWS * stored_bytes(format, 8) / 8, 2 * 64 * ceil_div(part.tokens, PANEL_TOKENS));
+    const i64 bytes_a_block = stored_bytes(format, RUN_BLOCKS) / RUN_BLOCKS;
+    const i64 multiply_lines = ceil_div(PANEL_ROWS * bytes_a_block, 2 * 64 * ceil_div(part.tokens, PANEL_TOKENS));
     for (i64 output = part.output; output < stop; output += PANEL_ROWS) {
         Row rows[PANEL_ROWS];
         for (int r = 0; r < PANEL_ROWS; r++) rows[r] = row_of(&m->w, part.expert, min(output + r, stop - 1));
