@@ -231,3 +231,20 @@ def test_an_engine_with_several_rows_decodes_as_on_the_portable_back_end(family,
     model, prompts = tiny(family, device), [[5, 6, 7, 5, 6, 7, 5, 6, 7, 5], [9, 8]]
     actual, expected = on_both(lambda: fakmodels.generate(model, prompts, 2, stop_ids=()))
     assert actual == expected
+
+
+@pytest.mark.slow
+def test_proved_kernels_mix_with_portable_ones_in_a_step_that_is_no_graph(device):
+    class SomeKinds(set):
+        def __contains__(self, kind):
+            self.add(kind)
+            return kind.startswith(("cached attention", "RoPE", "sum of experts"))
+
+    model = tiny("tiny-gpt-oss", device)
+    mixed = ops.backends.proved(model.device, ["any"], graphs=False)
+    mixed.kinds = SomeKinds()
+    with ops.backends.as_chosen(mixed):
+        runner, actual = trial._generate(model, 20)
+    with ops.use_backend("portable"):
+        assert_close([actual], [trial._generate(model, 20)[1]])
+    assert runner.replay_obstacle is None and any(kind.startswith("cached attention") for kind in mixed.kinds)
