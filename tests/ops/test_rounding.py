@@ -140,8 +140,12 @@ def test_the_oracle_sees_one_input_that_is_off_by_one_step(stored, audited, monk
         ops.linear(torch.randn(3, 1120), cases.matrix(40, 1120, stored=stored))
 
 
-@pytest.mark.parametrize("stored", GGUF)
-@pytest.mark.parametrize("byte", [0x00, 0x77, 0x80, 0xFF])
+EXTREME_BYTES = {"q8_0": (0x80, 0x7F), "mxfp4_gguf": (0xFF, 0x77)}  # the other types' are 0x00 and 0xFF
+
+
+@pytest.mark.parametrize(
+    ("stored", "byte"), [(stored, byte) for stored in GGUF for byte in EXTREME_BYTES.get(stored, (0x00, 0xFF))]
+)
 def test_no_integer_sum_overflows_at_the_extremes_on_the_cpu(stored, byte, audited):
     """Every code is the least or the greatest, and every input rounds to 127 or -127."""
     packed = cases.matrix(5, 256, stored=stored)
