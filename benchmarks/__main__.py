@@ -41,8 +41,12 @@ SECTIONS = MAIN_SECTIONS | {
     "dpo": "objectives.dpo",
     "grpo": "objectives.grpo",
     "wrapped-sft": "objectives.wrapped_sft",
+    "portable": "portable.decode",
+    "gguf": "gguf_files.against_llama_cpp",
     "kernels": "kernels.against_torch",
     "quality": "quality.against_gguf",
+    "q4_k_m": "quality.plain",
+    "calibrated": "quality.calibrated",
     "qwen3.5-decode": "qwen_and_gemma.qwen_decode",
     "qwen3.5-prefill": "qwen_and_gemma.qwen_prefill",
     "qwen3.5-lora": "qwen_and_gemma.qwen_lora",
@@ -67,7 +71,8 @@ def main(
     Args:
         sections: Which to run. There are also release-prefill, long-context, experts, transformers, large-steps,
             kernels, quality, speculation, ngrams, clients, prompts-file, qwen3.5-decode, qwen3.5-prefill,
-            qwen3.5-lora, gemma4-decode, gemma4-prefill and delta-rule.
+            qwen3.5-lora, gemma4-decode, gemma4-prefill, delta-rule, dpo, grpo, wrapped-sft, portable, gguf, q4_k_m
+            and calibrated.
         rounds: Turns for each contestant, after one to warm up. Decoding gets twice as many.
         threads: For every contestant.
         models: In place of a section's own, such as qwen3-0.6b, smollm2-135m or smollm2-1.7b.

@@ -45,11 +45,13 @@ def generate(
     copies = config.num_return_sequences or 1
     sequences = input_ids.repeat_interleave(copies, dim=0)
     real = attention_mask.repeat_interleave(copies, dim=0) != 0
-    options = _options(config, input_ids.shape[1], decoder.spec.context) | {"stop_ids": stop_ids}
+    options = _options(config, input_ids.shape[1], decoder.spec.context)
 
     model = decoder.variant(_natively_adapted) if any(map(plain_lora, decoder.modules())) else decoder
     with closing(Engine(model, max_batch=min(len(sequences), _MOST_ROWS))) as engine:
-        requests = [engine.add(ids[kept], **options) for ids, kept in zip(sequences, real, strict=True)]
+        requests = [
+            engine.add(ids[kept], stop_ids=stop_ids, **options) for ids, kept in zip(sequences, real, strict=True)
+        ]
         if streamer:
             streamer.put(sequences.cpu())
         stopped = [False] * len(requests)

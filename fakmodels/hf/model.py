@@ -41,12 +41,14 @@ def wrap(model: Decoder, *, precision: ops.Precision | None = None) -> "Fakmodel
 
 
 class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
+    decoder: Decoder
+    lm_head: Any  # ours, or what PEFT has put in its place
     base_model_prefix = "model"
     supports_activation_checkpointing = supports_gradient_checkpointing = True
 
     def __init__(self, decoder: Decoder, precision: ops.Precision | None) -> None:
         super().__init__(config_of(decoder))
-        vars(self)["decoder"] = decoder  # not as a submodule, which would change every parameter's name
+        object.__setattr__(self, "decoder", decoder)  # as a submodule, it would change every parameter's name
         set_members(self, members_of(decoder))  # the same dicts, so a module that PEFT replaces is replaced in both
         self.precision = precision
         self.training = decoder.training
@@ -141,7 +143,7 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
 
     def get_output_embeddings(self) -> nn.Module:
         """TRL reads the head's `weight`, so a packed head is given as a frozen dense copy."""
-        head: nn.Module = self.lm_head
+        head = self.lm_head
         matrix = head.matrix() if isinstance(head, Linear) else None
         if not isinstance(matrix, ops.Packed):
             return head
