@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..checkpoint.merge_check import check_merged, sample_sums
 from ..decoder import Decoder
 from ..layers.lora import LoRA
 from ..text import Tokenizer
@@ -18,41 +19,56 @@ _PROBE = (
     "def area(width, height):\n    return width * height\nHere is a short answer, with three reasons."
 )
 # Rounding a merged weight moves the logits by less than this share of their size. A fault moves them by most of it.
-ROUNDING = {torch.bfloat16: 0.2, torch.float16: 0.05}
-EXACT = 1e-3
+_TOLERANCE = {torch.bfloat16: 0.2, torch.float16: 0.05}
+_EXACT = 1e-3
 _SWAMPED = 0.5  # the share of the adapter's effect from which an error is reported as erasing it
 
 
-def probe(model: Decoder, tokenizer: Tokenizer | None) -> Tensor:
-    ids = tokenizer.encode(_PROBE) if tokenizer else list(_PROBE.encode())
-    return torch.tensor([ids[:64]]) % model.spec.vocab_size
+class Probe:
+    """What the model that is being exported gives on a short text. It keeps no hold on the model."""
+
+    def __init__(self, model: Decoder, tokenizer: Tokenizer | None, most_tokens: int) -> None:
+        ids = tokenizer.encode(_PROBE) if tokenizer else list(_PROBE.encode())
+        self.ids = torch.tensor([ids[: min(64, most_tokens)]]) % model.spec.vocab_size
+        self._expected = self.logits(model)
+        self._sums = sample_sums(model)
+        self._rounding = _TOLERANCE.get(model.dtype, _EXACT)
+        self.effect = _distance(self._logits_without_adapter(model), self._expected) if self._sums else None
+
+    def logits(self, model: Decoder) -> Tensor:
+        """Centred, since a constant changes no probability."""
+        with torch.no_grad(), ops.precision("exact"):  # no input is rounded, so that only the weights differ
+            logits = model(self.ids.to(model.device))[0].float().cpu()
+        return logits.sub_(logits.mean(dim=1, keepdim=True))
+
+    def error(self, model: Decoder) -> float:
+        return _distance(self.logits(model), self._expected)
+
+    def check_merged(self, model: Decoder) -> None:
+        check_merged(model, self._sums)
+        _check(self.error(model), self._rounding)
+
+    def check_reloaded(self, model: Decoder, in_memory: Tensor) -> None:
+        """`in_memory` are the logits of the very weights that were written."""
+        _check(_distance(self.logits(model), in_memory), _EXACT if model.device.type == "cpu" else self._rounding)
+
+    def _logits_without_adapter(self, model: Decoder) -> Tensor:
+        scales = {module: module.scale for module in model.modules() if isinstance(module, LoRA)}
+        for lora in scales:
+            lora.scale = 0.0
+        logits = self.logits(model)
+        for lora, scale in scales.items():
+            lora.scale = scale
+        return logits
 
 
-def logits_of(model: Decoder, ids: Tensor) -> Tensor:
-    """Centred, since a constant changes no probability."""
-    with torch.no_grad(), ops.precision("exact"):  # no input is rounded, so that only the weights differ
-        logits = model(ids.to(model.device))[0].float().cpu()
-    return logits.sub_(logits.mean(dim=1, keepdim=True))
-
-
-def logits_without_adapter(model: Decoder, ids: Tensor) -> Tensor:
-    scales = {module: module.scale for module in model.modules() if isinstance(module, LoRA)}
-    for lora in scales:
-        lora.scale = 0.0
-    logits = logits_of(model, ids)
-    for lora, scale in scales.items():
-        lora.scale = scale
-    return logits
-
-
-def distance(actual: Tensor, expected: Tensor) -> float:
+def _distance(actual: Tensor, expected: Tensor) -> float:
     """At the median position: at a few, any rounding may change which experts run."""
     relative = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
     return float(relative.median())
 
 
-def check_logits(actual: Tensor, expected: Tensor, tolerance: float) -> None:
-    error = distance(actual, expected)
+def _check(error: float, tolerance: float) -> None:
     if not error <= tolerance:  # NaN too
         raise ValueError(
             f"nothing was exported: reloaded, the logits are {error:.1%} off, and the limit is {tolerance:.1%}. "

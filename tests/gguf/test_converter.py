@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import fakmodels
+from fakmodels.text.gguf_vocabulary import read_vocabulary, write_vocabulary
 from tests import checkpoints
 from tests.gguf.helpers import IDS, MODELS, exported, load, logits, read, values, write_model
 
@@ -91,10 +92,14 @@ def test_real_vocabularies_give_the_ids_of_the_models_own(llama_cpp, name):
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(BETWEEN).split(BETWEEN)
     lines = Path(f"{path}.out").read_text(encoding="utf-8").splitlines()
     tokenizer = fakmodels.load_tokenizer(path)
+    keys = write_vocabulary(tokenizer.published, tokenizer.vocab_size, [], with_merges=name == "gemma-4")
+    assert keys.get("tokenizer.ggml.pre") == {"llama-spm": "default", "gemma-4": None}.get(name, name)
+    written = fakmodels.Tokenizer.from_parts(read_vocabulary(keys), path)
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
         if name == "qwen35" and not unicodedata.is_normalized("NFC", text):
             continue  # Qwen's own tokenizer composes these first, and llama.cpp's does not
         if name == "llama-spm" and text.startswith(" "):
             text = f" {text}"  # the transformers that made these put a space before a space too
-        assert tokenizer.encode(text, add_special_tokens=False) == list(map(int, line.split())), text
+        for each in (tokenizer, written):
+            assert each.encode(text, add_special_tokens=False) == list(map(int, line.split())), text

@@ -131,7 +131,7 @@ for path in sys.argv[2:]:
     try:
         use(path)
     except (ValueError, FileNotFoundError) as error:
-        outcome = "refused" if len(str(error)) < 700 else "refused at length"
+        outcome = "refused" if len(str(error)) < 700 else f"{path} refused at length"
     except BaseException as error:
         outcome = f"{path} crashed with {error!r:.300}"
     print(json.dumps(outcome))

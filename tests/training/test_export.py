@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels import exporting
 from fakmodels.checkpoint import saving
 from fakmodels.cli import main
+from fakmodels.exporting import checks
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, oracle, relative_error
 from tests.training.helpers import IDS, adapted, edit_json, load, train_once, write_mxfp4
@@ -156,7 +156,7 @@ def test_a_file_as_the_output_is_refused(packable, tmp_path, capsys, name):
 def test_the_next_export_removes_what_a_killed_one_left(export, packable, tmp_path, monkeypatch, moved):
     """A killed process cleans nothing up, so it leaves the folder as it was at that moment."""
     out, left = tmp_path / "out", tmp_path / "left"
-    replace, reloaded = Path.replace, exporting.check_logits
+    replace, reloaded = Path.replace, checks._check
 
     def replace_and_copy(path, target):
         if target.parent == out and len(list(out.glob("[!.]*"))) == moved:
@@ -170,7 +170,7 @@ def test_the_next_export_removes_what_a_killed_one_left(export, packable, tmp_pa
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", replace_and_copy)
-        patch.setattr(exporting, "check_logits", reload_and_copy)
+        patch.setattr(checks, "_check", reload_and_copy)
         export("--model", packable)
     shutil.rmtree(out)
     left.rename(out)

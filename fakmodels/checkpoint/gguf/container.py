@@ -113,7 +113,7 @@ class _Part:
         except EOFError:
             raise ValueError(f"{path} is cut off or damaged; fetch it again") from None
         except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+            raise ValueError(f"{path}: {error!s:.400}") from None
         self.split: ConfigReader = ConfigReader(self.metadata, f"{path}: ")
 
     def _read(self, cursor: "_Cursor") -> None:
@@ -222,7 +222,7 @@ class _Cursor:
         return count
 
     def name(self) -> str:
-        start = self._advance(self.count("bytes in a name", 1024))
+        start = self._advance(self.count("bytes in a name", 256))
         return self.data[start : self.position].decode(errors="replace")
 
     def skip_value(self) -> None:
