@@ -1,7 +1,7 @@
 """Export: merge, quantise, write, and check what was written against the model that it came from."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -97,7 +97,7 @@ def export(
 
 
 @torch.no_grad()
-def _pack(model: Decoder, formats: dict[str, str], texts: list[Sequence[int]] | None) -> None:
+def _pack(model: Decoder, formats: dict[str, str], texts: list[list[int]] | None) -> None:
     places = {f"{path}.{name}": (module, name) for path, module, name in named_matrices(model)}
     if texts:
         packed = calibration.calibrate(model, texts, formats)
