@@ -15,7 +15,7 @@ from fakmodels.ops.backends.cpu.launch import Kernels
 from tests.kernels.platforms import ARM, LINUX, WINDOWS
 
 ROOT = Path(__file__).parents[2]
-SANITIZERS = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 CPU_INFO = Path("/proc/cpuinfo")
 CPU_FLAGS = set(CPU_INFO.read_text().split()) if CPU_INFO.exists() else set()
 ON_AVX512 = pytest.mark.skipif(
