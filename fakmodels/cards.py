@@ -1,48 +1,61 @@
 """NVIDIA cards that torch cannot use, and what to install so that it can."""
 
 import functools
+import re
 import subprocess
 from typing import NamedTuple
 
 import torch
 
 _OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
-_OLDEST_CARD = {12: 50, 13: 75}  # the compute capability that torch's builds for it begin at
+_CAPABILITIES = {12: range(50, 100), 13: range(75, 1000)}  # of the cards that the build below is for
 _BUILDS = {12: "cu126", 13: "cu130"}
 
 
 class Card(NamedTuple):
     name: str
     driver: str
+    capability: int | None = None  # 86 for 8.6
+
+    @property
+    def release(self) -> int:
+        return int(self.driver.partition(".")[0])
 
 
 @functools.cache
 def installed_cards() -> list[Card]:
     """As the driver lists them, whatever torch sees."""
-    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    listing = _listing("name,driver_version,compute_cap") or _listing("name,driver_version")  # old drivers refuse it
+    rows = re.findall(r"^(.+?), (\d+\.[\d.]+)(?:, (\d+)\.(\d))?", listing, re.MULTILINE)
+    return [Card(name, driver, int(major + minor) if major else None) for name, driver, major, minor in rows]
+
+
+def _listing(fields: str) -> str:
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
-        listing = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=20, check=True)
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10, check=True).stdout
     except (OSError, subprocess.SubprocessError):
-        return []
-    rows = (line.rpartition(", ") for line in listing.stdout.splitlines())
-    return [Card(name, driver) for name, _, driver in rows if name and driver.partition(".")[0].isdigit()]
+        return ""
 
 
 def why_unseen() -> str | None:
     """Why torch finds no GPU although there is a card, if the build or the driver is the reason."""
     if not installed_cards():
         return None
-    name, driver = installed_cards()[0]
-    release = int(driver.partition(".")[0])
-    cuda = max((major for major, oldest in _OLDEST_DRIVER.items() if release >= oldest), default=None)
+    card = installed_cards()[0]
+    builds = _builds_for(card.capability)
+    if not builds:
+        return f"no current build of torch has kernels for the {card.name}"
     if torch.version.cuda is None:
-        first = "" if cuda else f"install NVIDIA's driver {_OLDEST_DRIVER[13]} or later, then "
-        return f"torch {torch.__version__} has no CUDA, so it cannot use the {name}: {first}{_install(cuda or 13)}"
-    needed = _OLDEST_DRIVER.get(int(torch.version.cuda.partition(".")[0]), 0)
-    if release >= needed:
+        return f"torch {torch.__version__} has no CUDA, so it cannot use the {card.name}: {_advice(builds)}"
+    cuda = int(torch.version.cuda.partition(".")[0])
+    needed = _OLDEST_DRIVER.get(cuda, 0)
+    if card.release >= needed:
         return None
-    instead = f", or {_install(cuda)}" if cuda else ""
-    problem = f"the {name}'s driver {driver} is too old for torch {torch.__version__}"
+    problem = f"the {card.name}'s driver {card.driver} is too old for torch {torch.__version__}"
+    if cuda not in builds:  # a new driver alone would not help
+        return f"{problem}: {_advice(builds)}"
+    instead = f", or {_advice(builds)}" if _driven(builds) else ""
     return f"{problem}: install NVIDIA's driver {needed} or later{instead}"
 
 
@@ -57,12 +70,28 @@ def why_undriven(index: int) -> str | None:
         return None
     name = torch.cuda.get_device_name(index)
     problem = f"torch {torch.__version__} has no kernels for the {name} (compute capability {major}.{minor})"
-    cuda = max((major for major, oldest in _OLDEST_CARD.items() if capability >= oldest), default=None)
-    if cuda is None:
+    builds = _builds_for(capability)
+    if not builds:
         return f"{problem}, and no current build has"
-    if torch.version.cuda.startswith(f"{cuda}."):
+    if torch.version.cuda.startswith(f"{max(builds)}."):
         return f"{problem}: install a build that lists sm_{capability}"
-    return f"{problem}: {_install(cuda)}"
+    return f"{problem}: {_advice(builds)}"
+
+
+def _builds_for(capability: int | None) -> list[int]:
+    """As major versions of CUDA."""
+    return [cuda for cuda, served in _CAPABILITIES.items() if capability is None or capability in served]
+
+
+def _driven(builds: list[int]) -> list[int]:
+    """Those that the installed driver is new enough for."""
+    return [cuda for cuda in builds if all(card.release >= _OLDEST_DRIVER[cuda] for card in installed_cards())]
+
+
+def _advice(builds: list[int]) -> str:
+    if driven := _driven(builds):
+        return _install(max(driven))
+    return f"install NVIDIA's driver {_OLDEST_DRIVER[max(builds)]} or later, then {_install(max(builds))}"
 
 
 def _runs(architecture: str, capability: int) -> bool:

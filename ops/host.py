@@ -1,5 +1,8 @@
 """Indices that came from the host, which can therefore read them again without waiting for the device."""
 
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 _uploaded: Any = WeakIdKeyDictionary()  # the values in each storage that `upload` has filled
+_graph_run: ContextVar[dict[Hashable, Any] | None] = ContextVar("graph_run", default=None)
 
 
 def upload(indices: Tensor, target: torch.device | Tensor) -> Tensor:
@@ -25,14 +29,29 @@ def upload(indices: Tensor, target: torch.device | Tensor) -> Tensor:
     return target
 
 
+@contextmanager
+def run_for_graph() -> Iterator[None]:
+    """Around one run of a step for a CUDA graph. The graph would freeze what the host knows, so it knows nothing."""
+    token = _graph_run.set({})
+    try:
+        yield
+    finally:
+        _graph_run.reset(token)
+
+
+def graph_run() -> dict[Hashable, Any] | None:
+    """What the layers of that run share, or None outside one. No other run sees it, so a graph holds all its work."""
+    return _graph_run.get()
+
+
 def known_values(indices: Tensor) -> np.ndarray | None:
-    """None if the host would have to wait for them."""
+    """None if the host would have to wait for them, or if a graph would freeze them."""
     if type(indices) is not Tensor:
         return None
     if indices.is_cpu:
         return indices.numpy()
     whole = _uploaded.get(indices.untyped_storage())
-    if whole is None:
+    if whole is None or graph_run() is not None:
         return None
     strides = [stride * whole.itemsize for stride in indices.stride()]
     return np.ndarray(indices.shape, whole.dtype, whole, int(indices.storage_offset()) * whole.itemsize, strides)

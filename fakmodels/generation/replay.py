@@ -34,7 +34,7 @@ class Recording:
         self._host_inputs = np.zeros((3, size), np.int64)  # each token's id, position and row
         self._host_inputs[1] = -1  # capturing may run the step, and padding leaves the cache as it is
         with torch.inference_mode(False):  # or it could not be written outside that mode
-            self._inputs = torch.from_numpy(self._host_inputs).to(model.device)  # on a CPU, the same memory
+            self._inputs = ops.upload(torch.from_numpy(self._host_inputs), model.device)  # on a CPU, the same memory
             self._is_long = cache.are_long([0] * size)
         self._is_on_host = self._inputs.is_cpu
         ids, positions, rows = self._inputs

@@ -5,6 +5,8 @@ child.py   runs verification/trial.py on that, and outlives any crash or hang
 result.py  holds what was found, and keeps it between runs
 """
 
+import dataclasses
+import importlib.util
 import logging
 import threading
 from typing import Any
@@ -59,6 +61,8 @@ def _kept_or_tried(plan: Plan, afresh: bool) -> Result:
     blank = Result(result.system(plan.device), plan.key, plan.title)
     if not afresh and (kept := result.read(blank)):
         return kept
+    if plan.use == "training" and (reason := _why_triton_is_absent(plan.device)):  # it has no graph to try
+        return dataclasses.replace(blank, without_triton=reason)
     log.warning("Trying faster kernels for %s on this GPU. This is done once, and may take a few minutes.", plan.use)
     found = None
     try:
@@ -76,12 +80,22 @@ def _kept_or_tried(plan: Plan, afresh: bool) -> Result:
     return found or child.run(plan, blank)
 
 
+def _why_triton_is_absent(device: torch.device) -> str | None:
+    """Without importing it: a broken install may crash only the child."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return "Triton needs compute capability 8.0 or later"
+    return None
+
+
 def _adopt(device: torch.device, results: list[Result]) -> None:
     """A device has one default, so what failed for one of its models is off for all."""
     verdicts = [verdict for each in results for verdict in each.verdicts]
     kinds = {each.kind for each in verdicts if each.is_on} - {each.kind for each in verdicts if each.fault}
-    graphs = STEP in kinds and not any(each.failure for each in results)
-    ops.backends.set_default(device, ops.backends.proved(device, kinds - {STEP}, graphs))
+    if any(each.veto for each in results):
+        kinds = set()
+    ops.backends.set_default(device, ops.backends.proved(device, kinds - {STEP}, STEP in kinds))
 
 
 def _announce(found: Result) -> None:

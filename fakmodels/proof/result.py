@@ -18,7 +18,9 @@ from ..validation import validated
 
 STEP = "a step as a CUDA graph"
 # No fault of a kernel: the GPU was full, the child was stopped from outside, or it could not start.
-_PASSING_TROUBLE = re.compile(r"out of memory|ALLOC_FAILED|KeyboardInterrupt|signal (1|2|9|15)\b|could not be run")
+_PASSING_TROUBLE = re.compile(
+    r"out of memory|ALLOC_FAILED|KeyboardInterrupt|signal (1|2|9|15)\b|could not be run|hung at: starting"
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,11 @@ class Verdict:
     def fault(self) -> str | None:
         if self.failure:
             return f"failed ({self.failure})"
-        return None if self.error <= self.limit else "gave wrong values"
+        return None if self.agrees else "gave wrong values"
+
+    @property
+    def agrees(self) -> bool:
+        return self.error <= self.limit
 
     @property
     def is_on(self) -> bool:
@@ -61,10 +67,17 @@ class Result:
         return not any(map(_PASSING_TROUBLE.search, failures))
 
     @property
+    def veto(self) -> str | None:
+        """Why nothing may be on. Any kernel, or the graph, could be the cause of either."""
+        if any(each.kind == STEP and not each.agrees for each in self.verdicts):
+            return f"on this GPU {STEP} gave wrong values"
+        return self.failure
+
+    @property
     def fault(self) -> str | None:
         """What went wrong, in one sentence."""
-        if self.failure:
-            return f"Using the portable path, since {self.failure}"
+        if self.veto:
+            return f"Using the portable path, since {self.veto}"
         faulty = [verdict for verdict in self.verdicts if verdict.fault]
         if not faulty:
             return None
@@ -74,6 +87,8 @@ class Result:
     @property
     def outcome(self) -> str:
         """What is on, in one sentence."""
+        if self.veto:
+            return f"For {self.title}: {self.veto}"
         kernels = [verdict.is_on for verdict in self.verdicts if verdict.kind != STEP]
         triton = f"Triton was right and faster in {sum(kernels)} of {len(kernels)} kinds of call"
         parts = [self.without_triton or triton]
@@ -81,14 +96,15 @@ class Result:
         return f"For {self.title}: {'; '.join(parts)}"
 
     def report(self) -> list[str]:
-        if self.failure:
-            return [f"For {self.title}: {self.failure}"]
+        if not self.verdicts:
+            return [self.outcome]
         lines = [self.outcome, f"{'error':9}{'limit':9}{'µs':>9}{'portable':>10}  {'used':6}kind of call"]
         for each in self.verdicts:
             errors = f"{each.error:<9.1e}{each.limit:<9.1e}"
             times = f"{each.seconds * 1e6:9.0f}{each.portable_seconds * 1e6:10.0f}"
             reason = "" if each.is_on else f": {each.fault or 'not faster'}"
-            lines.append(f"{errors}{times}  {'yes' if each.is_on else 'no':6}{each.kind}{reason}")
+            used = "yes" if each.is_on and not self.veto else "no"
+            lines.append(f"{errors}{times}  {used:6}{each.kind}{reason}")
         return lines
 
 

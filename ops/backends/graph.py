@@ -1,6 +1,7 @@
 """A step as a CUDA graph. This needs no Triton, so older cards and Windows can have it too."""
 
 import functools
+import logging
 import threading
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..host import graph_run, run_for_graph
 from .portable import Backend, NotReplayable, Step
 
 # In a graph, portable attention copies and reads each entry's whole row of the cache. Outside one it reads the keys
@@ -31,6 +33,19 @@ class Graphed(Backend):
         return "portable, with CUDA graphs"
 
     def capture(self, step: Step) -> Step:
+        """A step that fails to become a graph is traced instead."""
+        try:
+            return self.capture_strictly(step)
+        except Exception as error:
+            if self.device.type != "cuda":  # Triton's interpreter
+                raise
+            reason = str(error) if isinstance(error, NotReplayable) else summary(error)
+        replay = super().capture(step)  # only now is the failed capture's memory free
+        _warn_once(reason)
+        return replay
+
+    def capture_strictly(self, step: Step) -> Step:
+        """For a trial, which must hear of a failure."""
         try:
             return self.graph(step)
         except _CacheTooLarge:
@@ -45,8 +60,10 @@ class Graphed(Backend):
             stream.wait_stream(torch.cuda.current_stream())
             try:
                 with torch.cuda.stream(stream):  # a capture that fails does not switch back by itself
-                    step()  # compiles kernels and fills caches, which cannot happen inside a graph
-                    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"), _NoWaiting():
+                    with run_for_graph():
+                        step()  # compiles kernels and fills caches, which cannot happen inside a graph
+                    capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+                    with capture, run_for_graph(), _NoWaiting():
                         result = step()
             except RuntimeError as error:
                 raise NotReplayable(f"CUDA could not capture one ({summary(error)})") from error
@@ -61,7 +78,7 @@ class Graphed(Backend):
 
     def cached_attention(self, q: Tensor, keys: Tensor, *arguments: Any, **options: Any) -> Tensor:
         is_large = len(q) * keys.shape[2] > _MOST_PORTABLE_SLOTS
-        if is_large and self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_large and graph_run() is not None:
             raise _CacheTooLarge("the cache is too large for portable attention in a graph")
         return super().cached_attention(q, keys, *arguments, **options)
 
@@ -74,6 +91,11 @@ class _NoWaiting(TorchFunctionMode):
         if name in _WAITS and not arguments[0].is_cpu:
             raise NotReplayable(f"the step waits for the GPU, in torch's {name}")
         return function(*arguments, **(options or {}))
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logging.getLogger("fakmodels").warning("A step is replayed without a CUDA graph, since %s.", reason)
 
 
 @functools.cache

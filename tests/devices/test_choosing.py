@@ -140,6 +140,10 @@ def test_a_second_card_is_taken_if_the_first_cannot_be(one_card, monkeypatch, ca
     assert devices.choose_device(None) == torch.device("cuda:1") and "Using cuda:1, since" in caplog.text
 
 
+def cu(version):
+    return f"run `pip install torch==2.13.0+cu{version} --index-url https://download.pytorch.org/whl/cu{version}`"
+
+
 def pretend_driver(monkeypatch, listing):
     def nvidia_smi(command, **_):
         if isinstance(listing, Exception):
@@ -164,6 +168,36 @@ def test_a_card_that_torch_does_not_see_is_told_what_to_install(monkeypatch, cap
     pretend_build(monkeypatch, cuda)
     pretend_driver(monkeypatch, f"RTX 4070, {driver}\r\n")
     assert_passed_over(caplog, advice)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "listing", "ending"),
+    [
+        ("13.0", "RTX 5090, 570.86, 12.0", "any: install NVIDIA's driver 580 or later"),
+        (None, "RTX 5090, 570.86, 12.0", "5090: install NVIDIA's driver 580 or later, then " + cu(130)),
+        (None, "Tesla V100, 580.1, 7.0", "V100: " + cu(126)),
+        ("13.0", "Tesla V100, 550.1, 7.0", "any: " + cu(126)),
+        ("13.0", "Tesla V100, 515.1, 7.0", "any: install NVIDIA's driver 525 or later, then " + cu(126)),
+        (None, "RTX 4070, 580.1, [N/A]", "4070: " + cu(130)),
+        (None, "Tesla K80, 470.1, 3.7", "no current build of torch has kernels for the Tesla K80"),
+    ],
+)
+def test_the_advice_suits_the_card_as_well_as_the_driver(monkeypatch, cuda, listing, ending):
+    pretend_build(monkeypatch, cuda)
+    pretend_driver(monkeypatch, listing)
+    assert cards.why_unseen().endswith(ending)
+
+
+def test_a_build_that_needs_a_newer_driver_is_advised_with_it(one_card, monkeypatch):
+    pretend_build(monkeypatch, "12.6")
+    pretend_driver(monkeypatch, "RTX 5090, 570.86, 12.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (12, 0))
+    assert cards.why_undriven(0).endswith("driver 580 or later, then " + cu(130))
+
+
+def test_a_driver_too_old_to_tell_the_capability_is_still_found(monkeypatch):
+    monkeypatch.setattr(cards, "_listing", lambda fields: "" if "compute_cap" in fields else "T4, 470.256.02\n")
+    assert cards.installed_cards() == [("T4", "470.256.02", None)]
 
 
 @pytest.mark.parametrize(

@@ -150,6 +150,29 @@ def test_decode_attention_reads_the_keys_in_use_where_they_lie(device, operator,
     assert roomy.written < keys.nbytes / 2  # so no copy was made of them
 
 
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_the_step_that_is_traced_reads_no_more_of_a_larger_cache(device):
+    def written(capacity):
+        runner = Runner(built("tiny-llama"))
+        runner.resize(1, capacity)
+        places._known_places.cache_clear()
+        with counted_as(device) as counts:
+            runner.step({0: [1]})
+        return counts.written
+
+    written(64)  # fills the caches that last as long as the process
+    assert written(32768) == written(64)
+
+
+def test_the_mask_of_a_step_on_mps_has_an_axis_for_the_heads():
+    q, new, ring = (torch.empty(2, *shape, 8, device="meta") for shape in ((4, 1), (2, 1), (2, 64)))
+    positions = ops.upload(torch.tensor([[3], [9]]), q.device)
+    with counted_as("mps") as counts:
+        ops.cached_attention(q, new, new, ring, ring, positions)
+    mask = counts.arguments["scaled_dot_product_attention"][3]
+    assert mask.shape == (2, 2, 2, 64) and mask.is_contiguous()
+
+
 def test_decode_attention_on_cuda_has_many_blocks_for_one_key_value_head(tmp_path):
     """The kernel's grid is the batch, times the heads, times the tiles of queries."""
     model = built("gemma-2b", tmp_path, num_hidden_layers=1)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fakmodels.ops.backends import NotReplayable, graph
+from fakmodels.ops.backends.portable.places import Places
 
 from fakmodels import ops
 from fakmodels.generation.replay import Recording
@@ -65,9 +66,36 @@ def out_of_memory():
 )
 def test_a_failed_capture_is_named_and_ended(cuda, fault, reason):
     with pytest.raises(NotReplayable, match=reason):
-        cuda.backend.capture(lambda: cuda.is_capturing and fault())
+        cuda.backend.capture_strictly(lambda: cuda.is_capturing and fault())
     assert cuda.events[-2:] == ["end", "main awaits side"]
     assert cuda.backend.capture(lambda: torch.ones(2).tolist())() == [1, 1]
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, NotReplayable, KeyError])
+def test_outside_a_trial_a_failed_capture_is_traced_and_named_once(cuda, caplog, error):
+    graph._warn_once.cache_clear()
+    x = torch.ones(2)
+
+    def step():
+        if cuda.is_capturing:
+            raise error("no room")
+        return ops.add(x, x)
+
+    replays = [cuda.backend.capture(step) for _ in range(2)]
+    x += 1
+    assert replays[0]().tolist() == [4, 4] and "replay" not in cuda.events
+    (line,) = caplog.messages
+    assert "without a CUDA graph" in line and "no room" in line
+
+
+def test_the_layers_of_one_run_share_places_whose_values_the_host_does_not_know(cuda):
+    positions, others, rows = ops.upload(torch.zeros(3, 2).long(), torch.device("meta"))
+    runs = []
+    cuda.backend.graph(lambda: runs.append([Places.of(at[:, None], rows) for at in (positions, positions, others)]))
+    warm_up, captured = runs
+    assert captured[0] is captured[1] and captured[0] is not captured[2] and captured[0] is not warm_up[0]
+    assert all(each.host is None for each in warm_up + captured)
+    assert Places.of(positions[:, None], rows).host is not None
 
 
 def test_portable_attention_over_a_large_cache_is_not_put_in_a_graph(cuda, monkeypatch):
@@ -78,7 +106,8 @@ def test_portable_attention_over_a_large_cache_is_not_put_in_a_graph(cuda, monke
         with ops.backends.as_chosen(cuda.backend):
             return cuda.backend.capture(lambda: ops.cached_attention(q, q, q, ring, ring, positions))
 
-    assert callable(capture(4096)) and capture(4097) == "without a graph"
+    assert capture(4097) == "without a graph" and "begin" not in cuda.events  # the warm-up would copy the cache too
+    assert callable(capture(4096))
 
 
 @pytest.mark.parametrize("format", [None, pytest.param("q4_0", marks=pytest.mark.slow)])
@@ -99,5 +128,6 @@ def test_the_engines_step_of_each_family_never_waits(cuda, family, format):
     cache = model.new_cache()
     cache.allow_rewinding()
     cache.resize(4, 32)
+    cuda.backend.capture = cuda.backend.graph  # with nothing to fall back on
     Recording(model, cache, cuda.backend, 6)
     assert cuda.events[-2:] == ["end", "main awaits side"]

@@ -190,15 +190,44 @@ def not_finite(step):
     return replay
 
 
-@pytest.mark.parametrize(
-    ("fault", "words"), [(stale, "wrong values"), (not_finite, "wrong values"), (uncapturable, "could not capture")]
-)
+@pytest.mark.parametrize("fault", [stale, not_finite])
 @pytest.mark.parametrize("family", [SMALL, pytest.param("tiny-qwen3-moe", marks=pytest.mark.slow)])
-def test_a_wrong_graph_is_named_and_the_kernels_run_without_it(gpu, caplog, family, fault, words):
+def test_a_wrong_step_is_named_and_turns_the_kernels_off_too(gpu, caplog, family, fault):
     gpu.graph_fault = fault
     assert generates_rightly(tiny(family))
-    assert "CUDA graph" in complaint(caplog) and words in complaint(caplog)
+    assert "CUDA graph gave wrong values" in complaint(caplog) and backend() is ops.backends.PORTABLE
+    report = "\n".join(proof.settle(tiny(family), "generation").report())
+    assert "no    RoPE" in report and "yes" not in report
+
+
+def test_a_failed_capture_is_named_and_the_kernels_run_without_it(gpu, caplog):
+    gpu.graph_fault = uncapturable
+    assert generates_rightly()
+    assert "CUDA graph" in complaint(caplog) and "could not capture" in complaint(caplog)
     assert not gpu.replays and gpu.used("RoPE")
+
+
+def test_a_trial_that_dies_turns_off_what_an_earlier_one_proved(gpu, monkeypatch):
+    assert proof.settle(tiny(SMALL), "generation") and backend().kinds
+    monkeypatch.setattr(child, "run", lambda plan, blank: blank.failed("the trial died at: RoPE (signal 11)"))
+    assert proof.settle(tiny(SMALL), "training").fault and backend() is ops.backends.PORTABLE
+
+
+def test_without_triton_training_has_no_trial(trials, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    (line,) = proof.settle(tiny(SMALL), "training").report()
+    assert line.endswith("Triton is not installed") and not trials and not caplog.text
+
+
+@pytest.mark.parametrize(("stage", "is_kept"), [("starting", False), ("attention", True)])
+def test_a_hang_is_kept_unless_the_child_was_only_slow_to_start(monkeypatch, stage, is_kept):
+    def hangs(folder):
+        if stage != "starting":
+            (folder / child.PROGRESS).write_text(stage)
+
+    monkeypatch.setattr(child, "_exit_status", hangs)
+    assert proof.settle(tiny(SMALL), "generation").failure == f"the trial hung at: {stage}"
+    assert any(result.folder().glob("*.json")) == is_kept
 
 
 def test_without_triton_the_graph_is_proved_alone(gpu, monkeypatch, caplog):

@@ -116,7 +116,9 @@ def test_keys_and_values_past_float16s_range(checkpoint, backend, family, large,
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2"])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_one_key_past_float16s_range_is_noticed_by_a_replayed_step_whatever_its_score(checkpoint, family, sign):
+def test_one_key_past_float16s_range_is_noticed_by_a_replayed_step_whatever_its_score(
+    checkpoint, backend, family, sign
+):
     """An infinite key could score minus infinity, or be capped, and leave no NaN to tell of it."""
     model = fakmodels.load(checkpoint(family), "cpu", torch.bfloat16)
     attention = model.model.layers[1].self_attn

@@ -15,6 +15,10 @@ _DEVICE_SPAN_MULTIPLE = 64  # slots. MPS compiles, and keeps, a graph for each s
 def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
     if not k.numel():
         return
+    if keys.dtype == torch.float16 and k.dtype != torch.float16:
+        # A key that overflows must show in the logits, and a soft cap or a score of -inf would hide an infinity.
+        k = k.half().nan_to_num_(torch.nan, torch.nan, torch.nan)
+        v = v + 0 * k.amax(dim=3, keepdim=True)  # its value too: torch's CPU kernel takes NaN scores for hidden ones
     places = Places.of(positions, rows)
     if places.may_pad:
         entries, columns, ring_rows, slots, any_real = places.once(_real_targets, keys.shape[2])
@@ -120,7 +124,7 @@ def _step(
     stacked = attention.stacked(q, kv_heads)
     sees_all = places.once(_sees_all, *view)
     if sinks is None and scoring.softcap is None and fused.suits_public_kernel(q, is_masked=not sees_all):
-        mask = None if sees_all else places.once(_stacked_visible, *view, heads // kv_heads)
+        mask = None if sees_all else places.once(_stacked_visible, *view, kv_heads, heads // kv_heads)
         dtype = torch.promote_types(q.dtype, keys.dtype)
         inputs = stacked.to(dtype), keys.to(dtype), values.to(dtype)
         return F.scaled_dot_product_attention(*inputs, mask, scale=scoring.scale).reshape(q.shape).to(q.dtype)
@@ -168,8 +172,9 @@ def _hidden(places: Places, capacity: int, window: int | None) -> Tensor:
     return ~_visible(places, capacity, window)
 
 
-def _stacked_visible(places: Places, capacity: int, window: int | None, group: int) -> Tensor:
-    return _visible(places, capacity, window).repeat(1, 1, group, 1)
+def _stacked_visible(places: Places, capacity: int, window: int | None, kv_heads: int, group: int) -> Tensor:
+    """Before torch 2.13, MPS gives every row the first row's mask if that is broadcast over the heads."""
+    return _visible(places, capacity, window).repeat(1, kv_heads, group, 1)
 
 
 def _splits(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...host import known_values, upload
+from ...host import graph_run, known_values, upload
 
 _Found = TypeVar("_Found")
 _SPARSEST = 3  # copying a row out costs about as much as reading this many where they are
@@ -35,12 +35,18 @@ class Places:
 
     @staticmethod
     def of(positions: Tensor, rows: Tensor | None) -> "Places":
-        """The same object for each layer, as long as the host can tell that the values are the same."""
+        """The same object for each layer, as long as the host can tell that the values are the same.
+
+        In one run for a graph, they are if they lie in the same memory.
+        """
         known_positions = known_values(positions)
         known_rows = np.arange(positions.shape[0]) if rows is None else known_values(rows)
-        if known_positions is None or known_rows is None:
+        if known_positions is not None and known_rows is not None:
+            return _known_places(_as_bytes(known_positions), _as_bytes(known_rows), positions.device)
+        shared = graph_run()
+        if shared is None:
             return Places(positions, rows)
-        return _known_places(_as_bytes(known_positions), _as_bytes(known_rows), positions.device)
+        return shared.setdefault((_memory_of(positions), _memory_of(rows)), Places(positions, rows))
 
     def once(self, find: Callable[..., _Found], *arguments: Hashable) -> _Found:
         """`find(self, *arguments)`, from the first layer that asked."""
@@ -51,6 +57,12 @@ class Places:
 
     def ring_rows(self) -> Tensor:
         return torch.arange(len(self.positions), device=self.positions.device) if self.rows is None else self.rows
+
+
+def _memory_of(indices: Tensor | None) -> Hashable:
+    if indices is None:
+        return None
+    return indices.untyped_storage(), indices.storage_offset(), indices.shape, indices.stride()
 
 
 def _as_bytes(indices: np.ndarray) -> bytes:
