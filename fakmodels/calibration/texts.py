@@ -9,9 +9,14 @@ from torch import Tensor
 
 from ..spec import Spec
 from ..text import Tokenizer
-from ..training.data import Dataset, Example, load_examples, sequences_of
+from ..training.data import Dataset, Example, sequences_of
+from ..training.data.dataset import Reading, add_examples, load_rows
 from ..training.data.example import TextPiece
-from ..training.data.readers import Source
+from ..training.data.formats import Chat, recognize
+from ..training.data.prompts import add_prompt
+from ..training.data.readers import Place, Source
+from ..training.data.row import Row
+from ..training.data.shapes import Columns
 from ..training.order import shuffled
 
 log = logging.getLogger("fakmodels")
@@ -28,11 +33,11 @@ def split_texts(
 ) -> tuple[list[Text], list[Text]]:
     """About `tokens` to calibrate on, drawn evenly from any training data, and other texts to measure on.
 
-    `reading` is passed to `load_examples`. Prompts count as much as replies, since the model must read them too.
+    `reading` are the options of `load_examples`. Prompts count as much as replies, since the model must read them too.
     """
     if tokens < _LEAST_TOKENS:
         raise ValueError(f"calibration needs at least {_LEAST_TOKENS:,} tokens, not {tokens:,}")
-    dataset = load_examples(data, tokenizer, max_length=min(_LONGEST, spec.context), **reading)
+    dataset = _load(data, tokenizer, min(_LONGEST, spec.context), **reading)
     log.log(logging.WARNING if dataset.has_warnings else logging.INFO, "Calibration data: %s", dataset.summary())
     unused = _distinct_groups(dataset, bos=tokenizer.encode("")[:1])
     held_back = _take(unused, min(_MOST_HELD_BACK, dataset.tokens // 10 or 1))
@@ -46,6 +51,28 @@ def split_texts(
     if largest >= spec.vocab_size:
         raise ValueError(f"the data has the token id {largest:,}, but the model's vocabulary is {spec.vocab_size:,}")
     return used, held_back
+
+
+def _load(
+    data: Source,
+    tokenizer: Tokenizer,
+    max_length: int,
+    prompt_column: str | None = None,
+    completion_column: str | None = None,
+    parse_special_tokens: bool = False,
+) -> Dataset:
+    """A row is read as in fine-tuning. If it has no answer, it is read as a prompt."""
+    answered = Reading(tokenizer, max_length, Columns(prompt_column, completion_column), parse_special_tokens)
+    columns = Columns(prompt_column, completion_column, needs_answer=False)
+
+    def add_row(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None:
+        content = recognize(Row(row.cells), answered.columns) if answered.columns.shapes(row.keys) else None
+        if content is None or (isinstance(content, Chat) and all(turn.role != "assistant" for turn in content.turns)):
+            add_prompt(dataset, row, place, reading)
+        else:
+            add_examples(dataset, row, place, answered)
+
+    return load_rows(data, Reading(tokenizer, max_length, columns, parse_special_tokens), add_row)
 
 
 def _distinct_groups(dataset: Dataset, bos: Text) -> Iterator[list[Text]]:

@@ -134,8 +134,17 @@ def _trunk_name(model: Decoder) -> str:
     """transformers opens most image-text bases whole, with the text model one level down."""
     if isinstance(model, Family) and not model.opened_whole:
         return "model."
+    if model.origin.file:
+        return "model.language_model." if _was_published_nested(model) else "model."
     config = _base_config(model)
     return "model.language_model." if config and "text_config" in read_settings(config) else "model."
+
+
+def _was_published_nested(model: Decoder) -> bool:
+    """A GGUF file holds the text model alone. Only Mistral's image-text models are read from one as `mistral`."""
+    model_type = (model.origin.config or {}).get("model_type")
+    is_large_gemma3 = model_type == "gemma3_text" and len(model.spec.layers) > 26  # the 1B's
+    return is_large_gemma3 or model_type in ("gemma4_text", "ministral3", "mistral")
 
 
 def _peft_name(name: str, trunk: str) -> str:

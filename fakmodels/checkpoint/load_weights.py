@@ -1,6 +1,5 @@
 """Fill a model on the meta device from a checkpoint, with no second copy of anything in memory."""
 
-import logging
 from typing import cast
 
 import torch
@@ -11,12 +10,10 @@ from ..decoder import Decoder
 from ..devices import check_fits
 from ..layers import Embedding
 from ..layers.feed_forward import Experts
-from ..layers.matrices import mapped_tables, named_matrices
-from .packing import adopt_stored_formats, to_quantize
+from ..layers.matrices import Matrices, mapped_tables
+from .packing import adopt_stored_formats, report_awkward, to_quantize
 from .safetensors_io import FLOATS, Stored, pieces
 from .tensor_names import match_tensors
-
-log = logging.getLogger("fakmodels")
 
 
 def stored_dtype(tensors: dict[str, Stored]) -> torch.dtype:
@@ -46,12 +43,9 @@ def fill(
     others = {name: stored for name, stored in tensors.items() if name not in whole}
     sources = match_tensors(model, others, skip={*replacements, *(f"{name}_blocks" for name in whole)})
     packing, awkward = to_quantize(model) if quantize else ({}, [])
-    if awkward:
-        reason = f"their width is no multiple of {ops.formats.BLOCK}"
-        log.warning("Not quantised, as %s: %d matrices, from %s", reason, len(awkward), awkward[0])
+    report_awkward(awkward)
     state = model.state_dict(keep_vars=True)
     tables = mapped_tables(model)
-    matrices = {path: module for path, module, _ in named_matrices(model)}
 
     def is_mapped(name: str) -> bool:
         first, *others = sources[name]
@@ -64,17 +58,10 @@ def fill(
     dense_weights = sum(tensor.numel() for tensor in copied if tensor.is_floating_point())
     fixed_bytes = sum(tensor.nbytes for tensor in copied if not tensor.is_floating_point())
     fixed_bytes += sum(tensor.numel() * dtype.itemsize for tensor in replacements.values())
-    apart = [name for name, each in whole.items() if each.halves and device.type == "cpu"]
-    apart = [name for name in apart if f"{name}_bias" not in replacements]  # an adapter saves that again by its name
-    whole = {name: each for name, each in whole.items() if name not in apart}
-    fixed_bytes += sum(each.stop - each.start for each in whole.values() if device.type != "cpu" or not each.maps)
+    fixed_bytes += sum(each.stop - each.start for each in whole.values() if not _stays_in_file(each, device))
     bytes_per_weight = ops.formats.named(quantize).bytes_per_weight if quantize else dtype.itemsize
     check_fits(fixed_bytes + dense_weights * bytes_per_weight, dense_weights, device, fixed_bytes)
 
-    for name, stored in whole.items():
-        path, _, leaf = name.rpartition(".")
-        data = stored.map() if device.type == "cpu" else stored.read().to(device)
-        matrices[path].pack(leaf, ops.Packed.from_gguf(data, str(stored.packed_as)))
     for name, parts in sources.items():
         like = state[name]
         if quantize and name in packing:
@@ -86,14 +73,31 @@ def fill(
             _assign(model, name, _converted(parts, like, dtype if like.is_floating_point() else like.dtype, device))
     for name, tensor in replacements.items():
         _assign(model, name, tensor.to(device, dtype, copy=True))
-    for name in apart:
-        gate, up = (ops.Packed.from_gguf(half.map(), str(half.packed_as)) for half in tensors[name].halves)
-        cast(Experts, matrices[name.rpartition(".")[0]]).hold_apart(gate, up)
+    for name, stored in whole.items():
+        _pack_whole(model, name, stored, device)
     for embedding in model.modules():
         if isinstance(embedding, Embedding):
             embedding.model_dtype = dtype
     if model.spec.tied:
         model.tie_weights()
+
+
+def _stays_in_file(stored: Stored, device: torch.device) -> bool:
+    return device.type == "cpu" and (stored.maps or bool(stored.halves))
+
+
+def _pack_whole(model: Decoder, name: str, stored: Stored, device: torch.device) -> None:
+    """A packed matrix that is one tensor, as in a GGUF file."""
+    path, _, leaf = name.rpartition(".")
+    module = cast(Matrices, model.get_submodule(path))
+    format = str(stored.packed_as)
+    keeps_bias = f"{name}_bias" in model.origin.adapter_tensors  # to be saved again by that name
+    if isinstance(module, Experts) and stored.halves and device.type == "cpu" and not keeps_bias:
+        gate, up = (ops.Packed.from_gguf(half.map(), format) for half in stored.halves)
+        module.hold_apart(gate, up)
+    else:
+        data = stored.map() if device.type == "cpu" else stored.read().to(device)
+        module.pack(leaf, ops.Packed.from_gguf(data, format))
 
 
 def _assign(model: Decoder, name: str, tensor: Tensor) -> None:

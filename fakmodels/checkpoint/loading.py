@@ -56,8 +56,8 @@ def load(
         found = _open_folder(source, base, adapter_source, partial(_check_will_fit, device, dtype, quantize))
     architecture, tensors, adaptation, origin = found
     if architecture.ignored:
-        reason = "the file" if origin.file else "config.json, as transformers leaves it out"
-        log.warning("Left out of %s: %.200s", reason, ", ".join(architecture.ignored))
+        what = "Ignoring the file's keys" if origin.file else "Left out of config.json, as transformers leaves it out"
+        log.warning("%s: %.200s", what, ", ".join(architecture.ignored))
     mixed = origin.file is not None and dtype is None
     dtype = dtype or choose_dtype(natural_dtype(tensors) if origin.file else stored_dtype(tensors), device)
     if architecture.spec.tied and not drop_repeated_head(tensors):

@@ -1,5 +1,7 @@
 """Which of a model's matrices are packed, in what format, and the memory that its weights then take."""
 
+import logging
+
 import torch
 
 from .. import ops
@@ -9,6 +11,8 @@ from ..layers.linear import Linear
 from ..layers.matrices import Matrices, named_matrices
 from .safetensors_io import Stored
 from .tensor_names import HEAD
+
+log = logging.getLogger("fakmodels")
 
 
 def expect_packed(module: Matrices, name: str, format: str) -> None:
@@ -64,6 +68,12 @@ def to_quantize(model: Decoder) -> tuple[dict[str, Matrices], list[str]]:
         else:
             awkward.append(f"{path}.{name}")
     return chosen, awkward
+
+
+def report_awkward(names: list[str]) -> None:
+    if names:
+        reason = f"their width is no multiple of {ops.formats.BLOCK}"
+        log.warning("Not quantised, as %s: %d matrices, from %s", reason, len(names), names[0])
 
 
 def packed_formats(model: Decoder, quantize: str | None) -> dict[str, str]:

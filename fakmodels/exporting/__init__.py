@@ -1,10 +1,10 @@
 """Export: merge, quantise, write, and check what was written against the model that it came from."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from huggingface_hub.utils import tqdm
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from .. import calibration, ops
 from ..checkpoint import load, own_tokenizer, save
+from ..checkpoint.adapter import quantization
 from ..checkpoint.sources import find_model
 from ..decoder import Decoder
 from ..layers.matrices import Matrices, named_matrices
 from ..text import Tokenizer
 from .checks import Probe, report
-from .targets import Folder, target_for
+from .targets import FileTarget, FolderTarget, target_for
 
 __all__ = ["export"]
 
@@ -50,50 +51,88 @@ def export(
     inputs = (source, adapter, base.location)
     target.check_free(inputs)
 
-    # Merging and unpacking go through a folder of dense weights. Without them, loading can make a folder's formats.
-    is_staged = bool(adapter_source or base.is_gguf)
-    packs_on_load = isinstance(target, Folder) and not (is_staged or calibrate)
-    packs_later = bool(quantize) and not packs_on_load
-    load_dense = partial(load, source, device, dtype, adapter=adapter, revision=revision)
-    model = load_dense(quantize=cast(Any, quantize) if packs_on_load else None)
-    tokenizer = tokenizer or own_tokenizer(model)
-    probe = Probe(model, tokenizer, most_tokens=target.check_model(model, tokenizer))
-    texts, held_back = None, probe.ids.tolist()
+    job = _Job(partial(load, source, device, dtype, adapter=adapter, revision=revision), device, tokenizer, target)
     if calibrate:
-        if tokenizer is None:
-            raise ValueError("--calibrate needs a tokenizer, and this model has none: give --tokenizer")
-        texts, held_back = calibration.split_texts(calibrate, tokenizer, model.spec, **calibration_options or {})
-
-    # Each model is dropped before the next is loaded. Only the KL needs two at once.
+        job.choose_texts(calibrate, calibration_options or {})
     with target.scratch(inputs) as scratch:
-        if is_staged:
-            written = scratch / "merged"
-            save(model, written, tokenizer=tokenizer)
-            del model
-            load_dense = partial(load, written, device)
-            model = load_dense()
-            probe.check_merged(model)
-        if packs_later:
-            _pack(model, target.formats(model), texts)
-        if packs_later or not is_staged or not isinstance(target, Folder):
-            in_memory = probe.logits(model)
-            written = target.write(model, tokenizer, scratch)
-            load_written = partial(load, written, device, model.dtype)
-            del model
-            model = load_written()
-            probe.check_reloaded(model, in_memory)
-        error = probe.error(model)
-        kl = calibration.divergence(load_dense(), model, held_back) if packs_later else None
-        del model  # Windows moves no file that is mapped
-        target.put_in_place(written)
-
-    report(target.path, error, probe.effect, quantize)
-    if kl is not None:
-        tokens = (
-            f"{sum(map(len, held_back)):,} tokens {'held back from calibration' if texts else 'of a built-in text'}"
-        )
-        log.info("Its KL from the unquantised model is %.4f, on %s", kl, tokens)
+        if adapter_source or base.is_gguf:
+            job.merge_and_unpack(scratch / "merged")
+        if quantize:
+            job.quantize()
+        job.write(scratch)
+        job.finish()
     target.say_what_is_next()
+
+
+class _Job:
+    """The steps of one export. Each model is dropped before the next is loaded, and only the KL needs two at once."""
+
+    def __init__(
+        self,
+        load_source: Callable[[], Decoder],
+        device: str | None,
+        tokenizer: Tokenizer | None,
+        target: FolderTarget | FileTarget,
+    ) -> None:
+        self.model = load_source()
+        self.load_unpacked = load_source  # the model as it is before `quantize`
+        self.device = device
+        self.tokenizer = tokenizer or own_tokenizer(self.model)
+        self.target = target
+        self.probe = Probe(self.model, self.tokenizer, most_tokens=target.check_model(self.model, self.tokenizer))
+        self.source_format = quantization(self.model)
+        self.texts: list[list[int]] | None = None  # to calibrate on
+        self.held_back: list[list[int]] = self.probe.ids.tolist()
+        self.written: Path | None = None  # where the model is stored, as it is now
+        self.has_packed = False
+
+    def choose_texts(self, data: str | Path, options: Mapping[str, Any]) -> None:
+        if self.tokenizer is None:
+            raise ValueError("--calibrate needs a tokenizer, and this model has none: give --tokenizer")
+        if self.source_format in ("int8", "int4"):
+            raise ValueError(f"this model is already {self.source_format}: calibrate the original weights")
+        self.texts, self.held_back = calibration.split_texts(data, self.tokenizer, self.model.spec, **options)
+
+    def merge_and_unpack(self, folder: Path) -> None:
+        """Through a folder of dense weights, which then need no memory of their own."""
+        save(self.model, folder, tokenizer=self.tokenizer)
+        del self.model
+        self.load_unpacked = partial(load, folder, self.device)
+        self.model = self.load_unpacked()
+        self.probe.check_merged(self.model)
+        self.written = folder
+
+    def quantize(self) -> None:
+        formats = self.target.formats(self.model)
+        if formats and self.source_format:
+            log.warning("These weights were quantised before, so their errors add up. The original's would be better")
+        if formats:
+            _pack(self.model, formats, self.texts)
+            self.written = None
+            self.has_packed = True
+
+    def write(self, scratch: Path) -> None:
+        if self.written and isinstance(self.target, FolderTarget):
+            return
+        in_memory = self.probe.logits(self.model)
+        dtype = self.model.dtype
+        self.written = self.target.write(self.model, self.tokenizer, scratch)
+        del self.model
+        self.model = load(self.written, self.device, dtype)
+        self.probe.check_reloaded(self.model, in_memory)
+
+    def finish(self) -> None:
+        error = self.probe.error(self.model)
+        kl = calibration.divergence(self.load_unpacked(), self.model, self.held_back) if self.has_packed else None
+        del self.model  # Windows moves no file that is mapped
+        assert self.written is not None
+        self.target.put_in_place(self.written)
+        report(self.target.path, error, self.probe.effect, self.target.quantize)
+        if kl is not None:
+            source = "source" if self.source_format else "unquantised"
+            count = sum(map(len, self.held_back))
+            text = "held back from calibration" if self.texts else "of a built-in text"
+            log.info("Its KL from the %s model is %.4f, on %s tokens %s", source, kl, f"{count:,}", text)
 
 
 @torch.no_grad()

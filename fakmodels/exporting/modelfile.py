@@ -72,9 +72,13 @@ def _frame(tokenizer: Tokenizer) -> _Frame | None:
                 return None
         case _:
             return None
-    match _around(tokenizer, [{"role": "system", "content": _SYSTEM}, user]):
+    system = {"role": "system", "content": _SYSTEM}
+    match _around(tokenizer, [system, user]):
         case [before_system, after_system, _]:
-            pass
+            if _around(tokenizer, [system, user, answer, user])[:2] != [before_system, after_system]:
+                log.warning(
+                    "In a chat of several turns, this template moves the system prompt. Ollama's keeps it first"
+                )
         case _:  # the template takes no system message, so it opens the first turn
             before_system, after_system = start, "\n\n"
     return _Frame(before_system, after_system, start, before_answer, after_answer, before_reply)

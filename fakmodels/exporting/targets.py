@@ -16,7 +16,7 @@ from ..checkpoint.gguf.container import PART
 from ..checkpoint.gguf.mixes import MIXES, choose_formats
 from ..checkpoint.gguf.settings import layout_for
 from ..checkpoint.output_dir import check_output, is_half_moved, move_model, scratch_in
-from ..checkpoint.packing import to_quantize
+from ..checkpoint.packing import report_awkward, to_quantize
 from ..decoder import Decoder
 from ..files import check_replaceable
 from ..text import Tokenizer
@@ -29,22 +29,22 @@ Inputs = Sequence[str | Path | None]  # what is being read
 _OTHER_FORMATS = (".onnx", ".safetensors")
 
 
-def target_for(output: Path, quantize: str | None, overwrite: bool) -> "Folder | GgufFile":
+def target_for(output: Path, quantize: str | None, overwrite: bool) -> "FolderTarget | FileTarget":
     if output.suffix.lower() in _OTHER_FORMATS:
         raise ValueError(f"export cannot write a {output.suffix} file: give a folder, or a name that ends in .gguf")
     if output.suffix.lower() == ".gguf":
         if quantize and quantize not in MIXES:
             raise ValueError(f"a GGUF file cannot be {quantize}: choose from {', '.join(MIXES)}")
-        return GgufFile(output, quantize, overwrite)
+        return FileTarget(output, quantize, overwrite)
     if quantize in MIXES:
         raise ValueError(f"{quantize} is for GGUF files: end --output in .gguf, or choose int8 or int4")
     if quantize:
         ops.formats.quantizable(quantize)
-    return Folder(output, quantize, overwrite)
+    return FolderTarget(output, quantize, overwrite)
 
 
 @dataclass
-class Folder:
+class FolderTarget:
     path: Path
     quantize: str | None
     overwrite: bool
@@ -67,7 +67,9 @@ class Folder:
             yield scratch
 
     def formats(self, model: Decoder) -> dict[str, str]:
-        return dict.fromkeys(to_quantize(model)[0], str(self.quantize))
+        chosen, awkward = to_quantize(model)
+        report_awkward(awkward)
+        return dict.fromkeys(chosen, str(self.quantize))
 
     def write(self, model: Decoder, tokenizer: Tokenizer | None, scratch: Path) -> Path:
         save(model, scratch / "model", tokenizer=tokenizer)
@@ -81,7 +83,7 @@ class Folder:
 
 
 @dataclass
-class GgufFile:
+class FileTarget:
     path: Path
     quantize: str | None
     overwrite: bool
@@ -109,8 +111,6 @@ class GgufFile:
         kept = read_vocabulary(writing.vocabulary_keys(model, tokenizer))
         assert kept is not None
         check_tokenizer(Tokenizer.from_parts(kept, self.path), tokenizer)
-        if self.quantize and quantization(model):
-            log.warning("These weights were quantised before, so their errors add up. The original's would be better")
         return int(keys[f"{layout_for(model.origin.config).name}.context_length"])
 
     @contextmanager

@@ -27,7 +27,7 @@ class Joined(ops.Packed):
         vars(self).update(halves=(gate, up), interleaved=interleaved, scales=None, format=gate.format)  # it is frozen
 
     @cached_property
-    def blocks(self) -> Tensor:  # type: ignore[override]
+    def blocks(self) -> Tensor:
         gate, up = self.halves
         return joined(gate.blocks, up.blocks, self.interleaved)
 

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from itertools import islice
 from typing import Annotated, Any, NamedTuple
 
 import tokenizers
@@ -20,7 +21,9 @@ _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding", "mask_token": "mask"}
 _SPACE = "▁"
-_MAX_TOKEN_LENGTH = 2**10  # a token is cut at each of its characters, to find its merges
+# To find its merges, a token is cut at each of its characters. Gemma's vocabulary is within both limits.
+_MAX_CUT_CHARACTERS = 2**26
+_MAX_MERGES = 2**20
 # A file often names one stop token, and llama.cpp knows the others by sight.
 _STOP_TOKENS = {
     *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
@@ -124,21 +127,29 @@ class _Keys:
             raise ValueError(f"{_KEY}{role}_token_id is {token_id}, outside the vocabulary of {count:,}")
         return int(token_id)
 
+    def token_ids(self, name: str, count: int) -> list[int]:
+        ids = self.array(name, int) if _KEY + name in self.metadata else []
+        if not all(0 <= token_id < count for token_id in ids):
+            raise ValueError(f"{_KEY}{name} has an id outside the vocabulary of {count:,}")
+        return ids
 
-def read_stop_ids(metadata: Mapping[str, Any]) -> list[int]:
+
+def read_token_settings(metadata: Mapping[str, Any]) -> dict[str, list[int]]:
+    """The ids that end a reply and those that are never chosen, under generation_config.json's names."""
     keys = _Keys(metadata)
     if f"{_KEY}tokens" not in metadata:
-        return []
+        return {}
     tokens = keys.array("tokens", str)
+    stops = keys.token_ids("eos_token_ids", len(tokens))
+    if not stops:
+        typed = enumerate(zip(tokens, keys.array("token_type", int, len(tokens)), strict=True))
+        stops = [index for index, (token, type) in typed if token in _STOP_TOKENS and _is_special(token, type)]
     named = [keys.token_id(role, len(tokens)) for role in ("eos", "eot", "eom")]
-    if f"{_KEY}eos_token_ids" in metadata:
-        others = keys.array("eos_token_ids", int)
-    else:
-        types = keys.array("token_type", int, len(tokens))
-        others = [
-            index for index, token in enumerate(tokens) if token in _STOP_TOKENS and _is_special(token, types[index])
-        ]
-    return [token_id for token_id in dict.fromkeys([*named, *others]) if token_id is not None]
+    settings = {
+        "eos_token_id": [token_id for token_id in dict.fromkeys([*named, *stops]) if token_id is not None],
+        "suppress_tokens": keys.token_ids("suppress_tokens", len(tokens)),
+    }
+    return {name: ids for name, ids in settings.items() if ids}
 
 
 def read_vocabulary(metadata: Mapping[str, Any], pre_tokenizer: str | None = None) -> Published | None:
@@ -149,6 +160,8 @@ def read_vocabulary(metadata: Mapping[str, Any], pre_tokenizer: str | None = Non
         return None
     if kind not in ("gpt2", "llama", "gemma4"):
         raise ValueError(f"unsupported kind of tokenizer {kind!r:.40}: give --tokenizer the original model")
+    if pre_tokenizer and kind != "gpt2":
+        raise ValueError(f"its tokenizer is SentencePiece, which takes no pre-tokenizer such as {pre_tokenizer}")
     tokens = keys.array("tokens", str)
     types = keys.array("token_type", int, len(tokens))
     ids = {role: keys.token_id(name, len(tokens)) for role, name in _ROLES.items()}
@@ -247,8 +260,8 @@ def _merges_by_score(tokens: list[str], types: list[int], scores: list[float]) -
     """SentencePiece joins the pair that makes the best-scored token. Between equals, a run grows from its left."""
     if len(scores) != len(tokens):
         raise ValueError(f"{_KEY}scores must have a score for each token")
-    if max(map(len, tokens), default=0) > _MAX_TOKEN_LENGTH:
-        raise ValueError(f"a token is longer than the limit of {_MAX_TOKEN_LENGTH:,} characters")
+    if sum(len(token) ** 2 for token in tokens) > _MAX_CUT_CHARACTERS:
+        raise ValueError("its tokens are too long to find their merges")
     if len(set(scores)) == 1:  # converted without SentencePiece's own file, whose ids are in the order of their scores
         scores = [-index for index in range(len(tokens))]
     pieces = {
@@ -256,12 +269,15 @@ def _merges_by_score(tokens: list[str], types: list[int], scores: list[float]) -
         for token, type, score in zip(tokens, types, scores, strict=True)
         if type in (_Type.NORMAL, _Type.USER_DEFINED)
     }
-    ranked = [
+    found = (
         (rank, -cut, -len(token), token)
         for token, rank in pieces.items()
         for cut in range(1, len(token))
         if token[:cut] in pieces and token[cut:] in pieces
-    ]
+    )
+    ranked = list(islice(found, _MAX_MERGES + 1))
+    if len(ranked) > _MAX_MERGES:
+        raise ValueError(f"its tokens make more merges than the limit of {_MAX_MERGES:,}")
     return [(token[:-cut], token[-cut:]) for _, cut, _, token in sorted(ranked)]
 
 

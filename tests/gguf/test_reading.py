@@ -17,7 +17,9 @@ from fakmodels.layers.matrices import named_matrices
 from tests import checkpoints
 from tests.checkpoints import oracle, relative_error
 from tests.gguf.helpers import IDS, MODELS, exported, load, logits, read, rewritten, values, write, write_model
+from tests.models import new_families
 from tests.models.test_hub import REPOSITORY, hub, sharded  # noqa: F401
+from tests.standins import write_tokenizer
 from tests.training.helpers import adapted, train_once
 
 CHAT = [{"role": "user", "content": "the user and <bos> <|im_end|>  日本"}, {"role": "assistant", "content": " of\n\n"}]
@@ -173,7 +175,36 @@ def test_a_file_that_names_one_stop_token_stops_at_the_others_too(file_of, folde
 
 def test_a_key_that_is_not_read_is_reported(file_of, tmp_path, caplog):
     load(rewritten(file_of("qwen3"), tmp_path / "a.gguf", lambda keys, _: keys.update({"qwen3.attention.new": 2})))
-    assert ("fakmodels", logging.WARNING, "Left out of the file: qwen3.attention.new") in caplog.record_tuples
+    assert ("fakmodels", logging.WARNING, "Ignoring the file's keys: qwen3.attention.new") in caplog.record_tuples
+
+
+def test_ollamas_own_spelling_of_gemma_3(file_of, tmp_path):
+    def respell(keys, tensors):
+        for key in ("rope.freq_base", "rope.scaling.type", "rope.scaling.factor", "attention.layer_norm_rms_epsilon"):
+            del keys[f"gemma3.{key}"]
+        keys["gemma3.rope.local.freq_base"] = keys.pop("gemma3.rope.freq_base_swa")
+        keys["gemma3.context_length"] = 131072
+        tensors["v.patch_embedding.weight"] = Type.F32, numpy.zeros(4, numpy.float32)
+
+    source = file_of("gemma3_text")
+    assert load(rewritten(source, tmp_path / "a.gguf", respell)).spec.layers == load(source).spec.layers
+
+
+def test_the_older_key_for_linear_scaling(file_of, tmp_path):
+    older = {"qwen3.rope.scale_linear": 4.0, "qwen3.rope.scaling.attn_factor": 1.0}
+    model = load(rewritten(file_of("qwen3"), tmp_path / "a.gguf", lambda keys, _: keys.update(older)))
+    rope = model.spec.layers[0].attention.rope
+    assert (rope.scaling, rope.factor) == ("linear", 4.0)
+
+
+def test_an_adapter_fits_the_image_text_model_that_a_file_came_from(tmp_path):
+    whole = new_families.write(tmp_path / "whole", "mistral3")
+    write_tokenizer(tmp_path / "whole", "llama3")
+    model = adapted(exported(tmp_path / "whole", tmp_path / "a.gguf"))
+    fakmodels.save_adapter(model, tmp_path / "adapter")
+    expected = peft.PeftModel.from_pretrained(whole, tmp_path / "adapter")(input_ids=IDS).logits
+    assert relative_error(logits(model), expected) < 1e-4
+    assert logits(load(tmp_path / "adapter")).equal(logits(model))
 
 
 def test_commands_take_a_file(file_of, folder_of, tmp_path, capsys):

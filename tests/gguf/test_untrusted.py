@@ -12,6 +12,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import fakmodels
+from fakmodels.checkpoint.tokenizer_choice import named_tokenizer
 from tests.gguf.helpers import load, rewritten
 
 
@@ -44,6 +45,8 @@ LIES = {
     "only matrices may be packed": tensor("output_norm.weight", Type.Q8_0, 102),
     "holds 'extra.weight', which this architecture does not have": tensor("extra.weight", Type.F32, 3),
     "RoPE needs a divisor for each of 8 pairs": tensor("rope_freqs.weight", Type.F32, 3),
+    "llama.rope.scaling.attn_factor = 2": key("llama.rope.scaling.attn_factor", 2.0),
+    "eos_token_ids has an id outside": key("tokenizer.ggml.eos_token_ids", [-5, 10**6]),
     "lacks blk.0.attn_v.weight": lambda keys, tensors: tensors.pop("blk.0.attn_v.weight"),
     "holds no model": lambda keys, tensors: tensors.clear(),
 }
@@ -55,6 +58,33 @@ def test_a_lie_is_named(message, file_of, tmp_path):
     with pytest.raises(ValueError, match=rf"bad\.gguf: .*({message})"):
         fakmodels.load_tokenizer(path)
         load(path)
+
+
+def long_tokens(keys, tensors):
+    tokens = ["a" * first + "b" * second for first in range(1, 101) for second in range(101)]
+    lists = {"tokens": tokens, "token_type": [1] * len(tokens), "scores": [0.0] * len(tokens)}
+    keys.update({f"tokenizer.ggml.{name}": each for name, each in lists.items()})
+
+
+@pytest.mark.parametrize(
+    ("name", "lie", "message"),
+    [
+        ("gemma", long_tokens, "too long to find their merges"),
+        ("gemma2", key("gemma2.rope.freq_base_swa", 99.0), "freq_base_swa = 99"),
+        ("gemma4_text", tensor("rope_freqs.weight", Type.F32, 16), "must keep the first of RoPE's pairs"),
+        ("qwen3_5_text", key("qwen35.nextn_predict_layers", -(2**31)), "must be fewer than the layers"),
+    ],
+)
+def test_a_lie_about_one_family(name, lie, message, file_of, tmp_path):
+    path = rewritten(file_of(name), tmp_path / "bad.gguf", lie)
+    with pytest.raises(ValueError, match=message):
+        fakmodels.load_tokenizer(path)
+        load(path)
+
+
+def test_sentencepiece_takes_no_pre_tokenizer(file_of):
+    with pytest.raises(ValueError, match="takes no pre-tokenizer such as smollm"):
+        named_tokenizer("smollm", file_of("gemma"))
 
 
 def test_a_header_that_lies_about_itself(file_of, tmp_path):

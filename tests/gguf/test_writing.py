@@ -212,3 +212,34 @@ def test_the_modelfile_keeps_the_default_system_prompt_and_sampling(folder_of, t
     settings = ["temperature 0.7", "repeat_penalty 1.05", "top_k 50", "top_p 0.8"]
     assert lines[-4:] == [f"PARAMETER {setting}" for setting in settings]
     assert load(tmp_path / "model.gguf").origin.generation_config["top_p"] == 0.8
+
+
+def test_suppressed_tokens_are_kept(folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("qwen2"), tmp_path / "folder")
+    edit_json(folder / "generation_config.json", suppress_tokens=[7, 9])
+    assert load(exported(folder, tmp_path / "model.gguf")).origin.generation_config["suppress_tokens"] == [7, 9]
+
+
+def test_a_template_that_moves_the_system_prompt_is_reported(folder_of, export, tmp_path):
+    folder = shutil.copytree(folder_of("qwen2"), tmp_path / "folder")
+    system = "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
+    turns = "{% for m in messages if m.role != 'system' %}[{{ m.role }}]" + system + "{{ m.content }}{% endfor %}"
+    edit_json(folder / "tokenizer_config.json", chat_template=turns)
+    assert "moves the system prompt" in export(folder)
+    assert "moves the system prompt" not in export(folder_of("qwen2"), "--overwrite")
+
+
+def test_the_kl_says_what_it_is_from(folder_of, file_of, export, tmp_path):
+    assert "KL from the unquantised model" in export(folder_of("qwen3"), "--quantize", "int4", output="int4")
+    said = export(file_of("qwen3", "q8_0"), "--quantize", "int4", output="again")
+    assert "KL from the source model" in said and "errors add up" in said
+    assert "already int4" in export(
+        tmp_path / "int4", "--quantize", "int4", "--calibrate", "a.txt", output="b", status=1
+    )
+
+
+def test_calibration_reads_prompts_without_answers(folder_of, export, tmp_path):
+    rows = [json.dumps({"ask": f"What is {index} and {index * 7}?"}) for index in range(60)]
+    (tmp_path / "data.jsonl").write_text("\n".join(rows), encoding="utf-8")
+    flags = ["--quantize", "q4_0", "--calibrate", tmp_path / "data.jsonl", "--prompt-column", "ask"]
+    assert "held back from calibration" in export(folder_of("qwen3"), *flags)

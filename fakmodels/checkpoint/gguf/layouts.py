@@ -6,7 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ...config_reader import REQUIRED
+from ...config_reader import REQUIRED, ConfigReader
 from ...families.qwen3_5.gated_delta import GatedDeltaSpec
 from ...spec import AttentionSpec, Spec
 from .layout import (
@@ -45,10 +45,10 @@ def _growth(spec: Spec) -> float | None:
 
 
 def _mistral3(contents: Contents) -> dict[str, Any]:
-    """Mistral Small 3 has this architecture's name too, and Llama's arithmetic."""
+    """Mistral Small 3 has this architecture's name too, and the first Mistral's arithmetic."""
     if "attention.temperature_scale" in contents.keys.values:
         return {"sliding_window": None, "pad_token_id": None}
-    return {"model_type": "llama", "architectures": [LLAMA.model_class]}
+    return {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": None}
 
 
 LLAMA = Layout(
@@ -120,7 +120,10 @@ def _value_heads_tiled_after_q_and_k(spec: GatedDeltaSpec, rows: Tensor) -> Tens
 
 def _qwen35(contents: Contents) -> dict[str, Any]:
     keys = contents.keys
-    count = keys.size("block_count") - keys.get("nextn_predict_layers", int, 0)  # those are for llama.cpp's drafts
+    drafting = keys.get("nextn_predict_layers", int, 0)  # the last layers, which llama.cpp drafts with
+    if not 0 <= drafting < keys.size("block_count"):
+        raise ValueError(f"{keys.within}nextn_predict_layers must be fewer than the layers, not {drafting:,}")
+    count = keys.size("block_count") - drafting
     recurrent = [f"blk.{index}.ssm_a" in contents.shapes for index in range(count)]
     return {
         "num_hidden_layers": count,
@@ -235,6 +238,17 @@ def _query_scalar(contents: Contents, layers_of_27b: int) -> dict[str, Any]:
     return {"query_pre_attn_scalar": per_head if is_27b else keys.size("attention.key_length", per_head)}
 
 
+def _gemma3_keys(keys: dict[str, Any]) -> dict[str, Any]:
+    """Ollama's own files name RoPE's bases in another way, and leave out what all the published models share."""
+    bases = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
+    epsilon = "attention.layer_norm_rms_epsilon"
+    is_ollamas = epsilon not in keys or keys.keys() & {*bases, "mm.tokens_per_image"}
+    defaults: dict[str, Any] = {"rope.freq_base": 1e6, epsilon: 1e-6}
+    if is_ollamas and ConfigReader(keys).size("context_length") >= 131072:
+        defaults |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+    return defaults | {bases.get(key, key): value for key, value in keys.items()}
+
+
 _SANDWICH = TENSORS | {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
@@ -257,6 +271,7 @@ GEMMA2 = Layout(
         *DENSE,
         WINDOW._replace(default=REQUIRED),
         _pattern_unless(2),
+        LOCAL_ROPE,
         LOGIT_CAP._replace(default=30.0),
         Key("attn_logit_softcapping", float, "attn_logit_softcapping", lambda spec: attention(spec).softcap, 50.0),
     ),
@@ -271,6 +286,7 @@ GEMMA3 = Layout(
     keys=(*DENSE, WINDOW, _pattern_unless(6), LOGIT_CAP, LOCAL_ROPE._replace(config="rope_local_base_freq")),
     tensors=_SANDWICH,
     implied=lambda contents: _layer_types(contents, 6) | _query_scalar(contents, 62),
+    respelt=_gemma3_keys,
     has_windows=True,
 )
 
@@ -375,6 +391,8 @@ GEMMA4 = Layout(
     },
     implied=_gemma4,
     has_windows=True,
+    has_still_pairs=True,
+    lists_merges=True,
 )
 
 # gpt-oss
@@ -388,6 +406,7 @@ GPT_OSS = Layout(
         *(key._replace(default=False) if key.config == "rope_scaling.truncate" else key for key in COMMON),
         WINDOW._replace(default=REQUIRED),
         _pattern_unless(2),
+        LOCAL_ROPE,
         Key("feed_forward_length", int, None, lambda spec: ffn(spec).expert.inner),
         Key("expert_feed_forward_length", int, "intermediate_size", lambda spec: ffn(spec).expert.inner, REQUIRED),
         Key("expert_count", int, "num_local_experts", lambda spec: ffn(spec).experts, REQUIRED),

@@ -1,5 +1,6 @@
 """A GGUF file as a checkpoint: an architecture, tensors under our names, and settings for generation."""
 
+import logging
 import math
 import re
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from torch import Tensor
 from ... import ops
 from ...config_reader import ConfigReader
 from ...text import Tokenizer
-from ...text.gguf_vocabulary import read_stop_ids, read_vocabulary
+from ...text.gguf_vocabulary import read_token_settings, read_vocabulary
 from ..architecture import Architecture
 from ..safetensors_io import Stored
 from .container import GgufFile, GgufTensor, block_sizes
@@ -22,6 +23,7 @@ from .layout import Contents
 from .settings import layout_named, read_settings
 from .slots import Slot, block_order, slots
 
+log = logging.getLogger("fakmodels")
 ROPE_FREQS = "rope_freqs.weight"
 SAMPLING = {  # under general.sampling, by their names in generation_config.json
     "temperature": ("temp", float),
@@ -55,6 +57,9 @@ class GgufCheckpoint:
                 raise ValueError(f"its type is {metadata['general.type']!r:.40}, and only a model can be read")
             prefix = f"{layout.name}."
             keys = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
+            if "rope.scale_linear" in keys:  # its older name
+                keys.setdefault("rope.scaling.factor", keys.pop("rope.scale_linear"))
+            keys = layout.respelt(keys)
             shapes = {name: tensor.shape for name, tensor in self._file.tensors.items()}
             return read_settings(layout, Contents(ConfigReader(keys, prefix), shapes, self._rope_divisors()))
 
@@ -86,12 +91,14 @@ class GgufCheckpoint:
             config = {key: value for key, value in stated.items() if value is not None}
             if config.keys() - {"repetition_penalty"}:
                 config["do_sample"] = True
-            stop_ids = read_stop_ids(self._file.metadata)
-        return config | ({"eos_token_id": stop_ids} if stop_ids else {})
+            return config | read_token_settings(self._file.metadata)
 
     def tokenizer(self, pre_tokenizer: str | None = None) -> Tokenizer | None:
         with self._named_in_errors():
             published = read_vocabulary(self._file.metadata, pre_tokenizer)
+        table = self._file.tensors.get("token_embd.weight")
+        if published and table and (count := published.backend.get_vocab_size()) > table.shape[0]:
+            log.warning("%s lists %d tokens, of which the model can read only %d", self.path, count, table.shape[0])
         return published and Tokenizer.from_parts(published, self.path)
 
     def _rope_divisors(self) -> list[float] | None:

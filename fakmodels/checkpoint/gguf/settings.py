@@ -12,12 +12,17 @@ from ...ops import Rope
 from ...spec import MAX_LAYERS, Spec
 from ..architecture import Architecture, read_architecture
 from .layout import Contents, Layout, rope
-from .layouts import BY_MODEL_TYPE, BY_NAME, GEMMA4
+from .layouts import BY_MODEL_TYPE, BY_NAME
 
 _STILL = 1e30  # the divisor of a pair of channels that RoPE does not turn
 _NOT_ARITHMETIC = ("padding_idx", "context")
 _OTHER_MEDIA = ("vision.", "audio.", "mm.")  # Ollama keeps these towers' keys with the text model's
 _HARMLESS = ("rope.scaling.finetuned", "pooling_type")
+_NEUTRAL = {  # settings that we do not implement, with the values at which they do nothing
+    "rope.scaling.attn_factor": (1.0,),
+    "rope.scaling.yarn_ext_factor": (-1.0, 1.0),
+    "rope.scaling.yarn_log_multiplier": (0.0,),
+}
 
 
 def layout_named(name: object) -> Layout:
@@ -60,10 +65,16 @@ def read_settings(layout: Layout, contents: Contents) -> Architecture:
         config["rope_scaling"] = _scaling(config["rope_scaling"])
 
     architecture = read_architecture(config)
-    if divisors and layout is not GEMMA4:
+    if divisors and layout.has_still_pairs:
+        _check_still_pairs(rope(architecture.spec), divisors)
+    elif divisors:
         architecture = _with_divisors(architecture, divisors)
     _check_derived(layout, keys, architecture.spec)
     unread = [key for key in keys.values if key not in keys.asked and not key.startswith(_OTHER_MEDIA + _HARMLESS)]
+    for name in unread:
+        if name.startswith("rope.") and keys.values[name] not in _NEUTRAL.get(name, ()):
+            raise ValueError(f"unsupported setting {keys.within}{name} = {keys.values[name]!s:.60}")
+    unread = [key for key in unread if key not in _NEUTRAL]
     return architecture._replace(ignored=tuple(keys.within + key for key in unread))
 
 
@@ -94,6 +105,12 @@ def _check_derived(layout: Layout, keys: ConfigReader, spec: Spec) -> None:
             raise ValueError(
                 f"unsupported setting {keys.within}{key.name} = {stated!s:.60}: it must be {implied!s:.60}"
             )
+
+
+def _check_still_pairs(turns: Rope, divisors: list[float]) -> None:
+    stated = [1.0 if each == 1 else 0.0 if each > _STILL / 2 else None for each in divisors]
+    if stated != (turns.frequencies() > 0).float().tolist():
+        raise ValueError("rope_freqs.weight must keep the first of RoPE's pairs as they are, and stop the others")
 
 
 def _with_divisors(architecture: Architecture, divisors: list[float]) -> Architecture:
@@ -132,7 +149,7 @@ def write_settings(layout: Layout, spec: Spec, config: Mapping[str, Any]) -> dic
 def rope_divisors(layout: Layout, spec: Spec) -> list[float] | None:
     """The tensor rope_freqs, for frequencies that no key describes."""
     turns = rope(spec)
-    if turns.scaling != "llama3" and not turns.divisors and layout is not GEMMA4:
+    if turns.scaling != "llama3" and not turns.divisors and not layout.has_still_pairs:
         return None
     plain = Rope(turns.dim, turns.theta).frequencies()
     return (plain / turns.frequencies()).nan_to_num(posinf=_STILL).tolist()

@@ -20,7 +20,6 @@ from ...text.gguf_vocabulary import write_vocabulary
 from ..architecture import Architecture, saved_spec
 from .container import FORMAT_OF, block_sizes
 from .layout import Contents, Layout
-from .layouts import GEMMA4
 from .mxfp4 import for_gguf
 from .reading import ROPE_FREQS, SAMPLING
 from .settings import difference, layout_for, read_settings, rope_divisors, write_settings
@@ -81,8 +80,11 @@ def sampling(model: Decoder) -> dict[str, Any]:
 
 
 def vocabulary_keys(model: Decoder, tokenizer: Tokenizer) -> dict[str, Any]:
-    with_merges = layout_for(model.origin.config) is GEMMA4
-    return write_vocabulary(tokenizer.published, model.spec.vocab_size, stop_ids(model, tokenizer), with_merges)
+    with_merges = layout_for(model.origin.config).lists_merges
+    keys = write_vocabulary(tokenizer.published, model.spec.vocab_size, stop_ids(model, tokenizer), with_merges)
+    suppressed = ConfigReader(model.origin.generation_config).get("suppress_tokens", list, [])
+    suppressed = [token_id for token_id in suppressed if token_id in range(model.spec.vocab_size)]
+    return keys | ({"tokenizer.ggml.suppress_tokens": suppressed} if suppressed else {})
 
 
 def write_gguf(model: Decoder, tokenizer: Tokenizer, path: Path, mix: str | None) -> None:
