@@ -1,4 +1,4 @@
-"""`python -m benchmarks [SECTION ...]` prints the tables of docs/performance.md. It needs Linux, cc and cmake."""
+"""`python -m benchmarks [SECTION ...]` measures the tables of docs/performance.md. It needs Linux, cc and cmake."""
 
 import dataclasses
 import inspect
@@ -14,9 +14,10 @@ import tyro
 
 from fakmodels.cli.options import cpu_limit
 
+from . import harness, page
 from .harness import HEADER, WORK, Row, held_to_avx2, hold_to_avx2
 
-MAIN_SECTIONS = {
+SECTIONS = {
     "prefill": "generation.prefill",
     "decode": "generation.decode",
     "steps": "generation.steps",
@@ -27,8 +28,6 @@ MAIN_SECTIONS = {
     "gpt-oss-prefill": "generation.gpt_oss_prefill",
     "release-decode": "generation.decode_against_release",
     "release-lora": "training.lora_against_release",
-}
-SECTIONS = MAIN_SECTIONS | {
     "release-prefill": "generation.prefill_against_release",
     "long-context": "generation.long_context",
     "experts": "generation.experts",
@@ -54,31 +53,31 @@ SECTIONS = MAIN_SECTIONS | {
     "gemma4-prefill": "qwen_and_gemma.gemma_prefill",
     "delta-rule": "qwen_and_gemma.delta_rule",
 }
+ON_THE_PAGE = tuple(name for name in page.table_names(page.PAGE.read_text(encoding="utf-8")) if name in SECTIONS)
 
 
 def main(
-    sections: tyro.conf.Positional[tuple[str, ...]] = tuple(MAIN_SECTIONS),
+    sections: tyro.conf.Positional[tuple[str, ...]] = ON_THE_PAGE,
     rounds: int = 3,
     threads: int = cpu_limit(),
     models: tuple[str, ...] | None = None,
     formats: tuple[str, ...] | None = None,
     tokens: int | None = None,
     avx2: bool = False,
+    write: str | None = None,
     chart: Path | None = None,
 ) -> None:
     """Run fakmodels and its peers by turns, with equal threads.
 
     Args:
-        sections: Which to run. There are also release-prefill, long-context, experts, transformers, large-steps,
-            kernels, quality, speculation, ngrams, clients, prompts-file, qwen3.5-decode, qwen3.5-prefill,
-            qwen3.5-lora, gemma4-decode, gemma4-prefill, delta-rule, dpo, grpo, wrapped-sft, portable, gguf, q4_k_m
-            and calibrated.
+        sections: Which to run, if not those of docs/performance.md. That page lists the others.
         rounds: Turns for each contestant, after one to warm up. Decoding gets twice as many.
         threads: For every contestant.
         models: In place of a section's own, such as qwen3-0.6b, smollm2-135m or smollm2-1.7b.
         formats: Of bf16, int8 and int4, for the sections that generate.
         tokens: In a prompt or a training step, in place of 512. For the serving sections, in a reply.
         avx2: Hold our kernels, torch and llama.cpp to AVX2. llama.cpp is built a second time for that.
+        write: A name for this machine, such as "Zen 5". With it, the tables and the chart in docs/ are rewritten.
         chart: Draw the latest speed ratios of every section to this SVG file.
     """
     unknown = set(sections) - SECTIONS.keys()
@@ -95,8 +94,12 @@ def main(
         except ChildProcessError as error:  # out of memory, say: that must not cost the other sections
             print(f"\n{section} stopped: {error}", flush=True)
             failed.append(section)
+            continue
+        if write:
+            _write(section, write)
     if chart:
-        _draw([row for section in SECTIONS for row in _latest(section)], chart)
+        rows = [row for section in SECTIONS for row in _latest(section)]
+        page.draw(page.speed_ratios(page.table(rows)), chart)
     if failed:
         raise SystemExit(f"these sections did not finish: {', '.join(failed)}")
 
@@ -129,20 +132,12 @@ def _keep(section: str, row: Row) -> None:
     _results_path(section).write_text(json.dumps([dataclasses.asdict(each) for each in rows.values()]))
 
 
-def _draw(rows: list[Row], path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    peers = "llama.cpp", "transformers", "PEFT"
-    rows = [row for row in rows if row.unit == "tokens/s" and row.peer_name.startswith(peers)]
-    plt.rcParams |= {"svg.fonttype": "none", "font.size": 8, "axes.spines.top": False, "axes.spines.right": False}
-    _, axes = plt.subplots(figsize=(8, 0.22 * len(rows) + 0.8), layout="constrained")
-    labels = [f"{row.case}, against {row.peer_name}" for row in rows]
-    ratios = [row.ratio for row in rows]
-    bars = axes.barh(labels, ratios, color=["#3a7ca5" if ratio >= 1 else "#c8553d" for ratio in ratios])
-    axes.bar_label(bars, fmt="%.2f", padding=2)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="tokens/s, as a ratio to the peer", ylim=(len(rows) - 0.4, -0.6))
-    plt.savefig(path, metadata={"Date": None, "Creator": None})
+def _write(section: str, machine: str) -> None:
+    caption = f"`{section}`, on {machine} with {harness.threads()} threads"
+    text = page.PAGE.read_text(encoding="utf-8")
+    text = page.with_table(text, _results_path(section).stem, _latest(section), caption)
+    page.PAGE.write_text(text, encoding="utf-8")
+    page.draw(page.speed_ratios(text), page.CHART)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from .harness import HEADER, WORK, Figures, Row, by_turns
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = tuple(llama_cpp.FORMATS)
+_CACHE_FLAGS = ("--kv-unified", "--no-kv-unified")  # either may be llama-server's faster
 
 
 def speculation(
@@ -61,11 +62,16 @@ def speculation(
             sides = [drafting, plain, peer, plain_peer]
             _warm_up(sides, tokens)
             ours, ours_plain, theirs, theirs_plain = _decode_rates(sides, questions, tokens, rounds)
-        case = f"{Path(model).name}, {format}: chat with a draft"
+        case = f"{_short(model)}, {format}: chat with a draft"
         yield Row(case, "tokens/s", ours, "no draft", ours_plain)
         label = f"llama.cpp {llama_cpp.FORMATS[format]}"
         yield Row(case, "tokens/s", ours, label, theirs, " ".join(flags))
         yield Row(case, "tokens/s", ours, f"{label} with no draft", theirs_plain)
+
+
+def _short(model: str) -> str:
+    """A hub id, as the other sections name their models."""
+    return Path(model).name.lower().removesuffix("-instruct")
 
 
 def _their_draft() -> list[object]:
@@ -104,7 +110,7 @@ def ngrams(
             _warm_up([drafting, plain], tokens)
             for work, texts in (("editing a text", workloads.EDITS), ("chat", workloads.QUESTIONS)):
                 ours, ours_plain = _decode_rates([drafting, plain], texts[:prompts], tokens, rounds)
-                yield Row(f"{Path(model).name}, {format}: {work}, n-grams", "tokens/s", ours, "no draft", ours_plain)
+                yield Row(f"{_short(model)}, {format}: {work}, n-grams", "tokens/s", ours, "no draft", ours_plain)
 
 
 def _warm_up(clients: list[openai.OpenAI], tokens: int) -> None:
@@ -148,18 +154,20 @@ def clients(
         with server(clients=count) as client:
             return _burst("first", client, chats[:count], limits) | _burst("warm", client, chats[count:], limits)
 
-    ours, peer = by_turns(
-        rounds,
-        {
-            "fakmodels": partial(two_bursts, partial(servers.ours, model, format, "off")),
-            "llama.cpp": partial(two_bursts, partial(servers.theirs, model, format, *their_flags.split())),
-        },
-    ).values()
-    label = f"llama.cpp {llama_cpp.FORMATS[format]}"
+    sides = {"fakmodels": partial(two_bursts, partial(servers.ours, model, format, "off"))}
+    for flag in _CACHE_FLAGS:
+        sides[flag] = partial(two_bursts, partial(servers.theirs, model, format, flag, *their_flags.split()))
+    samples = by_turns(rounds, sides)
+
+    def against_their_best(case: str, unit: str, figure: str, best: Callable[..., str]) -> Row:
+        flag = best(_CACHE_FLAGS, key=lambda flag: statistics.median(samples[flag][figure]))
+        label = f"llama.cpp {llama_cpp.FORMATS[format]}"
+        return Row(case, unit, samples["fakmodels"][figure], label, samples[flag][figure], flag)
+
     for burst in ("first", "warm"):
-        case = f"{Path(model).name}, {format}: {count} clients, {burst} burst"
-        yield Row(case, "tokens/s", ours[f"{burst} rate"], label, peer[f"{burst} rate"], their_flags)
-        yield Row(f"{case}, median time to a first token", "s", ours[f"{burst} wait"], label, peer[f"{burst} wait"])
+        case = f"{_short(model)}, {format}: {count} clients, {burst} burst"
+        yield against_their_best(case, "tokens/s", f"{burst} rate", max)
+        yield against_their_best(f"{case}, median time to a first token", "s", f"{burst} wait", min)
 
 
 def _burst(name: str, client: openai.OpenAI, chats: list[workloads.Chat], limits: list[int]) -> Figures:
@@ -197,7 +205,7 @@ def prompts_file(
             "release": partial(_generate, release.source(), release.environment(), flags),
         },
     ).values()
-    case = f"{Path(model).name}, {format}: {count:,} unequal prompts"
+    case = f"{_short(model)}, {format}: {count:,} unequal prompts"
     yield Row(case, "tokens/s", ours["rate"], "the last release", peer["rate"])
 
 

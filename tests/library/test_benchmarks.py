@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks import page
 from benchmarks.generation import step_rows
 from benchmarks.harness import Row
 from benchmarks.kernels import ffn_operations
@@ -24,6 +25,22 @@ def test_an_ffn_counts_the_matmuls_that_torch_counts_and_three_operations_for_ea
 def test_a_row_gives_medians_their_spread_and_their_ratio():
     row = Row("decode", "tokens/s", [30, 10, 20], "a peer", [8, 8, 9])
     assert str(row) == "| decode | tokens/s | 20 (10–30) | 8 (8–9), a peer | **2.50** |  |"
+
+
+def test_a_table_is_rewritten_in_place_and_the_chart_takes_each_peer_at_its_fastest():
+    text = "Before.\n<!-- lora -->\nold\n<!-- end -->\n<!-- full -->\nkept\n<!-- end -->\n"
+    rows = [
+        Row("LoRA", "tokens/s", [1200, 1200], "PEFT float32", [600, 600]),
+        Row("LoRA", "tokens/s", [1200], "PEFT bfloat16, adapters too", [1000]),
+        Row("LoRA: peak memory", "MiB", [10], "PEFT float32", [20]),
+        Row("a draft", "tokens/s", [3], "no draft", [1]),
+    ]
+    written = page.with_table(text, "lora", rows, "a caption")
+    assert "old" not in written
+    assert written.startswith("Before.\n")
+    assert written.endswith("<!-- full -->\nkept\n<!-- end -->\n")
+    assert page.table_names(written) == ["lora", "full"]
+    assert page.speed_ratios(written) == {"LoRA, against PEFT": 1.2}
 
 
 def test_a_step_is_set_against_the_larger_of_its_two_floors():
