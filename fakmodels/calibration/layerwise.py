@@ -12,6 +12,7 @@ from huggingface_hub.utils import tqdm
 from torch import Tensor, nn
 
 from .. import ops
+from ..checkpoint.tensor_names import HEAD, TABLE
 from ..decoder import Decoder
 from ..layers.matrices import named_matrices
 from .moments import Moments
@@ -19,8 +20,6 @@ from .texts import Text, batches, count_tokens
 from .watching import Target, Watcher, dense
 
 log = logging.getLogger("fakmodels")
-_TABLE = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
 
 
 @dataclass
@@ -53,7 +52,7 @@ def calibrate(model: Decoder, texts: Sequence[Text], formats: Mapping[str, str])
             own = {name: waiting.pop(name) for name in list(waiting) if name.startswith(f"model.layers.{index}.")}
             packed |= _calibrate_layer(layer, passing, own)
 
-        head = _TABLE if model.spec.tied else _HEAD
+        head = TABLE if model.spec.tied else HEAD
         if head in waiting:
             with _naming(head):
                 packed[head] = _calibrate_head(model, passing, waiting.pop(head))
@@ -66,7 +65,7 @@ def _targets(model: Decoder, formats: Mapping[str, str]) -> dict[str, Target]:
     if any(module.adapter(name) for module, name in matrices.values()):
         raise ValueError("merge the adapter before calibrating: its effect would be lost")
     if model.spec.tied:
-        del matrices[_HEAD]
+        del matrices[HEAD]
     targets = {}
     for full_name, format in formats.items():
         if full_name not in matrices:

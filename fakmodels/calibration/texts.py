@@ -1,6 +1,5 @@
 """The texts to calibrate on and those held back, and the batches that a model reads them in."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,9 +8,9 @@ from torch import Tensor
 
 from ..spec import Spec
 from ..text import Tokenizer
-from ..training.data import Dataset, Example, sequences_of
-from ..training.data.dataset import Reading, add_examples, load_rows
-from ..training.data.example import TextPiece
+from ..training.data import Dataset, sequences_of
+from ..training.data.dataset import Group, Reading, add_examples, load_rows
+from ..training.data.example import TextPiece, check_vocabulary
 from ..training.data.formats import Chat, recognize
 from ..training.data.prompts import add_prompt
 from ..training.data.readers import Place, Source
@@ -19,7 +18,6 @@ from ..training.data.row import Row
 from ..training.data.shapes import Columns
 from ..training.order import shuffled
 
-log = logging.getLogger("fakmodels")
 Text = list[int]
 
 _LEAST_TOKENS = 1024
@@ -38,7 +36,7 @@ def split_texts(
     if tokens < _LEAST_TOKENS:
         raise ValueError(f"calibration needs at least {_LEAST_TOKENS:,} tokens, not {tokens:,}")
     dataset = _load(data, tokenizer, min(_LONGEST, spec.context), **reading)
-    log.log(logging.WARNING if dataset.has_warnings else logging.INFO, "Calibration data: %s", dataset.summary())
+    dataset.log_summary("Calibration data")
     unused = _distinct_groups(dataset, bos=tokenizer.encode("")[:1])
     held_back = _take(unused, min(_MOST_HELD_BACK, dataset.tokens // 10 or 1))
     used = _take(unused, tokens)
@@ -47,9 +45,7 @@ def split_texts(
             f"too little data to calibrate on: {count_tokens(used):,} tokens are left once repeats are dropped and "
             f"{count_tokens(held_back):,} are held back, and it takes {_LEAST_TOKENS:,}. Give more, or do not calibrate"
         )
-    largest = max(max(text) for text in used + held_back)
-    if largest >= spec.vocab_size:
-        raise ValueError(f"the data has the token id {largest:,}, but the model's vocabulary is {spec.vocab_size:,}")
+    check_vocabulary(used + held_back, spec.vocab_size)
     return used, held_back
 
 
@@ -77,20 +73,18 @@ def _load(
 
 def _distinct_groups(dataset: Dataset, bos: Text) -> Iterator[list[Text]]:
     """In a fixed random order, the examples of each chat together. A repeat could land on both sides of the split."""
-    groups: list[list[Example]] = []
+    groups: list[Group] = []
     tenth = max(dataset.tokens // 10, _SHORTEST_PIECE)
-    for index, example in enumerate(sequences_of(dataset.examples)):
-        if index in dataset.continuations:
-            groups[-1].append(example)
-        elif isinstance(example, TextPiece) and tenth < _LONGEST:  # a whole piece would be too much to hold back
-            ids = example.ids
+    for group in dataset.groups():
+        if isinstance(group[0], TextPiece) and tenth < _LONGEST:  # a whole piece would be too much to hold back
+            ids = group[0].ids
             starts = range(0, len(ids), tenth)
             groups += [[TextPiece((bos if start else []) + ids[start : start + tenth])] for start in starts]
         else:
-            groups.append([example])
+            groups.append(group)
     seen = set()
     for index in shuffled(len(groups), "calibration"):
-        texts = [example.ids for example in groups[index]]
+        texts = [example.ids for example in sequences_of(groups[index])]
         key = tuple(map(tuple, texts))
         if key not in seen:
             seen.add(key)

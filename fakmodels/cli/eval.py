@@ -10,29 +10,29 @@ from .options import ModelOptions
 @dataclass(kw_only=True)
 class Scoring:
     data: str
-    """A JSONL, JSON, CSV, text or Parquet file, or hf:OWNER/NAME. Every row is scored."""
+    """A JSONL, JSON, CSV, text or Parquet file, or hf:OWNER/NAME for a data set on the hub. Every row is scored."""
     output: str | None = None
     """A JSONL file for each row's answer and figures."""
     reward: str | None = None
     """FILE.py:NAME, a function from `completions` and the rows' columns to a list of numbers. Its mean is reported."""
     base: bool = False
-    """Score the model without its adapter too."""
+    """Score the model without its adapter too, to show what fine-tuning gained."""
     generate: bool = True
-    """Answer each prompt greedily, for the exact match. The loss alone is much quicker."""
+    """Answer each prompt greedily, for the exact match. --no-generate gives the loss alone, much sooner."""
     max_new_tokens: int | None = None
-    """The longest answer. By default 256 tokens more than the row's own."""
+    """The longest answer. By default 256 tokens more than the row's own. `cut_off` is the share that did not end."""
     window: int | None = None
-    """The most tokens that are read at once. By default 2,048, or the model's context if that is shorter."""
+    """The most tokens that are read at once. By default 2048, or the model's context if that is shorter."""
     batch_size: int = 16
     """Prompts that are answered together."""
     prompt_column: str | None = None
-    """The column that holds the prompts, if it has none of the usual names."""
+    """The column of prompts, unless it has a usual name such as prompt or question. Give what `train` was given."""
     completion_column: str | None = None
-    """The column that holds the right answers, if it has none of the usual names."""
+    """The column of right answers, unless it has a usual name such as completion or answer."""
     parse_special_tokens: bool = False
     """Read a special token's string in the data, such as <|im_end|>, as that token and not as plain text."""
     precision: Literal["fast", "exact", "auto"] | None = None
-    """exact keeps the inputs of every matmul in floats; fast rounds them wherever that saves time."""
+    """exact keeps the inputs of every matmul in floats; fast, the default, rounds them wherever that saves time."""
 
 
 @dataclass(kw_only=True)

@@ -13,15 +13,15 @@ class Options(ModelOptions):
     output: str
     """The folder to write, or a file whose name ends in .gguf, which gets a Modelfile for Ollama beside it."""
     quantize: Literal["int8", "int4", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None = None  # type: ignore[assignment]
-    """int8 or int4 for a folder, and the others for a GGUF file."""
+    """int8 or int4 for a folder, and the others for a GGUF file. By default the weights are not quantised."""
     calibrate: str | None = None
     """Training data of any kind. Quantising then keeps each layer's output on it, which is slower and more faithful."""
     calibration_tokens: int = 32_768
     """About how many of its tokens to calibrate on."""
     prompt_column: str | None = None
-    """The column of that data that holds the prompts, if it has none of the usual names."""
+    """With --calibrate: the column of prompts, unless it has a usual name such as prompt or question."""
     completion_column: str | None = None
-    """The column that holds the answers, if it has none of the usual names."""
+    """With --calibrate: the column of answers, unless it has a usual name such as completion or answer."""
     overwrite: bool = False
     """Replace the file, or the model in a folder that is not empty. Other files there are kept."""
 

@@ -31,7 +31,7 @@ _ITEMS = {
 @dataclass(kw_only=True)
 class Job:
     data: str | None = None
-    """A JSONL, JSON, CSV, text or Parquet file, or hf:OWNER/NAME."""
+    """A JSONL, JSON, CSV, text or Parquet file, or hf:OWNER/NAME for a data set on the hub."""
     output: str | None = None
     """The folder for the adapter or model, its metrics and its checkpoint."""
     recipe: str | None = None
@@ -55,7 +55,7 @@ class Options(Recipe, Job, ModelOptions):
     """Fine-tune a model. `--model M --data FILE --output DIR` is enough."""
 
     model: str = ""
-    """A name from `fakmodels models`, a hub id, a model's or an adapter's folder, or a config file."""
+    """A name from `fakmodels models`, a hub id, a model's or an adapter's folder, a GGUF file, or a config file."""
 
     def __post_init__(self) -> None:
         """Checked later, as a Recipe: a flag and a file's key may clash until the flag has won."""

@@ -2,12 +2,13 @@
 
 import logging
 import sys
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..ops import IGNORED
 from ..training.data import Dataset, Example, Prompt, sequences_of
-from ..training.data.dataset import AddRow, Reading, add_examples, blamed_on
+from ..training.data.dataset import AddRow, Reading, add_examples, blamed_on, describe_unread
 from ..training.data.formats import read_chat
 from ..training.data.pairs import add_pair, pair_keys
 from ..training.data.prompts import prompt_of
@@ -29,12 +30,15 @@ class Question:
     tools: Any = None
 
 
-def read_questions(source: Source, reading: Reading) -> list[Question]:
+def read_questions(source: Source, reading: Reading, has_reward: bool) -> list[Question]:
     questions = []
     blank = 0
+    unread: Counter[str] = Counter()
     for place, cells in read_rows(source, reading.columns):
         with blamed_on(place):
-            question = _question(Row(cells), place, reading)
+            row = Row(cells)
+            question = _question(row, place, reading)
+        unread.update(row.unread_names)
         if question.answer or question.prompt:
             questions.append(question)
         else:
@@ -43,6 +47,8 @@ def read_questions(source: Source, reading: Reading) -> list[Question]:
         raise ValueError("the data has no row to score")
     if blank:
         log.warning("Rows that were skipped because they are blank, or pairs with nothing to compare: %d", blank)
+    if unread and not has_reward:  # which may read any column
+        log.warning("%s", describe_unread(unread, reading.columns))
     return questions
 
 

@@ -15,12 +15,13 @@ from ..files import written_aside
 from ..layers.lora import LoRA
 from ..text import Tokenizer
 from ..training.data.dataset import Reading
+from ..training.data.example import check_vocabulary
 from ..training.data.readers import Source
 from ..training.data.shapes import Columns
 from ..training.lora import has_adapter
 from ..training.recipe import Count
 from ..training.rewards import Reward, RewardFunction, find_function
-from ..training.splits import check_ids, default_max_length
+from ..training.splits import default_max_length
 from ..validation import MustBe, validated
 from .questions import WHOLE, Question, read_questions
 from .scorer import Figures, Scorer
@@ -58,8 +59,10 @@ def evaluate(
     base_model = _without_adapter(model) if base else None
 
     columns = Columns(prompt_column, completion_column, needs_answer=False)
-    questions = read_questions(data, Reading(tokenizer, WHOLE, columns, parse_special_tokens, thinking))
-    check_ids([example for each in questions for example in (*each.answer, *each.rejected)], model.spec)
+    reading = Reading(tokenizer, WHOLE, columns, parse_special_tokens, thinking)
+    questions = read_questions(data, reading, has_reward=bool(reward))
+    scored = (example.ids for each in questions for example in (*each.answer, *each.rejected))
+    check_vocabulary(scored, model.spec.vocab_size)
     prompts = [question.prompt for question in questions if question.prompt]
     if reward and not (prompts and generate):
         raise ValueError("a reward judges generated answers, so it needs rows with prompts, and generation on")

@@ -83,16 +83,18 @@ def check_tokenizer(actual: Tokenizer, expected: Tokenizer) -> None:
 
 
 def report(output: Path, error: float, effect: float | None, quantize: str | None) -> None:
-    """`effect` is how far the LoRA pairs move the logits, if there are any."""
+    """`error` is how far the export's logits are from the source's, and `effect` how far any adapter moves them."""
+    log.info("Wrote %s, and checked it by loading it again", output)
+    rounded = "the weights" if effect is None else "the merged weights"
+    cause = f"Quantising to {quantize}" if quantize else f"Rounding {rounded}"
     if effect is None:
-        log.info("Wrote %s. Reloaded, its logits are %.2f%% from those in memory", output, 100 * error)
+        if error:
+            log.info("%s moves the logits by %.2f%%", cause, 100 * error)
         return
-    compared = f"the adapted model's, where the adapter moves them by {effect:.2%}"
-    log.info("Wrote %s. Reloaded, its logits are %.2f%% from %s", output, 100 * error, compared)
+    log.info("%s moves the logits by %.2f%%, and the adapter by %.2f%%", cause, 100 * error, 100 * effect)
     if not effect:
-        log.warning("The adapter's LoRA pairs have no effect on the logits")
+        log.warning("The adapter has no effect on the logits")
     elif error > _SWAMPED * effect:
-        cause = f"Quantising to {quantize}" if quantize else "Rounding the merged weights"
         eight_bits = "q8_0" if output.suffix.lower() == ".gguf" else "int8"
         finer = {eight_bits: "without --quantize", None: "with --dtype float32"}.get(quantize)
         log.warning(

@@ -34,11 +34,11 @@ class Recipe:
     alpha: Positive | None = None
     """LoRA's scale is alpha / rank. By default twice the rank."""
     targets: tuple[str, ...] = ()
-    """Parts of names, such as q_proj, self_attn or experts. By default every projection and expert."""
+    """The modules that get LoRA, such as q_proj, self_attn or experts. By default every projection and expert."""
     dropout: Share = 0.0
-    """On the adapters' inputs."""
+    """Dropout on LoRA's inputs."""
     lr: NonNegative | None = None
-    """AdamW's peak rate. By default 3e-4 for LoRA and 2e-5 for full fine-tuning; with dpo and grpo, 5e-5 and 1e-6."""
+    """The peak learning rate. By default 3e-4 for LoRA and 2e-5 for full; with dpo and grpo, 5e-5 and 1e-6."""
     steps: Count | None = None
     """Optimiser steps, in place of epochs."""
     epochs: Positive | None = None
@@ -48,25 +48,25 @@ class Recipe:
     grad_accum: Count = 1
     """Forward passes per optimiser step."""
     max_length: Length | None = None
-    """Tokens per example. By default 2,048, or the model's context if that is shorter."""
+    """The most tokens in an example. By default 2048, or the model's context if that is shorter."""
     prompt_column: str | None = None
-    """The column that holds the prompts, if it has none of the usual names."""
+    """The column of prompts, unless it has a usual name such as prompt or question."""
     completion_column: str | None = None
-    """The column that holds the answers to learn, if it has none of the usual names."""
+    """The column of answers to learn, unless it has a usual name such as completion or answer."""
     parse_special_tokens: bool = False
     """Read a special token's string in the data, such as <|im_end|>, as that token and not as plain text."""
     packing: bool = True
     """Lay a batch's examples end to end instead of padding them. The result is the same."""
     warmup: Share = 0.05
-    """The share of the steps over which the rate rises."""
+    """The share of the steps over which the learning rate rises."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate then falls."""
+    """How the learning rate falls after the warmup."""
     weight_decay: NonNegative = 0.0
-    """On matrices, not on norms or biases."""
+    """AdamW's weight decay. It applies to matrices, and not to norms or biases."""
     clip_norm: NonNegative = 1.0
     """The largest gradient norm; 0 for no clipping."""
     router_loss_weight: NonNegative = 0.0
-    """Of the loss that balances a mixture's experts."""
+    """The weight of the load-balancing loss, in a mixture of experts."""
     beta: NonNegative | None = None
     """How firmly dpo and grpo hold the model to what it was. By default 0.1 for dpo and 0 for grpo."""
     reward: str | None = None
@@ -76,7 +76,7 @@ class Recipe:
     max_new_tokens: Count = 256
     """For grpo: the longest answer."""
     temperature: Positive = 1.0
-    """For grpo: that of the samples."""
+    """For grpo: the temperature at which answers are sampled."""
     thinking: Literal["on", "off"] | None = None
     """For grpo, with models that can think before they answer."""
     activation_checkpointing: Literal["auto", "on", "off"] = "auto"
@@ -96,7 +96,7 @@ class Recipe:
     trackers: tuple[str, ...] = ()
     """accelerate's trackers to log to, such as tensorboard or wandb."""
     seed: Seed = 0
-    """Of the new weights, the held-out part, the order of the data and dropout."""
+    """Seeds the new weights, the held-out part, the order of the data and dropout."""
 
     def __post_init__(self) -> None:
         self.targets = as_targets(self.targets)

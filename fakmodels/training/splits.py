@@ -7,8 +7,9 @@ from typing import cast
 
 from ..spec import Spec
 from ..text import Tokenizer
-from .data import Dataset, Example, Item, labelled_tokens, sequences_of
-from .data.dataset import Reading, load_rows
+from .data import Example, Item, labelled_tokens, sequences_of
+from .data.dataset import Group, Reading, load_rows
+from .data.example import check_vocabulary
 from .data.readers import Source
 from .data.shapes import Columns
 from .objectives import OBJECTIVES
@@ -17,7 +18,6 @@ from .recipe import Recipe
 
 log = logging.getLogger("fakmodels")
 Data = Source | Sequence[Example]
-Group = list[Item]  # those of one chat, which must not be on both sides of the split
 
 _DEFAULT_MAX_LENGTH = 2048
 _MOST_HELD_OUT = 100  # unless a fraction is given
@@ -64,7 +64,7 @@ def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callabl
     if _is_tokenised(data):
         if recipe.objective != "sft":
             raise ValueError(f"{recipe.objective} takes rows, and not tokenised examples")
-        groups: list[Group] = [[example] for example in cast(Sequence[Example], data)]
+        groups: list[Group] = [[_checked(example)] for example in cast(Sequence[Example], data)]
     else:
         reading = Reading(
             tokenizer(),
@@ -74,10 +74,10 @@ def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callabl
             thinking=None if recipe.thinking is None else recipe.thinking == "on",
         )
         dataset = load_rows(cast(Source, data), reading, OBJECTIVES[recipe.objective].add_row)
-        log.log(logging.WARNING if dataset.has_warnings else logging.INFO, "%s: %s", title, dataset.summary())
-        groups = _grouped(dataset)
+        dataset.log_summary(title)
+        groups = dataset.groups()
     examples = sequences_of(_flat(groups))
-    check_ids(examples, spec)
+    check_vocabulary((example.ids for example in examples), spec.vocab_size)
     if recipe.objective != "grpo" and not labelled_tokens(examples):
         raise ValueError("no example has a labelled token to learn from")
     return groups
@@ -87,26 +87,11 @@ def _is_tokenised(data: Data) -> bool:
     return not isinstance(data, str | Path) and len(data) > 0 and all(isinstance(item, Example) for item in data)
 
 
-def _grouped(dataset: Dataset) -> list[Group]:
-    groups: list[Group] = []
-    for index, example in enumerate(dataset.examples):
-        if index in dataset.continuations:
-            groups[-1].append(example)
-        else:
-            groups.append([example])
-    return groups
+def _checked(example: Example) -> Example:
+    if not example.ids or len(example.ids) != len(example.labels):
+        raise ValueError("an example needs at least one id, and as many labels as ids")
+    return example
 
 
 def _flat(groups: list[Group]) -> list[Item]:
     return [example for group in groups for example in group]
-
-
-def check_ids(examples: list[Example], spec: Spec) -> None:
-    largest = 0
-    for example in examples:
-        ids = example.ids
-        if not ids or len(ids) != len(example.labels):
-            raise ValueError("an example needs at least one id, and as many labels as ids")
-        largest = max(largest, max(ids))
-    if largest >= spec.vocab_size:
-        raise ValueError(f"the data has the token id {largest:,}, but the model's vocabulary is {spec.vocab_size:,}")

@@ -65,6 +65,6 @@ def _check_fully_trainable(model: Decoder) -> None:
     if has_adapter(model):
         raise ValueError("full fine-tuning takes no adapter: merge it first, with `fakmodels export`")
     if any(name.endswith("_blocks") for name, _ in model.named_buffers()):
-        raise ValueError("packed weights (int8, int4 or MXFP4) cannot be fully fine-tuned: use LoRA")
+        raise ValueError("quantised weights cannot be fully fine-tuned: use LoRA, or the unquantised model")
     if model.dtype == torch.float16:
         raise ValueError("float16 weights cannot be fully fine-tuned: choose the dtype bfloat16 or float32")

@@ -140,7 +140,8 @@ GOOD = LINES[1] + "\n\n"
         ("d.csv", "q,a\n1,2", "expected a header .* starts 'q,a'"),
         ("d.txt", "hi".encode("utf-16"), "save the file as UTF-8"),
         ("d.txt", "hi".encode("utf-16-le"), "save the file as UTF-8"),
-        ("d.xlsx", "PK", "must end in .jsonl"),
+        ("d.xlsx", "PK", "save the sheet as CSV"),
+        ("d.pdf", "%PDF", "must end in .jsonl"),
     ],
 )
 def test_bad_rows_are_named_by_file_and_line(load, name, content, message):

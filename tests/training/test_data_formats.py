@@ -255,7 +255,7 @@ def test_a_recipe_chooses_the_columns_and_the_unread_ones_are_a_warning(tokenize
     [example], _ = prepare(rows, None, recipe, spec, lambda: tokenizer)
     assert [label for label in example.labels if label != -100] == tokenizer.encode("<|im_start|><|im_end|>")
     [record] = [record for record in caplog.records if record.levelno == logging.WARNING]
-    assert "Unread columns: id (1 row)" in record.message
+    assert record.message.endswith("Unread columns: id (1 row)")  # with no advice to name what is named
 
 
 def test_the_examples_of_one_chat_stay_on_one_side_of_the_split(tokenizers):

@@ -124,6 +124,16 @@ def test_mistakes_are_named(checkpoint, rows, options, message):
         evaluate(load(checkpoint("llama")), rows, **options)
 
 
+def test_a_column_that_is_not_scored_is_named(checkpoint, caplog):
+    """Without the columns that training was given, these rows are plain texts, and their loss means something else."""
+    model = load(checkpoint("llama"))
+    rows = [{"text": "Hi", "label": "Ho"}]
+    evaluate(model, rows, prompt_column="text", completion_column="label", generate=False)
+    assert "Unread" not in caplog.text
+    evaluate(model, rows)
+    assert "Unread columns: label (1 row); --prompt-column" in caplog.text
+
+
 def test_a_prompt_past_the_context_is_scored_in_windows_and_gets_no_answer(checkpoint):
     figures = evaluate(load(checkpoint("llama")), [{"prompt": "Hi " * 600, "answer": "Ho"}])
     assert figures["loss"] > 0

@@ -87,7 +87,7 @@ def test_the_folder_is_complete(export, checkpoint, tmp_path):
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
 def test_a_quantised_export_is_the_model_as_it_loads_quantised(export, packable, tmp_path, format):
-    export("--model", packable, "--quantize", format)
+    assert f"Quantising to {format} moves the logits by" in export("--model", packable, "--quantize", format)
     assert torch.equal(load(tmp_path / "out")(IDS), load(packable, quantize=format)(IDS))
 
 

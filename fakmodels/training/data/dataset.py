@@ -1,5 +1,6 @@
 """Turns rows into labelled examples, and counts what it had to cut, skip or leave unread."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +14,13 @@ from fakmodels.text.labels import LabelledChat
 from .example import Item, labelled_example, labelled_tokens, sequences_of, token_count
 from .formats import Chat, recognize
 from .readers import Place, Source, read_rows
-from .row import Row, is_blank
+from .row import Row
 from .shapes import Columns
 from .text_files import TextFile
 from .texts import text_pieces
+
+log = logging.getLogger("fakmodels")
+Group = list[Item]  # the examples of one chat, which must not be on both sides of a split
 
 
 @dataclass
@@ -24,6 +28,7 @@ class Dataset:
     """The examples, and what became of the rows they came from."""
 
     max_length: int
+    columns: Columns = field(default_factory=Columns, compare=False)
     examples: list[Item] = field(default_factory=list, repr=False)
     rows: int = 0
     cut: int = 0  # chats that lost their end
@@ -56,6 +61,15 @@ class Dataset:
         unread = self.unread_columns or self.unread_message_keys
         return bool(self.cut or self.skipped or self.lost_reasoning or self.notes or unread)
 
+    def groups(self) -> list[Group]:
+        groups: list[Group] = []
+        for index, example in enumerate(self.examples):
+            if index in self.continuations:
+                groups[-1].append(example)
+            else:
+                groups.append([example])
+        return groups
+
     def note(self, *labelled: LabelledChat) -> None:
         """Count what labelling found in the chats of one row."""
         self.cut += any(each.cut for each in labelled)
@@ -67,11 +81,13 @@ class Dataset:
         counts = [_count(self.rows, "row"), _count(len(self.examples), "example"), _count(self.tokens, "token")]
         lines = [f"{', '.join(counts)} ({self.labelled_tokens:,} labelled)", self.changes()]
         if self.unread_columns:
-            advice = "--prompt-column and --completion-column choose what is read"
-            lines.append(f"Unread columns: {_listed(self.unread_columns)}; {advice}")
+            lines.append(describe_unread(self.unread_columns, self.columns))
         if self.unread_message_keys:
             lines.append(f"Keys of messages that only a chat template could read: {_listed(self.unread_message_keys)}")
         return "\n".join(one_line(line) for line in lines if line)
+
+    def log_summary(self, title: str) -> None:
+        log.log(logging.WARNING if self.has_warnings else logging.INFO, "%s: %s", title, self.summary())
 
     def changes(self) -> str:
         """The rows that did not go in whole, by cause."""
@@ -143,13 +159,13 @@ def load_examples(
 def load_rows(source: Source, reading: Reading, add_row: AddRow) -> Dataset:
     if reading.max_length < 2:
         raise ValueError(f"the maximum length must be at least 2 tokens, not {reading.max_length}")
-    dataset = Dataset(reading.max_length)
+    dataset = Dataset(reading.max_length, reading.columns)
     for place, cells in read_rows(source, reading.columns):
         with blamed_on(place):
             row = Row(cells)
             add_row(dataset, row, place, reading)
         dataset.rows += 1
-        dataset.unread_columns.update(name for name, value in row.unread.items() if not is_blank(value))
+        dataset.unread_columns.update(row.unread_names)
     if not dataset.examples:
         name = source if isinstance(source, str | Path) else "the data"
         raise ValueError(one_line(f"{name} has no token to learn from: {dataset.changes() or 'there are no rows'}"))
@@ -203,6 +219,13 @@ def _add_chat(dataset: Dataset, chat: Chat, reading: Reading) -> None:
     dataset.examples += [labelled_example(*sequence) for sequence in labelled.sequences]
     dataset.continuations.update(range(first + 1, len(dataset.examples)))
     dataset.note(labelled)
+
+
+def describe_unread(rows_by_name: Counter[str], columns: Columns) -> str:
+    line = one_line(f"Unread columns: {_listed(rows_by_name)}")
+    if columns.prompt is None or columns.completion is None:
+        return f"{line}; --prompt-column and --completion-column choose what is read"
+    return line
 
 
 def _count(number: int, noun: str) -> str:

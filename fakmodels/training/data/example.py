@@ -92,6 +92,12 @@ def labelled_tokens(examples: Iterable[Example]) -> int:
     return sum(len(labels) - labels.count(IGNORED) for labels in predicted)
 
 
+def check_vocabulary(texts: Iterable[list[int]], vocab_size: int) -> None:
+    largest = max(map(max, texts), default=0)
+    if largest >= vocab_size:
+        raise ValueError(f"the data has the token id {largest:,}, but the model's vocabulary is {vocab_size:,}")
+
+
 def show(example: Example, tokenizer: Tokenizer) -> str:
     """The example's text, with what the model learns between [[ and ]], and control characters escaped."""
     tokens = [(token, label != IGNORED) for token, label in zip(example.ids, example.labels, strict=True)]

@@ -61,6 +61,8 @@ def read_rows(source: Source, columns: Columns | None = None) -> Rows:
             return iter([(Place(str(path)), {TEXT: TextFile(path)})])
         case ".parquet":
             return _parquet_rows(path)
+        case ".xlsx" | ".xlsm" | ".xlsb" | ".xls" | ".ods" | ".numbers":
+            raise ValueError(f'{path}: a workbook cannot be read; save the sheet as CSV (in Excel, "CSV UTF-8")')
     raise ValueError(f"{path}: a data file's name must end in .jsonl, .json, .csv, .tsv, .txt, .md or .parquet")
 
 

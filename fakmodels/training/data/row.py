@@ -63,6 +63,11 @@ class Row:
     def unread(self) -> dict[str, Any]:
         return {str(name): value for name, value in self._cells.items() if name not in self._taken}
 
+    @property
+    def unread_names(self) -> list[str]:
+        """Of the cells that are not blank."""
+        return [name for name, value in self.unread.items() if not is_blank(value)]
+
     def was_read(self, key: str) -> bool:
         return key in self._names and self._names[key] in self._taken
 
