@@ -1,13 +1,13 @@
 """What the autograd Functions have in common: how they meet autocast, and that they differentiate once."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.graph import Node
 
 from . import backends
 
@@ -43,10 +43,39 @@ def apply(function: type[torch.autograd.Function], x: Tensor, *arguments: Any) -
 def manual_backward(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
     """Marks a backward pass that autograd cannot see into: a second derivative is an error, not a wrong number."""
 
-    @once_differentiable
     @functools.wraps(backward)
     def wrapped(ctx: Any, grad: Tensor, *others: Tensor) -> Gradients:
-        with _without_autocast(grad):
-            return backward(ctx, grad, *others)
+        with torch.no_grad(), _without_autocast(grad):
+            results = backward(ctx, grad, *others)
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():  # it is on for create_graph=True
+            return results
+        # torch's `once_differentiable` leaves its error unconnected to these, so `autograd.grad` goes around it.
+        sources = grad, *others, *_leaves(ctx)
+        return tuple(None if result is None else _Undifferentiable.apply(result, *sources) for result in results)
 
     return wrapped
+
+
+class _Undifferentiable(torch.autograd.Function):
+    """A gradient that depends on the sources, in a way that autograd does not know."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        raise RuntimeError("cannot differentiate twice through an op of fakmodels: use its twin in ops.reference")
+
+
+def _leaves(start: Node) -> Iterator[Tensor]:
+    """The parameters and inputs that a node of the graph depends on."""
+    seen = {start}
+    waiting = [start]
+    while waiting:
+        node = waiting.pop()
+        if hasattr(node, "variable"):
+            yield node.variable
+        earlier = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= earlier
+        waiting += earlier

@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 
-from fakmodels import ops
 from tests.devices.cases import CASES, assert_close, loss_and_gradients, pack_and_adapt, results, tiny
 
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -101,13 +100,6 @@ def test_a_model_trains_and_decodes_under_autocast(family, device):
     loss.backward()
     assert_close([loss], [model(ids, labels=ids)], torch.finfo(torch.bfloat16).eps)
     assert all(p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in model.parameters())
-
-
-def test_a_second_derivative_is_still_an_error():
-    x = torch.randn(3, 4, requires_grad=True)
-    (grad,) = torch.autograd.grad(ops.rms_norm(x, torch.ones(4)).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        grad.sum().backward()
 
 
 def test_eager_use_imports_neither_the_compiler_nor_triton():

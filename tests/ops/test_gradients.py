@@ -52,6 +52,20 @@ def test_a_second_derivative_is_an_error(backend, device):
         grad.sum().backward()
 
 
+@pytest.mark.parametrize("second", [torch.autograd.grad, lambda total, x: total.backward()])
+@pytest.mark.parametrize("build", [each for each in cases.TINY if each.values[0].func is not cases.add])
+def test_a_second_derivative_never_leaves_an_op_out(build, second):
+    """Beside torch's own operators, and where the op's incoming gradient is a constant."""
+    case = build()
+    tensors = cases.placed(case.tensors)
+    x = next(tensor for tensor in tensors.values() if tensor.requires_grad)
+    out = case.call(ops, tensors)
+    total = sum(each.sum() for each in ([out] if isinstance(out, torch.Tensor) else out)) + x.pow(3).sum()
+    (grad,) = torch.autograd.grad(total, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        second(grad.sum(), x)
+
+
 def without_silu_slope(monkeypatch):
     monkeypatch.setattr(ops.backends.portable.gates, "_step", lambda g, gating: (g.sigmoid(), 0))
 
