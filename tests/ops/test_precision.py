@@ -52,10 +52,10 @@ class Spy(ops.backends.Backend):
 
 
 @pytest.fixture
-def spy(monkeypatch):
+def spy():
     backend = Spy()
-    monkeypatch.setattr(ops.backends, "running", lambda device, dtype: backend)
-    return backend
+    with ops.backends.as_chosen(backend):
+        yield backend
 
 
 def model_in(stored, family="tiny-qwen3"):
