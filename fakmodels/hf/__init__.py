@@ -1,4 +1,4 @@
-"""A model of ours as a transformers model, for `Trainer`, TRL, `pipeline` and lm-eval. It needs transformers."""
+"""`wrap` fits a model to `Trainer`, TRL, `pipeline` and lm-eval. It needs the extra `fakmodels[hf]`."""
 
 from .model import wrap
 

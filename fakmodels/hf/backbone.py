@@ -25,6 +25,8 @@ _WITHOUT_EFFECT = {
     "seq_idx",
     "token_type_ids",
 }
+# Newer releases of transformers say `cache` for `past_key_values`. Both are taken, and outputs use the release's own.
+_CACHE_FIELD = "cache" if "cache" in MoeModelOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 class Backbone(nn.Module):
@@ -70,13 +72,15 @@ def run_trunk(
     use_cache: bool | None = None,
     output_hidden_states: bool | None = None,
     output_router_logits: bool | None = None,
+    cache: Cache | None = None,
     **others: Any,
 ) -> tuple[MoeModelOutputWithPast, list[Routing]]:
     """The last hidden state is the head's input. Padding is not computed where that can be helped, and gives zeros."""
     unknown = [name for name, value in others.items() if name not in _WITHOUT_EFFECT and _is_set(value)]
     if unknown:
         raise TypeError(f"a model of fakmodels does not support {unknown[0]}")
-    cache = _cache_for(decoder, past_key_values, use_cache, inputs_embeds if input_ids is None else input_ids)
+    given = past_key_values if cache is None else cache
+    cache = _cache_for(decoder, given, use_cache, inputs_embeds if input_ids is None else input_ids)
     proof.ensure(decoder, "training" if cache is None else "generation")
     real = None  # [batch, length], if the real tokens are laid end to end
     if cache is None and position_ids is None and input_ids is not None and _has_padding(attention_mask, input_ids):
@@ -107,9 +111,9 @@ def run_trunk(
     earlier = [padded(state).to(decoder.dtype) for state in states]
     output = MoeModelOutputWithPast(
         last_hidden_state=hidden,
-        past_key_values=cache,
         hidden_states=(*earlier, as_stock(decoder, hidden)) if output_hidden_states else None,
         router_logits=tuple(layer.logits for layer in routing) if output_router_logits else None,
+        **{_CACHE_FIELD: cache},
     )
     return output, routing
 
@@ -127,7 +131,9 @@ def _cache_for(decoder: Decoder, given: object, use_cache: bool | None, inputs: 
     if isinstance(given, Cache):
         return given
     if given is not None:
-        raise TypeError("past_key_values must be what this model returned, and not a cache of transformers'")
+        raise TypeError(
+            "the cache (past_key_values) must be what this model returned, and not one of transformers'"
+        )
     if use_cache and inputs is not None and not (torch.is_grad_enabled() and decoder.training):
         return decoder.new_cache(len(inputs))
     return None

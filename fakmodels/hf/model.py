@@ -33,6 +33,9 @@ from .configs import config_of, generation_config_of, origin_to_save
 def wrap(model: Decoder, *, precision: ops.Precision | None = None) -> "FakmodelsForCausalLM":
     """A transformers model that shares this one's modules, so that training either trains both.
 
+    `wrap(fakmodels.load(name))` takes the place of `AutoModelForCausalLM.from_pretrained(name)`. PEFT's LoRA keeps
+    the fused kernels unless it has dropout or DoRA, which run PEFT's own, slower code.
+
     `precision` is as in `ops.precision`. By default it is that of the block around each call, or else "fast".
     """
     if not isinstance(model, Decoder):
@@ -91,7 +94,7 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
             aux_loss = balancing_loss(routing, real[:, -length:].flatten() != 0)
         if loss is not None and aux_loss is not None:
             loss = loss + getattr(self.config, "router_aux_loss_coef", 0.0) * aux_loss
-        rest = {name: trunk.get(name) for name in ("past_key_values", "hidden_states", "router_logits")}
+        rest = {name: value for name, value in trunk.items() if name != "last_hidden_state"}
         output = MoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, **rest)
         return output.to_tuple() if kwargs["return_dict"] is False else output
 
@@ -144,6 +147,8 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
     def get_output_embeddings(self) -> nn.Module:
         """TRL reads the head's `weight`, so a packed head is given as a frozen dense copy."""
         head = self.lm_head
+        if isinstance(head, Linear) and head.adapter() is not None:
+            raise ValueError("TRL and transformers would miss the adapter on lm_head: leave it out of LoRA's targets")
         matrix = head.matrix() if isinstance(head, Linear) else None
         if not isinstance(matrix, ops.Packed):
             return head

@@ -88,6 +88,16 @@ def test_trls_sft_trainer_on_a_packed_model_with_our_adapter(tokenizer, tmp_path
     assert fakmodels.load(folder, "cpu", quantize="int4", adapter=tmp_path / "out")(ids).equal(model.eval()(ids))
 
 
+def test_trl_is_refused_an_adapter_on_the_head(checkpoint, tokenizer, tmp_path):
+    """It multiplies by the head's `weight` alone."""
+    model = fakmodels.add_lora(fakmodels.load(checkpoint("llama"), "cpu"), rank=2, targets=["q_proj", "lm_head"])
+    wrapped = fakmodels.hf.wrap(model)
+    rows = datasets.Dataset.from_dict({"prompt": PROMPTS, "completion": replies("It is even")})
+    config = trl.SFTConfig(**settings(tmp_path))
+    with pytest.raises(ValueError, match="would miss the adapter on lm_head"):
+        trl.SFTTrainer(wrapped, config, train_dataset=rows, processing_class=tokenizer).train()
+
+
 def test_trls_dpo_trainer(both, tokenizer, tmp_path):
     rows = datasets.Dataset.from_dict({"prompt": PROMPTS, "chosen": replies("Even"), "rejected": replies("It is odd")})
 
@@ -120,7 +130,7 @@ def test_trls_grpo_trainer(both, tokenizer, tmp_path):
     assert actual == pytest.approx(curve(trainer(stock)), rel=2e-3, abs=1e-6)
 
 
-def test_pipeline(both, tokenizer, capfd):
+def test_pipeline(both, tokenizer):
     pipelines = [transformers.pipeline("text-generation", model, tokenizer=tokenizer) for model in both("qwen2")]
     for inputs in (QUESTIONS[:3], PROMPTS[0]):
         ours, stock = (pipeline(inputs, max_new_tokens=6, do_sample=False, batch_size=2) for pipeline in pipelines)

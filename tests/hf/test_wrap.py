@@ -73,11 +73,12 @@ def test_a_built_model_can_be_wrapped(checkpoint):
     assert wrapped.generate(IDS, max_new_tokens=3)[:, 12:].tolist() == fakmodels.generate(model, IDS, 3)
 
 
+@pytest.mark.parametrize("name", ["cache", "past_key_values"])
 @torch.no_grad()
-def test_a_loop_of_ones_own_can_pass_the_cache_back(both):
+def test_a_loop_of_ones_own_can_pass_the_cache_back(both, name):
     ours, stock = both("llama")
-    first = ours(IDS[:, :11], attention_mask=MASK[:, :11], use_cache=True)
-    last = ours(IDS[:, 11:], attention_mask=MASK, past_key_values=first.past_key_values).logits
+    _, cache = ours(IDS[:, :11], attention_mask=MASK[:, :11], use_cache=True, return_dict=False)
+    last = ours(IDS[:, 11:], attention_mask=MASK, **{name: cache}).logits
     assert relative_error(last, stock(IDS, attention_mask=MASK).logits[:, 11:]) < 1e-4
 
 
