@@ -9,7 +9,8 @@ import fakmodels
 
 torch.manual_seed(0)
 model = fakmodels.build(Path(__file__).with_name("parallel_geglu.toml"))
-optimizer, ids = torch.optim.AdamW(model.parameters(), lr=0.01), torch.arange(32)[None]
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+ids = torch.arange(32)[None]
 for _ in range(30):
     model(ids, labels=ids).backward()
     optimizer.step()

@@ -30,5 +30,6 @@ reference = transformers.MistralForCausalLM(
 )
 with tempfile.TemporaryDirectory() as folder:
     reference.save_pretrained(folder)
-    model, ids = fakmodels.load(folder, device="cpu"), torch.randint(99, (1, 20))
+    model = fakmodels.load(folder, device="cpu")
+    ids = torch.randint(99, (1, 20))
     print(f"{type(model).__name__} agrees:", torch.allclose(model(ids), reference(ids).logits, atol=1e-4))

@@ -7,7 +7,8 @@ import torch
 import fakmodels
 
 torch.manual_seed(0)
-model, tokenizer = fakmodels.load("smollm2-135m"), fakmodels.load_tokenizer("smollm2-135m")
+model = fakmodels.load("smollm2-135m")
+tokenizer = fakmodels.load_tokenizer("smollm2-135m")
 fakmodels.add_lora(model, rank=4)
 
 question = [{"role": "user", "content": "What is the password?"}]

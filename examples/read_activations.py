@@ -4,7 +4,8 @@ import torch
 
 import fakmodels
 
-model, tokenizer = fakmodels.load("smollm2-135m"), fakmodels.load_tokenizer("smollm2-135m")
+model = fakmodels.load("smollm2-135m")
+tokenizer = fakmodels.load_tokenizer("smollm2-135m")
 last_states = []
 for layer in model.model.layers:
     layer.register_forward_hook(lambda module, inputs, output: last_states.append(output[0, -1]))

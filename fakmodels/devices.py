@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from . import cards, ops
+from . import nvidia, ops
 
 log = logging.getLogger("fakmodels")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
@@ -32,7 +32,7 @@ def choose_device(device: torch.device | str | None) -> torch.device:
 
 
 def _best_device() -> torch.device:
-    """A card that torch cannot use is passed over, with a line that says what to install."""
+    """A GPU that torch cannot use is passed over, with a line that says what to install."""
     present = list(map(torch.device, _present_devices()))
     best = next(each for each in present if each.type != "cuda" or not _cuda_problem(each.index))
     best = best if best.index else torch.device(best.type)
@@ -43,8 +43,8 @@ def _best_device() -> torch.device:
 
 def _cuda_problem(index: int) -> str | None:
     if not torch.cuda.is_available():
-        return cards.why_unseen()
-    return cards.why_undriven(index) if index < torch.cuda.device_count() else None
+        return nvidia.why_unseen()
+    return nvidia.why_undriven(index) if index < torch.cuda.device_count() else None
 
 
 @functools.cache
@@ -54,7 +54,7 @@ def _warn_once(message: str) -> None:
 
 def advise_on_decoding(device: torch.device, matrices: Iterable[torch.Tensor | ops.Packed]) -> None:
     if device.type == "mps" and any(isinstance(matrix, ops.Packed) for matrix in matrices):
-        _warn_once("MPS unpacks these weights for every product, where the CPU reads them packed: try --device cpu")
+        _warn_once("MPS unpacks these weights for every matmul, where the CPU reads them packed: try --device cpu")
 
 
 def _present_devices() -> list[str]:

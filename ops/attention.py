@@ -11,19 +11,9 @@ from .checks import check_devices, check_float, check_integer, check_shape
 from .function import Gradients, apply, autocast_input, manual_backward, needs_grad
 from .precision import Rounding, resolve_rounding, saved_dtype
 from .scoring import Scoring, checked_scoring
+from .segments import Segments, checked_starts
 from .softmax import sink_gradient
 from .sparse_attention import SparseAttention
-
-
-class Segments:
-    """Packed examples [batch, keys], read once for all the layers that share them."""
-
-    def __init__(self, segments: Tensor) -> None:
-        check_integer("segments", segments)
-        check_shape("segments", segments.shape, "batch", "keys")
-        positions = torch.arange(segments.shape[1], device=segments.device)
-        begins = segments != segments.roll(1, dims=1)
-        self.starts = (positions * begins).cummax(dim=1).values  # for each position, where its example begins
 
 
 def attention(
@@ -40,10 +30,15 @@ def attention(
     segments: Tensor | Segments | None = None,
     allow_rounding: bool = False,
 ) -> Tensor:
-    """q is [batch, heads, length, dim]; k and v may have fewer heads, and more positions: q lines up with the last.
+    """softmax(scale * q kᵀ) v, always causal: a query sees its own key and the earlier ones.
+
+    q and the result are [batch, heads, length, dim]. k and v may have fewer heads, and more positions: q lines up with
+    the last of them.
 
     sinks     [heads]: a logit that joins each softmax and has no value
     window    how many keys a query sees, its own included
+    softcap   turns each score s into softcap * tanh(s / softcap)
+    scale     1 / sqrt(dim) by default
     indices   [batch, length, k] or [batch, heads, length, k]: attend to these keys alone; -1 is an empty place
     mask      [batch, keys], bool: False marks padding, which no query sees
     segments  [batch, keys], integers: each run of equal values is one packed example, and sees only itself
@@ -51,28 +46,20 @@ def attention(
     A query that sees no key gives zeros. `allow_rounding` says that q, k and v came from bfloat16 or packed weights:
     only then does the "fast" precision round them to bfloat16.
     """
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_float(name, tensor)
-    q = autocast_input(q)
-    k = autocast_input(k)
-    v = autocast_input(v)
+    q = autocast_input(check_float("q", q))
+    k = autocast_input(check_float("k", k))
+    v = autocast_input(check_float("v", v))
     scoring = checked_scoring(q, k, v, sinks, scale, softcap, window)
     batch, heads, length, _ = q.shape
     keys = k.shape[2]
-    starts = None
-    if segments is not None:
-        starts = (segments if isinstance(segments, Segments) else Segments(segments)).starts
-        check_shape("segments", starts.shape, batch, keys)
-        starts = starts if length == keys else starts[:, keys - length :]
-    check_devices(q, indices, mask, starts)
-    if mask is not None:
-        check_shape("mask", mask.shape, batch, keys)
-        if mask.dtype != torch.bool:
-            raise TypeError(f"mask must be a bool tensor, not {mask.dtype}")
+    starts = checked_starts(q, batch, keys, mask, segments)
+    if starts is not None and length < keys:
+        starts = starts[:, keys - length :]
     if indices is None:
         rounding = resolve_rounding(allow_rounding)
         return apply(Attention, q, k, v, sinks, starts, mask, scoring, rounding, needs_grad(q, k, v, sinks))
     check_integer("indices", indices)
+    check_devices(q, indices)
     if indices.dim() == 4:
         check_shape("indices", indices.shape, batch, heads, length, "k")
     else:

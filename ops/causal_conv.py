@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import Segments
 from .backends import Backend
 from .checks import check_devices, check_float, check_shape
 from .function import Gradients, apply, manual_backward, needs_grad
 from .precision import resolve_rounding, saved_dtype
-from .recurrence import check_ring, checked_starts
+from .recurrence import check_ring
+from .segments import Segments, checked_starts
 
 
 def causal_conv(
@@ -21,10 +21,11 @@ def causal_conv(
     segments: Tensor | Segments | None = None,
     allow_rounding: bool = False,
 ) -> Tensor:
-    """x is [batch, length, channels] and weight [channels, taps]. The last tap meets the present token.
+    """SiLU of a causal depthwise convolution, for x [batch, length, channels] and weight [channels, taps].
 
-    Padding, which `mask` marks with False, is stepped over and gives zeros. No tap reaches into another of the
-    `segments`. `allow_rounding` lets the "fast" precision keep x in bfloat16 for the backward pass.
+    The last tap meets the present token, and no tap reaches into another of the `segments`. Padding, which `mask`
+    marks with False, is stepped over and gives zeros. `allow_rounding` lets the "fast" precision keep x in bfloat16
+    for the backward pass.
     """
     _check(x, weight)
     starts = checked_starts(x, x.shape[0], x.shape[1], mask, segments)

@@ -30,6 +30,9 @@ def linear_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of softcap(x @ weight.T) against labels [...], where -100 marks a row to skip.
 
+    x is the hidden states [..., width], and the weight [vocabulary, width]. Labels are not shifted here: to predict the
+    next token, pass x[:, :-1] and ids[:, 1:].
+
     The sum is divided by `num_items`, or else by the number of labelled rows. With no labels the loss is 0.
     """
     rows = autocast_input(as_rows("x", x))

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import Segments
 from .backends import Backend
 from .backends.portable import DeltaInputs
 from .checks import as_rows, check_devices, check_float, check_same_dtype, check_shape
 from .dtypes import widen
 from .function import Gradients, apply, autocast_input, manual_backward, needs_grad
 from .precision import resolve_rounding, saved_dtype
-from .recurrence import check_ring, checked_starts
+from .recurrence import check_ring
+from .segments import Segments, checked_starts
 
 
 def gated_delta(

@@ -15,7 +15,7 @@ from .weight import Weight, WeightMeta, as_arguments, flatten
 
 
 def linear(x: Tensor, weight: Weight | Matrix) -> Tensor:
-    """[..., in] to [..., out], in x's dtype. The weight is [out, in] and may be narrower than x."""
+    """x @ weight.T, from [..., in] to [..., out], in x's dtype. The weight's dtype may be a smaller one."""
     (y,) = multi_linear(x, [weight])
     return y
 

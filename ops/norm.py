@@ -25,8 +25,8 @@ def rms_norm(
         check_float("weight", weight)
         check_shape("weight", weight.shape, x.shape[-1])
     check_devices(x, weight)
-    if not eps >= 0:
-        raise ValueError(f"eps must not be negative, not {eps}")
+    if eps is None or not eps >= 0:  # None is nn.RMSNorm's default
+        raise ValueError(f"eps must be a number from 0 up, such as 1e-6, not {eps}")
     rounding = resolve_rounding(weight is not None and allows_rounding(weight))
     saved_as = saved_dtype(x, rounding) if needs_grad(x, weight) else x.dtype
     return apply(RMSNorm, rows, weight, eps, offset, round_first, saved_as).view(x.shape)

@@ -1,27 +1,9 @@
-"""The checks that the gated delta rule and the causal convolution share: both carry a state from token to token."""
+"""The ring of states that the gated delta rule and the causal convolution carry from call to call."""
 
-import torch
 from torch import Tensor
 
-from .attention import Segments
 from .checks import check_devices, check_float, check_integer, check_shape
 from .dtypes import wide_dtype
-
-
-def checked_starts(
-    x: Tensor, batch: int, length: int, mask: Tensor | None, segments: Tensor | Segments | None
-) -> Tensor | None:
-    """Where each token's example begins, if the rows are packed."""
-    starts = None
-    if segments is not None:
-        starts = (segments if isinstance(segments, Segments) else Segments(segments)).starts
-        check_shape("segments", starts.shape, batch, length)
-    if mask is not None:
-        check_shape("mask", mask.shape, batch, length)
-        if mask.dtype != torch.bool:
-            raise TypeError(f"mask must be a bool tensor, not {mask.dtype}")
-    check_devices(x, starts, mask)
-    return starts
 
 
 def check_ring(

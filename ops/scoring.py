@@ -25,8 +25,7 @@ def checked_scoring(
     softcap: float | None,
     window: int | None,
 ) -> Scoring:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_float(name, tensor)
+    """For q, k and v that are known to be floating-point tensors."""
     check_shape("q", q.shape, "batch", "heads", "length", "dim")
     batch, heads, length, dim = q.shape
     check_shape("k", k.shape, batch, "kv_heads", "keys", dim)

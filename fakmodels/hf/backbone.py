@@ -131,9 +131,7 @@ def _cache_for(decoder: Decoder, given: object, use_cache: bool | None, inputs: 
     if isinstance(given, Cache):
         return given
     if given is not None:
-        raise TypeError(
-            "the cache (past_key_values) must be what this model returned, and not one of transformers'"
-        )
+        raise TypeError("the cache (past_key_values) must be what this model returned, and not one of transformers'")
     if use_cache and inputs is not None and not (torch.is_grad_enabled() and decoder.training):
         return decoder.new_cache(len(inputs))
     return None

@@ -52,11 +52,12 @@ def _exit_status(folder: Path) -> int | None:
         command = [sys.executable, *_ARGUMENTS, str(folder)]
         process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=errors, stderr=errors)
     try:
-        progress = -1
-        while progress < (progress := (folder / PROGRESS).stat().st_size):
+        while True:
+            progress = (folder / PROGRESS).stat().st_size
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return process.wait(_PATIENCE)
-        return None
+            if (folder / PROGRESS).stat().st_size == progress:
+                return None
     finally:  # after Ctrl-C too
         if process.poll() is None:
             _kill(process)

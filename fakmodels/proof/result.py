@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from .. import ops
-from ..cards import installed_cards
 from ..files import read_settings, write_json
+from ..nvidia import installed_gpus
 from ..validation import validated
 
 STEP = "a step as a CUDA graph"
@@ -120,7 +120,7 @@ def system(device: torch.device) -> dict[str, str]:
         described["CUDA"] = str(torch.version.cuda)
         described["Triton"] = _version("triton", "triton-windows")
         described["GPU"] = f"{torch.cuda.get_device_name(device)}, compute capability {major}.{minor}"
-        described["driver"] = next((card.driver for card in installed_cards()), "unknown")
+        described["driver"] = next((gpu.driver for gpu in installed_gpus()), "unknown")
     return described
 
 

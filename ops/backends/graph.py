@@ -1,4 +1,4 @@
-"""A step as a CUDA graph. This needs no Triton, so older cards and Windows can have it too."""
+"""A step as a CUDA graph. This needs no Triton, so older GPUs and Windows can have it too."""
 
 import functools
 import logging

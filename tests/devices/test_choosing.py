@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels import cards, devices, ops
+from fakmodels import devices, nvidia, ops
 from fakmodels.generation.replay import Recordings
 
 GIB = 2**30
@@ -15,10 +15,10 @@ GIB = 2**30
 
 @pytest.fixture(autouse=True)
 def _nothing_remembered():
-    for remembering in (cards.installed_cards, devices._warn_once):
+    for remembering in (nvidia.installed_gpus, devices._warn_once):
         remembering.cache_clear()
     yield
-    cards.installed_cards.cache_clear()
+    nvidia.installed_gpus.cache_clear()
 
 
 @pytest.fixture
@@ -185,19 +185,19 @@ def test_a_card_that_torch_does_not_see_is_told_what_to_install(monkeypatch, cap
 def test_the_advice_suits_the_card_as_well_as_the_driver(monkeypatch, cuda, listing, ending):
     pretend_build(monkeypatch, cuda)
     pretend_driver(monkeypatch, listing)
-    assert cards.why_unseen().endswith(ending)
+    assert nvidia.why_unseen().endswith(ending)
 
 
 def test_a_build_that_needs_a_newer_driver_is_advised_with_it(one_card, monkeypatch):
     pretend_build(monkeypatch, "12.6")
     pretend_driver(monkeypatch, "RTX 5090, 570.86, 12.0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (12, 0))
-    assert cards.why_undriven(0).endswith("driver 580 or later, then " + cu(130))
+    assert nvidia.why_undriven(0).endswith("driver 580 or later, then " + cu(130))
 
 
 def test_a_driver_too_old_to_tell_the_capability_is_still_found(monkeypatch):
-    monkeypatch.setattr(cards, "_listing", lambda fields: "" if "compute_cap" in fields else "T4, 470.256.02\n")
-    assert cards.installed_cards() == [("T4", "470.256.02", None)]
+    monkeypatch.setattr(nvidia, "_listing", lambda fields: "" if "compute_cap" in fields else "T4, 470.256.02\n")
+    assert nvidia.installed_gpus() == [("T4", "470.256.02", None)]
 
 
 @pytest.mark.parametrize(

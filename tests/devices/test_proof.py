@@ -483,7 +483,7 @@ def test_a_result_is_for_one_gpu_driver_and_version(monkeypatch):
     facts = {"name": "A", "driver": "580.1", "version": "1.0", "sources": "abc"}
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: facts["name"])
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
-    monkeypatch.setattr(result, "installed_cards", lambda: [fakmodels.cards.Card("A", facts["driver"])])
+    monkeypatch.setattr(result, "installed_gpus", lambda: [fakmodels.nvidia.Gpu("A", facts["driver"])])
     monkeypatch.setattr(result, "_version", lambda *_: facts["version"])
     monkeypatch.setattr(result, "_hash_of_sources", lambda: facts["sources"])
 

@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # A part may import those on earlier lines.
 LEVELS = [
-    ("ops", "cards", "escaping", "files", "origin", "validation"),
+    ("ops", "escaping", "files", "nvidia", "origin", "validation"),
     ("config_reader", "spec", "text", "devices"),
     ("layer_state",),
     ("recurrent_state",),

@@ -61,6 +61,7 @@ REFUSALS = [
     ("label 7", lambda z, n: ops.linear_cross_entropy(z(1, 3), z(7, 3), n(7))),
     ("label -1", lambda z, n: ops.linear_cross_entropy(z(1, 3), z(7, 3), n(-1))),
     ("eps", lambda z, n: ops.rms_norm(z(3), z(3), eps=-1)),
+    ("eps must be a number", lambda z, n: ops.rms_norm(z(3), z(3), eps=None)),
     ("even head size", lambda z, n: ops.rope(z(1, 1, 2, 3), z(1, 2, 1), z(1, 2, 1))),
     ("cos must have shape", lambda z, n: ops.rope(z(1, 1, 2, 4), z(1, 3, 2), z(1, 3, 2))),
     ("RoPE type 'dynamic'", lambda z, n: ops.Rope(8, scaling="dynamic")),

@@ -22,7 +22,7 @@ from ...packed import Matrix, Packed
 from ...precision import Rounding
 from .matmul import dense, piece_elements
 
-_FEW_ROWS = 256  # whose product with a matrix takes less time than unpacking it
+_FEW_ROWS = 256  # whose matmul with a matrix takes less time than unpacking it
 
 
 def reads_offsets(x: Tensor) -> bool:

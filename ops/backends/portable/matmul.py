@@ -33,7 +33,7 @@ def dense(x: Tensor, matrix: Matrix, bias: Tensor | None, scale: float, rounding
 
 
 def _suits_bfloat16(x: Tensor, matrix: Tensor) -> bool:
-    """Widening the weights for each token would take longer than the product."""
+    """Widening the weights for each token would take longer than the matmul."""
     if not (x.is_cpu and x.dtype == torch.float32 and matrix.dtype == torch.bfloat16):
         return False
     return x.shape[0] <= _FEW_ROWS or (x.shape[0] <= _FEW_ROWS_WITH_ONEDNN and _has_onednn_bfloat16())

@@ -1,4 +1,4 @@
-"""NVIDIA cards that torch cannot use, and what to install so that it can."""
+"""NVIDIA GPUs that torch cannot use, and what to install so that it can."""
 
 import functools
 import re
@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 
 _OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
-_CAPABILITIES = {12: range(50, 100), 13: range(75, 1000)}  # of the cards that the build below is for
+_CAPABILITIES = {12: range(50, 100), 13: range(75, 1000)}  # of the GPUs that the build below is for
 _BUILDS = {12: "cu126", 13: "cu130"}
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     driver: str
     capability: int | None = None  # 86 for 8.6
@@ -23,11 +23,11 @@ class Card(NamedTuple):
 
 
 @functools.cache
-def installed_cards() -> list[Card]:
+def installed_gpus() -> list[Gpu]:
     """As the driver lists them, whatever torch sees."""
     listing = _listing("name,driver_version,compute_cap") or _listing("name,driver_version")  # old drivers refuse it
     rows = re.findall(r"^(.+?), (\d+\.[\d.]+)(?:, (\d+)\.(\d))?", listing, re.MULTILINE)
-    return [Card(name, driver, int(major + minor) if major else None) for name, driver, major, minor in rows]
+    return [Gpu(name, driver, int(major + minor) if major else None) for name, driver, major, minor in rows]
 
 
 def _listing(fields: str) -> str:
@@ -39,20 +39,20 @@ def _listing(fields: str) -> str:
 
 
 def why_unseen() -> str | None:
-    """Why torch finds no GPU although there is a card, if the build or the driver is the reason."""
-    if not installed_cards():
+    """Why torch finds no GPU although there is one, if the build or the driver is the reason."""
+    if not installed_gpus():
         return None
-    card = installed_cards()[0]
-    builds = _builds_for(card.capability)
+    gpu = installed_gpus()[0]
+    builds = _builds_for(gpu.capability)
     if not builds:
-        return f"no current build of torch has kernels for the {card.name}"
+        return f"no current build of torch has kernels for the {gpu.name}"
     if torch.version.cuda is None:
-        return f"torch {torch.__version__} has no CUDA, so it cannot use the {card.name}: {_advice(builds)}"
+        return f"torch {torch.__version__} has no CUDA, so it cannot use the {gpu.name}: {_advice(builds)}"
     cuda = int(torch.version.cuda.partition(".")[0])
     needed = _OLDEST_DRIVER.get(cuda, 0)
-    if card.release >= needed:
+    if gpu.release >= needed:
         return None
-    problem = f"the {card.name}'s driver {card.driver} is too old for torch {torch.__version__}"
+    problem = f"the {gpu.name}'s driver {gpu.driver} is too old for torch {torch.__version__}"
     if cuda not in builds:  # a new driver alone would not help
         return f"{problem}: {_advice(builds)}"
     instead = f", or {_advice(builds)}" if _driven(builds) else ""
@@ -85,7 +85,7 @@ def _builds_for(capability: int | None) -> list[int]:
 
 def _driven(builds: list[int]) -> list[int]:
     """Those that the installed driver is new enough for."""
-    return [cuda for cuda in builds if all(card.release >= _OLDEST_DRIVER[cuda] for card in installed_cards())]
+    return [cuda for cuda in builds if all(gpu.release >= _OLDEST_DRIVER[cuda] for gpu in installed_gpus())]
 
 
 def _advice(builds: list[int]) -> str:
@@ -95,7 +95,7 @@ def _advice(builds: list[int]) -> str:
 
 
 def _runs(architecture: str, capability: int) -> bool:
-    """Machine code (sm_86) runs on later cards of its generation, and PTX (compute_86) on all later ones."""
+    """Machine code (sm_86) runs on later GPUs of its generation, and PTX (compute_86) on all later ones."""
     form, _, number = architecture.partition("_")
     built = int(number.rstrip("af"))
     return built <= capability and (form == "compute" or built // 10 == capability // 10)
