@@ -47,16 +47,16 @@ class _Type(IntEnum):
     BYTE = 6
 
 
-class _Words(NamedTuple):
+class _PreTokenizer(NamedTuple):
     """How a byte-level tokenizer cuts text into words, which merges never cross."""
 
     pattern: str | None = None  # GPT-2's if None
-    whole_words_first: bool = False  # a word that is a token is taken without merging
+    ignore_merges: bool = False  # a word that is a token is taken without merging
     adds_bos: bool = False  # unless the file says
-    composes: bool = False  # NFC
+    nfc: bool = False  # whether text is normalised first
     single_digits: bool = False
 
-    def pre_tokenizer(self) -> Any:
+    def build(self) -> Any:
         steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if self.single_digits else []
         if self.pattern:
             steps.append(pre_tokenizers.Split(Regex(self.pattern), "isolated"))
@@ -82,14 +82,14 @@ def _by_case(digits: str, ending: str = "") -> str:
 
 
 PRE_TOKENIZERS = {
-    "gpt-2": _Words(),
-    "smollm": _Words(single_digits=True),
-    "llama-bpe": _Words(_by_letters(_THREE_DIGITS), whole_words_first=True, adds_bos=True),
-    "dbrx": _Words(_by_letters(_THREE_DIGITS)),
-    "qwen2": _Words(_by_letters(r"\p{N}"), composes=True),
-    "qwen35": _Words(_by_letters(r"\p{N}", r"\p{L}\p{M}"), composes=True),
-    "tekken": _Words(_by_case(r"\p{N}"), whole_words_first=True, adds_bos=True),
-    "gpt-4o": _Words(_by_case(_THREE_DIGITS, f"{_CONTRACTION}?"), whole_words_first=True),
+    "gpt-2": _PreTokenizer(),
+    "smollm": _PreTokenizer(single_digits=True),
+    "llama-bpe": _PreTokenizer(_by_letters(_THREE_DIGITS), ignore_merges=True, adds_bos=True),
+    "dbrx": _PreTokenizer(_by_letters(_THREE_DIGITS)),
+    "qwen2": _PreTokenizer(_by_letters(r"\p{N}"), nfc=True),
+    "qwen35": _PreTokenizer(_by_letters(r"\p{N}", r"\p{L}\p{M}"), nfc=True),
+    "tekken": _PreTokenizer(_by_case(r"\p{N}"), ignore_merges=True, adds_bos=True),
+    "gpt-4o": _PreTokenizer(_by_case(_THREE_DIGITS, f"{_CONTRACTION}?"), ignore_merges=True),
 }
 _ALIASES = {
     "llama3": "llama-bpe",
@@ -178,8 +178,8 @@ def read_vocabulary(metadata: Mapping[str, Any], pre_tokenizer: str | None = Non
         tokens.pop()
 
     if kind == "gpt2":
-        words = _words_named(pre_tokenizer or keys.get("pre", str, "default"))
-        backend = _byte_level(keys, tokens, types, words)
+        pre = _pre_tokenizer_named(pre_tokenizer or keys.get("pre", str, "default"))
+        backend = _byte_level(keys, tokens, types, pre)
     else:
         backend = _sentencepiece(keys, tokens, types, named.get("unk_token"))
     whole = (_Type.UNKNOWN, _Type.CONTROL, _Type.USER_DEFINED)
@@ -190,7 +190,7 @@ def read_vocabulary(metadata: Mapping[str, Any], pre_tokenizer: str | None = Non
             if type in whole or token in named.values()
         ]
     )
-    adds = {"bos": keys.get("add_bos_token", bool, kind != "gpt2" or words.adds_bos)}
+    adds = {"bos": keys.get("add_bos_token", bool, kind != "gpt2" or pre.adds_bos)}
     adds["eos"] = keys.get("add_eos_token", bool, False)
     ends = {role: token_id for role in adds if adds[role] and (token_id := ids[f"{role}_token"]) is not None}
     if ends:
@@ -209,22 +209,22 @@ def _is_special(token: str, type: int) -> bool:
     return type in (_Type.UNKNOWN, _Type.CONTROL) and not _NEVER_SPECIAL.fullmatch(token)
 
 
-def _words_named(name: str) -> _Words:
+def _pre_tokenizer_named(name: str) -> _PreTokenizer:
     if _ALIASES.get(name, name) not in PRE_TOKENIZERS:
         advice = f"give --tokenizer the original model, or one of {', '.join(PRE_TOKENIZERS)}"
         raise ValueError(f"unknown pre-tokenizer {name!r:.40}: {advice}")
     return PRE_TOKENIZERS[_ALIASES.get(name, name)]
 
 
-def _byte_level(keys: _Keys, tokens: list[str], types: list[int], words: _Words) -> tokenizers.Tokenizer:
+def _byte_level(keys: _Keys, tokens: list[str], types: list[int], pre: _PreTokenizer) -> tokenizers.Tokenizer:
     spelt = "".join(token for token, type in zip(tokens, types, strict=True) if type == _Type.NORMAL)
     if strange := set(spelt).difference(pre_tokenizers.ByteLevel.alphabet()):
         raise ValueError(f"a token holds {min(strange)!a}, which stands for no byte")
     vocabulary = _ids_of(tokens)
-    model = models.BPE(vocabulary, _listed_merges(keys, vocabulary), ignore_merges=words.whole_words_first)
+    model = models.BPE(vocabulary, _listed_merges(keys, vocabulary), ignore_merges=pre.ignore_merges)
     backend = tokenizers.Tokenizer(model)
-    backend.normalizer = normalizers.NFC() if keys.get("normalizer.nfc", bool, words.composes) else None
-    backend.pre_tokenizer = words.pre_tokenizer()
+    backend.normalizer = normalizers.NFC() if keys.get("normalizer.nfc", bool, pre.nfc) else None
+    backend.pre_tokenizer = pre.build()
     backend.decoder = decoders.ByteLevel()
     return backend
 
@@ -299,7 +299,7 @@ def write_vocabulary(published: Published, rows: int, stop_ids: Sequence[int], w
     keys: dict[str, Any] = {"tokens": tokens, "token_type": types, "clean_spaces": False}
     merges = [" ".join(pair) for pair in model["merges"]]
     if is_byte_level:
-        keys |= {"model": "gpt2", "pre": _words_like(backend, model["ignore_merges"]), "merges": merges}
+        keys |= {"model": "gpt2", "pre": _pre_tokenizer_like(backend, model["ignore_merges"]), "merges": merges}
         keys["normalizer.nfc"] = backend.normalizer.normalize_str("e\u0301") == "\u00e9"
     else:
         keys |= {"model": "gemma4", "merges": merges} if with_merges else {"model": "llama", "pre": "default"}
@@ -346,12 +346,12 @@ def _tokens_and_types(
     return tokens, types
 
 
-def _words_like(backend: tokenizers.Tokenizer, whole_words_first: bool) -> str:
+def _pre_tokenizer_like(backend: tokenizers.Tokenizer, ignore_merges: bool) -> str:
     words = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(PROBE)
-    alike = [name for name, each in PRE_TOKENIZERS.items() if each.pre_tokenizer().pre_tokenize_str(PROBE) == words]
+    alike = [name for name, each in PRE_TOKENIZERS.items() if each.build().pre_tokenize_str(PROBE) == words]
     if not alike:
         raise ValueError(f"the tokenizer cuts text into words like none of {', '.join(PRE_TOKENIZERS)}")
-    return min(alike, key=lambda name: PRE_TOKENIZERS[name].whole_words_first != whole_words_first)
+    return min(alike, key=lambda name: PRE_TOKENIZERS[name].ignore_merges != ignore_merges)
 
 
 def _scores(backend: tokenizers.Tokenizer, merges: list[list[str]], rows: int) -> list[float]:
