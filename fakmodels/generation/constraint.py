@@ -26,7 +26,6 @@ class Constraint:
         self._tokenizer = tokenizer
         self._matcher = _compile(tokenizer, grammar)
         self._stop_ids = list(stop_ids)
-        self._past_the_end = 0  # accepted tokens from the stop id on, which the matcher does not see
         self._raise_any_error()
 
     @classmethod
@@ -76,33 +75,16 @@ class Constraint:
             allowed[[token for token in self._stop_ids if token < len(logits)]] = True
         return np.where(allowed, logits, -np.inf)
 
-    def allows(self, token: int) -> bool:
-        if self._ends(token):
-            return True
-        return token < self._tokenizer.vocab_size and self._matcher.validate_tokens([token]) == 1
-
     def accept(self, token: int) -> None:
-        if self._past_the_end or self._ends(token):
-            self._past_the_end += 1
-        else:
-            self._matcher.consume_token(token)
-            self._raise_any_error()
-
-    def rewind(self, count: int) -> None:
-        """Take back the last `count` tokens that were accepted."""
-        unseen = min(count, self._past_the_end)
-        self._past_the_end -= unseen
-        self._matcher.rollback(count - unseen)
+        """Move past a token of the reply. The stop id is not one."""
+        self._matcher.consume_token(token)
         self._raise_any_error()
 
     def copy(self) -> Self:
-        """For another reply to the same prompt, without compiling the grammar again."""
+        """One that goes on from here by itself, without compiling the grammar again."""
         twin: Self = copy.copy(self)
         twin._matcher = self._matcher.deep_copy()
         return twin
-
-    def _ends(self, token: int) -> bool:
-        return token in self._stop_ids and self._matcher.is_accepting()
 
     def _raise_any_error(self) -> None:
         if self._matcher.is_error():

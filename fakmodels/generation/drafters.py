@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from . import runner
+from .constraint import Constraint
 from .request import Request
 from .runner import Runner
 
 
-class Record:
+class AcceptanceRates:
     """How often one request's guesses were right, by their grade: how much evidence the drafter had for them."""
 
     _PRIOR_WEIGHT = 3  # guesses
@@ -43,7 +44,7 @@ class Record:
 class Guess:
     """Tokens that may come next in one request."""
 
-    record: Record
+    rates: AcceptanceRates
     tokens: list[int] = field(default_factory=list)
     grades: list[int] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # that a token is right, and so are all before it
@@ -54,7 +55,7 @@ class Guess:
         return self.chances[-1] if self.chances else 1.0
 
     def extend(self, token: int, grade: int) -> None:
-        self.chances.append(self.chance * self.record.chance(grade))
+        self.chances.append(self.chance * self.rates.chance(grade))
         self.tokens.append(token)
         self.grades.append(grade)
 
@@ -63,7 +64,7 @@ class Guess:
         outcomes = []
         for token, grade, drawn in zip(self.tokens, self.grades, actual, strict=False):
             outcomes.append(token == drawn)
-            self.record.note(grade, token == drawn)
+            self.rates.note(grade, token == drawn)
             if token != drawn:
                 break
         return outcomes
@@ -96,10 +97,10 @@ class NgramDrafter:
 
     def _guess(self, request: Request, limit: int) -> Guess:
         if request not in self._indexes:
-            self._indexes[request] = _PairIndex(Record(self._PRIORS))
+            self._indexes[request] = _PairIndex(AcceptanceRates(self._PRIORS))
         index = self._indexes[request]
         tokens = request.tokens
-        guess = Guess(index.record)
+        guess = Guess(index.rates)
         places = index.places_after_last_pair(tokens)[-self._PLACES_TRIED :]
         if places:
             matched, place = max((self._match_length(tokens, place), place) for place in places)
@@ -116,8 +117,8 @@ class NgramDrafter:
 
 
 class _PairIndex:
-    def __init__(self, record: Record) -> None:
-        self.record = record
+    def __init__(self, rates: AcceptanceRates) -> None:
+        self.rates = rates
         self._places: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # of the token after each pair
         self._indexed = 2
 
@@ -140,13 +141,12 @@ class ModelDrafter:
         self._vocab_size = vocab_size
         self._step_cost = step_cost
         self._share = share
-        self._records: WeakKeyDictionary[Request, Record] = WeakKeyDictionary()
+        self._rates: WeakKeyDictionary[Request, AcceptanceRates] = WeakKeyDictionary()
 
     def guess(self, requests: Mapping[int, Request], limits: Mapping[int, int], others: int) -> dict[int, Guess]:
-        guesses = {
-            row: Guess(self._records.setdefault(request, Record(self._PRIORS))) for row, request in requests.items()
-        }
+        guesses = {row: self._empty_guess(request) for row, request in requests.items()}
         limits = {row: self._limit(request, limits[row]) for row, request in requests.items()}
+        constraints = {row: request.constraint.copy() for row, request in requests.items() if request.constraint}
         active = list(requests)
         spent = 0.0
         while True:
@@ -160,15 +160,22 @@ class ModelDrafter:
             end = 0
             for row, ids in new_ids.items():
                 end += len(ids)
-                if not self._extend(guesses[row], requests[row], logits[end - 1]):
+                try:
+                    goes_on = self._extend(guesses[row], requests[row], constraints.get(row), logits[end - 1])
+                except (FloatingPointError, ValueError):  # raised from here, it would end every request of the step
+                    goes_on = False
+                    self._runner.cache.rewind(row, 0)  # its keys may not be numbers
+                if not goes_on:
                     active.remove(row)
-                    self._runner.cache.rewind(row, 0)
 
     def learn(self, request: Request, guess: Guess, actual: Sequence[int]) -> None:
         for right in guess.compare(actual):
-            guess.record.note(self._ANY, right)
+            guess.rates.note(self._ANY, right)
         if not guess.tokens:
-            guess.record.fade(self._ANY)  # so that drafting is tried again after a while
+            guess.rates.fade(self._ANY)  # so that drafting is tried again after a while
+
+    def _empty_guess(self, request: Request) -> Guess:
+        return Guess(self._rates.setdefault(request, AcceptanceRates(self._PRIORS)))
 
     def _limit(self, request: Request, limit: int) -> int:
         spec = self._runner.model.spec
@@ -184,7 +191,7 @@ class ModelDrafter:
         expected = others + sum(1 + sum(guess.chances) for guess in guesses.values())
         rate = expected / (self._step_cost(size) + spent)
         checking = self._step_cost(size + 1) - self._step_cost(size)
-        gains = {row: guesses[row].chance * guesses[row].record.chance(self._ANY) - rate * checking for row in rows}
+        gains = {row: guesses[row].chance * guesses[row].rates.chance(self._ANY) - rate * checking for row in rows}
         rows = [row for row in rows if gains[row] > 0]
         drafting = self._share * self._step_cost(len(rows))
         return rows if sum(gains[row] for row in rows) > rate * drafting else []
@@ -199,18 +206,21 @@ class ModelDrafter:
                 self._runner.read(row, tokens[start:stop], predict=False)
         return tokens[cache.length(row) :]
 
-    def _extend(self, guess: Guess, request: Request, logits: np.ndarray) -> bool:
-        """Add the draft model's token, unless its output is not finite, as it comes or under the request's settings."""
+    def _extend(self, guess: Guess, request: Request, constraint: Constraint | None, logits: np.ndarray) -> bool:
+        """Add the draft model's token, chosen under the request's settings and grammar. False if it ends the answer."""
         logits = logits[: self._vocab_size]
         if len(logits) < self._vocab_size:
             logits = np.pad(logits, (0, self._vocab_size - len(logits)), constant_values=-math.inf)
+        if constraint:
+            logits = constraint.mask(logits)
         peak = logits.max()
         if not math.isfinite(peak):
+            raise FloatingPointError("the draft model's output is not finite")
+        token = request.sampler.choose(logits, ahead=len(guess.tokens))
+        if token in request.settings.stop_ids:
             return False
-        try:
-            token = request.sampler.choose(logits, ahead=len(guess.tokens))
-        except FloatingPointError:  # raised from here, it would end every request of the step
-            return False
+        if constraint:
+            constraint.accept(token)
         probability = math.exp(logits[token] - peak) / np.exp(logits - peak).sum()
         guess.extend(token, min(int(5 * probability), 4))
         return True

@@ -14,16 +14,18 @@ Schema = Mapping[str, Any]
 
 PROSE = "PROSE"  # the rule of an answer that is left free
 _ANY_TEXT = "/(?s:.*)/"
-# One line, as json.dumps writes it. Given free white space, a model that is unsure writes nothing else.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# White space is bounded, or a model that is unsure writes nothing else. An answer may still be indented: a model that
+# is refused the line break after a number goes on with digits. A call's arguments are on one line, as in templates.
+_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 _TAGS = [tag.encode() for tag in (*REASONING_TOKENS, "<tool_call>", "</tool_call>")]
 
 
-def json_rule(schema: Schema) -> str:
+def json_rule(schema: Schema, layout: Mapping[str, Any] = _INDENTED) -> str:
     if not isinstance(schema, Mapping):
         raise ValueError(f"a schema must be a JSON object, not {schema!r:.60}")
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT})
+    return "%json " + json.dumps({**schema, "x-guidance": layout})
 
 
 def is_marker(tokenizer: Tokenizer, token: int) -> bool:
@@ -37,7 +39,7 @@ def reply_grammar(
     """`answer` is a `json_rule` or PROSE; without one, the reply must call a tool."""
     markup = reply_markup(tokenizer, prompt_ids, tools)
     functions = [tool["function"] for tool in normalize_tools(tools) or []]
-    arguments = {function["name"]: json_rule(_parameters(function)) for function in functions}
+    arguments = {function["name"]: json_rule(_parameters(function), _ONE_LINE) for function in functions}
     if has_channels(tokenizer):
         return _harmony_grammar(tokenizer, markup, answer, arguments)
     return _tagged_grammar(tokenizer, markup, answer, arguments, parallel)

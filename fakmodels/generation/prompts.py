@@ -61,13 +61,15 @@ class RequestMaker:
 
     def reply_request(self, prompt: Sequence[int], tools: Tools | None, **options: Unpack[TextOptions]) -> Request:
         """For the reply to a chat that is encoded already."""
-        return self._read_as_text(prompt, options, tools=tools, raw=not self._tokenizer_for("").has_chat_template)
+        refuse_unknown_options(options, TextOptions.__optional_keys__)
+        return self._read_as_text(prompt, options, tools=tools, raw=not self._required_tokenizer().has_chat_template)
 
     def text_request(self, prompt: str | Sequence[int], **options: Unpack[TextOptions]) -> Request:
         """For the text that follows a plain text, or its ids."""
         refuse_unknown_options(options, TextOptions.__optional_keys__)
         if isinstance(prompt, str):
-            prompt = self._tokenizer_for(prompt).encode(prompt)
+            self._check_characters(prompt)
+            prompt = self._required_tokenizer().encode(prompt)
         return self._read_as_text(prompt, options, raw=True)
 
     def chat_request(self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatOptions]) -> Request:
@@ -79,7 +81,8 @@ class RequestMaker:
             tools = None
         required = None if choice in ("auto", "none") else _chosen_tools(tools, choice)
         template_options = {key: given[key] for key in _TemplateOptions.__optional_keys__ if given.get(key) is not None}
-        prompt = self._tokenizer_for(messages).encode_chat(messages, tools=tools, **template_options)
+        self._check_characters(messages)
+        prompt = self._required_tokenizer().encode_chat(messages, tools=tools, **template_options)
         begun = ""
         if given.get("continue_final_message"):
             if required or given.get("schema") is not None:
@@ -97,7 +100,7 @@ class RequestMaker:
         required: Tools | None = None,
         begun: str = "",
     ) -> Request:
-        tokenizer = self._tokenizer_for("")
+        tokenizer = self._required_tokenizer()
         ids = self._checked(prompt)
         settings = settings_for(self.model, options, tokenizer.end_of_turn_ids)
         reader = ReplyReader(tokenizer, ids, stop=options.get("stop"), raw=raw, tools=tools or None, begun=begun)
@@ -119,13 +122,15 @@ class RequestMaker:
         tag = options.get("tag")
         return Request(ids, settings, self.context, tokenizer=tokenizer, reader=reader, constraint=constraint, tag=tag)
 
-    def _tokenizer_for(self, prompt: object) -> Tokenizer:
+    def _required_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError("text needs a tokenizer: make the engine as Engine(model, tokenizer)")
+        return self.tokenizer
+
+    def _check_characters(self, prompt: str | Messages) -> None:
         size = len(str(prompt))
         if size > 4096 + _MOST_CHARACTERS_PER_TOKEN * self.context:
             raise ValueError(f"the prompt has {size:,} characters, past the context of {self.context:,} tokens")
-        return self.tokenizer
 
     def _checked(self, prompt: Any) -> list[int]:
         spec = self.model.spec

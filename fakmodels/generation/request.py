@@ -51,8 +51,8 @@ class Request:
         self.stop_id: int | None = None  # the token that ended the answer, if one did
         self.error: Exception | None = None
         self.sampler = Sampler(settings, prompt)
+        self.constraint = constraint.copy() if constraint else None  # other requests may have been given it too
         self._tokenizer = tokenizer
-        self._constraint = constraint.copy() if constraint else None  # other requests may have been given it too
         limit = settings.max_new_tokens
         # The most tokens that the model will read. One more is written, since the last is never read.
         self.most_tokens_read = context if limit is None else min(context, len(prompt) + limit - 1)
@@ -118,7 +118,7 @@ class Request:
             self.finish = "cancelled"
 
     def _choose(self, logits: np.ndarray) -> int:
-        return self.sampler.choose(self._constraint.mask(logits) if self._constraint else logits)
+        return self.sampler.choose(self.constraint.mask(logits) if self.constraint else logits)
 
     def _append(self, token: int, logits: np.ndarray) -> list[Event]:
         if token in self.settings.stop_ids:
@@ -126,8 +126,8 @@ class Request:
             return [self.end("stop")]
         self.tokens.append(token)
         self.sampler.accept(token)
-        if self._constraint:
-            self._constraint.accept(token)
+        if self.constraint:
+            self.constraint.accept(token)
         logprob = None
         if self.settings.logprobs is not None:
             logprob = self._logprob(token, logits, self.settings.logprobs)

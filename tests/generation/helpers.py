@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import torch
 
 ENDLESS = {"stop_ids": (), "temperature": 0.0}
@@ -24,6 +25,18 @@ def assert_greedy(model, request):
     """One pass with no cache: if its best token at each place is ours, it would have written the same."""
     logits = model(torch.tensor([request.tokens]))[0, len(request.prompt) - 1 : -1]
     assert logits.argmax(dim=1).tolist() == request.ids
+
+
+def allows(constraint, token):
+    return constraint.mask(np.zeros(1024, np.float32))[token] == 0
+
+
+def allows_reply(constraint, ids, stop_id):
+    for token in ids:
+        if not allows(constraint, token):
+            return False
+        constraint.accept(token)
+    return allows(constraint, stop_id)
 
 
 def blurred(model):

@@ -10,6 +10,7 @@ import pytest
 import fakmodels
 from fakmodels.generation.constraint import MAX_SCHEMA_CHARACTERS, Constraint
 from fakmodels.text import ReplyReader, Tokenizer
+from tests.generation.helpers import allows, allows_reply
 from tests.standins import STYLES, write_tokenizer
 
 PADDED = 448  # a model's vocabulary is often larger than its tokenizer's
@@ -49,10 +50,9 @@ def babble(tokenizer, constraint, prompt, seed, tools=None):
         logits = random.gumbel(size=PADDED).astype(np.float32)
         logits[markup] += 2
         token = int(constraint.mask(logits).argmax())
-        assert constraint.allows(token)
-        constraint.accept(token)
         if token in tokenizer.end_of_turn_ids:
             return reader.reply("stop")
+        constraint.accept(token)
         reader.feed(token)
     raise AssertionError("the reply did not end")
 
@@ -113,11 +113,7 @@ def test_an_optional_call_leaves_prose_free_and_holds_the_call(tokenizers, style
 
     def is_allowed(text):
         constraint = Constraint.for_call(tokenizer, TOOLS, prompt, [tokenizer.eos_id], required=False)
-        for token in [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_id]:
-            if constraint.mask(np.zeros(PADDED, np.float32))[token]:
-                return False
-            constraint.accept(token)
-        return True
+        return allows_reply(constraint, tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_id)
 
     assert is_allowed(prose)
     assert is_allowed(call % "now")
@@ -130,7 +126,7 @@ def test_the_prompt_may_have_opened_or_closed_the_reasoning(tokenizers, prompt_e
     tokenizer = tokenizers["qwen3"]
     prompt = tokenizer.encode_chat(CHAT) + tokenizer.encode(prompt_end)
     constraint = Constraint.for_schema(tokenizer, {"type": "boolean"}, prompt, tokenizer.end_of_turn_ids)
-    assert constraint.allows(tokenizer.token_id("x")) == constraint.allows(tokenizer.token_id("<think>")) == reasons
+    assert allows(constraint, tokenizer.token_id("x")) == allows(constraint, tokenizer.token_id("<think>")) == reasons
     assert json.loads(babble(tokenizer, constraint, prompt, 0)) in (True, False)
 
 
@@ -142,23 +138,34 @@ def test_requests_that_are_given_one_constraint_each_follow_it_from_its_start(ch
     assert [json.loads(reply.text) for reply in replies] == [[1, 2, 3]] * 2
 
 
-def test_rewinding_restores_the_mask_even_from_past_the_end(tokenizers):
+@pytest.mark.parametrize("raw", [False, True])
+def test_an_answer_may_be_indented_but_its_white_space_is_bounded(tokenizers, raw):
     tokenizer = tokenizers["llama3"]
     stop = tokenizer.eos_id
-    constraint = Constraint.for_schema(tokenizer, {"type": "array"}, [], [stop], raw=True)
-    tokens = [*tokenizer.encode('[1, "a"]', add_special_tokens=False), stop]
+    constraint = Constraint.for_schema(tokenizer, {"type": "object"}, tokenizer.encode_chat(CHAT), [stop], raw=raw)
+
+    def is_allowed(text):
+        return allows_reply(constraint.copy(), tokenizer.encode(text, add_special_tokens=False), stop)
+
+    value = {"a": [1, {"b": None}], "c": 2}
+    for layout in ({}, {"separators": (",", ":")}, {"indent": 4}, {"indent": "\t"}):
+        assert is_allowed(json.dumps(value, **layout))
+    for text in ("{\n\n}", "{  }", "{\n" + " " * 33 + "}", "{}\n"):
+        assert not is_allowed(text), text
+
+
+def test_the_stop_id_is_allowed_at_the_end_alone_and_a_copy_leaves_its_original_in_place(tokenizers):
+    tokenizer = tokenizers["llama3"]
+    stop = tokenizer.eos_id
     logits = np.zeros(PADDED, np.float32)
-    masks = []
-    for token in tokens:
-        masks.append(constraint.mask(logits))
+    original = Constraint.for_schema(tokenizer, {"type": "array"}, [], [stop], raw=True)
+    first_mask = original.mask(logits)
+    constraint = original.copy()
+    for token in tokenizer.encode('[1, "a"]', add_special_tokens=False):
+        assert not allows(constraint, stop)
         constraint.accept(token)
-    assert np.flatnonzero(masks[-1] == 0).tolist() == [stop]
-    assert not any(mask[stop] == 0 for mask in masks[:-1])
-    for count in range(1, len(tokens) + 1):
-        constraint.rewind(count)
-        assert np.array_equal(constraint.mask(logits), masks[-count])
-        for token in tokens[-count:]:
-            constraint.accept(token)
+    assert np.flatnonzero(constraint.mask(logits) == 0).tolist() == [stop]
+    assert np.array_equal(original.mask(logits), first_mask)
 
 
 @pytest.mark.parametrize(

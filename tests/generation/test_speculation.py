@@ -120,6 +120,18 @@ def test_drafting_dies_down_when_it_is_wrong_and_when_the_batch_is_full(checkpoi
     assert engine.stats.drafted == 0
 
 
+def test_a_draft_model_follows_the_schema_so_even_a_random_one_guesses_what_that_forces(checkpoint):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    engine = fakmodels.Engine(
+        model, fakmodels.load_tokenizer(checkpoint("llama")), draft=fakmodels.build(checkpoint("llama"))
+    )
+    forced = "0123456789" * 3
+    request = engine.add_text("Count:", schema={"const": forced}, temperature=0.0)
+    finish_all(engine)
+    assert request.reply == f'"{forced}"'
+    assert engine.stats.drafted == engine.stats.accepted > len(request.ids) / 2
+
+
 @pytest.mark.parametrize("change", [{"vocab_size": 417}, {"vocab_size": 421}, {"context": 10}], ids=str)
 def test_a_draft_model_may_have_other_padding_or_a_shorter_context(checkpoint, change):
     model = fakmodels.load(checkpoint("llama"), "cpu")

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from fakmodels.generation.constraint import Constraint
 from fakmodels.text import ReplyReader, label_chat
+from tests.generation.helpers import allows_reply
 from tests.text.own_markup import OWN_MARKUP
 from tests.text.test_labels import TOOLS
 from tests.text.test_reader import read
@@ -142,11 +143,7 @@ def test_a_constraint_allows_the_models_own_reasoning_and_calls(tokenizers, styl
     prompt, stops = tokenizer.encode_chat([QUESTION], tools=TOOLS, **thinking(style)), tokenizer.end_of_turn_ids
 
     def allows(constraint, text):
-        for token in [*tokenizer.encode(text), stops[0]]:
-            if not constraint.allows(token):
-                return False
-            constraint.accept(token)
-        return True
+        return allows_reply(constraint, tokenizer.encode(text), stops[0])
 
     number = Constraint.for_schema(tokenizer, {"type": "integer"}, prompt, stops)
     assert allows(number.copy(), thought + "7") and allows(number.copy(), "7")
