@@ -15,11 +15,20 @@ if TYPE_CHECKING:
 @dataclass(kw_only=True)
 class EngineOptions(ModelOptions):
     draft: str | None = None
-    """What guesses tokens ahead: a smaller model with the same vocabulary, ngram (the default), or off."""
+    """Speculative decoding: a smaller model of the same vocabulary, in any form of --model; ngram (default); or off."""
     draft_quantize: Literal["int8", "int4"] | None = None
     """Quantise the draft model as it loads."""
     precision: Literal["fast", "exact", "auto"] | None = None
-    """exact keeps the inputs of every matmul in floats; fast rounds them wherever that saves time."""
+    """fast (default) rounds a matmul's inputs where that saves time; exact never; auto mostly for quantised weights."""
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.draft in ("ngram", "off") else self.draft
+
+    def load(self) -> "Decoder":
+        if self.draft_quantize and self.draft_model is None:
+            raise ValueError("--draft-quantize needs a model as --draft")
+        return super().load()
 
     def start_engine(
         self, model: "Decoder", tokenizer: "Tokenizer", max_batch: int, cache_bytes: int | None = None
@@ -39,8 +48,6 @@ class EngineOptions(ModelOptions):
     def _load_draft(self, model: "Decoder") -> "Draft":
         from ..checkpoint import load
 
-        if self.draft is not None and self.draft not in ("ngram", "off"):
-            return load(self.draft, model.device, quantize=self.draft_quantize)
-        if self.draft_quantize:
-            raise ValueError("--draft-quantize needs a model as --draft")
-        return cast("Draft", self.draft)
+        if self.draft_model is None:
+            return cast("Draft", self.draft)
+        return load(self.draft_model, model.device, quantize=self.draft_quantize)

@@ -27,7 +27,7 @@ class ModelOptions:
     device: str | None = None
     """cpu, cuda, cuda:1 or mps. By default the best one here."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """How weights are stored. By default as in the file; float32 is the exact mode."""
+    """How weights are stored. By default as in the file; float32 is the most accurate."""
     quantize: Literal["int8", "int4"] | None = None
     """Quantise the weights as they load."""
     adapter: str | None = None

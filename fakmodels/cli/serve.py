@@ -65,5 +65,7 @@ def run(options: Options) -> None:
             f"{engine.context:,}",
             gibibytes(cache_bytes),
         )
+        if options.draft_model:
+            log.info("Drafting with %s; /metrics counts the tokens that are drafted and accepted", options.draft_model)
         capacity = options.max_batch + options.max_queue
         server.run(server.create_app(engine, tokenizer, name=name, access=access, capacity=capacity), listener)

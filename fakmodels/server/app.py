@@ -95,6 +95,8 @@ class _Service:
     async def report(self, request: fastapi.Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             message = f"{error.detail}: {request.method} {request.scope['path']:.100}"
+            if error.status_code == 404:
+                message += ". The API here is /v1/chat/completions, /v1/completions and /v1/models"
             error = ApiError(error.status_code, message, headers=error.headers)
         elif not isinstance(error, ApiError):
             error = internal_error()  # uvicorn logs the original

@@ -77,6 +77,13 @@ class ResponseFormat(_Strict):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _is_wrapped(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("schema") is not None:
+            raise ValueError('a schema goes one level down: {"type": "json_schema", "json_schema": {"schema": ...}}')
+        return given
+
     @pydantic.model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):

@@ -1,6 +1,7 @@
 """What the `openai` client gets. Every body is checked against that package's types, and against the model run here."""
 
 import json
+import re
 from typing import Literal
 
 import pydantic
@@ -213,3 +214,14 @@ def test_an_adapter_is_served(folder, model, tokenizer, tmp_path, monkeypatch, b
         answer = client.post("/v1/completions", json={"prompt": "On", "n": 2, "temperature": 0}).json()
     base, expected = (fakmodels.complete(each, tokenizer, "On", max_new_tokens=16) for each in (model, tuned))
     assert [choice["text"] for choice in answer["choices"]] == [expected] * 2 != [base] * 2
+
+
+def test_a_draft_model_is_announced_and_shows_in_the_metrics(folder, monkeypatch, capsys):
+    apps = []
+    monkeypatch.setattr("fakmodels.server.run", lambda app, listener: apps.append(app))
+    monkeypatch.delenv("FAKMODELS_API_KEY", raising=False)
+    assert main(["serve", "--model", str(folder), "--draft", str(folder), "--port", "0", "--device", "cpu"]) == 0
+    assert f"Drafting with {folder}" in capsys.readouterr().err
+    with TestClient(apps[0], base_url="http://127.0.0.1") as client:
+        client.post("/v1/completions", json={"prompt": "On", "temperature": 0})
+        assert re.search(r"^fakmodels_accepted_tokens_total [1-9]", client.get("/metrics").text, re.MULTILINE)

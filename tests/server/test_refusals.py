@@ -72,6 +72,7 @@ BAD_FIELDS = [
     ({"tool_choice": {"type": "function", "function": {"name": ""}}, "tools": [TOOL]}, "tool_choice"),
     ({"tool_choice": "required", "tools": [{"function": {"name": "x", "parameters": {"type": 3}}}]}, "tools"),
     ({"response_format": {"type": "json_schema"}}, "response_format"),
+    ({"response_format": {"type": "json_schema", "schema": {}}}, "response_format"),
     (schema({"$ref": "schema.json"}), "response_format"),
     (schema({"description": "x" * 200_000}), "response_format"),
     ({"chat_template_kwargs": {"colour": 1}}, "chat_template_kwargs"),
@@ -105,6 +106,8 @@ def test_the_client_raises_the_matching_error(server):
     assert caught.value.code == "context_length_exceeded"
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").models.list()
+    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
+        server.client.responses.create(model="tiny", input="Hi")
     assert refusal(server.fetch("/v1/embeddings", {})) == (404, None)
     assert refusal(server.fetch(CHAT)) == (405, None)
 
