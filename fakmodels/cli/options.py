@@ -17,7 +17,9 @@ T = TypeVar("T")
 
 
 def parse_options(options: type[T], command: str, arguments: Sequence[str], **more: Any) -> T:
-    return tyro.cli(options, prog=f"fakmodels {command}", args=arguments, **more)
+    wants_help = not {"-h", "--help"}.isdisjoint(arguments)
+    markers = (tyro.conf.DisallowNone,) if wants_help else ()  # `--flag None` works, but clutters each line of help
+    return tyro.cli(options, prog=f"fakmodels {command}", args=arguments, config=markers, **more)
 
 
 @dataclass(kw_only=True)
