@@ -113,13 +113,9 @@ class ReferenceModel:
         """On [copies, heads, tokens, dim]."""
         if rope is None:
             return heads
-        table = reference.rope_table(rope, torch.arange(heads.shape[2])[None])
-        return self.turned(heads, *table)
-
-    def turned(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """RoPE by a table [1, tokens, pairs], which may cover only the first channels."""
-        dim = 2 * cos.shape[2]
-        return self.rounded(torch.cat([reference.rope(heads[..., :dim], cos, sin), heads[..., dim:]], dim=3))
+        cos, sin = reference.rope_table(rope, torch.arange(heads.shape[2])[None])
+        turned = reference.rope(heads[..., : rope.dim], cos, sin)
+        return self.rounded(torch.cat([turned, heads[..., rope.dim :]], dim=3))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sinks: Tensor | None = None) -> Tensor:
         """From [copies, heads, tokens, dim], after RoPE, to [copies, tokens, heads * dim]."""

@@ -10,12 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .. import ops
 from ..decoder import Decoder
 from ..files import read_settings
-from ..layers.matrices import named_matrices
 from .architecture import Architecture
 from .lora_pairs import Pair, place_pairs
+from .packing import quantization
 from .peft_config import ADAPTER_NOTES, ADAPTER_WEIGHTS, NOTES_VERSION, PREFIX, PeftConfig
 from .safetensors_io import FLOATS, Stored, open_file, pieces
 from .tensor_names import HEAD, TABLE, our_name
@@ -171,13 +170,6 @@ class Adapter:
             yield
         except ValueError as error:
             raise ValueError(f"the adapter in {self.folder}: {error}") from None
-
-
-def quantization(model: Decoder) -> str | None:
-    """The format of most of the model's quantised matrices. Those in MXFP4 were published so."""
-    matrices = (module.matrix(name) for _, module, name in named_matrices(model))
-    formats = [each.format for each in matrices if isinstance(each, ops.Packed) and not each.format.startswith("mxfp4")]
-    return max(formats, key=formats.count, default=None)
 
 
 def _read_notes(folder: Path) -> str | None:

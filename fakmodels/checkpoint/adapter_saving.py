@@ -15,8 +15,8 @@ from ..files import read_settings, write_json
 from ..layers.feed_forward import Experts
 from ..layers.lora import LoRA
 from ..layers.matrices import Matrices, named_matrices
-from .adapter import quantization
 from .architecture import CONFIG, read_config_file
+from .packing import quantization
 from .peft_config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, NOTES_VERSION, PREFIX
 from .safetensors_io import write_tensors
 from .tensor_names import HEAD, TABLE

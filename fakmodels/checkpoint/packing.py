@@ -15,6 +15,18 @@ from .tensor_names import HEAD
 log = logging.getLogger("fakmodels")
 
 
+def formats_held(model: Decoder) -> list[str]:
+    """The format of each packed matrix."""
+    matrices = (module.matrix(name) for _, module, name in named_matrices(model))
+    return [matrix.format for matrix in matrices if isinstance(matrix, ops.Packed)]
+
+
+def quantization(model: Decoder) -> str | None:
+    """The format of most of the model's quantised matrices. Those in MXFP4 were published so."""
+    formats = [format for format in formats_held(model) if not format.startswith("mxfp4")]
+    return max(formats, key=formats.count, default=None)
+
+
 def expect_packed(module: Matrices, name: str, format: str) -> None:
     """Replace a dense matrix on the meta device with a packed one."""
     module.pack(name, ops.Packed.empty(module.matrix(name).shape, format, torch.device("meta")))

@@ -38,6 +38,7 @@ class Options(ModelOptions):
 
 def run(options: Options) -> int:
     from .. import ops
+    from ..checkpoint.packing import quantization
     from ..spec import AttentionSpec
     from ..verification import MAX_TOKENS, MIN_TOKENS, verify
 
@@ -56,7 +57,7 @@ def run(options: Options) -> int:
         ids = [byte % model.spec.vocab_size for byte in _TEXT.encode()]
     ids = list(itertools.islice(itertools.cycle(ids), min(options.tokens, model.spec.context)))
 
-    weights = options.quantize or str(model.dtype).removeprefix("torch.")
+    weights = quantization(model) or str(model.dtype).removeprefix("torch.")
     place = f"on {model.device}, {ops.backend(model.device, model.dtype)} back end"
     print(f"{options.model}: {weights}, {place}, {options.precision} precision, {len(ids)} tokens")
     print(f"{'run':15}{'worst stage':13}{'error':9}limit", flush=True)

@@ -10,13 +10,12 @@ from pathlib import Path
 
 from .. import ops
 from ..checkpoint import save
-from ..checkpoint.adapter import quantization
 from ..checkpoint.gguf import writing
 from ..checkpoint.gguf.container import PART
 from ..checkpoint.gguf.mixes import MIXES, choose_formats
 from ..checkpoint.gguf.settings import layout_for
 from ..checkpoint.output_dir import check_output, is_half_moved, move_model, scratch_in
-from ..checkpoint.packing import report_awkward, to_quantize
+from ..checkpoint.packing import quantization, report_awkward, to_quantize
 from ..decoder import Decoder
 from ..files import check_replaceable
 from ..text import Tokenizer

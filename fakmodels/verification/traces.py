@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..checkpoint.architecture import OWN_TYPE, config_to_save
+from ..checkpoint.packing import formats_held
 from ..checkpoint.tensor_names import our_name
 from ..decoder import Decoder
 from ..devices import free_memory, gibibytes
@@ -47,7 +48,7 @@ def through_cache(model: Decoder, ids: Tensor) -> Trace:
 def _with_roundings(trace: Trace, model: Decoder) -> Trace:
     """Note what the current precision and grad mode permit, as `ops.precision` documents it."""
     precision = ops.current_precision()
-    packed = frozenset(_formats(model))
+    packed = frozenset(formats_held(model))
     if precision == "fast":
         return replace(trace, integer_formats=packed, bfloat16_inputs=bool(packed) or model.dtype == torch.bfloat16)
     if precision == "auto" and not torch.is_grad_enabled():
@@ -80,7 +81,7 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
         return "it would not have the adapter"
     if model.origin.file:
         return "it is a GGUF file"
-    if model.origin.folder is None or config_to_save(model, _formats(model))["model_type"] == OWN_TYPE:
+    if model.origin.folder is None or config_to_save(model, {*formats_held(model)})["model_type"] == OWN_TYPE:
         return "it cannot hold this model (quantised, or with a changed architecture)"
     if find_spec("transformers") is None:
         return "it is not installed"
@@ -93,7 +94,7 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
     transformers.logging.disable_progress_bar()
     options: dict[str, Any] = {"trust_remote_code": False, "use_safetensors": True, "local_files_only": True}
     options |= {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-    if "mxfp4" in _formats(model):  # or it would fetch kernels from the hub
+    if "mxfp4" in formats_held(model):  # or it would fetch kernels from the hub
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     try:
         other = transformers.AutoModelForCausalLM.from_pretrained(model.origin.folder, **options)
@@ -106,11 +107,6 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
             tensor.data = tensor.to(model.dtype if twin is None else twin.dtype).float()
     kept = torch.arange(ids.shape[1])[-STEPS:]  # given a count, it may run its last layers on only that many tokens
     return _record(other.get_decoder().layers, lambda: other(ids, logits_to_keep=kept).logits, torch.float32)
-
-
-def _formats(model: Decoder) -> set[str]:
-    matrices = (module.matrix(name) for _, module, name in named_matrices(model))
-    return {matrix.format for matrix in matrices if isinstance(matrix, ops.Packed)}
 
 
 def _record(layers: Iterable[Any], run: Callable[[], Tensor], weights: torch.dtype) -> Trace:

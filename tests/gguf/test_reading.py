@@ -211,8 +211,8 @@ def test_commands_take_a_file(file_of, folder_of, tmp_path, capsys):
     blob = tmp_path / "sha256-0123"  # as Ollama names it
     blob.write_bytes(file_of("llama", "q8_0").read_bytes())
     assert main(["verify", "--model", str(blob), "--device", "cpu"]) == 0
+    assert f"{blob}: q8_0, on cpu" in capsys.readouterr().out
     command = ["generate", "--model", str(folder_of("llama")), "--prompt", "the", "--max-new-tokens", "8", "--draft"]
-    capsys.readouterr()
     assert main([*command, "off"]) == 0
     expected = capsys.readouterr().out
     assert main([*command, str(blob)]) == 0

@@ -140,7 +140,7 @@ def test_what_gguf_cannot_describe_is_refused(checkpoint, folder_of, export, tmp
     assert "cannot describe this model: layers[1].ffn" in export(checkpoint("qwen3_moe"), status=1)
     assert "cannot describe this tokenizer" in export(checkpoint("gemma"), status=1)
     granite = checkpoints.edit_config(shutil.copytree(folder_of("llama"), tmp_path / "granite"), model_type="granite")
-    assert "a granite model cannot be written as GGUF" in export(granite, status=1)
+    assert "granite models cannot be written as GGUF" in export(granite, status=1)
     assert "a GGUF file cannot be int4" in export(folder_of("llama"), "--quantize", "int4", status=1)
     assert "q4_0 is for GGUF files" in export(folder_of("llama"), "--quantize", "q4_0", output="folder", status=1)
     assert "needs --quantize" in export(folder_of("llama"), "--calibrate", "data.txt", status=1)

@@ -1,6 +1,6 @@
 """The header of a GGUF file, or of the parts of a split one.
 
-The files come from strangers, so every count and offset is checked before it is used. `gguf.GGUFReader` trusts them,
+The files are not trusted, so every count and offset is checked before it is used. `gguf.GGUFReader` trusts them,
 and makes an array of each token, which takes seconds and hundreds of megabytes on a large vocabulary.
 """
 

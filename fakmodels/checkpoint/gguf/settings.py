@@ -34,7 +34,7 @@ def layout_named(name: object) -> Layout:
 def layout_for(config: Mapping[str, Any] | None) -> Layout:
     model_type = (config or {}).get("model_type")
     if model_type not in BY_MODEL_TYPE:
-        raise ValueError(f"a {model_type or 'custom'} model cannot be written as GGUF, only {', '.join(BY_MODEL_TYPE)}")
+        raise ValueError(f"{model_type or 'custom'} models cannot be written as GGUF, only {', '.join(BY_MODEL_TYPE)}")
     return BY_MODEL_TYPE[model_type]
 
 

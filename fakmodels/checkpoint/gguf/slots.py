@@ -18,7 +18,7 @@ from .layout import Layout
 
 @dataclass(frozen=True)
 class Slot:
-    """One of our tensors. A file may hold its rows in another order, and dealt out to two tensors."""
+    """One of our tensors. A file may hold its rows in another order, and split between two tensors."""
 
     name: str
     module: nn.Module
