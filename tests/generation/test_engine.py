@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import itertools
 import math
 import random
 import threading
@@ -15,6 +16,7 @@ import torch
 import fakmodels
 from fakmodels import ops
 from fakmodels.generation import runner, scheduler, speculation
+from fakmodels.generation.drafters import Guess
 from fakmodels.layer_state import KVRing
 from tests.checkpoints import FAMILIES
 from tests.generation.helpers import ENDLESS, QUESTION, assert_greedy, blurred, finish_all, prompt
@@ -51,9 +53,21 @@ def test_random_traffic_leaves_each_its_solo_answer_in_families_with_parts_of_th
     check_random_traffic(model, monkeypatch, turn=turns[list(new_families.TINY).index(name)], scarce_rows=rows)
 
 
+def spoil_every_fifth_guess(monkeypatch):
+    """A random model with a tied head repeats its input, and then even a blurred draft is always right."""
+    extend = Guess.extend
+    calls = itertools.count(1)
+
+    def spoiled(guess, token, grade):
+        extend(guess, token if next(calls) % 5 else abs(token - 1), grade)
+
+    monkeypatch.setattr(Guess, "extend", spoiled)
+
+
 def check_random_traffic(model, monkeypatch, turn, scarce_rows=3):
     """`turn` is the seed, and also chooses the draft and whether memory is short."""
     monkeypatch.setattr(speculation, "_token_cost", lambda model: 0.02)  # or mixtures would seldom draft
+    spoil_every_fifth_guess(monkeypatch)
     chance = random.Random(turn)
     draft = ("ngram", blurred(model), blurred(model))[turn % 3]
     cache_bytes = scarce_rows * model.new_cache().row_bytes(120) if turn % 2 else None
