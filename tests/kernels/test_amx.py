@@ -19,3 +19,11 @@ def test_with_amx_torch_takes_large_products_and_only_outside_autograd(monkeypat
     # It rounds x, and then the result once: the sums between are not in bfloat16.
     rounded_input = x.bfloat16().double() @ weight.double().T
     torch.testing.assert_close(handed_over.double(), rounded_input, atol=1e-3, rtol=2**-8)
+
+
+@torch.no_grad()
+def test_with_amx_the_logits_of_mistrals_vocabulary_are_not_rounded(monkeypatch):
+    monkeypatch.setattr(matmul, "_HAS_AMX", True)
+    x, head = torch.randn(128, 96), torch.randn(32_000, 96).bfloat16()
+    with ops.use_backend("cpu"):
+        torch.testing.assert_close(ops.linear(x, head), x @ head.float().T, atol=1e-3, rtol=0)

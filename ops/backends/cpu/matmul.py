@@ -18,6 +18,7 @@ _STREAM_BYTES = 2**20  # of weights in a task of few tokens: long enough to stre
 _WHOLE_STRIPS = 24  # tokens: a multiple of what each kernel takes at a time
 _TASK_TOKENS = 22 * _WHOLE_STRIPS  # so that a chunk of 512 converts its weights once
 _TASK_OUTPUTS = 256  # one panel of weights, which stays in L2
+_SMALLEST_VOCABULARY = 32_000  # of the named models: Mistral's
 _HAS_AMX = torch.cpu._is_amx_tile_supported()  # noqa: SLF001
 
 
@@ -49,9 +50,10 @@ def choose_arithmetic(matrix: Matrix, rounding: Rounding, has_bf16: bool) -> Ari
 def suits_amx(x: Tensor, matrix: Matrix) -> bool:
     """Whether to leave a matmul to torch, whose tile instructions have many times the vector units' peak.
 
-    They round x and the result to bfloat16, so they get only large matmuls, and never a head's logits.
+    They round x and the result to bfloat16, so they get only large matmuls, and none as wide as a head's.
     """
-    large = x.shape[0] >= 128 and matrix.shape[0] * matrix.shape[1] >= 2**21 and matrix.shape[0] < 2**15
+    outputs, inputs = matrix.shape
+    large = x.shape[0] >= 128 and outputs * inputs >= 2**21 and outputs < _SMALLEST_VOCABULARY
     return _HAS_AMX and large and isinstance(matrix, Tensor) and matrix.dtype == torch.bfloat16
 
 
