@@ -172,6 +172,15 @@ def test_bfloat16_adamw_keeps_small_updates():
     assert torch.equal(weight, torch.full_like(weight, 0.99))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_adamw_moves_each_element_of_a_transposed_weight_against_its_own_gradient(dtype, backend):
+    weight = torch.nn.Parameter(torch.zeros(8, 4, dtype=dtype).T)
+    optimizer = AdamW({"weight": weight}, lr=0.5)
+    weight.grad = torch.randn(4, 8).to(dtype)
+    optimizer.step()
+    torch.testing.assert_close(weight.data, -0.5 * weight.grad.sign())
+
+
 def test_bfloat16_adamw_follows_float32_as_gradients_shrink(backend, monkeypatch):
     """A second moment rounded to the nearest bfloat16 would not decay, and the steps would come out too short."""
     monkeypatch.setattr("fakmodels.ops.backends.portable.adamw._CPU_CHUNK", 100)
