@@ -147,6 +147,14 @@ def test_rings_hold_the_rounded_keys_and_no_padding(dtype, cache_dtype, backend,
     assert relative_error(out, wanted) <= cases.tolerance(dtype, dtype)
 
 
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_a_key_past_a_float16_rings_range_gives_nan(softcap, backend, device):
+    q, k, v = qkv(device, 3)
+    q[..., 0], k[:, :, 1, 0] = -1, 1e5  # as an infinity it would score minus infinity, and be left out
+    out, *_ = decode(ops, q, k, v, torch.arange(3, device=device).repeat(2, 1), 1, 3, torch.float16, softcap=softcap)
+    assert out[:, :, 0].isfinite().all() and out[:, :, 1:].isnan().all()
+
+
 @pytest.mark.parametrize("window", [None, 3])
 def test_entries_may_share_the_rows_of_a_cache_in_any_order(window, backend, device):
     """Row 2 reads a prompt. Then one step holds three of its tokens, padding, and the first two of row 0."""
