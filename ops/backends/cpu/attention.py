@@ -10,8 +10,6 @@ from .arguments import ceil_div, dense, empty, empty_heads, floats, heads, integ
 from .launch import Kernels
 from .layout import Fields
 
-_TILE_CHANNELS = 16
-
 
 def shared_arguments(
     q: Tensor,
@@ -59,8 +57,9 @@ def backward(kernels: Kernels, shared: Fields, grad: Tensor, lse: Tensor) -> tup
     batch, kv_heads, keys = shared["batch"], shared["kv_heads"], shared["keys"]
     group = shared["heads"] // kv_heads
     dq = empty_heads(batch, shared["heads"], shared["length"], shared["dim"])
-    dk = empty(batch, kv_heads, group, keys, round_up(shared["dim"], _TILE_CHANNELS))
-    dv = empty(batch, kv_heads, group, keys, round_up(shared["value_dim"], _TILE_CHANNELS))
+    tile = kernels.constant("tile_columns")
+    dk = empty(batch, kv_heads, group, keys, round_up(shared["dim"], tile))
+    dv = empty(batch, kv_heads, group, keys, round_up(shared["value_dim"], tile))
     kernels.launch(
         "attention_backward", attention=shared, lse=floats(lse), grad=heads(grad.float()), dq=heads(dq), dk=dk, dv=dv
     )

@@ -78,8 +78,9 @@ def choose(features: Set[str]) -> str:
 
 
 def library_path(build: str) -> Path:
-    """Named after the sources, so that a library left over from other ones is never loaded."""
+    """Named after the sources and flags, so that a library left over from other ones is never loaded."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))))
+    digest.update(" ".join([*FLAGS, ALL_BUILDS[build].flags]).encode())
     return SOURCES.with_name(f"kernels-{build}-{digest.hexdigest()[:12]}{_SUFFIX}")
 
 

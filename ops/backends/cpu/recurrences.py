@@ -78,7 +78,7 @@ def delta_backward(kernels: Kernels, grad: Tensor, inputs: DeltaInputs, sequence
 
     tasks = batch * key_heads
     at_once = _TASKS_PER_THREAD * torch.get_num_threads()
-    tile = kernels.constant("delta_tile")
+    tile = kernels.constant("tile_columns")
     chunks = ceil_div(length, kernels.constant("delta_chunk"))
     states = empty(min(at_once, tasks), chunks, round_up(key_dim, tile), round_up(dv.shape[3], tile))
     for first in range(0, tasks, at_once):

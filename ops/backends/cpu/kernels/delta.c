@@ -5,7 +5,6 @@
 
 EXPORT const i64 delta_chunk = CHUNK;
 EXPORT const i64 delta_widest_head = WIDEST_HEAD;
-EXPORT const i64 delta_tile = TILE_COLUMNS;
 
 void transpose_matrix(const float *x, i64 rows, i64 columns, float *out) {
     EACH_VECTOR(row, rows) {

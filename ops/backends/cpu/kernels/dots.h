@@ -1,6 +1,6 @@
 // The inner loop for few rows of x, where memory is the limit: dot products with four stored rows at once. Callers take
-// the four from far apart, because one thread reads four streams faster than one. Each weight is read and converted
-// once for all the tokens, and a token's result does not depend on how many there are.
+// the four from far apart, because one thread reads four streams faster than one. Each weight comes from memory once
+// for all the tokens, and a token's result does not depend on how many there are.
 #pragma once
 #include "formats.h"
 

@@ -1,4 +1,4 @@
-// Packing weights as int8 or int4, with the same choice of scales as in portable/quantize.py.
+// Packing weights as int8 or int4, by the method of portable/quantize.py. Ties and last digits may fall otherwise.
 #include "formats.h"
 #include "functions.h"
 

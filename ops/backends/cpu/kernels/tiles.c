@@ -2,6 +2,8 @@
 
 #define TALL_ROWS (2 * TILE_ROWS)  // a tile of one vector needs more rows to hide the sums' latency
 
+EXPORT const i64 tile_columns = TILE_COLUMNS;
+
 INLINE void multiply_tile(const int pairs, const int rows, const int columns, const Product *p, i64 row, i64 column) {
     const int vectors = columns / LANES;
     const i64 a_row = p->a_row, a_step = p->a_step, b_row = p->b_row, b_panel = p->b_panel, c_row = p->c_row;
