@@ -8,8 +8,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from fakmodels import ops
+from fakmodels.text import Tokenizer
 from tests import checkpoints
 from tests.devices import interpreter
+from tests.standins import STYLES, write_tokenizer
+from tests.text.own_markup import OWN_MARKUP, write_own_markup
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -93,3 +96,17 @@ def smollm2():
         if os.environ.get("CI"):
             raise
         pytest.skip(f"SmolLM2 is not available: {error}")
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    folders = {style: tmp_path_factory.mktemp("tokenizer") for style in STYLES}
+    for style, folder in folders.items():
+        write_tokenizer(folder, style)
+    return folders
+
+
+@pytest.fixture(scope="session")
+def tokenizers(folders, tmp_path_factory):
+    others = {style: write_own_markup(tmp_path_factory.mktemp(style), style) for style in OWN_MARKUP}
+    return {style: Tokenizer(folder) for style, folder in (folders | others).items()}

@@ -1,10 +1,5 @@
 """What has gone wrong on MPS in other programs, compared with a CPU. They mean most with --device mps or cuda."""
 
-import subprocess
-import sys
-from collections import defaultdict
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -71,24 +66,6 @@ def test_a_real_trial_finds_nothing_wrong(use, device, tmp_path, monkeypatch):
     assert not found.failure and (found.verdicts or found.without_triton)
     assert len(faults) == (device.type == "cpu" and use == "generation"), found.report()
     assert all("cpu has no CUDA graphs" in fault for fault in faults)
-
-
-@pytest.mark.slow
-def test_the_benchmark_runs():
-    options = ["--device", "cpu", "--models", "tiny-qwen3", "tiny-gpt-oss", "--tokens", "32", "--new-tokens", "4"]
-    command = [sys.executable, "-m", "benchmarks.gpu", *options]
-    table = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
-    rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| tiny")]
-    assert len(rows) == 23 and all(row[4].endswith("x") for row in rows), table
-    rates = defaultdict(dict)
-    for model, task, runner, rate, *_ in rows:
-        rates[model, task][runner] = float(rate.replace(",", ""))
-    assert {task for _, task in rates} == {"decode", "prefill", "lora"}
-    for model, task, runner, _, ratio, *_ in rows:
-        contest = rates[model, task]
-        best_peer = max(rate for name, rate in contest.items() if not name.startswith("fakmodels"))
-        assert contest["fakmodels, default"] > 0 and contest["fakmodels, portable"] > 0
-        assert float(ratio.removesuffix("x")) == pytest.approx(contest[runner] / best_peer, rel=0.01, abs=0.01), table
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from fakmodels.ops.backends.portable import fused, grouped, places
+from fakmodels.ops.backends.portable import cached, fused, grouped, places
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
@@ -268,12 +268,15 @@ def flops(compute):
     return counter.get_total_flops()
 
 
-def test_a_cpu_skips_other_examples_and_empty_slots():
-    q, token = normal(1, 1, 1024, 8), normal(1, 1, 1, 8)
+def test_a_cpu_skips_other_examples():
+    q = normal(1, 1, 1024, 8)
     packed = flops(lambda: ops.attention(q, q, q, segments=torch.arange(1024)[None] // 128))
     assert packed == 8 * flops(lambda: ops.attention(*[q[:, :, :128]] * 3))
 
-    def decode(capacity):
-        ops.cached_attention(token, token, token, *torch.zeros(2, 1, 1, capacity, 8), torch.tensor([[9]]))
 
-    assert flops(lambda: decode(4096)) == flops(lambda: decode(10))
+def test_a_cpu_skips_empty_slots():
+    token = normal(1, 1, 1, 8)
+    with ops.use_backend("portable"), mock.patch.object(cached, "_step", wraps=cached._step) as step:
+        ops.cached_attention(token, token, token, *torch.zeros(2, 1, 1, 4096, 8), torch.tensor([[9]]))
+    _, keys, values, *_ = step.call_args.args
+    assert keys.shape[2] == values.shape[2] == 10

@@ -266,7 +266,7 @@ def test_what_is_wrong_for_one_model_is_off_for_the_others(gpu):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", TINY)
-def test_each_newer_family_has_a_plan_that_travels_and_a_trial_without_faults(gpu, family):
+def test_each_family_has_a_plan_that_travels_and_a_trial_without_faults(gpu, family):
     model = pack_and_adapt(tiny(family), "q8_0")
     plan = plan_for(model, "generation")
     assert pickle.loads(pickle.dumps(plan)).key == plan.key

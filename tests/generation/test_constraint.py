@@ -9,9 +9,9 @@ import pytest
 
 import fakmodels
 from fakmodels.generation.constraint import MAX_SCHEMA_CHARACTERS, Constraint
-from fakmodels.text import ReplyReader, Tokenizer
+from fakmodels.text import ReplyReader
 from tests.generation.helpers import allows, allows_reply
-from tests.standins import STYLES, write_tokenizer
+from tests.standins import STYLES
 
 PADDED = 448  # a model's vocabulary is often larger than its tokenizer's
 
@@ -31,14 +31,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "now", "description": "The time."}},
 ]
 CHAT = [{"role": "user", "content": "Plan it."}]
-
-
-@pytest.fixture(scope="module")
-def tokenizers(tmp_path_factory):
-    folders = {style: tmp_path_factory.mktemp("tokenizer") for style in STYLES}
-    for style, folder in folders.items():
-        write_tokenizer(folder, style)
-    return {style: Tokenizer(folder) for style, folder in folders.items()}
 
 
 def babble(tokenizer, constraint, prompt, seed, tools=None):

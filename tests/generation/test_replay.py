@@ -13,8 +13,7 @@ from fakmodels.generation.runner import Runner
 from fakmodels.layers import Linear, RMSNorm
 from tests import checkpoints
 from tests.checkpoints import BLOCKS_OF_32, FAMILIES
-
-QUESTION = [{"role": "user", "content": "Hello there"}]
+from tests.generation.helpers import QUESTION
 
 
 @pytest.fixture(autouse=True)

@@ -9,10 +9,7 @@ import torch
 import fakmodels
 from fakmodels.generation import runner, scheduler
 from tests.checkpoints import FAMILIES, oracle
-
-
-def prompt(length):
-    return torch.randint(300, (length,)).tolist()
+from tests.generation.helpers import prompt
 
 
 @torch.no_grad()

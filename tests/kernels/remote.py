@@ -45,6 +45,8 @@ def pytest_configure():
             ctypes.memmove(address, result, len(result))
 
     Kernels.submit = submit
+    if os.environ["KERNEL_BUILD"] == "avx2":  # it emulates the products of bfloat16 pairs, so any machine tests those
+        Kernels.has_bf16 = True
 
 
 def pytest_terminal_summary(terminalreporter):

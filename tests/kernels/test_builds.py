@@ -58,7 +58,7 @@ def test_the_case_list_passes(tmp_path, name, target, flags, environment):
     command = shlex.join(driver(tmp_path, name, target, flags))
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qxs", "-p", "tests.kernels.remote", "tests/ops", "-k", "cpu"],
-        env=environment | {"KERNEL_DRIVER": command, "ASAN_OPTIONS": "detect_leaks=0"},
+        env=environment | {"KERNEL_DRIVER": command, "KERNEL_BUILD": name, "ASAN_OPTIONS": "detect_leaks=0"},
         cwd=ROOT,
         capture_output=True,
         text=True,
@@ -87,7 +87,8 @@ def test_the_features_found_are_those_that_linux_lists(tmp_path, target, environ
 
 
 @ON_AVX512
-def test_avx512_is_chosen_where_it_runs():
+def test_avx512_is_chosen_where_it_runs(monkeypatch):
+    monkeypatch.delenv("FAKMODELS_CPU_BUILD", raising=False)
     assert Kernels().build == "avx512"
 
 

@@ -7,7 +7,6 @@ import torch
 from fakmodels.ops.backends.cpu import arguments
 
 from fakmodels import ops
-from tests.ops import cases
 
 
 @pytest.fixture
@@ -48,14 +47,6 @@ def test_an_unknown_format_is_an_error_in_python_and_in_c(cpu):
     with pytest.raises(ValueError, match="format that it does not take"):
         cpu.kernels.submit("gather_rows", [99, *words[1:]])
     assert not out.any()
-
-
-@pytest.mark.parametrize("format", ops.formats.FORMATS)
-def test_c_knows_every_packed_format(format, cpu):
-    table = cases.matrix(1, 256, stored=format)
-    assert torch.equal(
-        cpu.gather_rows(table, torch.tensor([0]), torch.float32), ops.reference.unpack(table, torch.float32)
-    )
 
 
 def test_one_adamw_step_equals_torchs_in_float64(cpu):

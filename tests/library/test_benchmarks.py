@@ -1,4 +1,9 @@
-"""The benchmarks' own arithmetic. Nothing here is timed."""
+"""The benchmarks' own arithmetic. No test here depends on a speed."""
+
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
 
 import gguf
 import pytest
@@ -63,3 +68,21 @@ def test_quantising_moves_the_real_model_no_more_than_ggufs_quantisers():
     int8, int4 = against_gguf(rounds=1)
     assert int8.ratio < 1.05
     assert int4.ratio < 1
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_on_a_cpu():
+    options = ["--device", "cpu", "--models", "tiny-qwen3", "tiny-gpt-oss", "--tokens", "32", "--new-tokens", "4"]
+    command = [sys.executable, "-m", "benchmarks.gpu", *options]
+    table = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
+    rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| tiny")]
+    assert len(rows) == 23 and all(row[4].endswith("x") for row in rows), table
+    rates = defaultdict(dict)
+    for model, task, runner, rate, *_ in rows:
+        rates[model, task][runner] = float(rate.replace(",", ""))
+    assert {task for _, task in rates} == {"decode", "prefill", "lora"}
+    for model, task, runner, _, ratio, *_ in rows:
+        contest = rates[model, task]
+        best_peer = max(rate for name, rate in contest.items() if not name.startswith("fakmodels"))
+        assert contest["fakmodels, default"] > 0 and contest["fakmodels, portable"] > 0
+        assert float(ratio.removesuffix("x")) == pytest.approx(contest[runner] / best_peer, rel=0.01, abs=0.01), table

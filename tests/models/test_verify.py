@@ -1,9 +1,6 @@
 """`fakmodels verify` passes right models in every mode, and names the layer of a wrong one."""
 
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -165,17 +162,6 @@ def test_transformers_is_skipped_with_a_reason(copy_of, monkeypatch, capsys):
     assert main(["verify", "--model", str(folder), "--tokens", "32"]) == 0
     out = capsys.readouterr().out
     assert "skipped: it needs" in out and "--tokens 232 would test" in out
-
-
-def test_help_does_not_wait_for_torch():
-    code = (
-        "import contextlib, sys, fakmodels.cli\n"
-        "for command in 'verify', 'models':\n"
-        "    with contextlib.suppress(SystemExit): fakmodels.cli.main([command, '--help'])\n"
-        "assert 'torch' not in sys.modules"
-    )
-    run = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], capture_output=True, check=True)
-    assert b"--tokens" in run.stdout
 
 
 @pytest.mark.parametrize("options", [[], pytest.param(["--quantize", "int4"], marks=pytest.mark.slow)], ids=str)

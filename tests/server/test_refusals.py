@@ -190,6 +190,7 @@ def test_with_no_key_a_foreign_name_for_this_machine_is_refused():
     [("127.0.0.1", [], False), ("0.0.0.0", [], True), ("0.0.0.0", ["--api-key=k"], False)],
 )
 def test_a_wide_address_with_no_key_is_warned_of(monkeypatch, capsys, tmp_path, address, flags, warns):
+    monkeypatch.delenv("FAKMODELS_API_KEY", raising=False)
     unbound = MagicMock()
     unbound.__enter__.return_value = SimpleNamespace(getsockname=lambda: (address, 8000))
     monkeypatch.setattr(serving, "bind", lambda *_: unbound)

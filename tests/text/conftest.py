@@ -1,22 +1,7 @@
 import pytest
 
 from fakmodels.text import Tokenizer
-from tests.standins import STYLES, write_tokenizer
-from tests.text.own_markup import OWN_MARKUP, write_own_markup
-
-
-@pytest.fixture(scope="session")
-def folders(tmp_path_factory):
-    folders = {style: tmp_path_factory.mktemp("tokenizer") for style in STYLES}
-    for style, folder in folders.items():
-        write_tokenizer(folder, style)
-    return folders
-
-
-@pytest.fixture(scope="session")
-def tokenizers(folders, tmp_path_factory):
-    others = {style: write_own_markup(tmp_path_factory.mktemp(style), style) for style in OWN_MARKUP}
-    return {style: Tokenizer(folder) for style, folder in (folders | others).items()}
+from tests.standins import write_tokenizer
 
 
 @pytest.fixture

@@ -2,10 +2,8 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
-from huggingface_hub import try_to_load_from_cache
 from transformers import AutoTokenizer
 
 from fakmodels.text import TOKENIZER_FILES, Tokenizer
@@ -48,11 +46,8 @@ def test_agrees_with_transformers(folders, tokenizers, style):
     assert_same_chat(ours, theirs, CHAT, switches.get(style))
 
 
-def test_the_real_smollm2_agrees_with_transformers():
-    path = try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
-    if not isinstance(path, str):
-        pytest.skip("SmolLM2 is not in the hub cache")
-    ours, theirs = Tokenizer(Path(path).parent), AutoTokenizer.from_pretrained(Path(path).parent)
+def test_the_real_smollm2_agrees_with_transformers(smollm2):
+    ours, theirs = Tokenizer(smollm2), AutoTokenizer.from_pretrained(smollm2)
     assert_same_chat(ours, theirs, CHAT)
     assert ours.end_of_turn_ids == (2,)
     assert b"".join(map(ours.token_bytes, ours.encode(TEXT))).decode() == TEXT

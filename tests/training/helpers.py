@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fakmodels
+from fakmodels.cli import main
 from fakmodels.layers.lora import LoRA
 from fakmodels.training.data import Example
 from fakmodels.training.train_step import TrainStep
@@ -124,3 +125,7 @@ def _free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def run_here(*flags, status=0):
+    assert main(["train", *map(str, flags)]) == status

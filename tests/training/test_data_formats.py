@@ -8,18 +8,8 @@ import pytest
 
 import fakmodels
 from fakmodels import Recipe
-from fakmodels.text import Tokenizer
 from fakmodels.training.data import load_examples, show
 from fakmodels.training.splits import prepare
-from tests.standins import write_tokenizer
-
-
-@pytest.fixture(scope="module")
-def tokenizers(tmp_path_factory):
-    folders = {style: tmp_path_factory.mktemp("tokenizer") for style in ("qwen2.5", "qwen3", "gpt-oss")}
-    for style, folder in folders.items():
-        write_tokenizer(folder, style)
-    return {style: Tokenizer(folder) for style, folder in folders.items()}
 
 
 @pytest.fixture

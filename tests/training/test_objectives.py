@@ -12,7 +12,6 @@ import transformers
 import trl
 
 import fakmodels
-from fakmodels.cli import main
 from fakmodels.generation import Engine
 from fakmodels.training import rollouts
 from fakmodels.training.batches import collate
@@ -22,7 +21,7 @@ from fakmodels.training.optimizer import AdamW
 from fakmodels.training.splits import prepare
 from tests import checkpoints
 from tests.checkpoints import gradient_error, oracle
-from tests.training.helpers import adapted, finish, fit, load, read_lines, start, trained
+from tests.training.helpers import adapted, finish, fit, load, read_lines, run_here, start, trained
 from tests.training.test_processes import assert_identical
 
 PAIRS = [{"prompt": f"What is {n}?", "chosen": "Even" + "!" * n, "rejected": f"It is odd, {n}"} for n in range(9)]
@@ -314,10 +313,6 @@ def flags_for(objective, checkpoint, folder, rewards):
     if objective == "grpo":
         flags += ["--reward", f"{rewards}:letters", "--group-size", 4, "--max-new-tokens", 6, "--beta", 0.1]
     return [*flags, "--eval-fraction", 0.2, "--eval-every", 2, "--schedule", "constant", "--warmup", 0, "--lr", 1e-3]
-
-
-def run_here(*flags, status=0):
-    assert main(["train", *map(str, flags)]) == status
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

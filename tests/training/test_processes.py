@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from fakmodels.cli import main
 from tests.posix import needs_posix
-from tests.training.helpers import finish, read_lines, start, write_rows
+from tests.training.helpers import finish, read_lines, run_here, start, write_rows
 
 
 @pytest.fixture
@@ -18,10 +18,6 @@ def flags(checkpoint, tmp_path):
     """19 rows to train on, so that the last step of an epoch leaves one process with nothing."""
     data = write_rows(tmp_path / "rows.jsonl", 20)
     return lambda family: ["--model", checkpoint(family), "--data", data, "--eval-fraction", 0.05, "--device", "cpu"]
-
-
-def run_here(*flags):
-    assert main(["train", *map(str, flags)]) == 0
 
 
 def wait_for_step(process, folder, step):
@@ -88,14 +84,16 @@ def assert_identical(actual, expected):
 
 @needs_posix
 def test_sigterm_saves_and_another_process_resumes_exactly(flags, tmp_path):
-    common = [*flags("qwen3"), "--dropout", 0.1, "--steps", 40, "--threads", 1]
-    run_here(*common, "--output", tmp_path / "whole")
-    process = start(*common, "--output", tmp_path / "out")
+    common = [*flags("qwen3"), "--dropout", 0.1, "--schedule", "constant", "--warmup", 0, "--threads", 1]
+    common += ["--eval-every", 10]
+    process = start(*common, "--steps", 10**6, "--output", tmp_path / "out")
     wait_for_step(process, tmp_path / "out", 3)
     process.terminate()
     assert "Stopped after step" in finish(process, 128 + signal.SIGTERM)
     assert (tmp_path / "out/checkpoint.safetensors").exists()
+    common += ["--steps", len(read_lines(tmp_path / "out/metrics.jsonl")) + 12]
     run_here(*common, "--output", tmp_path / "out", "--resume")
+    run_here(*common, "--output", tmp_path / "whole")
     assert_identical(tmp_path / "out", tmp_path / "whole")
 
 

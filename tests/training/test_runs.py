@@ -180,11 +180,6 @@ def test_shipped_recipes_run(command, tmp_path, name):
     assert len(read_lines(tmp_path / "out/metrics.jsonl")) == 1
 
 
-def test_help_does_not_import_torch():
-    code = "import sys, fakmodels.cli.train as t, fakmodels.cli.export; t.parse([]); sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
-
-
 def test_a_run_never_writes_over_its_inputs(checkpoint, tmp_path):
     train_once(fakmodels.load(checkpoint("qwen3")), tmp_path / "adapter")
     with pytest.raises(ValueError, match="being read from"):
