@@ -71,12 +71,11 @@ def test_both_config_spellings(family, removed, added, checkpoint, copy_of):
 )
 def test_mixed_rope_spellings_are_read_as_transformers_reads_them_or_refused(family, changes, copy_of):
     folder = edit_config(copy_of(family), **changes)
-    try:
-        ours = logits(folder)
-    except ValueError as error:
-        assert "rope_parameters and rope_scaling" in str(error)
+    if changes.get("rope_scaling"):  # beside the checkpoint's own rope_parameters
+        with pytest.raises(ValueError, match="rope_parameters and rope_scaling"):
+            logits(folder)
     else:
-        assert relative_error(ours, checkpoints.oracle(folder)(IDS).logits) <= 1e-4
+        assert relative_error(logits(folder), checkpoints.oracle(folder)(IDS).logits) <= 1e-4
 
 
 def test_saved_rope_settings_are_in_the_spelling_that_transformers_4_reads(checkpoint, tmp_path):
