@@ -1,21 +1,18 @@
 """The output projection and the loss as one op, which never holds all the logits."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import backends
 from .backends import Backend
 from .checks import as_rows, check_devices, check_integer, check_positive, check_shape
-from .dtypes import wide_dtype
 from .function import Gradients, apply, autocast_input, manual_backward, needs_grad
-from .logit_chunks import IGNORED, labelled_chunks
+from .head_losses import losses_and_grads
+from .logit_chunks import IGNORED
 from .packed import Matrix
-from .precision import as_rounding
 from .projection import Projection
-from .weight import NeedsGrad, Weight, WeightMeta, WeightTensors, flatten
+from .weight import Weight, WeightMeta, WeightTensors, flatten
 
 _SCALED_ROWS = 128  # of a gradient, few enough to stay in the processor's cache
 
@@ -67,15 +64,11 @@ class LinearCrossEntropy(torch.autograd.Function):
         # For x and each tensor of the weight: the dtype of its gradient, or None if it gets none.
         needed = zip((x, *tensors), (needs_dx, *meta.needs_grad), strict=True)
         ctx.grad_dtypes = [tensor.dtype if is_needed and tensor is not None else None for tensor, is_needed in needed]
-        if torch.compiler.is_compiling():
-            meta_fields = list(meta.shape), meta.format, meta.lora_scale, meta.rounding, list(meta.needs_grad)
-            loss, *grads = _opaque_loss(x, list(tensors), needs_dx, labels, softcap, *meta_fields)
-        else:
-            head = Projection(backend, meta, WeightTensors(*tensors))
-            loss, *grads = _loss_and_grads(head, x, needs_dx, labels, softcap)
+        head = Projection(backend, meta, WeightTensors(*tensors))
+        losses, *grads = losses_and_grads(head, x, labels, softcap, needs_dx)
         ctx.backend = backend
         ctx.save_for_backward(*grads)
-        return loss
+        return losses.sum()
 
     @staticmethod
     @manual_backward
@@ -95,73 +88,3 @@ def _scaled(backend: Backend, total: Tensor, factor: Tensor, dtype: torch.dtype)
     for source, target in zip(total.split(_SCALED_ROWS), scaled.split(_SCALED_ROWS), strict=True):
         target.copy_(source * factor)
     return scaled
-
-
-class Sums(NamedTuple):
-    """Where the loss and the gradients are summed over the chunks. None for a gradient that is not needed."""
-
-    loss: Tensor
-    dx: Tensor | None
-    weight_grads: WeightTensors
-
-    @classmethod
-    def zeroed(
-        cls, backend: Backend, x: Tensor, tensors: Sequence[Tensor | None], needs_dx: bool, needs_grad: Sequence[bool]
-    ) -> "Sums":
-        wide = wide_dtype(x.dtype)
-        weight_grads = [
-            backend.zeros(tensor.shape, wide, x) if needed and tensor is not None else None
-            for tensor, needed in zip(tensors, needs_grad, strict=True)
-        ]
-        dx = x.new_zeros(x.shape) if needs_dx else None
-        return cls(x.new_zeros((), dtype=wide), dx, WeightTensors(*weight_grads))
-
-    def add_gradients(self, head: Projection, dlogits: Tensor, hidden: Tensor, rows: Tensor) -> None:
-        """Those of one chunk, where `hidden` is x[rows]."""
-        dhidden, parts = head.backward(dlogits, hidden, needs_dx=self.dx is not None, dbase=self.weight_grads.base)
-        if self.dx is not None and dhidden is not None:
-            self.dx[rows] = dhidden
-        for total, part in zip(self.weight_grads, parts, strict=True):
-            if total is not None and part is not None and part is not total:  # the base's was added in place
-                total += part
-
-    def without_nones(self) -> list[Tensor]:
-        return [tensor for tensor in (self.loss, self.dx, *self.weight_grads) if tensor is not None]
-
-
-def _loss_and_grads(head: Projection, x: Tensor, needs_dx: bool, labels: Tensor, softcap: float | None) -> list[Tensor]:
-    """The summed loss, and then the gradients that are needed."""
-    sums = Sums.zeroed(head.backend, x, head.tensors, needs_dx, head.meta.needs_grad)
-    for rows in labelled_chunks(head, labels):
-        hidden = x[rows]
-        logits = head.forward(hidden)
-        losses = head.backend.cross_entropy(logits, labels[rows], softcap)  # the logits become their own gradient
-        sums.loss.add_(losses.sum())
-        sums.add_gradients(head, logits, hidden, rows)
-        del logits
-    return sums.without_nones()
-
-
-@torch.library.custom_op("fakmodels::linear_cross_entropy", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _opaque_loss(
-    x: Tensor,
-    tensors: list[Tensor | None],
-    needs_dx: bool,
-    labels: Tensor,
-    softcap: float | None,
-    shape: list[int],
-    format: str | None,
-    lora_scale: float,
-    rounding: str,
-    needs_grad: list[bool],
-) -> list[Tensor]:
-    """`_loss_and_grads` for torch.compile, which cannot trace a loop whose length depends on the labels."""
-    meta = WeightMeta(tuple(shape), lora_scale, as_rounding(rounding), NeedsGrad(*needs_grad), format)
-    head = Projection(backends.running(x.device, x.dtype), meta, WeightTensors(*tensors))
-    return _loss_and_grads(head, x, needs_dx, labels, softcap)
-
-
-@_opaque_loss.register_fake
-def _(x: Tensor, tensors: list[Tensor | None], needs_dx: bool, *others: Any) -> list[Tensor]:
-    *_, needs_grad = others
-    return Sums.zeroed(backends.PORTABLE, x, tensors, needs_dx, needs_grad).without_nones()

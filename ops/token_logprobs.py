@@ -7,13 +7,13 @@ from torch import Tensor
 
 from .backends import Backend
 from .checks import as_rows, check_devices, check_integer, check_positive, check_shape
-from .cross_entropy import Sums
-from .dtypes import wide_dtype
 from .function import Gradients, apply, autocast_input, manual_backward
-from .logit_chunks import labelled_chunks
+from .head_losses import losses_and_grads
 from .packed import Matrix
 from .projection import Projection, restore, save
-from .weight import Weight, WeightMeta, WeightTensors, flatten
+from .weight import NeedsGrad, Weight, WeightMeta, WeightTensors, flatten
+
+_NO_GRADS = NeedsGrad(base=False, scales=False, bias=False, lora_a=False, lora_b=False)
 
 
 def token_logprobs(x: Tensor, weight: Weight | Matrix, labels: Tensor, *, softcap: float | None = None) -> Tensor:
@@ -44,23 +44,19 @@ class TokenLogprobs(torch.autograd.Function):
         meta: WeightMeta,
         *tensors: Tensor | None,
     ) -> Tensor:
-        head = Projection(backend, meta, WeightTensors(*tensors))
-        logprobs = x.new_zeros(labels.shape, dtype=wide_dtype(x.dtype))
-        for rows in labelled_chunks(head, labels):
-            logprobs[rows] = -backend.cross_entropy(head.forward(x[rows]), labels[rows], softcap)
+        weight = WeightTensors(*tensors)
         ctx.softcap = softcap
-        save(ctx, [head], x, labels)
-        return logprobs
+        save(ctx, [Projection(backend, meta, weight)], x, labels)
+        frozen = Projection(backend, meta._replace(needs_grad=_NO_GRADS), weight)
+        (losses,) = losses_and_grads(frozen, x, labels, softcap, needs_dx=False)
+        return 0 - losses  # negating would give -0.0 for a row without a label
 
     @staticmethod
     @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (head,), (x, labels) = restore(ctx)
-        sums = Sums.zeroed(head.backend, x, head.tensors, ctx.needs_input_grad[1], head.meta.needs_grad)
-        for rows in labelled_chunks(head, labels):
-            hidden = x[rows]
-            logits = head.forward(hidden)
-            head.backend.cross_entropy(logits, labels[rows], ctx.softcap)  # they become softmax(z) - onehot(label)
-            sums.add_gradients(head, logits.mul_(-grad[rows, None]), hidden, rows)
-            del logits
-        return None, sums.dx, None, None, None, *sums.weight_grads
+        needs_dx = ctx.needs_input_grad[1]
+        _, *grads = losses_and_grads(head, x, labels, ctx.softcap, needs_dx, factors=-grad)
+        found = iter(grads)
+        dx, *weight_grads = [next(found) if is_needed else None for is_needed in (needs_dx, *head.meta.needs_grad)]
+        return None, dx, None, None, None, *weight_grads

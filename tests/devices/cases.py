@@ -124,6 +124,10 @@ CASES = {
         lambda x, weight, labels: ops.linear_cross_entropy(x, weight, labels, softcap=2.0),
         lambda n: [normal(n, 24), normal(50, 24), _labels(n)],
     ),
+    "token_logprobs": (
+        lambda x, weight, labels, a, b: ops.token_logprobs(x, ops.Weight(weight, lora=(a, b, 2.0)), labels),
+        lambda n: [normal(n, 24), normal(50, 24), _labels(n), normal(3, 24), normal(50, 3)],
+    ),
 }
 
 

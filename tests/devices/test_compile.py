@@ -9,7 +9,7 @@ import torch
 from tests.devices.cases import CASES, assert_close, loss_and_gradients, pack_and_adapt, results, tiny
 
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-QUICK = ["embedding", "gated_ffn", "attention with every option", "moe mxfp4 with LoRA", "linear_cross_entropy"]
+QUICK = ["embedding", "gated_ffn", "attention with every option", "moe mxfp4 with LoRA", "token_logprobs"]
 
 
 @pytest.fixture(autouse=True)

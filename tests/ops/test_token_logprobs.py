@@ -55,13 +55,6 @@ def test_a_label_outside_the_vocabulary_is_refused():
         ops.token_logprobs(torch.randn(2, 4), torch.randn(5, 4), torch.tensor([1, 5]))
 
 
-@pytest.mark.slow
-def test_it_runs_inside_a_compiled_function():
-    case = logprobs(13, 33, 70, rank=2)
-    compiled = Case(torch.compile(case.call, backend="aot_eager"), case.tensors)
-    assert_agrees(results(compiled, torch.device("cpu")), expected(case))
-
-
 def test_chunks_for_mps_have_few_sizes():
     plans = {total: logit_chunks.few_sizes(total, 883) for total in range(1, 3000)}
     assert all(sum(sizes) == total for total, sizes in plans.items())
