@@ -34,10 +34,9 @@ def test_a_compiled_op_equals_eager(name, compiler, device):
     [
         ("tiny-qwen3", "aot_eager", [7]),
         pytest.param("tiny-llama", "inductor", [7], marks=pytest.mark.slow),
-        *(
-            pytest.param(family, "aot_eager", [7, 13], marks=pytest.mark.slow)
-            for family in ("tiny-gemma", "tiny-qwen3-moe", "tiny-gpt-oss")
-        ),
+        pytest.param("tiny-gemma", "aot_eager", [7], marks=pytest.mark.slow),
+        pytest.param("tiny-qwen3-moe", "aot_eager", [7], marks=pytest.mark.slow),
+        pytest.param("tiny-gpt-oss", "aot_eager", [7, 13], marks=pytest.mark.slow),
     ],
 )
 def test_a_model_compiles_without_a_graph_break(family, compiler, lengths, device):

@@ -187,7 +187,7 @@ def test_forcing_triton_on_a_cpu_without_the_interpreter_is_an_error():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", ["80", "89", "90"])
+@pytest.mark.parametrize("capability", ["89", "90"])  # 80 has the matmuls of 89, and more shared memory
 def test_every_kernel_compiles_within_shared_memory(capability):
     run = without_the_interpreter("-m", "tests.devices.ahead_of_time", capability)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -56,8 +56,10 @@ def feature_printer(folder, target):
 )
 def test_the_case_list_passes(tmp_path, name, target, flags, environment):
     command = shlex.join(driver(tmp_path, name, target, flags))
+    # Every build divides its work alike, and repeating the largest cases takes minutes under qemu.
+    chosen = "cpu and not any_number_of_threads" if target is NEOVERSE else "cpu"
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qxs", "-p", "tests.kernels.remote", "tests/ops", "-k", "cpu"],
+        [sys.executable, "-m", "pytest", "-qxs", "-p", "tests.kernels.remote", "tests/ops", "-k", chosen],
         env=environment | {"KERNEL_DRIVER": command, "KERNEL_BUILD": name, "ASAN_OPTIONS": "detect_leaks=0"},
         cwd=ROOT,
         capture_output=True,

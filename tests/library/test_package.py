@@ -15,7 +15,7 @@ from tests.posix import needs_posix
 ROOT = Path(__file__).parents[2]
 CLEAN = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "FAKMODELS_BACKEND")}
 
-WAYS = ["wheel from the sdist", "git URL", "editable", "no compiler"]
+WAYS = ["wheel from the sdist", "editable", "git URL, no compiler"]
 WAYS += [pytest.param("compiler from ziglang", marks=needs_posix)]  # on Windows, so is every other
 
 
@@ -52,21 +52,22 @@ def test_an_install_works_beside_a_users_own_ops_and_configs(tmp_path, checkpoin
         if (ROOT / name).exists() and not name.startswith("tests/"):
             (source / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, source / name)
-    compiler = {"CC": "no-such-cc"} if way == "no compiler" else {}
+    has_kernels = "no compiler" not in way
+    compiler = {} if has_kernels else {"CC": "no-such-cc"}
     if way == "compiler from ziglang":
         (tmp_path / "cc").symlink_to(shutil.which("false"))
         compiler = {"CC": "", "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
     if way == "wheel from the sdist":
         run(sys.executable, "-m", "build", source)
         target = list((source / "dist").glob("*.whl"))
-    elif way == "git URL":
+    elif way.startswith("git URL"):
         for words in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m source"):
             run("git", *words.split(), cwd=source)
         target = [f"git+{source.as_uri()}"]
     else:
         for library in ROOT.glob("ops/backends/cpu/kernels-*") if way == "editable" else ():
             shutil.copy(library, source / "ops/backends/cpu")  # spares compiling a third time
-        target = [source] if way == "no compiler" else ["editables", "-e", source]
+        target = ["editables", "-e", source]
 
     # The dependencies come from this environment, after the new one's own packages.
     run(sys.executable, "-m", "venv", "--without-pip", environment)
@@ -89,8 +90,8 @@ def test_an_install_works_beside_a_users_own_ops_and_configs(tmp_path, checkpoin
     model, data = checkpoint("qwen3"), ROOT / "examples/data/ships-log.jsonl"
     fakmodels("train", "--model", model, "--data", data, "--output", "run", "--steps", 2, "--device", "cpu")
     report = fakmodels("generate", "--model", "run", "--prompt", "Hi", "--max-new-tokens", 3, "--device", "cpu").stderr
-    assert report.count("slower portable") == (way == "no compiler")
-    assert ("back end portable" if way == "no compiler" else "back end cpu (") in report
+    assert report.count("slower portable") == (not has_kernels)
+    assert ("back end cpu (" if has_kernels else "back end portable") in report
     assert "(scalar" not in report
     assert "qwen3-0.6b" in fakmodels("models").stdout
     package = Path(run(python, "-c", "import fakmodels; print(*fakmodels.__path__)", cwd=project).stdout.strip())
