@@ -224,9 +224,9 @@ class Cpu(Backend):
     def adamw(
         self, weight: Tensor, low: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamWStep
     ) -> None:
-        if grad.dtype != torch.bfloat16:
-            return super().adamw(weight, low, grad, exp_avg, exp_avg_sq, step)
         state = {"weight": weight, "low": low, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+        if grad.dtype != torch.bfloat16 or not all(tensor.is_contiguous() for tensor in state.values()):
+            return super().adamw(weight, low, grad, exp_avg, exp_avg_sq, step)
         self.launch("adamw", **state, grad=grad, count=weight.numel(), **step._asdict())
         torch.autograd.graph.increment_version(weight)  # as torch's own writes do
 
