@@ -39,7 +39,7 @@ def precision(name: Precision) -> Iterator[None]:
            bfloat16 ones where the processor has instructions for that. Sums stay in float32. The backward pass
            reads activations that were saved in bfloat16. Float32 and float16 weights stay exact.
     auto   As "exact" while autograd is on. While it is off, int8, int4 and GGUF's types meet inputs rounded to
-           8 bits, and a processor with AMX does large matmuls with bfloat16 weights wholly in that type.
+           8 bits, and with AMX the inputs and results of large matmuls with bfloat16 weights are rounded to that type.
     """
     if name not in get_args(Precision):
         raise ValueError(f"unknown precision {name!r}: choose from {', '.join(get_args(Precision))}")

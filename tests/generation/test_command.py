@@ -121,11 +121,14 @@ from fakmodels.cli import main
 for command in {list(COMMANDS)}:
     with contextlib.suppress(SystemExit):
         main([command, "--help"])
+from fakmodels.cli import train
+train.parse([])
 sys.exit("torch" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0
     assert result.stdout.count("usage:") == len(COMMANDS)
+    assert "--tokens" in result.stdout  # of verify
 
 
 @needs_posix

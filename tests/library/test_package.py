@@ -65,7 +65,7 @@ def test_an_install_works_beside_a_users_own_ops_and_configs(tmp_path, checkpoin
             run("git", *words.split(), cwd=source)
         target = [f"git+{source.as_uri()}"]
     else:
-        for library in ROOT.glob("ops/backends/cpu/kernels-*") if way == "editable" else ():
+        for library in ROOT.glob("ops/backends/cpu/kernels-*"):
             shutil.copy(library, source / "ops/backends/cpu")  # spares compiling a third time
         target = ["editables", "-e", source]
 
