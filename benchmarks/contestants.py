@@ -157,7 +157,7 @@ def ours_training(
 ) -> None:
     """One run of `train`, which waits for its turn before each forward pass. A round is all that lies between two."""
     import fakmodels
-    from fakmodels.training.data import Example
+    from fakmodels.data import Example
 
     model = _load(folder)
     started: float | None = None

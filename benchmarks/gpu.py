@@ -19,9 +19,9 @@ import torch
 
 import fakmodels
 from fakmodels import ops, proof
-from fakmodels.devices import choose_device
 from fakmodels.layers.matrices import named_matrices
-from fakmodels.training.lora import add_lora
+from fakmodels.lora import add_lora
+from fakmodels.utils.devices import choose_device
 
 MODELS = ["qwen3-0.6b", "qwen3-8b", "gpt-oss-20b"]
 RANK = 8

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from fakmodels.devices import free_memory
+from fakmodels.utils.devices import free_memory
 
 from . import release
 from .contestants import ours_training, transformers_training

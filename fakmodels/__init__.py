@@ -27,9 +27,9 @@ if TYPE_CHECKING:
         SmolLM3,
     )
     from .generation import Engine, chat, complete, generate, stream_chat
+    from .lora import add_lora
     from .origin import Origin
     from .text import Piece, Reply, Tokenizer
-    from .training.lora import add_lora
     from .training.recipe import Recipe
     from .training.run import train
 
@@ -98,7 +98,7 @@ _HOMES = {
     "generation": ("Engine", "chat", "complete", "generate", "stream_chat"),
     "origin": ("Origin",),
     "text": ("Piece", "Reply", "Tokenizer"),
-    "training.lora": ("add_lora",),
+    "lora": ("add_lora",),
     "training.recipe": ("Recipe",),
     "training.run": ("train",),
 }

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from . import ops, proof
 from .cache import Cache
-from .layer_state import Placement
+from .cache.keys import Placement
 from .layers.copies import sharing_copy
-from .layers.kinds import module_for
+from .layers.hooks import built_in
 from .layers.linear import Linear, fusable_weight
 from .layers.loss import next_token_loss, next_tokens
-from .layers.plain import built_in
+from .layers.registry import module_for
 from .layers.routing import Routing
 from .layers.trunk import Trunk, placed
 from .origin import Origin

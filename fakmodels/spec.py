@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from .ops import Activation, Rope
-from .validation import MustBe, check_fields
+from .utils.validation import MustBe, check_fields
 
 __all__ = ["AttentionSpec", "FFNSpec", "LayerSpec", "MixerSpec", "MoESpec", "NormSpec", "Spec"]
 

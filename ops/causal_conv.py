@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from .backends import Backend
-from .checks import check_devices, check_float, check_shape
-from .function import Gradients, apply, manual_backward, needs_grad
-from .precision import resolve_rounding, saved_dtype
-from .recurrence import check_ring
-from .segments import Segments, checked_starts
+from .core.checks import check_devices, check_float, check_shape
+from .core.function import Gradients, apply, manual_backward, needs_grad
+from .core.precision import resolve_rounding, saved_dtype
+from .core.recurrence import check_ring
+from .core.segments import Segments, checked_starts
 
 
 def causal_conv(

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .backends import Backend
-from .dtypes import widen
+from .core.dtypes import widen
 
 
 def combine_backward(

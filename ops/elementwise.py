@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .backends import Backend
-from .checks import check_devices, check_float, check_positive, check_shape
-from .dtypes import widen
-from .function import Gradients, apply, manual_backward
+from .core.checks import check_devices, check_float, check_positive, check_shape
+from .core.dtypes import widen
+from .core.function import Gradients, apply, manual_backward
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from . import backends
 from .backends import Backend
-from .checks import FLOATS, check_devices, check_float, check_integer, check_shape, check_size
-from .function import Gradients, manual_backward
-from .packed import Matrix, Packed, format_of, matrix_from, storage_of
+from .core.checks import FLOATS, check_devices, check_float, check_integer, check_shape, check_size
+from .core.function import Gradients, manual_backward
+from .quant.packed import Matrix, Packed, format_of, matrix_from, storage_of
 
 
 def embedding(

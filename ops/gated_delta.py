@@ -7,12 +7,12 @@ from torch import Tensor
 
 from .backends import Backend
 from .backends.portable import DeltaInputs
-from .checks import as_rows, check_devices, check_float, check_same_dtype, check_shape
-from .dtypes import widen
-from .function import Gradients, apply, autocast_input, manual_backward, needs_grad
-from .precision import resolve_rounding, saved_dtype
-from .recurrence import check_ring
-from .segments import Segments, checked_starts
+from .core.checks import as_rows, check_devices, check_float, check_same_dtype, check_shape
+from .core.dtypes import widen
+from .core.function import Gradients, apply, autocast_input, manual_backward, needs_grad
+from .core.precision import resolve_rounding, saved_dtype
+from .core.recurrence import check_ring
+from .core.segments import Segments, checked_starts
 
 
 def gated_delta(

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .backends import Backend
-from .checks import as_rows
-from .function import Gradients, apply, autocast_input, manual_backward
-from .packed import Matrix
-from .projection import project, project_backward, restore, save, saved_input, unflatten
-from .weight import Weight, WeightMeta, as_arguments, flatten
+from .core.checks import as_rows
+from .core.function import Gradients, apply, autocast_input, manual_backward
+from .core.projection import project, project_backward, restore, save, saved_input, unflatten
+from .core.weight import Weight, WeightMeta, as_arguments, flatten
+from .quant.packed import Matrix
 
 
 def linear(x: Tensor, weight: Weight | Matrix) -> Tensor:

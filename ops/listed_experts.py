@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from . import backends
-from .activation import Gating
 from .backends import Backend
 from .combine import combine_backward
+from .core.activation import Gating
+from .core.function import Gradients, apply, manual_backward
+from .core.weight import Weight, as_weight, lora_of
 from .embedding import embedding
-from .function import Gradients, apply, manual_backward
 from .gated_ffn import apply_ffn, flatten_ffn
-from .packed import Matrix, Packed
-from .weight import Weight, as_weight, lora_of
+from .quant.packed import Matrix, Packed
 
 Experts = Weight | Matrix | Sequence[Weight | Matrix]
 

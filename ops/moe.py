@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from . import backends
-from .activation import ALPHA, LIMIT, Activation, Gating
 from .backends import Backend
-from .checks import as_rows, check_devices, check_float, check_integer, check_shape, check_size
 from .combine import combine_backward
-from .function import Gradients, apply, autocast_input, manual_backward, needs_grad
+from .core.activation import ALPHA, LIMIT, Activation, Gating
+from .core.checks import as_rows, check_devices, check_float, check_integer, check_shape, check_size
+from .core.function import Gradients, apply, autocast_input, manual_backward, needs_grad
+from .core.projection import narrowed, restore, save, saved_input, unflatten
+from .core.weight import Weight, WeightMeta, as_arguments
 from .gated_ffn import FFN, flatten_ffn
 from .listed_experts import Experts, is_listed, listed_moe, stacked
-from .packed import Matrix
-from .projection import narrowed, restore, save, saved_input, unflatten
-from .weight import Weight, WeightMeta, as_arguments
+from .quant.packed import Matrix
 
 
 def moe(

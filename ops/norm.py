@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .backends import Backend
-from .checks import as_rows, check_devices, check_float, check_shape
-from .dtypes import widen
-from .function import Gradients, apply, manual_backward, needs_grad
-from .precision import allows_rounding, resolve_rounding, saved_dtype
+from .core.checks import as_rows, check_devices, check_float, check_shape
+from .core.dtypes import widen
+from .core.function import Gradients, apply, manual_backward, needs_grad
+from .core.precision import allows_rounding, resolve_rounding, saved_dtype
 
 
 def rms_norm(

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .packed import Matrix, Packed
+from .core.weight import Weight
+from .quant.packed import Matrix, Packed
 from .rope import Rope
-from .weight import Weight
 
 __all__ = [
     "add",

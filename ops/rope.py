@@ -9,9 +9,9 @@ from torch import Tensor
 
 from . import backends
 from .backends import Backend
-from .checks import check_devices, check_float, check_integer, check_positive, check_shape
-from .dtypes import wide_dtype
-from .function import Gradients, apply, manual_backward
+from .core.checks import check_devices, check_float, check_integer, check_positive, check_shape
+from .core.dtypes import wide_dtype
+from .core.function import Gradients, apply, manual_backward
 
 Scaling = Literal["default", "linear", "llama3", "yarn"]
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .backends import Backend
-from .checks import check_float, check_shape
-from .dtypes import widen
-from .function import Gradients, apply, manual_backward
+from .core.checks import check_float, check_shape
+from .core.dtypes import widen
+from .core.function import Gradients, apply, manual_backward
 
 
 def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:

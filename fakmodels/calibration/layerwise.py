@@ -12,7 +12,7 @@ from huggingface_hub.utils import tqdm
 from torch import Tensor, nn
 
 from .. import ops
-from ..checkpoint.tensor_names import HEAD, TABLE
+from ..checkpoint.safetensors.names import HEAD, TABLE
 from ..decoder import Decoder
 from ..layers.matrices import named_matrices
 from .moments import Moments

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..data import Dataset, sequences_of
+from ..data.dataset import Group, Reading, add_examples, load_rows
+from ..data.example import TextPiece, check_vocabulary
+from ..data.formats import Chat, recognize
+from ..data.prompts import add_prompt
+from ..data.readers import Place, Source
+from ..data.row import Row
+from ..data.shapes import Columns
 from ..spec import Spec
 from ..text import Tokenizer
-from ..training.data import Dataset, sequences_of
-from ..training.data.dataset import Group, Reading, add_examples, load_rows
-from ..training.data.example import TextPiece, check_vocabulary
-from ..training.data.formats import Chat, recognize
-from ..training.data.prompts import add_prompt
-from ..training.data.readers import Place, Source
-from ..training.data.row import Row
-from ..training.data.shapes import Columns
 from ..training.order import shuffled
 
 Text = list[int]

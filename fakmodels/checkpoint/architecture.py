@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..config_reader import ConfigReader
 from ..decoder import Decoder
-from ..devices import DTYPES
 from ..families import Config, family_of
 from ..families.rope_settings import with_old_rope_keys
-from ..files import read_settings
 from ..origin import Origin
 from ..spec import MAX_LAYERS, Spec
-from ..validation import refuse_unknown
+from ..utils.config_reader import ConfigReader
+from ..utils.devices import DTYPES
+from ..utils.files import read_settings
+from ..utils.validation import refuse_unknown
 from .saved_spec import spec_from_json, spec_to_json
 
 CONFIG = "config.json"

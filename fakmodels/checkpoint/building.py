@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 
 from ..decoder import Decoder
-from ..devices import DTYPES, check_fits, choose_device, choose_dtype
 from ..layers.matrices import named_matrices
 from ..spec import Spec
+from ..utils.devices import DTYPES, check_fits, choose_device, choose_dtype
 from .architecture import Architecture
 from .loading import find_architecture
 from .packing import expect_packed, packed_formats

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..decoder import Decoder
-from ..devices import check_fits
 from ..layers import Embedding
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, mapped_tables
+from ..utils.devices import check_fits
 from .packing import adopt_stored_formats, report_awkward, to_quantize
-from .safetensors_io import FLOATS, Stored, pieces
-from .tensor_names import match_tensors
+from .safetensors.names import match_tensors
+from .safetensors.reading import FLOATS, Stored, pieces
 
 
 def stored_dtype(tensors: dict[str, Stored]) -> torch.dtype:

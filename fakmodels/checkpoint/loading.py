@@ -11,22 +11,22 @@ import torch
 
 from .. import ops
 from ..decoder import Decoder
-from ..devices import check_fits, choose_device, choose_dtype, free_memory, gibibytes
-from ..files import read_settings
 from ..layers.matrices import mapped_tables
 from ..origin import Origin
 from ..spec import Spec
 from ..text import TOKENIZER_FILES
-from .adapter import Adapter
+from ..utils.devices import check_fits, choose_device, choose_dtype, free_memory, gibibytes
+from ..utils.files import read_settings
 from .architecture import CONFIG, OWN_TYPE, Architecture, read_config_file
-from .catalog import config_file, read_entry
 from .gguf.reading import GgufCheckpoint, natural_dtype
 from .load_weights import fill, stored_dtype
 from .packing import packed_formats, weight_bytes
-from .peft_config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS
-from .safetensors_io import Stored, open_tensors
-from .sources import GENERATION_CONFIG, Source, find_model
-from .tensor_names import by_our_names, drop_repeated_head
+from .peft.config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS
+from .peft.loading import Adapter
+from .safetensors.names import by_our_names, drop_repeated_head
+from .safetensors.reading import Stored, open_tensors
+from .sources.catalog import config_file, read_entry
+from .sources.source import GENERATION_CONFIG, Source, find_model
 
 log = logging.getLogger("fakmodels")
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import filelock
 
-from ..files import check_replaceable
 from ..text import TOKENIZER_FILES
+from ..utils.files import check_replaceable
 from .architecture import CONFIG
-from .peft_config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS
-from .safetensors_io import INDEX, SINGLE
-from .shards import SHARD_PATTERN
-from .sources import GENERATION_CONFIG
+from .peft.config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS
+from .safetensors.reading import INDEX, SINGLE
+from .safetensors.writing import SHARD_PATTERN
+from .sources.source import GENERATION_CONFIG
 
 LOCK = ".lock"
 # The configs go first, so that a folder that is half emptied is not taken for a model.

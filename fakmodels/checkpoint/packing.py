@@ -9,8 +9,8 @@ from ..decoder import Decoder
 from ..layers.feed_forward import Experts
 from ..layers.linear import Linear
 from ..layers.matrices import Matrices, named_matrices
-from .safetensors_io import Stored
-from .tensor_names import HEAD
+from .safetensors.names import HEAD
+from .safetensors.reading import Stored
 
 log = logging.getLogger("fakmodels")
 

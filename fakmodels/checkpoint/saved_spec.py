@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from ..spec import KINDS, AttentionSpec, Spec, SpecPart
-from ..validation import validated
+from ..utils.validation import validated
 
 _DEEPEST = 8  # tables and lists within each other
 

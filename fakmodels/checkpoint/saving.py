@@ -11,18 +11,18 @@ from torch import Tensor
 
 from .. import ops
 from ..decoder import Decoder
-from ..devices import gibibytes
-from ..files import write_json
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, named_matrices
 from ..text import Tokenizer
+from ..utils.devices import gibibytes
+from ..utils.files import write_json
 from .architecture import CONFIG, OWN_TYPE, config_to_save, saved_spec
 from .gguf.mxfp4 import for_safetensors
-from .peft_config import ADAPTER_CONFIG
-from .shards import write_shards
-from .sources import GENERATION_CONFIG
-from .tensor_names import HEAD, TABLE, per_expert_names
-from .tokenizer_choice import own_tokenizer
+from .peft.config import ADAPTER_CONFIG
+from .safetensors.names import HEAD, TABLE, per_expert_names
+from .safetensors.writing import write_shards
+from .sources.source import GENERATION_CONFIG
+from .sources.tokenizer_choice import own_tokenizer
 
 log = logging.getLogger("fakmodels")
 SHARD_BYTES = 2**31  # a shard is held in memory while it is written

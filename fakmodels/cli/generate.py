@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from tyro.conf import DisallowNone, FlagCreatePairsOff, UseAppendAction
 
-from ..files import read_settings
+from ..utils.files import read_settings
 from .engine_options import EngineOptions
 from .prompts import read_prompts
 from .terminal import note

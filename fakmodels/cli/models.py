@@ -9,9 +9,9 @@ class Options:
 
 
 def run(options: Options) -> None:
-    from ..checkpoint.catalog import CONFIGS, model_names, read_entry
     from ..checkpoint.packing import weight_bytes
-    from ..devices import gibibytes
+    from ..checkpoint.sources.catalog import CONFIGS, model_names, read_entry
+    from ..utils.devices import gibibytes
 
     line = "{:18}{:37}{:>16}{:>11}{:>10}{:>10}"
     print(line.format("name", "repository", "parameters", "published", "int8", "int4"))

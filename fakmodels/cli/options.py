@@ -48,7 +48,7 @@ class ModelOptions:
         return load(self.model, self.device, self.dtype, self.quantize, self.adapter, revision=self.revision)
 
     def load_tokenizer(self) -> "Tokenizer":
-        from ..checkpoint.tokenizer_choice import load_tokenizer, named_tokenizer
+        from ..checkpoint.sources.tokenizer_choice import load_tokenizer, named_tokenizer
 
         if self.tokenizer:
             return named_tokenizer(self.tokenizer, self.model, revision=self.revision)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..training.data.shapes import Columns
+    from ..data.shapes import Columns
 
 Prompt = str | list[Any]  # a user's message, or a whole chat
 
@@ -33,7 +33,7 @@ def read_prompts(
     path: Path, prompt_column: str | None = None, completion_column: str | None = None
 ) -> dict[str, PromptRow]:
     """The prompts by where they stand, as "file:line". Blank lines are skipped."""
-    from ..training.data.shapes import Columns  # the package imports torch, which `--help` must not wait for
+    from ..data.shapes import Columns  # the package imports torch, which `--help` must not wait for
 
     columns = Columns(prompt_column, completion_column, needs_answer=False)
     if path.suffix.lower() in _ROW_FILES:
@@ -48,14 +48,14 @@ def read_prompts(
 
 
 def _from_lines(path: Path) -> dict[str, PromptRow]:
-    from ..training.data.text_files import read_lines
+    from ..data.text_files import read_lines
 
     lines = enumerate(read_lines(path), 1)
     return {f"{path}:{number}": PromptRow(line.removesuffix("\n")) for number, line in lines if line.strip()}
 
 
 def _from_rows(path: Path, columns: "Columns") -> dict[str, PromptRow]:
-    from ..training.data.readers import read_rows
+    from ..data.readers import read_rows
 
     prompts: dict[str, PromptRow] = {}
     for place, cells in read_rows(path, columns):
@@ -71,9 +71,9 @@ def _from_rows(path: Path, columns: "Columns") -> dict[str, PromptRow]:
 
 def _from_cells(cells: object, columns: "Columns") -> PromptRow:
     """The prompt is the one that training would make of the row."""
-    from ..training.data.formats import VERDICT_KEYS, read_chat
-    from ..training.data.row import Row
-    from ..training.data.shapes import CHAT_KEYS
+    from ..data.formats import VERDICT_KEYS, read_chat
+    from ..data.row import Row
+    from ..data.shapes import CHAT_KEYS
 
     row = Row(cells)
     shape = columns.shape_of(row)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from tyro.conf import DisallowNone, UseAppendAction
 
-from ..validation import MustBe, validated
+from ..utils.validation import MustBe, validated
 from .engine_options import EngineOptions
 
 log = logging.getLogger("fakmodels")
@@ -42,7 +42,7 @@ def run(options: Options) -> None:
     validated(Annotated[float, MustBe("above 0", gt=0, allow_inf_nan=False)] | None, options.cache_gib, "--cache-gib")
 
     from .. import server
-    from ..devices import free_memory, gibibytes
+    from ..utils.devices import free_memory, gibibytes
 
     with server.bind(options.host, options.port) as listener:
         access = server.Access(

@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 
-from ..escaping import escaped
+from ..utils.escaping import escaped
 
 
 def note(text: str) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 from ..training.recipe import Recipe
-from ..validation import refuse_unknown, validated
+from ..utils.validation import refuse_unknown, validated
 from .options import ModelOptions, parse_options, set_threads
 
 if TYPE_CHECKING:
@@ -74,8 +74,8 @@ def parse(arguments: Sequence[str]) -> Options:
 
 def _read_recipe(name: str) -> dict[str, Any]:
     """A recipe file's settings, by the names of the fields of `Options`."""
-    from ..checkpoint.catalog import CONFIGS
-    from ..files import read_settings
+    from ..checkpoint.sources.catalog import CONFIGS
+    from ..utils.files import read_settings
 
     shipped = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.toml"))}
     path = shipped.get(name.lower(), Path(name).expanduser())
@@ -203,7 +203,7 @@ def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSour
 
 def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
     from .. import ops
-    from ..training.data import labelled_tokens, sequences_of
+    from ..data import labelled_tokens, sequences_of
     from ..training.distributed import Processes
     from ..training.objectives import OBJECTIVES, Setup
     from ..training.run_settings import choose_precision
@@ -230,13 +230,13 @@ def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
 
 def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", source: "ModelSource") -> None:
     from ..checkpoint.building import meta_model
-    from ..devices import free_memory, gibibytes
-    from ..training.data import labelled_tokens, sequences_of, show, token_count
+    from ..data import labelled_tokens, sequences_of, show, token_count
     from ..training.memory import estimate
     from ..training.order import Order
     from ..training.run import reward_for
     from ..training.splits import prepare
     from ..training.trainable import mark_trainable, trained_parameters
+    from ..utils.devices import free_memory, gibibytes
 
     examples, held_out = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
     reward_for(recipe, examples + held_out)

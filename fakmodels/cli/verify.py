@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ..escaping import escaped
+from ..utils.escaping import escaped
 from .options import ModelOptions
 
 if TYPE_CHECKING:
@@ -95,8 +95,8 @@ def _report_system(device: "torch.device") -> dict[str, str]:
 
 
 def _report_kept_trials(device: str | None) -> None:
-    from ..devices import choose_device
     from ..proof.result import all_kept
+    from ..utils.devices import choose_device
 
     results = all_kept(_report_system(choose_device(device)))
     for result in results:

@@ -6,15 +6,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..data import Dataset, Example, Prompt, sequences_of
+from ..data.dataset import AddRow, Reading, add_examples, blamed_on, describe_unread
+from ..data.formats import read_chat
+from ..data.pairs import add_pair, pair_keys
+from ..data.prompts import prompt_of
+from ..data.readers import Place, Source, read_rows
+from ..data.row import Row
+from ..data.shapes import TEXT
 from ..ops import IGNORED
-from ..training.data import Dataset, Example, Prompt, sequences_of
-from ..training.data.dataset import AddRow, Reading, add_examples, blamed_on, describe_unread
-from ..training.data.formats import read_chat
-from ..training.data.pairs import add_pair, pair_keys
-from ..training.data.prompts import prompt_of
-from ..training.data.readers import Place, Source, read_rows
-from ..training.data.row import Row
-from ..training.data.shapes import TEXT
 
 log = logging.getLogger("fakmodels")
 WHOLE = sys.maxsize  # as a length: nothing is cut

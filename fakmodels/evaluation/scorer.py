@@ -9,15 +9,15 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
+from ..data import Example, labelled_tokens, token_count
+from ..data.batches import collate
+from ..data.dataset import blamed_on
+from ..data.rewards import Reward
 from ..decoder import Decoder
 from ..generation import Engine
 from ..generation.functions import events_until_idle
 from ..generation.request import Request
 from ..text import Reply, Tokenizer
-from ..training.batches import collate
-from ..training.data import Example, labelled_tokens, token_count
-from ..training.data.dataset import blamed_on
-from ..training.rewards import Reward
 from .questions import Question, windows
 
 Figures = dict[str, Any]

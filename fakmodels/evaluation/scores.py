@@ -10,19 +10,19 @@ from typing import Annotated
 
 from .. import ops
 from ..checkpoint import own_tokenizer
+from ..data.dataset import Reading
+from ..data.example import check_vocabulary
+from ..data.readers import Source
+from ..data.rewards import Reward, RewardFunction, find_function
+from ..data.shapes import Columns
 from ..decoder import Decoder
-from ..files import written_aside
 from ..layers.lora import LoRA
+from ..lora import has_adapter
 from ..text import Tokenizer
-from ..training.data.dataset import Reading
-from ..training.data.example import check_vocabulary
-from ..training.data.readers import Source
-from ..training.data.shapes import Columns
-from ..training.lora import has_adapter
 from ..training.recipe import Count
-from ..training.rewards import Reward, RewardFunction, find_function
 from ..training.splits import default_max_length
-from ..validation import MustBe, validated
+from ..utils.files import written_aside
+from ..utils.validation import MustBe, validated
 from .questions import WHOLE, Question, read_questions
 from .scorer import Figures, Scorer
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import calibration, ops
 from ..checkpoint import load, own_tokenizer, save
 from ..checkpoint.packing import quantization
-from ..checkpoint.sources import find_model
+from ..checkpoint.sources.source import find_model
 from ..decoder import Decoder
 from ..layers.matrices import Matrices, named_matrices
 from ..text import Tokenizer

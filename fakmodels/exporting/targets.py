@@ -17,9 +17,9 @@ from ..checkpoint.gguf.settings import layout_for
 from ..checkpoint.output_dir import check_output, is_half_moved, move_model, scratch_in
 from ..checkpoint.packing import quantization, report_awkward, to_quantize
 from ..decoder import Decoder
-from ..files import check_replaceable
 from ..text import Tokenizer
 from ..text.gguf_vocabulary import read_vocabulary
+from ..utils.files import check_replaceable
 from .checks import check_tokenizer
 from .modelfile import modelfile, modelfile_path
 

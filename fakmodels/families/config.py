@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Annotated, Any
 
-from ..config_reader import ConfigReader
 from ..ops import Activation, Rope
 from ..spec import MAX_LAYERS, AttentionSpec, LayerSpec, NormSpec, Spec
-from ..validation import MustBe, validated
+from ..utils.config_reader import ConfigReader
+from ..utils.validation import MustBe, validated
 from .rope_settings import read_rope
 
 _ACTIVATIONS: dict[str, Activation] = {

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from .. import ops
 from ..layers import Block
-from ..layers.kinds import implements
-from ..layers.plain import built_in
+from ..layers.hooks import built_in
+from ..layers.registry import implements
 from ..layers.trunk import Trunk
-from ..reference_model import ReferenceModel, block, final_norm, reference_for
 from ..spec import FFNSpec, LayerSpec, NormSpec, Positive, Spec
 from .config import Config
 from .family import Family
 from .llama import LLAMA_DEFAULTS
+from .reference import ReferenceModel, block, final_norm, reference_for
 
 
 class Granite(Family):

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..config_reader import ConfigReader
+from ..utils.config_reader import ConfigReader
 
 
 def text_config(config: dict[str, Any], *, tied: bool) -> dict[str, Any]:

@@ -9,13 +9,13 @@ from torch import Tensor
 from .. import ops
 from ..layers import Attention
 from ..layers.context import Context
-from ..layers.kinds import implements
-from ..layers.plain import built_in
-from ..reference_model import ReferenceModel, reference_for
+from ..layers.hooks import built_in
+from ..layers.registry import implements
 from ..spec import AttentionSpec, FFNSpec, LayerSpec, NormSpec, Spec
 from .config import Config
 from .family import Family
 from .image_text import text_config, text_tensor_name
+from .reference import ReferenceModel, reference_for
 
 _MISTRAL = {
     "vocab_size": 32000,

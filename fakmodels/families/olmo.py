@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from ..layers import Attention, RMSNorm
-from ..layers.kinds import implements
+from ..layers.hooks import built_in
 from ..layers.linear import project
-from ..layers.plain import built_in
-from ..reference_model import ReferenceModel, reference_for
+from ..layers.registry import implements
 from ..spec import AttentionSpec, FFNSpec, LayerSpec, NormSpec, Spec
 from .config import Config
 from .family import Family
+from .reference import ReferenceModel, reference_for
 from .rope_settings import read_rope, with_old_rope_keys
 
 _OLMO_2 = {

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..spec import FFNSpec, LayerSpec, MoESpec, NormSpec, Spec
-from ..validation import validated
+from ..utils.validation import validated
 from .config import Config
 from .family import Family
 from .qwen3 import QWEN_DEFAULTS

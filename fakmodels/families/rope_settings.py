@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from ..config_reader import ConfigReader
 from ..ops import Rope
+from ..utils.config_reader import ConfigReader
 
 
 def read_rope(config: ConfigReader, scaling: ConfigReader, dim: int) -> Rope:

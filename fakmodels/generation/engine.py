@@ -11,7 +11,7 @@ from ..cache import Cache
 from ..decoder import Decoder
 from ..text import Tokenizer
 from ..text.messages import Messages, Tools
-from ..validation import MustBe, validated
+from ..utils.validation import MustBe, validated
 from . import runner
 from .prompts import ChatOptions, RequestMaker, RequestOptions, TextOptions
 from .request import Event, Request

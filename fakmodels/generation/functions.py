@@ -12,7 +12,7 @@ from ..cache import Cache
 from ..decoder import Decoder
 from ..text import Piece, Reply, Tokenizer
 from ..text.messages import Messages, Tools
-from ..validation import validated
+from ..utils.validation import validated
 from .engine import Engine, Positive
 from .prompts import ChatOptions, TextOptions
 from .request import Event, Request

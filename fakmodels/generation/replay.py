@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .. import ops, proof
 from ..cache import Cache
+from ..cache.keys import Placement
 from ..decoder import Decoder
-from ..devices import advise_on_decoding
-from ..layer_state import Placement
+from ..layers.hooks import users_code
 from ..layers.matrices import named_matrices
-from ..layers.plain import users_code
 from ..layers.torch_internals import forward_hooks_of, global_hooks, members_of, writes_to
+from ..utils.devices import advise_on_decoding
 
 _STEP_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32)  # and then multiples of 16
 _MOST_RECORDED_TOKENS = 128  # over all sizes: a recording keeps its logits, and about one layer's activations

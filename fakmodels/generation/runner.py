@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import ops
 from ..cache import Cache
+from ..cache.keys import Placement
 from ..decoder import Decoder
-from ..layer_state import Placement
 from .replay import Recordings, on_host, padded_size
 from .settings import notice_once
 

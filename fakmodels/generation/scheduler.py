@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from ..cache import common_prefix
+from ..cache.cache import common_prefix
 from .request import Event, Request
 from .runner import Runner
 

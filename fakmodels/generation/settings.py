@@ -10,7 +10,7 @@ import torch
 
 from ..decoder import Decoder
 from ..families import Config
-from ..validation import MustBe, check_fields
+from ..utils.validation import MustBe, check_fields
 
 log = logging.getLogger("fakmodels")
 MOST_LOGPROBS = 100

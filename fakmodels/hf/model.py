@@ -16,7 +16,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from .. import ops
 from ..cache import Cache
 from ..checkpoint import save, save_adapter
-from ..checkpoint.tensor_names import HEAD, TABLE, per_expert_names
+from ..checkpoint.safetensors.names import HEAD, TABLE, per_expert_names
 from ..decoder import Decoder
 from ..generation.settings import notice_once
 from ..layers.feed_forward import Experts
@@ -24,7 +24,7 @@ from ..layers.linear import Linear
 from ..layers.matrices import named_matrices
 from ..layers.routing import balancing_loss
 from ..layers.torch_internals import members_of, set_members
-from ..training.lora import has_adapter
+from ..lora import has_adapter
 from . import generating
 from .backbone import Backbone, arithmetic, run_trunk
 from .configs import config_of, generation_config_of, origin_to_save

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..layer_state import HeldKeys, LayerState, Placement
+from ..cache.keys import HeldKeys, LayerState, Placement
 from .routing import Routing
 from .shared_prefixes import SharedPrefixes
 

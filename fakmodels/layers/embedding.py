@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from .hooks import built_in
 from .matrices import Matrices
-from .plain import built_in
 
 
 @built_in

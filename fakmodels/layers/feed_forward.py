@@ -9,10 +9,10 @@ from .. import ops
 from ..spec import FFNSpec, MoESpec
 from .context import Context
 from .halves import Joined, halves_of, joined
-from .kinds import implements
+from .hooks import built_in
 from .linear import Linear, fusable_weight, router
 from .matrices import Matrices
-from .plain import built_in
+from .registry import implements
 from .routing import Routing, routing_of_wrapper
 
 _HALVES = ("gate_proj", "up_proj")

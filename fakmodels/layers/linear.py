@@ -5,9 +5,9 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from .. import ops
+from .hooks import built_in, is_watched
 from .matrices import Matrices
 from .peft_lora import plain_lora
-from .plain import built_in, is_watched
 
 
 @built_in

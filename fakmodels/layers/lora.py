@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .plain import built_in
+from .hooks import built_in
 
 
 @built_in

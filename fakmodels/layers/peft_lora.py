@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .plain import is_watched
+from .hooks import is_watched
 
 _HOME = "peft.tuners.lora.layer"
 

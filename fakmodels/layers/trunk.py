@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..cache import Cache
-from ..layer_state import Placement
+from ..cache.keys import Placement
 from ..spec import AttentionSpec, LayerSpec, Spec
 from .context import Context
 from .embedding import Embedding
-from .kinds import implements, module_for
+from .hooks import built_in, users_code
 from .norm import RMSNorm
-from .plain import built_in, users_code
+from .registry import implements, module_for
 from .routing import Routing
 from .shared_prefixes import SharedPrefixes
 

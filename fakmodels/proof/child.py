@@ -16,8 +16,8 @@ import psutil
 import torch
 
 from .. import ops
-from ..files import read_settings
-from ..validation import validated
+from ..utils.files import read_settings
+from ..utils.validation import validated
 from .plan import Plan
 from .result import Result
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from .. import ops
-from ..files import read_settings, write_json
-from ..nvidia import installed_gpus
-from ..validation import validated
+from ..utils.files import read_settings, write_json
+from ..utils.nvidia import installed_gpus
+from ..utils.validation import validated
 
 STEP = "a step as a CUDA graph"
 # No fault of a kernel: the GPU was full, the child was stopped from outside, or it could not start.

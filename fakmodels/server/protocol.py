@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from ..generation import Engine, Request
 from ..text.messages import normalize_messages, normalize_tools
-from ..validation import refuse_unknown
+from ..utils.validation import refuse_unknown
 from .errors import ApiError
 
 MAX_CHOICES = 64  # `n` times the number of prompts

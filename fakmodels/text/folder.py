@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
-from ..files import read_settings, read_text, write_json, written_aside
-from ..validation import validated
+from ..utils.files import read_settings, read_text, write_json, written_aside
+from ..utils.validation import validated
 
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_FILES = (  # glob patterns

@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from ..validation import MustBe, validated
+from ..utils.validation import MustBe, validated
 from .folder import Published, set_sentencepiece_spaces
 
 _KEY = "tokenizer.ggml."

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import adapters_tokenizer, save, save_adapter
-from ..checkpoint.safetensors_io import open_file
-from ..checkpoint.tensor_names import HEAD, TABLE
+from ..checkpoint.safetensors.names import HEAD, TABLE
+from ..checkpoint.safetensors.reading import open_file
 from ..decoder import Decoder
-from ..files import written_aside
 from ..text import Tokenizer
+from ..utils.files import written_aside
 from .distributed import local_part
 from .loss_curve import loss_curve
 from .metrics import History

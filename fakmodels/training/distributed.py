@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..decoder import Decoder
-from ..devices import choose_device, choose_dtype
+from ..utils.devices import choose_device, choose_dtype
 from .recipe import Recipe
 
 log = logging.getLogger("fakmodels")

@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..data import Item, Prompt, sequences_of
 from ..ops import IGNORED
-from .data import Item, Prompt, sequences_of
 
 # Goes up with each release that turns some unchanged file into other examples.
 READING_VERSION = 2

@@ -8,7 +8,7 @@ import torch
 
 from ..checkpoint import building
 from ..checkpoint.architecture import Architecture
-from ..checkpoint.catalog import config_file, read_entry
+from ..checkpoint.sources.catalog import config_file, read_entry
 from ..decoder import Decoder
 from ..text import Tokenizer
 

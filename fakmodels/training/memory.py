@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from .. import ops
+from ..data import Item
 from ..decoder import Decoder
-from ..devices import free_memory, gibibytes
 from ..layers.matrices import mapped_tables
-from .data import Item
+from ..utils.devices import free_memory, gibibytes
 from .objectives import OBJECTIVES
 from .recipe import Recipe
 from .run_settings import choose_precision

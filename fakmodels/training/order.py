@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 
-from .data import Item
+from ..data import Item
 from .recipe import Recipe
 
 _DEFAULT_EPOCHS = 3

@@ -1,11 +1,10 @@
 """How to train. Each field is also a flag of `train.py` and a key of a recipe file."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ..validation import MustBe, check_fields, validated
+from ..utils.validation import MustBe, as_targets, check_fields
 
 Count = Annotated[int, MustBe("at least 1 and a whole number below 2**31", ge=1, lt=2**31)]
 Length = Annotated[int, MustBe("at least 2 and a whole number below 2**31", ge=2, lt=2**31)]
@@ -119,13 +118,6 @@ class Recipe:
         if self.beta is not None:
             return self.beta
         return 0.1 if self.objective == "dpo" else 0.0
-
-
-def as_targets(targets: Iterable[str] | str | None) -> tuple[str, ...]:
-    """From any form that `add_lora` takes."""
-    if not targets:
-        return ()
-    return validated(tuple[str, ...], [targets] if isinstance(targets, str) else targets, "targets")
 
 
 def rate_factor(recipe: Recipe, step: int, steps: int) -> float:

@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from ..data import Example, Prompt
 from ..decoder import Decoder
 from ..generation import Engine
 from ..generation.functions import events_until_idle
 from ..generation.request import Request
 from ..ops import IGNORED
 from ..text import Tokenizer
-from .data import Example, Prompt
 from .recipe import Recipe
 
 # The gradient is that of the model's own distribution, so none of its generation defaults may shape the samples.

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.output_dir import check_output, remove_model
-from ..checkpoint.peft_config import ADAPTER_CONFIG
-from ..checkpoint.safetensors_io import open_file, write_tensors
-from ..files import read_settings, write_json, written_aside
-from ..validation import validated
+from ..checkpoint.peft.config import ADAPTER_CONFIG
+from ..checkpoint.safetensors.reading import open_file, write_tensors
+from ..utils.files import read_settings, write_json, written_aside
+from ..utils.validation import validated
 from .distributed import assign
 from .recipe import as_targets
 from .sharded_files import Listing, list_sharded, read_sharded

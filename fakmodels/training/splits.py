@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
+from ..data import Example, Item, labelled_tokens, sequences_of
+from ..data.dataset import Group, Reading, load_rows
+from ..data.example import check_vocabulary
+from ..data.readers import Source
+from ..data.shapes import Columns
 from ..spec import Spec
 from ..text import Tokenizer
-from .data import Example, Item, labelled_tokens, sequences_of
-from .data.dataset import Group, Reading, load_rows
-from .data.example import check_vocabulary
-from .data.readers import Source
-from .data.shapes import Columns
 from .objectives import OBJECTIVES
 from .order import shuffled
 from .recipe import Recipe

@@ -5,11 +5,11 @@ import logging
 import torch
 from torch import nn
 
+from ..data import Item
 from ..decoder import Decoder
 from ..layers.lora import LoRA
-from .data import Item
+from ..lora import add_lora, has_adapter
 from .distributed import Processes
-from .lora import add_lora, has_adapter
 from .memory import estimate
 from .recipe import Recipe
 from .run_settings import RunSettings

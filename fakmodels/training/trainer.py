@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ..data import Item
+from ..data.rewards import RewardError
 from .checkpointer import Checkpointer
-from .data import Item
 from .display import Display
 from .interrupts import Interrupts
 from .metrics import MetricsLog
 from .order import Order
 from .recipe import rate_factor
-from .rewards import RewardError
 from .run_settings import RunSettings
 from .train_step import TrainStep, held_out_figures
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import ops
 from ..decoder import Decoder
-from ..reference_model import STEPS, ReferenceModel, Trace, tolerance
+from ..families.reference import STEPS, ReferenceModel, Trace, tolerance
 from .traces import in_transformers, replayed, through_cache, whole_text
 
 MIN_TOKENS = 2 * STEPS

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from .. import ops
 from ..checkpoint.architecture import OWN_TYPE, config_to_save
 from ..checkpoint.packing import formats_held
-from ..checkpoint.tensor_names import our_name
+from ..checkpoint.safetensors.names import our_name
 from ..decoder import Decoder
-from ..devices import free_memory, gibibytes
+from ..families.reference import STEPS, Trace
 from ..generation.runner import Runner
 from ..layers.matrices import named_matrices
-from ..reference_model import STEPS, Trace
+from ..utils.devices import free_memory, gibibytes
 
 
 def whole_text(model: Decoder, ids: Tensor) -> Trace:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from ..dtypes import wide_dtype
-from ..packed import Matrix, Packed, format_of, matrix_from, storage_of
-from ..precision import Rounding, as_rounding
-from ..scoring import Scoring
+from ..attention.scoring import Scoring
+from ..core.dtypes import wide_dtype
+from ..core.precision import Rounding, as_rounding
+from ..quant.packed import Matrix, Packed, format_of, matrix_from, storage_of
 from . import Backend, running
 from .portable import DeltaInputs
 

@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from fakmodels.ops.backends.graph import Graphed
+from fakmodels.ops.backends.capture.graph import Graphed
 from fakmodels.ops.backends.triton.proved import Proved
 
 from fakmodels import ops

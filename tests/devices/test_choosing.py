@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels import devices, nvidia, ops
+from fakmodels import ops
 from fakmodels.generation.replay import Recordings
+from fakmodels.utils import devices, nvidia
 
 GIB = 2**30
 

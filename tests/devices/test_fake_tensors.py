@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.layer_state import Placement
+from fakmodels.cache.keys import Placement
 from tests.devices.cases import CASES, FAMILIES, loss_and_gradients, pack_and_adapt, results, tiny
 
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fakmodels.ops.backends import NotReplayable, graph
+from fakmodels.ops.backends import NotReplayable
+from fakmodels.ops.backends.capture import graph
 from fakmodels.ops.backends.portable.places import Places
 
 from fakmodels import ops

@@ -19,7 +19,7 @@ from fakmodels import ops, proof
 from fakmodels.cli import main
 from fakmodels.proof import child, result
 from fakmodels.proof.plan import plan_for, role
-from fakmodels.validation import validated
+from fakmodels.utils.validation import validated
 from fakmodels.verification import trial
 from tests.devices.cases import loss_and_gradients, pack_and_adapt, tiny
 from tests.models.new_families import TINY

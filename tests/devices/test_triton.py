@@ -9,7 +9,7 @@ import torch
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.layer_state import Placement
+from fakmodels.cache.keys import Placement
 from fakmodels.proof.plan import plan_for
 from fakmodels.proof.result import STEP, Verdict
 from fakmodels.verification import measures, trial

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels import layer_state
+from fakmodels.cache import keys as layer_state
 from fakmodels.generation.runner import Runner
 from tests.checkpoints import relative_error
 from tests.generation.helpers import QUESTION, prompt

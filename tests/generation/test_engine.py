@@ -15,9 +15,9 @@ import torch
 
 import fakmodels
 from fakmodels import ops
+from fakmodels.cache.keys import KVRing
 from fakmodels.generation import runner, scheduler, speculation
 from fakmodels.generation.drafters import Guess
-from fakmodels.layer_state import KVRing
 from tests.checkpoints import FAMILIES
 from tests.generation.helpers import ENDLESS, QUESTION, assert_greedy, blurred, finish_all, prompt
 from tests.models import new_families

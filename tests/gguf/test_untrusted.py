@@ -12,7 +12,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 import fakmodels
-from fakmodels.checkpoint.tokenizer_choice import named_tokenizer
+from fakmodels.checkpoint.sources.tokenizer_choice import named_tokenizer
 from tests.gguf.helpers import load, rewritten
 
 

@@ -7,18 +7,16 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # A part may import those on earlier lines.
 LEVELS = [
-    ("ops", "escaping", "files", "nvidia", "origin", "validation"),
-    ("config_reader", "spec", "text", "devices"),
-    ("layer_state",),
-    ("recurrent_state",),
+    ("ops", "origin"),
+    ("utils",),
+    ("spec", "text"),
     ("cache",),
     ("layers",),
     ("proof",),
     ("decoder",),
-    ("reference_model",),
-    ("families",),
+    ("families", "lora"),
     ("checkpoint",),
-    ("generation",),
+    ("generation", "data"),
     ("training",),
     ("calibration", "evaluation"),
     ("exporting",),

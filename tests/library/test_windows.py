@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels import files
 from fakmodels.checkpoint.output_dir import remove_model
-from fakmodels.checkpoint.safetensors_io import open_file, pieces, write_tensors
+from fakmodels.checkpoint.safetensors.reading import open_file, pieces, write_tensors
+from fakmodels.utils import files
 
 ROOT = Path(__file__).parents[2]
 POSIX_MODULES = {"curses", "fcntl", "grp", "posix", "pty", "pwd", "readline", "resource", "syslog", "termios", "tty"}
@@ -87,7 +87,7 @@ def test_every_test_and_example_imports_without_posix():
 
 
 def test_the_package_names_the_encoding_of_all_text():
-    linuxs_own = ("fakmodels/devices.py", "fakmodels/cli/options.py")  # they read a control group's numbers
+    linuxs_own = ("fakmodels.utils.devices.py", "fakmodels/cli/options.py")  # they read a control group's numbers
     for name, tree in trees("fakmodels", "ops"):
         lines = [node.lineno for node in ast.walk(tree) if in_the_locales_encoding(node)]
         assert not lines or name in linuxs_own, f"{name} names no encoding at {lines}"
@@ -95,7 +95,7 @@ def test_the_package_names_the_encoding_of_all_text():
 
 def test_pieces_map_only_themselves(tmp_path, monkeypatch):
     """Windows sets memory aside for all that is mapped."""
-    monkeypatch.setattr("fakmodels.checkpoint.safetensors_io._PIECE_BYTES", 100_000)
+    monkeypatch.setattr("fakmodels.checkpoint.safetensors.reading._PIECE_BYTES", 100_000)
     matrix = torch.randn(1001, 301)
     write_tensors(tmp_path / "file", {"matrix": matrix})
     stored = open_file(tmp_path / "file")["matrix"]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels.checkpoint.catalog import CONFIGS, model_names
 from fakmodels.checkpoint.loading import find_architecture
 from fakmodels.checkpoint.packing import weight_bytes
+from fakmodels.checkpoint.sources.catalog import CONFIGS, model_names
 from fakmodels.cli import main
 from fakmodels.ops import reference
 from tests import checkpoints

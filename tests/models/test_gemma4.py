@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import fakmodels
 from fakmodels.checkpoint.architecture import read_architecture
-from fakmodels.training.data import Example
+from fakmodels.data import Example
 from fakmodels.training.memory import estimate
 from fakmodels.verification import verify
 from tests import checkpoints

@@ -209,7 +209,7 @@ def test_a_failed_download_is_one_line(failure, hub, monkeypatch, capsys, caplog
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}], ids=str)
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_downloaded(options, hub, monkeypatch):
-    monkeypatch.setattr("fakmodels.devices.free_memory", lambda device: 100_000)
+    monkeypatch.setattr("fakmodels.utils.devices.free_memory", lambda device: 100_000)
     with pytest.raises(MemoryError, match="No weights were downloaded"):
         fakmodels.load("qwen3-0.6b", "cpu", **options)
     assert not weights_asked_for(hub)
@@ -228,7 +228,7 @@ def test_one_bar_names_the_model_and_its_size(hub, sharded, monkeypatch):
     terminal.isatty = lambda: True
     monkeypatch.setattr("sys.stderr", terminal)
     huggingface_hub.utils.enable_progress_bars()  # `verify` turns them off for the whole process
-    monkeypatch.setattr("fakmodels.checkpoint.hub.gibibytes", lambda size: f"{size} bytes")
+    monkeypatch.setattr("fakmodels.checkpoint.sources.hub.gibibytes", lambda size: f"{size} bytes")
     assert_loads(sharded)
     size = sum(path.stat().st_size for path in sharded.glob("*.safetensors"))
     [line] = terminal.getvalue().rstrip("\n").split("\n")

@@ -215,7 +215,7 @@ def test_quantising_leaves_mxfp4_experts_as_they_are(tmp_path):
 
 
 def test_a_model_too_large_is_refused_with_advice(checkpoint, monkeypatch):
-    monkeypatch.setattr("fakmodels.devices.free_memory", lambda device: 100_000)
+    monkeypatch.setattr("fakmodels.utils.devices.free_memory", lambda device: 100_000)
     with pytest.raises(MemoryError, match="What would fit: quantize int4"):
         logits(checkpoint("llama"), dtype="bfloat16")
 

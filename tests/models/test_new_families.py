@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 import fakmodels
 from fakmodels import ops
+from fakmodels.data import Example
 from fakmodels.families import family
 from fakmodels.layers.matrices import named_matrices
-from fakmodels.training.data import Example
 from fakmodels.training.memory import estimate
 from fakmodels.verification import verify
 from tests import checkpoints

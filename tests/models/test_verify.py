@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from fakmodels.ops.scoring import Scoring
+from fakmodels.ops.attention.scoring import Scoring
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.checkpoint.catalog import CONFIGS
+from fakmodels.checkpoint.sources.catalog import CONFIGS
 from fakmodels.cli import main
 from fakmodels.layers.lora import LoRA
 from fakmodels.layers.matrices import named_matrices

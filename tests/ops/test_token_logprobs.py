@@ -1,8 +1,8 @@
 import pytest
 import torch
+from fakmodels.ops.losses import logit_chunks
 
 from fakmodels import ops
-from fakmodels.ops import logit_chunks
 from tests.ops import cases
 from tests.ops.cases import BF16, Case, assert_agrees, expected, results
 from tests.ops.test_gradients import gradcheck

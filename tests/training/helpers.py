@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import fakmodels
 from fakmodels.cli import main
+from fakmodels.data import Example
 from fakmodels.layers.lora import LoRA
-from fakmodels.training.data import Example
 from fakmodels.training.train_step import TrainStep
 from tests import checkpoints
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from fakmodels.data import load_examples, show
 from fakmodels.text import Tokenizer
-from fakmodels.training.data import load_examples, show
 from tests.standins import write_tokenizer
 
 ROWS = [

@@ -8,7 +8,7 @@ import pytest
 
 import fakmodels
 from fakmodels import Recipe
-from fakmodels.training.data import load_examples, show
+from fakmodels.data import load_examples, show
 from fakmodels.training.splits import prepare
 
 

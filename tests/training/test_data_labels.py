@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fakmodels.data import load_examples, show
 from fakmodels.text import Tokenizer
-from fakmodels.training.data import load_examples, show
 from tests.standins import STYLES, write_tokenizer
 
 # What ends a reply in the middle of a chat, and at its end.

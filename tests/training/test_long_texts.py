@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 import tokenizers
 
+from fakmodels.data import Example, load_examples, text_files, texts
 from fakmodels.text import Tokenizer
-from fakmodels.training.data import Example, load_examples, text_files, texts
 
 WORDS = ["the", "ship's", "sails", "1234567", "e\u0301", "日本語。", "🦙", " ", "  ", "\n", "\n\n", ",", "</s>"]
 

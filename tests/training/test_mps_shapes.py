@@ -7,8 +7,8 @@ import torch
 
 import fakmodels
 from fakmodels.checkpoint.loading import find_architecture
+from fakmodels.data.batches import rows_of
 from fakmodels.training import train_step
-from fakmodels.training.batches import rows_of
 from fakmodels.training.memory import estimate
 from tests.training.helpers import examples, load
 

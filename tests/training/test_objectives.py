@@ -12,10 +12,10 @@ import transformers
 import trl
 
 import fakmodels
+from fakmodels.data import Example, show
+from fakmodels.data.batches import collate
 from fakmodels.generation import Engine
 from fakmodels.training import rollouts
-from fakmodels.training.batches import collate
-from fakmodels.training.data import Example, show
 from fakmodels.training.objectives import grpo
 from fakmodels.training.optimizer import AdamW
 from fakmodels.training.splits import prepare

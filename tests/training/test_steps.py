@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels.training.batches import collate
-from fakmodels.training.data import Example
+from fakmodels.data import Example
+from fakmodels.data.batches import collate
 from fakmodels.training.optimizer import AdamW
 from fakmodels.training.order import Order
 from fakmodels.training.recipe import Recipe, rate_factor

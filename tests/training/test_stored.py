@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fakmodels import ops
-from fakmodels.training.data import Example
+from fakmodels.data import Example
 from tests.training.helpers import during_step, edit_json, fit, load
 
 STORED = Path(__file__).parent / "stored"

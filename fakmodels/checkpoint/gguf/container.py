@@ -18,9 +18,9 @@ import numpy
 from torch import Tensor
 
 from ... import ops
-from ...config_reader import ConfigReader
+from ...utils.config_reader import ConfigReader
 from ..mapped_file import MappedFile
-from ..safetensors_io import Stored
+from ..safetensors.reading import Stored
 
 MAGIC = b"GGUF"
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)  # in the name of each part of a split file

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...config_reader import REQUIRED, ConfigReader
 from ...ops import Rope
 from ...spec import AttentionSpec, Spec
+from ...utils.config_reader import REQUIRED, ConfigReader
 
 
 class Key(NamedTuple):

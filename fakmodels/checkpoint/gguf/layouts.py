@@ -6,9 +6,9 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ...config_reader import REQUIRED, ConfigReader
 from ...families.qwen3_5.gated_delta import GatedDeltaSpec
 from ...spec import AttentionSpec, Spec
+from ...utils.config_reader import REQUIRED, ConfigReader
 from .layout import (
     COMMON,
     DENSE,

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...config_reader import ConfigReader
 from ...text import Tokenizer
 from ...text.gguf_vocabulary import read_token_settings, read_vocabulary
+from ...utils.config_reader import ConfigReader
 from ..architecture import Architecture
-from ..safetensors_io import Stored
+from ..safetensors.reading import Stored
 from .container import GgufFile, GgufTensor, block_sizes
 from .layout import Contents
 from .settings import layout_named, read_settings

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ...config_reader import ConfigReader
 from ...ops import Rope
 from ...spec import MAX_LAYERS, Spec
+from ...utils.config_reader import ConfigReader
 from ..architecture import Architecture, read_architecture
 from .layout import Contents, Layout, rope
 from .layouts import BY_MODEL_TYPE, BY_NAME

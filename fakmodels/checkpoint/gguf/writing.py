@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...config_reader import ConfigReader
 from ...decoder import Decoder
 from ...spec import AttentionSpec, Spec
 from ...text import Tokenizer
 from ...text.gguf_vocabulary import write_vocabulary
+from ...utils.config_reader import ConfigReader
 from ..architecture import Architecture, saved_spec
 from .container import FORMAT_OF, block_sizes
 from .layout import Contents, Layout

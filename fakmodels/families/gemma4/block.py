@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from ... import ops
-from ...layer_state import HeldKeys, KVRing, LayerState, Stateless, new_state
+from ...cache.keys import HeldKeys, KVRing, LayerState, Stateless, new_state
 from ...layers import Attention, GatedFFN, Linear, RMSNorm
 from ...layers.context import Context
 from ...layers.feed_forward import Experts
-from ...layers.kinds import implements
+from ...layers.hooks import built_in
 from ...layers.linear import project, router
-from ...layers.plain import built_in
+from ...layers.registry import implements
 from ...layers.routing import Routing
 from ...spec import MoESpec, NormSpec
 from .specs import Gemma4AttentionSpec, Gemma4LayerSpec

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ...config_reader import ConfigReader
 from ...ops import Rope
 from ...spec import FFNSpec, MoESpec, NormSpec, Spec
-from ...validation import refuse_unknown
+from ...utils.config_reader import ConfigReader
+from ...utils.validation import refuse_unknown
 from ..config import Config
 from ..family import Family
 from ..image_text import text_config, text_tensor_name

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...reference_model import ReferenceModel, reference_for
 from ...spec import MoESpec, NormSpec
+from ..reference import ReferenceModel, reference_for
 from .specs import Gemma4LayerSpec, Gemma4Spec
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from ...spec import AttentionSpec, FFNSpec, LayerSpec, MoESpec, NormSpec, Spec, Width
-from ...validation import MustBe
+from ...utils.validation import MustBe
 
 Sharing = Literal["none", "lends", "borrows"]
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from ... import ops
 from ...layers import Embedding, Linear, RMSNorm
 from ...layers.context import Context
-from ...layers.kinds import implements
-from ...layers.plain import built_in, users_code
+from ...layers.hooks import built_in, users_code
+from ...layers.registry import implements
 from ...layers.trunk import Trunk
 from .specs import Gemma4Spec
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...ops import Rope
 from ...spec import LayerSpec, NormSpec, Spec
-from ...validation import validated
+from ...utils.validation import validated
 from ..config import Config
 from ..family import Family
 from .fused import FusedAttentionSpec, FusedFFNSpec

@@ -10,10 +10,10 @@ from ... import ops
 from ...layers import Attention, Linear
 from ...layers.context import Context
 from ...layers.feed_forward import gating
-from ...layers.kinds import implements
-from ...layers.plain import built_in
-from ...reference_model import ReferenceModel, reference_for
+from ...layers.hooks import built_in
+from ...layers.registry import implements
 from ...spec import AttentionSpec, FFNSpec
+from ..reference import ReferenceModel, reference_for
 
 
 @dataclass(frozen=True, kw_only=True)

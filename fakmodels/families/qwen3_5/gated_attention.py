@@ -7,14 +7,14 @@ from einops import rearrange
 from torch import Tensor
 
 from ... import ops
-from ...layer_state import KVRing
+from ...cache.keys import KVRing
 from ...layers import Attention, Linear
 from ...layers.context import Context
-from ...layers.kinds import implements
+from ...layers.hooks import built_in
 from ...layers.linear import project
-from ...layers.plain import built_in
-from ...reference_model import ReferenceModel, reference_for
+from ...layers.registry import implements
 from ...spec import AttentionSpec
+from ..reference import ReferenceModel, reference_for
 
 
 @dataclass(frozen=True, kw_only=True)

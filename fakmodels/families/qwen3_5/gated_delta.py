@@ -8,17 +8,17 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from ... import ops
-from ...layer_state import Placement, new_state
+from ...cache.keys import Placement, new_state
+from ...cache.recurrent import RecurrentState
 from ...layers import Linear, RMSNorm
 from ...layers.context import Context
-from ...layers.kinds import implements
+from ...layers.hooks import built_in
 from ...layers.linear import allows_rounding, project
-from ...layers.plain import built_in
+from ...layers.registry import implements
 from ...ops import reference
-from ...recurrent_state import RecurrentState
-from ...reference_model import ReferenceModel, reference_for
 from ...spec import Count, MixerSpec, NormSpec
-from ...validation import MustBe
+from ...utils.validation import MustBe
+from ..reference import ReferenceModel, reference_for
 
 _CHUNK = 64  # tokens, for each of which the backward pass needs one state
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from ... import ops
 from ...layers import GatedFFN, MoE
 from ...layers.context import Context
-from ...layers.kinds import implements
+from ...layers.hooks import built_in
 from ...layers.linear import router
-from ...layers.plain import built_in
-from ...reference_model import ReferenceModel, mixture, reference_for
+from ...layers.registry import implements
 from ...spec import FFNSpec, MoESpec
+from ..reference import ReferenceModel, mixture, reference_for
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ..data import Pair, labelled_tokens, sequences_of, token_count
-from ..data.pairs import add_pair
+from ...data import Pair, labelled_tokens, sequences_of, token_count
+from ...data.pairs import add_pair
 from .objective import Objective, Setup, Tally
 from .reference import frozen_reference
 

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..data import Example, Prompt, labelled_tokens, token_count
-from ..data.prompts import add_prompt
+from ...data import Example, Prompt, labelled_tokens, token_count
+from ...data.prompts import add_prompt
+from ...data.rewards import RewardError
 from ..recipe import Recipe
-from ..rewards import RewardError
 from ..rollouts import Answer, sample
 from .objective import Objective, Setup, Tally
 from .reference import frozen_reference

@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ...data import Example, Item, sequences_of, token_count
+from ...data.batches import collate, shard_batches
+from ...data.dataset import AddRow
+from ...data.rewards import Reward
 from ...decoder import Decoder
 from ...text import Tokenizer
-from ..batches import collate, shard_batches
-from ..data import Example, Item, sequences_of, token_count
-from ..data.dataset import AddRow
 from ..distributed import Processes
 from ..recipe import Recipe
-from ..rewards import Reward
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ..batches import collate
-from ..data import Example, labelled_tokens, token_count
-from ..data.dataset import add_examples
+from ...data import Example, labelled_tokens, token_count
+from ...data.batches import collate
+from ...data.dataset import add_examples
 from .objective import Objective, Tally
 
 

@@ -6,10 +6,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ...activation import ACTIVATIONS, Gating
-from ...packed import Matrix, Packed
-from ...precision import Rounding
-from ...scoring import Scoring
+from ...attention.scoring import Scoring
+from ...core.activation import ACTIVATIONS, Gating
+from ...core.precision import Rounding
+from ...quant.packed import Matrix, Packed
 from ..portable import AdamWStep, Backend, DeltaInputs, Step
 from ..portable.quantize import INT4_SCALE_CANDIDATES
 from . import arguments, attention, recurrences

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...packed import Matrix, Packed
+from ...quant.packed import Matrix, Packed
 from .layout import Fields
 from .recording import aligned_bytes, current_recording
 

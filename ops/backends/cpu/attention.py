@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ...scoring import Scoring
+from ...attention.scoring import Scoring
 from .arguments import ceil_div, dense, empty, empty_heads, floats, heads, integers, round_up
 from .launch import Kernels
 from .layout import Fields

@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import formats
-from ...packed import Matrix, Packed
-from ...precision import Rounding
+from ...core.precision import Rounding
+from ...quant import formats
+from ...quant.packed import Matrix, Packed
 from . import arguments
 from .arguments import ceil_div, empty, floats, round_up
 from .launch import Kernels

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..portable.watching import Step, only_views
+from ..capture.watching import Step, only_views
 
 
 class _ThisThread(threading.local):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...dtypes import wide_dtype, widen
-from ...scoring import Scoring
-from ...softmax import in_view, tile_backward, tile_weights
+from ...attention.scoring import Scoring
+from ...attention.softmax import in_view, tile_backward, tile_weights
+from ...core.dtypes import wide_dtype, widen
 from . import fused
 
 _CPU_TILE = 128  # queries

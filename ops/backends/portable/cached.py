@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...dtypes import wide_dtype
-from ...scoring import Scoring
+from ...attention.scoring import Scoring
+from ...core.dtypes import wide_dtype
 from . import attention, fused
 from .places import Grid, Places
 

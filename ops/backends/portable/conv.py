@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...dtypes import widen
+from ...core.dtypes import widen
 
 
 class _Taps:

@@ -26,7 +26,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...dtypes import widen
+from ...core.dtypes import widen
 
 NORM_EPS = 1e-6
 CHUNK = 64  # tokens

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ...scoring import Scoring
+from ...attention.scoring import Scoring
 
 # torch's public attention does not return the log-sum-exp, so this file calls the operators beneath it.
 # ruff: noqa: SLF001

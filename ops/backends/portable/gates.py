@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...activation import Gating
+from ...core.activation import Gating
 
 _CUBIC = 0.044715
 _TANH_SCALE = math.sqrt(2 / math.pi)

@@ -17,9 +17,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...dtypes import wide_dtype, widen
-from ...packed import Matrix, Packed
-from ...precision import Rounding
+from ...core.dtypes import wide_dtype, widen
+from ...core.precision import Rounding
+from ...quant.packed import Matrix, Packed
 from .matmul import dense, piece_elements
 
 _FEW_ROWS = 256  # whose matmul with a matrix takes less time than unpacking it

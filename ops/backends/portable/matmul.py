@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...dtypes import wide_dtype
-from ...packed import Matrix, Packed
-from ...precision import Rounding
+from ...core.dtypes import wide_dtype
+from ...core.precision import Rounding
+from ...quant.packed import Matrix, Packed
 
 # The most rows for which a CPU reads bfloat16 weights sooner than it widens them, without and with oneDNN's kernels
 _FEW_ROWS = 4

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...host import graph_run, known_values, upload
+from ...core.host import graph_run, known_values, upload
 
 _Found = TypeVar("_Found")
 _SPARSEST = 3  # copying a row out costs about as much as reading this many where they are

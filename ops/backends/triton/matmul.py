@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...packed import Matrix, Packed
+from ...quant.packed import Matrix, Packed
 from .common import block, dot, get, launch, program, put, rounded, span, strided
 
 FORMATS = ("int8", "int4", "mxfp4")  # the packed ones that `_unpacked` reads

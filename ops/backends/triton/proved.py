@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..graph import summary
+from ..capture.graph import summary
 from ..portable import Backend, Step
 from .backend import T, Triton, kind_of
 

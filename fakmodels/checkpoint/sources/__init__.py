@@ -1,0 +1,1 @@
+"""Where a model's files are: a name, a folder, a GGUF file or the hub."""

@@ -1,0 +1,236 @@
+"""Files from the Hugging Face hub, through the cache that transformers uses too."""
+
+import errno
+import logging
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from glob import escape
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import tqdm
+
+from ...utils.devices import gibibytes
+from ..gguf.container import PART
+from ..safetensors.reading import INDEX, SINGLE, has_weights, weight_files
+
+log = logging.getLogger("fakmodels")
+_FAILURES = (OSError, RuntimeError, errors.HTTPError, errors.XetDownloadError)  # Xet's own are RuntimeError
+_DISK_FAULTS = (errno.ENOSPC, errno.EACCES, errno.EROFS)
+
+
+class Repository:
+    """A snapshot is the cache's folder for one commit, and has that commit's hash as its name."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name = name
+        self.revision = revision
+
+    def fetch(self, names: Sequence[str], optional: Sequence[str] = ()) -> Path:
+        """A snapshot with the files that match these patterns. It is of use if it has any of `names`.
+
+        The hub is asked only for a revision, or for a file that the cache is known to lack. If it does not answer,
+        the cache is used as it is.
+        """
+        patterns = [*names, *optional]
+        cached = self._cached_snapshot()
+        usable = cached if cached and any((cached / name).exists() for name in names) else None
+        if cached and self.revision is None and (usable or self.listing(cached)) and not self._lacks(cached, patterns):
+            return cached
+        with self._one_line_errors():
+            try:
+                self._check_access()
+            except _FAILURES as error:
+                if not usable or isinstance(error, errors.RevisionNotFoundError):
+                    raise
+                if lacking := self._lacks(usable, patterns):
+                    log.warning("%s is used from the cache, which lacks %s", self.name, ", ".join(lacking))
+                return usable
+            # Moving on to a later commit would leave behind the weights that are already here.
+            keep_commit = cached and self.revision is None and has_weights(cached)
+            snapshot = self._look_up(cached.name if cached and keep_commit else self.revision)
+            self._download(snapshot, patterns)
+        return snapshot
+
+    def fetch_weights(self, beside: Sequence[str], check: Callable[[Path, int], None]) -> Path:
+        """A snapshot with the weights and the files `beside` them, all of one commit.
+
+        Before any weights are downloaded, `check` is given the snapshot and the bytes of all of them.
+        """
+        snapshot = self.fetch(beside[:1], optional=[*beside[1:], INDEX])
+        if has_weights(snapshot):
+            return snapshot
+        with self._one_line_errors():
+            self._check_access()
+            snapshot = self._look_up(self.revision)
+            self._download(snapshot, [*beside, INDEX])
+        listing = self.listing(snapshot)
+        names = [SINGLE] if SINGLE in listing else weight_files(snapshot)  # a repository may hold its weights twice
+        if all(name in listing for name in names):  # or else opening them names the one that is missing
+            check(snapshot, sum(listing[name] for name in names))
+            with self._one_line_errors():
+                self._download(snapshot, names)
+        return snapshot
+
+    def fetch_gguf(self, tag: str, check: Callable[[int], None]) -> Path:
+        """The GGUF file that a tag such as Q4_K_M names, with its other parts. `check` is given their bytes first."""
+        cached = self._cached_snapshot()
+        held = [path.relative_to(cached).as_posix() for path in cached.rglob("*")] if cached else []
+        names = _tagged(tag, [*held, *self.listing(cached)] if cached else [])
+        usable = cached / names[0] if cached and _is_one_model(names) and set(names) <= set(held) else None
+        if usable and self.revision is None:
+            return usable
+        with self._one_line_errors():
+            try:
+                self._check_access()
+            except _FAILURES as error:
+                if not usable or isinstance(error, errors.RevisionNotFoundError):
+                    raise
+                return usable
+            snapshot = self._look_up(self.revision)
+        listing = self.listing(snapshot)
+        names = _tagged(tag, listing)
+        if not names:
+            raise FileNotFoundError(f"{self.name} has no GGUF file tagged {tag}. {gguf_advice(self.name, listing)}")
+        if not _is_one_model(names):
+            raise ValueError(f"{self.name}:{tag} could be {' or '.join(names):.300}: give the file's name as the tag")
+        if lacking := self._lacks(snapshot, list(map(escape, names))):
+            check(sum(listing[name] for name in names))
+            with self._one_line_errors():
+                self._download(snapshot, list(map(escape, lacking)))
+        return snapshot / names[0]
+
+    def listing(self, snapshot: Path) -> dict[str, int]:
+        """The size of each file of the commit. It is empty for a snapshot that was downloaded file by file."""
+        try:
+            files = huggingface_hub.get_cached_repo_tree(self.name, revision=snapshot.name)
+        except errors.CachedRepoTreeNotFoundError:
+            return {}
+        return {file.path: file.size for file in files}
+
+    def _lacks(self, snapshot: Path, patterns: Sequence[str]) -> dict[str, int]:
+        return {
+            name: size
+            for name, size in self.listing(snapshot).items()
+            if any(fnmatchcase(name, pattern) for pattern in patterns) and not (snapshot / name).exists()
+        }
+
+    def _cached_snapshot(self) -> Path | None:
+        try:
+            return self._look_up(self.revision, offline=True)
+        except errors.LocalEntryNotFoundError:
+            return None
+
+    def _check_access(self) -> None:
+        """Fail at once if the hub is out of reach. A download would first retry for half a minute."""
+        huggingface_hub.HfApi().repo_info(self.name, revision=self.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+    def _look_up(self, revision: str | None, offline: bool = False) -> Path:
+        """The revision's snapshot. No file is downloaded, but the cache keeps the commit's listing."""
+        folder = huggingface_hub.snapshot_download(
+            self.name, revision=revision, allow_patterns=[], local_files_only=offline, tqdm_class=_Hidden
+        )
+        return Path(folder)
+
+    def _download(self, snapshot: Path, patterns: Sequence[str]) -> None:
+        lacking = self._lacks(snapshot, patterns)
+        size = sum(lacking.values())
+        snapshot.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(snapshot).free
+        if size > free:
+            reason = f"{self.name} needs {gibibytes(size)} on disk, but the cache has {gibibytes(free)} free"
+            raise OSError(errno.ENOSPC, f"{reason}: make room, or set HF_HOME")
+        has_tensors = any(name.endswith((".safetensors", ".gguf")) for name in lacking)
+        with _progress(f"Downloading {self.name} ({gibibytes(size)})", size, shown=has_tensors) as file_bar:
+            for name in lacking:
+                huggingface_hub.hf_hub_download(self.name, name, revision=snapshot.name, tqdm_class=file_bar)
+
+    @contextmanager
+    def _one_line_errors(self) -> Iterator[None]:
+        """The client's warnings are held back too: it logs each of its retries."""
+        client_log = logging.getLogger("huggingface_hub")
+        level = client_log.level
+        if level == logging.WARNING:  # the default; whoever has set another level keeps it
+            client_log.setLevel(logging.ERROR)
+        try:
+            yield
+        except errors.GatedRepoError:
+            terms = f"https://huggingface.co/{self.name}"
+            raise PermissionError(
+                f"{self.name} is gated: accept its terms at {terms}, then run `hf auth login`"
+            ) from None
+        except errors.RepositoryNotFoundError:
+            advice = "for a private one, run `hf auth login`"
+            raise FileNotFoundError(f"there is no folder or hub repository {self.name} ({advice})") from None
+        except errors.RevisionNotFoundError:
+            raise FileNotFoundError(f"{self.name} has no revision {self.revision!r}") from None
+        except _FAILURES as error:
+            if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+                raise
+            first_line = str(error.__cause__ or error).strip().partition("\n")[0]
+            cause = first_line.removesuffix(": None.") or type(error).__name__
+            raise ConnectionError(
+                f"{self.name} is not in the cache, and the hub did not send it: {cause:.300}"
+            ) from None
+        finally:
+            client_log.setLevel(level)
+
+
+def gguf_advice(repository: str, files: Iterable[str]) -> str:
+    stems = {PART.sub("", name).removesuffix(".gguf") for name in _gguf_models(files)}
+    tags = sorted({re.split(r"[-./]", stem)[-1] for stem in stems})
+    return f"Give {repository}:TAG, with one of {', '.join(tags):.400}" if tags else "It has none at all"
+
+
+def _gguf_models(files: Iterable[str]) -> list[str]:
+    """An image tower lies beside its model, with a tag of the same form."""
+    return sorted({name for name in files if name.lower().endswith(".gguf") and "mmproj" not in name.lower()})
+
+
+def _tagged(tag: str, files: Iterable[str]) -> list[str]:
+    """The files whose names end with the tag, which may be all of one."""
+    ending = re.escape(PART.sub("", tag).lower().removesuffix(".gguf"))
+    found = {
+        name: re.fullmatch(rf"(.*[-./])?{ending}\.gguf", PART.sub("", name).lower()) for name in _gguf_models(files)
+    }
+    whole = [name for name, match in found.items() if match and not match[1]]
+    return whole or [name for name, match in found.items() if match]
+
+
+def _is_one_model(names: list[str]) -> bool:
+    return len({PART.sub("", name) for name in names}) == 1
+
+
+class _Hidden(tqdm):
+    """In place of the bars that the client would draw."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+    # Xet reports the network's bytes apart from the file's, to a bar that has these.
+    def update_transfer(self, count: int) -> None:
+        pass
+
+    def set_transfer_postfix_str(self, text: str, refresh: bool = False) -> None:
+        pass
+
+
+@contextmanager
+def _progress(title: str, size: int, shown: bool) -> Iterator[type[tqdm]]:
+    """One bar on a terminal, and elsewhere one line of the log. It yields the class for each file's own bar."""
+    with tqdm(
+        desc=title, total=size, unit="B", unit_scale=True, unit_divisor=1024, disable=None if shown else True
+    ) as bar:
+        if shown and bar.disable:
+            log.info(title)
+
+        class FileBar(_Hidden):
+            def update(self, n: float | None = 1) -> None:
+                bar.update(n)
+
+        yield FileBar

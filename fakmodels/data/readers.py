@@ -1,0 +1,280 @@
+"""Reads rows from files, the hub or memory. Each comes with its place, for error messages."""
+
+import csv
+import difflib
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from fakmodels.utils.escaping import one_line
+
+from .row import key_of
+from .shapes import TEXT, Columns
+from .text_files import TextFile, read_lines
+from .turns import is_message
+
+log = logging.getLogger("fakmodels")
+
+_HUB = re.compile(r"hf:(?P<repository>[\w.-]+/[\w.-]+)(?:/(?P<subset>[^:]+))?(?::(?P<split>.+))?")
+_GAP = re.compile(r"[\s,\ufeff]*")  # between JSON rows; files joined with `cat` keep their byte-order marks
+_HEADER_SEARCH = 10  # filled lines in which a table's header must come, after a title or Excel's `sep=;`
+_SAMPLE = 1000  # lines from which a table's layout is told
+_LARGE_FILE = 2**25  # bytes
+
+
+class Place(NamedTuple):
+    source: str  # empty for rows in memory
+    number: int | None = None
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        position = "" if self.number is None else f"{self.unit} {self.number}"
+        return ", ".join(filter(None, (self.source, position)))
+
+
+Source = str | Path | Sequence[Mapping[str, Any]]
+Rows = Iterator[tuple[Place, Any]]
+
+
+def read_rows(source: Source, columns: Columns | None = None) -> Rows:
+    """A table's header is the first line that has the `columns`."""
+    if isinstance(source, Mapping):
+        raise TypeError("the data must be a file's name or a list of rows, not one mapping")
+    if not isinstance(source, str | Path):
+        return _numbered(source, "")
+    if str(source).startswith("hf:"):
+        return _hub_rows(str(source))
+    path = _existing_file(source)
+    if path.stat().st_size > _LARGE_FILE:
+        log.info("Reading %s, which has %d MB", path, path.stat().st_size // 10**6)
+    match path.suffix.lower():
+        case ".jsonl" | ".ndjson" | ".json":
+            return _json_rows(path)
+        case ".csv" | ".tsv":
+            return _table_rows(path, columns or Columns())
+        case ".txt" | ".md":
+            return iter([(Place(str(path)), {TEXT: TextFile(path)})])
+        case ".parquet":
+            return _parquet_rows(path)
+        case ".xlsx" | ".xlsm" | ".xlsb" | ".xls" | ".ods" | ".numbers":
+            raise ValueError(f'{path}: a workbook cannot be read; save the sheet as CSV (in Excel, "CSV UTF-8")')
+    raise ValueError(f"{path}: a data file's name must end in .jsonl, .json, .csv, .tsv, .txt, .md or .parquet")
+
+
+def _existing_file(name: str | Path) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder: name one data file")
+    if not path.exists():
+        near = difflib.get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1, cutoff=0.8)
+        hint = f"did you mean {path.parent / near[0]}?" if near else "a data set on the hub is written hf:OWNER/NAME"
+        raise FileNotFoundError(f"there is no file {path}; {hint}")
+    return path
+
+
+class _JsonScanner:
+    """Takes one JSON value after another from a file, and holds only the lines that the value is on."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines = read_lines(path)
+        self._text = ""  # whole lines
+        self._position = 0
+        self._line = 1  # of that position
+
+    @property
+    def place(self) -> Place:
+        return Place(str(self.path), self._line)
+
+    def peek(self) -> str:
+        """The first character of the next value, or nothing at the file's end."""
+        while True:
+            gap = _GAP.match(self._text, self._position)
+            self._advance(gap.end() if gap else self._position)
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def skip(self) -> None:
+        self._advance(self._position + 1)
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = json.JSONDecoder().raw_decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                if error.pos == len(self._text) and self._read_more():  # no string or number runs over a line's end
+                    continue
+                raise ValueError(f"{self.place}: not valid JSON ({self._describe(error)})") from None
+            except (ValueError, RecursionError) as error:
+                raise ValueError(f"{self.place}: not valid JSON ({error})") from None
+            self._advance(end)
+            return value
+
+    def _advance(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        """Doubles the lines that are held, so that a value of many lines is not parsed again for each."""
+        line_start = self._text.rfind("\n", 0, self._position) + 1
+        kept = self._text[line_start:]
+        more = "".join(islice(self._lines, kept.count("\n") + 1))
+        self._text = kept + more
+        self._position -= line_start
+        return bool(more)
+
+    def _describe(self, error: json.JSONDecodeError) -> str:
+        line = self._line + self._text.count("\n", self._position, error.pos)
+        where = f"column {error.colno}" if line == self._line else f"line {line}, column {error.colno}"
+        return f"{error.msg.removesuffix(' at')} at {where}"
+
+
+def _json_rows(path: Path) -> Rows:
+    """One array, or one object after another: JSON Lines, even if an editor has indented it."""
+    scanner = _JsonScanner(path)
+    in_array = scanner.peek() == "["
+    place = scanner.place
+    if in_array:
+        scanner.skip()
+    while first := scanner.peek():
+        place = scanner.place
+        if in_array and first == "]":
+            scanner.skip()
+            if scanner.peek():
+                raise ValueError(f"{place}: not valid JSON (more follows the end of the array)")
+            return
+        yield place, scanner.value()
+    if in_array:
+        raise ValueError(f"{place}: the file ends before its JSON array is closed")
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    cells: list[str]  # with the spaces around them
+
+
+def _table_rows(path: Path, columns: Columns) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # the default is less than a long document
+    lines = read_lines(path)
+    sample = list(islice(lines, _SAMPLE))
+    header = _find_header(path, sample, columns)
+    names = _column_names(path, header)
+    body = sample[header.line :]
+    space_after = any(cell.startswith(" ") for cell in header.cells[1:]) or _has_spaced_quotes(body, header.delimiter)
+    space_before = space_after and any(cell.endswith(" ") for cell in header.cells[:-1])
+    reader = csv.reader(chain(body, lines), delimiter=header.delimiter, skipinitialspace=space_after, strict=True)
+
+    place = Place(str(path), header.line + 1)
+    may_warn = not space_after
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise csv.Error(f"{len(cells)} cells under {len(names)} headings")
+            if may_warn and any(cell.startswith(" ") and cell.strip() for cell in cells[1:]):
+                may_warn = False
+                advice = f"to drop such spaces, type one after each {header.delimiter!r} of the header too"
+                log.warning("%s: a cell starts with a space, which is kept; %s", place, advice)
+            if space_before:
+                cells = [cell.rstrip(" ") for cell in cells]
+            if any(cell.strip() for cell in cells):
+                yield place, dict(zip(names, [*map(_text_or_messages, cells), *[""] * len(names)], strict=False))
+            place = Place(str(path), header.line + reader.line_num + 1)
+    except csv.Error as error:
+        advice = f"put a cell that holds {header.delimiter!r} or a quote in quotes, and double the quotes inside it"
+        raise ValueError(f"{place}: {error}; {advice}") from None
+
+
+def _text_or_messages(cell: str) -> Any:
+    """A table holds a message, or a list of them, as JSON. Any other JSON in a cell is text."""
+    if not cell.lstrip().startswith(("[", "{")):
+        return cell
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        return cell
+    messages = value if isinstance(value, list) else [value]
+    return value if messages and all(map(is_message, messages)) else cell
+
+
+def _find_header(path: Path, lines: list[str], columns: Columns) -> _Header:
+    """The first line that names a shape's columns, and the delimiter with which it does."""
+    filled = [(number, line[:100_000]) for number, line in enumerate(lines, 1) if line.strip()]
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    for number, line in filled[:_HEADER_SEARCH]:
+        for delimiter in delimiters:
+            cells = next(csv.reader([line], delimiter=delimiter))
+            if columns.shapes([key_of(_unquoted(cell)) for cell in cells]):
+                return _Header(number, delimiter, cells)
+    first = next((line.strip() for _, line in filled), "")
+    advice = columns.advice([key_of(_unquoted(cell)) for cell in re.split(f"[{delimiters}]", first)])
+    raise ValueError(
+        f"{path}: expected a header with {columns.expected()}, but the file starts {first!r:.100}; {advice}"
+    )
+
+
+def _column_names(path: Path, header: _Header) -> list[str]:
+    names = [_unquoted(cell) or f"column {number}" for number, cell in enumerate(header.cells, 1)]
+    keys = [key_of(name) for name in names]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise ValueError(f"{path}, line {header.line}: two columns are named {one_line(key):.60}")
+    return names
+
+
+def _unquoted(heading: str) -> str:
+    """After a space, the csv module takes quotes for part of the cell."""
+    return heading.strip().strip('"').strip()
+
+
+def _has_spaced_quotes(lines: list[str], delimiter: str) -> bool:
+    """Whether a quoted cell follows a delimiter and a space. People type that, and no program writes it."""
+    escaped = re.escape(delimiter)
+    quoted_cell = rf'(?:^|(?<={escaped}))"(?:[^"]|"")*+(?:"|\Z)'
+    unquoted = re.sub(quoted_cell, "", "".join(lines), flags=re.MULTILINE)
+    return re.search(rf'{escaped} +"', unquoted) is not None
+
+
+def _parquet_rows(path: Path) -> Rows:
+    datasets = _import_datasets("Parquet files")
+    try:
+        table = datasets.Dataset.from_parquet(str(path))
+    except (ValueError, datasets.exceptions.DatasetsError) as error:
+        raise ValueError(f"{path} is not a readable Parquet file: {error.__cause__ or error}") from None
+    return _numbered(table, str(path))
+
+
+def _hub_rows(name: str) -> Rows:
+    parts = _HUB.fullmatch(name)
+    if parts is None:
+        raise ValueError(f"{name}: a data set on the hub is written hf:OWNER/NAME[/SUBSET][:SPLIT]")
+    datasets = _import_datasets("Data sets on the hub")
+    table = datasets.load_dataset(parts["repository"], parts["subset"], split=parts["split"] or "train")
+    return _numbered(table, name)
+
+
+def _import_datasets(purpose: str) -> ModuleType:
+    try:
+        import datasets
+    except ImportError:
+        raise ValueError(f"{purpose} need the datasets package: pip install datasets") from None
+    return datasets
+
+
+def _numbered(rows: Iterable[Any], source: str) -> Rows:
+    is_arrow = hasattr(rows, "features")
+    for number, row in enumerate(rows, 1):
+        cells = {key: _without_nulls(cell) for key, cell in row.items()} if is_arrow else row
+        yield Place(source, number, "row"), cells
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others, set to null: a call would gain other tools' arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""Causal attention: dense, sparse, and over a cache."""

@@ -1,0 +1,110 @@
+"""A step as a CUDA graph. This needs no Triton, so older GPUs and Windows can have it too."""
+
+import functools
+import logging
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...core.host import graph_run, run_for_graph
+from ..portable import Backend, NotReplayable, Step
+
+# In a graph, portable attention copies and reads each entry's whole row of the cache. Outside one it reads the keys
+# in use. A trial shows that the graph is faster with short rows only.
+_MOST_PORTABLE_SLOTS = 8192
+_WAITS = {"tolist", "item", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+_capturing = threading.Lock()  # torch allows one capture at a time
+
+
+class _CacheTooLarge(NotReplayable):
+    pass
+
+
+class Graphed(Backend):
+    """The portable primitives, with steps that are replayed as graphs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def describe(self) -> str:
+        return "portable, with CUDA graphs"
+
+    def capture(self, step: Step) -> Step:
+        """A step that fails to become a graph is traced instead."""
+        try:
+            return self.capture_strictly(step)
+        except Exception as error:
+            if self.device.type != "cuda":  # Triton's interpreter
+                raise
+            reason = str(error) if isinstance(error, NotReplayable) else summary(error)
+        replay = super().capture(step)  # only now is the failed capture's memory free
+        _warn_once(reason)
+        return replay
+
+    def capture_strictly(self, step: Step) -> Step:
+        """For a trial, which must hear of a failure."""
+        try:
+            return self.graph(step)
+        except _CacheTooLarge:
+            return super().capture(step)
+
+    def graph(self, step: Step) -> Step:
+        if self.device.type != "cuda":
+            raise NotReplayable(f"{self.device} has no CUDA graphs, even in Triton's interpreter")
+        with _capturing, torch.cuda.device(self.device):
+            graph = torch.cuda.CUDAGraph()
+            stream = _side_stream(self.device)
+            stream.wait_stream(torch.cuda.current_stream())
+            try:
+                with torch.cuda.stream(stream):  # a capture that fails does not switch back by itself
+                    with run_for_graph():
+                        step()  # compiles kernels and fills caches, which cannot happen inside a graph
+                    capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+                    with capture, run_for_graph(), _NoWaiting():
+                        result = step()
+            except RuntimeError as error:
+                raise NotReplayable(f"CUDA could not capture one ({summary(error)})") from error
+            finally:
+                torch.cuda.current_stream().wait_stream(stream)
+
+        def replay(_owner_of_the_inputs: Step = step) -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def cached_attention(self, q: Tensor, keys: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        is_large = len(q) * keys.shape[2] > _MOST_PORTABLE_SLOTS
+        if is_large and graph_run() is not None:
+            raise _CacheTooLarge("the cache is too large for portable attention in a graph")
+        return super().cached_attention(q, keys, *arguments, **options)
+
+
+class _NoWaiting(TorchFunctionMode):
+    """Refuses to read a value from the device before CUDA does, whose refusal would leave the capture broken."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in _WAITS and not arguments[0].is_cpu:
+            raise NotReplayable(f"the step waits for the GPU, in torch's {name}")
+        return function(*arguments, **(options or {}))
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logging.getLogger("fakmodels").warning("A step is replayed without a CUDA graph, since %s.", reason)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs, since cuBLAS keeps a workspace for each stream that it has run on."""
+    return torch.cuda.Stream(device)
+
+
+def summary(error: BaseException) -> str:
+    """An error in one short line."""
+    first_line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first_line:.160}"

@@ -1,0 +1,165 @@
+"""The arithmetic of one weight, in both directions.
+
+Every projection and every expert goes through here, so each format and LoRA are written once.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..backends import Backend
+from ..quant.packed import matrix_from
+from .precision import Rounding, saved_dtype
+from .weight import WeightMeta, WeightTensors
+
+_PER_WEIGHT = len(WeightTensors._fields)
+
+
+class Projection:
+    """y = x Wᵀ + bias + s (x Aᵀ) Bᵀ, for x [rows, in], W [out, in], A [rank, in] and B [out, rank].
+
+    For the gradient g [rows, out] of y:
+        dx = g W + s (g B) A      dW = gᵀ x      dA = s (g B)ᵀ x      dB = s gᵀ (x Aᵀ)      dbias = sum of g's rows
+
+    With `offsets` every tensor is a stack, and rows offsets[e] to offsets[e + 1] belong to expert e.
+    """
+
+    def __init__(
+        self, backend: Backend, meta: WeightMeta, tensors: WeightTensors, low_rank: Tensor | None = None
+    ) -> None:
+        assert tensors.base is not None
+        self.backend = backend
+        self.meta = meta
+        self.tensors = tensors
+        self.matrix = matrix_from(tensors.base, tensors.scales, meta.format)
+        self.low_rank = low_rank  # x Aᵀ [rows, rank], which the forward pass leaves for the backward pass
+        # For LoRA's matmuls and the backward pass. "auto" rounds only the base's input, in the forward pass.
+        self.other_rounding: Rounding = "fast" if meta.rounding == "fast" else "none"
+
+    @property
+    def needs_input(self) -> bool:
+        """Whether the backward pass reads x."""
+        return self.meta.needs_grad.base or self.meta.needs_grad.lora_a
+
+    def forward(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:
+        return project([self], x, offsets)[0]
+
+    def find_low_rank(self, x: Any, offsets: Tensor | None = None) -> None:
+        """Keep x Aᵀ in `low_rank`, if the weight has a LoRA pair."""
+        if self.tensors.lora_a is not None:
+            self.low_rank = self.backend.matmul(x, self.tensors.lora_a, offsets, rounding=self.other_rounding)
+
+    def output(self, x: Any, offsets: Tensor | None = None) -> Tensor:
+        """y, after `find_low_rank`. x may be what `Backend.matmul_input` made of it."""
+        matmul = self.backend.matmul
+        y = matmul(x, self.matrix, offsets, bias=self.tensors.bias, rounding=self.meta.rounding)
+        if self.low_rank is None or self.tensors.lora_b is None:
+            return y
+        scale = self.meta.lora_scale
+        return matmul(self.low_rank, self.tensors.lora_b, offsets, scale=scale, into=y, rounding=self.other_rounding)
+
+    def backward(
+        self,
+        grad: Tensor,
+        x: Tensor | None,
+        offsets: Tensor | None = None,
+        *,
+        needs_dx: bool,
+        dx: Tensor | None = None,
+        dbase: Tensor | None = None,
+    ) -> tuple[Tensor | None, WeightTensors]:
+        """The gradients of x and of the weight. Those of x and of the base are added to `dx` and `dbase`, if given."""
+        matmul = self.backend.matmul  # matmul(a, M) is a Mᵀ, so g W is matmul(g, W.mT)
+        outer = self.backend.outer  # outer(a, b) is aᵀ b. In both, `into` is a tensor to add the result to.
+        rounding = self.other_rounding
+        needs = self.meta.needs_grad
+        scale = self.meta.lora_scale
+        lora_a = self.tensors.lora_a
+        lora_b = self.tensors.lora_b
+        g = self.backend.matmul_input(grad)  # rounded at most once for all the matmuls below
+        dbias = dlora_a = dlora_b = None
+
+        if needs_dx:
+            dx = matmul(g, self.matrix.mT, offsets, into=dx, rounding=rounding)
+        if needs.base:
+            assert x is not None
+            dbase = outer(g, x, offsets, into=dbase, rounding=rounding)
+        if needs.bias:
+            dbias = outer(grad.new_ones(grad.shape[0], 1), grad, offsets).squeeze(-2)  # a sum in a fixed order
+
+        if lora_a is not None and lora_b is not None and (needs_dx or needs.lora_a):
+            low_rank_grad = matmul(g, lora_b.mT, offsets, rounding=rounding)  # g B
+            if needs_dx:
+                dx = matmul(low_rank_grad, lora_a.mT, offsets, scale=scale, into=dx, rounding=rounding)
+            if needs.lora_a:
+                assert x is not None
+                dlora_a = outer(low_rank_grad * scale, x, offsets, rounding=rounding)
+        if needs.lora_b:
+            assert self.low_rank is not None
+            dlora_b = outer(g, self.low_rank * scale, offsets, rounding=rounding)
+        return dx, WeightTensors(base=dbase, scales=None, bias=dbias, lora_a=dlora_a, lora_b=dlora_b)
+
+
+def unflatten(backend: Backend, metas: Sequence[WeightMeta], tensors: Sequence[Tensor | None]) -> list[Projection]:
+    """The weights that `as_arguments` laid out."""
+    return [
+        Projection(backend, meta, WeightTensors(*tensors[index * _PER_WEIGHT : (index + 1) * _PER_WEIGHT]))
+        for index, meta in enumerate(metas)
+    ]
+
+
+def project(projections: Sequence[Projection], x: Tensor, offsets: Tensor | None = None) -> list[Tensor]:
+    """Each projection of one input. Those that round it in the same way share that work."""
+    shared_x = projections[0].backend.matmul_input(x)
+    for projection in projections:
+        projection.find_low_rank(shared_x, offsets)
+    return [projection.output(shared_x, offsets) for projection in projections]
+
+
+def project_backward(
+    projections: Sequence[Projection],
+    grads: Sequence[Tensor],
+    x: Tensor | None,
+    offsets: Tensor | None = None,
+    *,
+    needs_dx: bool,
+) -> tuple[Tensor | None, list[Tensor | None]]:
+    """The gradient of x, summed in place over the projections, and that of each tensor of each weight."""
+    dx = None
+    weight_grads: list[Tensor | None] = []
+    for projection, grad in zip(projections, grads, strict=True):
+        dx, own_grads = projection.backward(grad, x, offsets, needs_dx=needs_dx, dx=dx)
+        weight_grads.extend(own_grads)
+    return dx, weight_grads
+
+
+def narrowed(projections: Sequence[Projection], activation: Tensor) -> Tensor:
+    """An input or an output of these projections, as it is saved for the backward pass."""
+    if any(projection.meta.rounding != "fast" for projection in projections):
+        return activation
+    return projections[0].backend.cast(activation, saved_dtype(activation, "fast"))
+
+
+def saved_input(projections: Sequence[Projection], x: Tensor) -> Tensor | None:
+    """What the backward pass needs of the input of these projections. Frozen ones need nothing."""
+    return narrowed(projections, x) if any(projection.needs_input for projection in projections) else None
+
+
+def save(ctx: Any, projections: Sequence[Projection], *activations: Tensor | None) -> None:
+    """`ctx.save_for_backward`, for a Function with weights."""
+    ctx.backend = projections[0].backend
+    ctx.metas = [projection.meta for projection in projections]
+    low_ranks = [projection.low_rank for projection in projections]
+    tensors = [tensor for projection in projections for tensor in projection.tensors]
+    ctx.save_for_backward(*tensors, *low_ranks, *activations)
+
+
+def restore(ctx: Any) -> tuple[list[Projection], Sequence[Any]]:
+    """The projections and the activations that `save` was given."""
+    saved = ctx.saved_tensors
+    projections = unflatten(ctx.backend, ctx.metas, saved)
+    after_weights = saved[len(projections) * _PER_WEIGHT :]
+    for index, projection in enumerate(projections):
+        projection.low_rank = after_weights[index]
+    return projections, after_weights[len(projections) :]
