@@ -60,13 +60,16 @@ class SamplingOptions(TypedDict, total=False):
 
 class SettingsOptions(SamplingOptions, total=False):
     max_new_tokens: int | None  # by default, none: up to a stop token or a full context
+    min_tokens: int | None  # no stop id is chosen before the answer has this many tokens
     temperature: float | None
     logprobs: int | None  # give each token's log-probability, and those of this many likeliest tokens
+    cache_salt: str | None  # a cached prefix is shared only between requests with the same salt
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     max_new_tokens: Count | None = None
+    min_tokens: Count = 0
     temperature: Annotated[float, MustBe("0 or more", ge=0, allow_inf_nan=False)]
     top_k: Count
     top_p: Share
@@ -79,6 +82,7 @@ class Settings:
     stop_ids: frozenset[int]
     seed: int = 0
     logprobs: Annotated[int, MustBe(f"from 0 to {MOST_LOGPROBS}", ge=0, le=MOST_LOGPROBS)] | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
