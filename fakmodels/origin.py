@@ -7,6 +7,17 @@ from typing import Any, NoReturn
 
 
 @dataclass(frozen=True)
+class Usage:
+    """How a run read its data and prompted the model. It is saved with the weights. None is for what was not set."""
+
+    prompt_column: str | None = None
+    completion_column: str | None = None
+    thinking: bool | None = None
+    parse_special_tokens: bool | None = None
+    quantize: str | None = None  # the format of the base's weights, which `save_adapter` reads off the model
+
+
+@dataclass(frozen=True)
 class Origin:
     """Where a model came from, and what came with its weights. `load` and `build` set it, as `model.origin`.
 
@@ -21,6 +32,8 @@ class Origin:
     adapter: Path | None = None  # the folder of the adapter that it was loaded with
     adapter_tensors: tuple[str, ...] = ()  # the parameters that the adapter brought whole, in place of the base's
     file: Path | None = None  # the GGUF file that holds the weights, in place of a folder
+    fingerprint: str | None = None  # of the source's files as they were loaded; it sees no change made in memory
+    usage: Usage = Usage()  # of the run that made the adapter, or else the weights
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "config", _frozen(self.config))

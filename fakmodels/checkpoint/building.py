@@ -41,7 +41,7 @@ def random_model(
 def meta_model(architecture: Architecture, dtype: str | None, quantize: str | None) -> Decoder:
     """On the meta device, with the dtypes and packing that loading would give."""
     model = architecture.on_meta().to(DTYPES[dtype] if dtype else architecture.published_dtype)
-    formats = packed_formats(model, quantize)
+    formats = packed_formats(model, None if quantize == "none" else quantize)
     for path, module, name in named_matrices(model):
         if format := formats.get(f"{path}.{name}"):
             expect_packed(module, name, format)

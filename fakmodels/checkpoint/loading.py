@@ -18,10 +18,12 @@ from ..text import TOKENIZER_FILES
 from ..utils.devices import check_fits, choose_device, choose_dtype, free_memory, gibibytes
 from ..utils.files import read_settings
 from .architecture import CONFIG, OWN_TYPE, Architecture, read_config_file
+from .fingerprint import source_fingerprint
 from .gguf.reading import GgufCheckpoint, natural_dtype
 from .load_weights import fill, stored_dtype
-from .packing import packed_formats, weight_bytes
-from .peft.config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS
+from .notes import ADAPTER_NOTES, MODEL_NOTES, read_optional, usage_in
+from .packing import is_quantized, packed_formats, quantization, weight_bytes
+from .peft.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from .peft.loading import Adapter
 from .safetensors.names import by_our_names, drop_repeated_head
 from .safetensors.reading import Stored, open_tensors
@@ -35,18 +37,19 @@ def load(
     source: str | Path,
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
-    quantize: Literal["int8", "int4"] | None = None,
+    quantize: Literal["int8", "int4", "none"] | None = None,
     adapter: str | Path | None = None,
     *,
     revision: str | None = None,
 ) -> Decoder:
     """A model from its name, a hub id, a GGUF file or a folder, which may be an adapter's. It is in eval mode.
 
-    By default the device is the best one here, and the dtype is the file's.
+    By default the device is the best one here, and the dtype is the file's. An adapter's base is quantised as it was
+    in training, unless `quantize` is given. If that base has changed since, it must be named as the source.
     """
     device = choose_device(device)
     dtype = None if dtype is None else choose_dtype(dtype, device)
-    if quantize is not None:
+    if quantize is not None and quantize != "none":
         ops.formats.quantizable(quantize)
     base, adapter_source = find_model(source, adapter, revision)
 
@@ -74,12 +77,24 @@ def load(
         revision=base.revision,
         adapter=adaptation.folder if adaptation else None,
         adapter_tensors=tuple(replacements),
+        usage=adaptation.usage if adaptation else origin.usage,
     )
     model = architecture.on_meta(origin)
-    fill(model, tensors, replacements, device, dtype, quantize, mixed=mixed)
+    format = _format_for(quantize, None if is_quantized(tensors) else adaptation)
+    fill(model, tensors, replacements, device, dtype, format, mixed=mixed)
     if adaptation:
+        if adapter is None and adapter_source != base:  # the adapter chose the base
+            adaptation.check_base(model)
+        if quantize is None and adaptation.usage.quantize not in (None, quantization(model)):
+            log.warning("This adapter was trained on %s weights, and is used here on others", origin.usage.quantize)
         adaptation.attach(model)
     return model.eval()
+
+
+def _format_for(quantize: str | None, adapter: Adapter | None) -> str | None:
+    """What to quantise to as the weights load. A GGUF file's types come only with that file."""
+    format = quantize or (adapter.usage.quantize if adapter else None)
+    return format if format in ("int8", "int4") else None
 
 
 class _Opened(NamedTuple):
@@ -90,17 +105,22 @@ class _Opened(NamedTuple):
 
 
 def _open_folder(
-    source: str | Path, base: Source, adapter: Source | None, before_download: Callable[[Path, int], None]
+    source: str | Path, base: Source, adapter: Source | None, check_fit: Callable[[Adapter | None, Path, int], None]
 ) -> _Opened:
     """Whatever is wrong with the config or the adapter shows before the weights are downloaded."""
     cls = _architecture(source, base.fetch(CONFIG)).cls
     adaptation = Adapter(_fetch_adapter(adapter), cls) if adapter else None
-    folder = base.fetch_weights(before_download)
+    folder = base.fetch_weights(partial(check_fit, adaptation))
     _report_adapter_in_base(base, folder, adapter)
     architecture = _architecture(source, folder)
-    tensors = by_our_names(architecture.cls, open_tensors(folder))
-    generation_config = read_settings(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).exists() else {}
-    return _Opened(architecture, tensors, adaptation, Origin(generation_config=generation_config, folder=folder))
+    stored = open_tensors(folder)
+    origin = Origin(
+        generation_config=read_optional(folder / GENERATION_CONFIG),
+        folder=folder,
+        fingerprint=source_fingerprint(read_settings(_changed_config(source) or folder / CONFIG), stored),
+        usage=usage_in(read_optional(folder / MODEL_NOTES)),
+    )
+    return _Opened(architecture, by_our_names(architecture.cls, stored), adaptation, origin)
 
 
 def _open_gguf(base: Source, adapter: Source | None, device: torch.device) -> _Opened:
@@ -108,7 +128,9 @@ def _open_gguf(base: Source, adapter: Source | None, device: torch.device) -> _O
     file = GgufCheckpoint(base.fetch_gguf(before_download=partial(_check_file_will_fit, device)))
     architecture = file.architecture()
     adaptation = Adapter(adapter_folder, architecture.cls) if adapter_folder else None
-    origin = Origin(generation_config=file.generation_config(), file=file.path)
+    origin = Origin(
+        generation_config=file.generation_config(), file=file.path, fingerprint=file.fingerprint(), usage=file.usage()
+    )
     return _Opened(architecture, file.tensors(architecture), adaptation, origin)
 
 
@@ -137,11 +159,13 @@ def find_architecture(
 def _architecture(source: str | Path, folder: Path) -> Architecture:
     """The folder's own, unless the source is a config file that changes it."""
     architecture = read_config_file(folder / CONFIG)
+    toml = _changed_config(source)
+    return read_entry(toml).architecture if toml else architecture
+
+
+def _changed_config(source: str | Path) -> Path | None:
     toml = config_file(source)
-    if toml is None or not toml.is_file():
-        return architecture
-    entry = read_entry(toml)
-    return entry.architecture if entry.changed else architecture
+    return toml if toml and toml.is_file() and read_entry(toml).changed else None
 
 
 def _fetch_adapter(source: Source) -> Path:
@@ -149,14 +173,19 @@ def _fetch_adapter(source: Source) -> Path:
 
 
 def _check_will_fit(
-    device: torch.device, dtype: torch.dtype | None, quantize: str | None, folder: Path, file_bytes: int
+    device: torch.device,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    adapter: Adapter | None,
+    folder: Path,
+    file_bytes: int,
 ) -> None:
     """From the config alone. Weights that would be mapped count too: from disk they would run very slowly."""
     architecture = read_config_file(folder / CONFIG)
     model = architecture.on_meta()
     dense_bytes = (dtype or architecture.published_dtype).itemsize
     seldom_read = sum(table.numel() for table in mapped_tables(model).values()) if device.type == "cpu" else 0
-    needed = weight_bytes(model, quantize, dense_bytes) - seldom_read * dense_bytes
+    needed = weight_bytes(model, _format_for(quantize, adapter), dense_bytes) - seldom_read * dense_bytes
     if read_settings(folder / CONFIG).get("model_type") == OWN_TYPE:  # which does not say whether it is packed
         needed = min(needed, file_bytes)
     published_packed = packed_formats(model, None)

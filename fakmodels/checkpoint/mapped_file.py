@@ -16,8 +16,13 @@ class MappedFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("rb")
+        self._file = path.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
+
+    def read(self, start: int, count: int) -> bytes:
+        """A few bytes, which map no page."""
+        self._file.seek(start)
+        return self._file.read(count)
 
     def view(self, start: int, stop: int) -> Tensor:
         """Bytes to keep. All views share one mapping, since each mapping holds a file descriptor."""

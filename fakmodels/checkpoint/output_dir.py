@@ -10,7 +10,8 @@ import filelock
 from ..text import TOKENIZER_FILES
 from ..utils.files import check_replaceable
 from .architecture import CONFIG
-from .peft.config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS
+from .notes import ADAPTER_NOTES, MODEL_NOTES
+from .peft.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from .safetensors.reading import INDEX, SINGLE
 from .safetensors.writing import SHARD_PATTERN
 from .sources.source import GENERATION_CONFIG
@@ -22,6 +23,7 @@ _MODEL_FILES = (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     ADAPTER_NOTES,
+    MODEL_NOTES,
     SINGLE,
     INDEX,
     SHARD_PATTERN,

@@ -27,6 +27,13 @@ def quantization(model: Decoder) -> str | None:
     return max(formats, key=formats.count, default=None)
 
 
+def is_quantized(tensors: dict[str, Stored]) -> bool:
+    """Whether a checkpoint is. A folder's MXFP4, whose scales are bytes, leaves the other matrices to quantise."""
+    return any(
+        each.packed_as or (name.endswith("_scales") and each.dtype != torch.uint8) for name, each in tensors.items()
+    )
+
+
 def expect_packed(module: Matrices, name: str, format: str) -> None:
     """Replace a dense matrix on the meta device with a packed one."""
     module.pack(name, ops.Packed.empty(module.matrix(name).shape, format, torch.device("meta")))

@@ -13,11 +13,13 @@ from .. import ops
 from ..decoder import Decoder
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, named_matrices
+from ..origin import Usage
 from ..text import Tokenizer
 from ..utils.devices import gibibytes
 from ..utils.files import write_json
 from .architecture import CONFIG, OWN_TYPE, config_to_save, saved_spec
 from .gguf.mxfp4 import for_safetensors
+from .notes import MODEL_NOTES, notes_of
 from .peft.config import ADAPTER_CONFIG
 from .safetensors.names import HEAD, TABLE, per_expert_names
 from .safetensors.writing import write_shards
@@ -52,11 +54,16 @@ def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = No
     write_shards(folder, _tensors(model, unpacked, published=config["model_type"] != OWN_TYPE), SHARD_BYTES)
     if tokenizer is not None:
         tokenizer.save(folder)
-    if generation_config := _generation_config(model, tokenizer):
-        write_json(folder / GENERATION_CONFIG, generation_config)
-    else:
-        (folder / GENERATION_CONFIG).unlink(missing_ok=True)
+    _write_or_remove(folder / GENERATION_CONFIG, _generation_config(model, tokenizer))
+    _write_or_remove(folder / MODEL_NOTES, {} if model.origin.usage == Usage() else notes_of(model.origin.usage))
     write_json(folder / CONFIG, config)
+
+
+def _write_or_remove(path: Path, settings: Mapping[str, Any]) -> None:
+    if settings:
+        write_json(path, settings)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _generation_config(model: Decoder, tokenizer: Tokenizer | None) -> Mapping[str, Any]:

@@ -51,7 +51,9 @@ def export(
     inputs = (source, adapter, base.location)
     target.check_free(inputs)
 
-    job = _Job(partial(load, source, device, dtype, adapter=adapter, revision=revision), device, tokenizer, target)
+    job = _Job(
+        partial(load, source, device, dtype, "none", adapter=adapter, revision=revision), device, tokenizer, target
+    )
     if calibrate:
         job.choose_texts(calibrate, calibration_options or {})
     with target.scratch(inputs) as scratch:

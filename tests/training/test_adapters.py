@@ -229,9 +229,11 @@ def test_an_adapter_says_when_its_base_is_gone_or_differs(tmp_path, caplog):
     base = checkpoints.write(tmp_path / "base", "llama", **checkpoints.BLOCKS_OF_32)
     model = adapted(base, quantize="int4")
     fakmodels.save_adapter(model, tmp_path / "adapter")
-    assert torch.equal(load(tmp_path / "adapter", quantize="int4")(IDS), model(IDS))
+    assert torch.equal(load(tmp_path / "adapter")(IDS), model(IDS))
+    assert torch.equal(load(tmp_path / "adapter", quantize="none")(IDS), adapted(base)(IDS))
     assert not caplog.text
-    load(tmp_path / "adapter")
+    fakmodels.save(load(base, quantize="int8"), tmp_path / "int8")
+    load(tmp_path / "int8", adapter=tmp_path / "adapter")
     assert "trained on int4 weights" in caplog.text
     base.rename(tmp_path / "moved")
     with pytest.raises(FileNotFoundError, match=r"trained on .*base, which is not there"):

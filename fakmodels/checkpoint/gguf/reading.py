@@ -1,5 +1,6 @@
 """A GGUF file as a checkpoint: an architecture, tensors under our names, and settings for generation."""
 
+import json
 import logging
 import math
 import re
@@ -13,10 +14,14 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ...origin import Usage
 from ...text import Tokenizer
 from ...text.gguf_vocabulary import read_token_settings, read_vocabulary
 from ...utils.config_reader import ConfigReader
+from ...utils.validation import validated
 from ..architecture import Architecture
+from ..fingerprint import source_fingerprint
+from ..notes import GGUF_NOTES, usage_in
 from ..safetensors.reading import Stored
 from .container import GgufFile, GgufTensor, block_sizes
 from .layout import Contents
@@ -92,6 +97,18 @@ class GgufCheckpoint:
             if config.keys() - {"repetition_penalty"}:
                 config["do_sample"] = True
             return config | read_token_settings(self._file.metadata)
+
+    def usage(self) -> Usage:
+        with self._named_in_errors():
+            notes = json.loads(self._metadata.get(GGUF_NOTES, str, "{}"))
+            return usage_in(validated(dict, notes, GGUF_NOTES))
+
+    def fingerprint(self) -> str:
+        metadata = self._file.metadata
+        prefix = f"{metadata['general.architecture']}."
+        return source_fingerprint(
+            {key: metadata[key] for key in metadata if key.startswith(prefix)}, self._file.tensors
+        )
 
     def tokenizer(self, pre_tokenizer: str | None = None) -> Tokenizer | None:
         with self._named_in_errors():

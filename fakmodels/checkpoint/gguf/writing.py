@@ -1,5 +1,6 @@
 """A model as one GGUF file, with each matrix in the type that it has in memory."""
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,11 +14,13 @@ from torch import Tensor
 
 from ... import ops
 from ...decoder import Decoder
+from ...origin import Usage
 from ...spec import AttentionSpec, Spec
 from ...text import Tokenizer
 from ...text.gguf_vocabulary import write_vocabulary
 from ...utils.config_reader import ConfigReader
 from ..architecture import Architecture, saved_spec
+from ..notes import GGUF_NOTES, notes_of
 from .container import FORMAT_OF, block_sizes
 from .layout import Contents, Layout
 from .mxfp4 import for_gguf
@@ -95,6 +98,8 @@ def write_gguf(model: Decoder, tokenizer: Tokenizer, path: Path, mix: str | None
         log.warning("llama.cpp has no sliding window for this model, so the file's context is %d tokens", context)
     keys |= {f"general.sampling.{SAMPLING[name][0]}": value for name, value in sampling(model).items()}
     keys |= vocabulary_keys(model, tokenizer)
+    if model.origin.usage != Usage():
+        keys[GGUF_NOTES] = json.dumps(notes_of(model.origin.usage))
 
     writer = gguf.GGUFWriter(path, layout.name)
     writer.add_type("model")

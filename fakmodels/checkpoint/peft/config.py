@@ -10,8 +10,6 @@ from ...utils.files import read_settings
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-ADAPTER_NOTES = "adapter_notes.json"  # ours: what PEFT's config has no key for
-NOTES_VERSION = 1
 PREFIX = "base_model.model."  # of the names of an adapter's tensors
 
 _HARMLESS = {

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from ...decoder import Decoder
-from ...utils.files import read_settings
+from ...utils.config_reader import ConfigReader
 from ..architecture import Architecture
+from ..fingerprint import first_values_fingerprint
+from ..notes import ADAPTER_NOTES, read_optional, usage_in
 from ..packing import quantization
 from ..safetensors.names import HEAD, TABLE, our_name
 from ..safetensors.reading import FLOATS, Stored, open_file, pieces
-from .config import ADAPTER_NOTES, ADAPTER_WEIGHTS, NOTES_VERSION, PREFIX, PeftConfig
+from .config import ADAPTER_WEIGHTS, PREFIX, PeftConfig
 from .pairs import Pair, place_pairs
 
 log = logging.getLogger("fakmodels")
@@ -38,7 +40,8 @@ class Adapter:
         self._base: dict[str, Tensor] = {}  # the base's own embedding and head, as they were in training
         with self._named_in_errors():
             self._config = PeftConfig(folder)
-            self._trained_on = _read_notes(folder)
+            self._notes = read_optional(folder / ADAPTER_NOTES)
+            self.usage = usage_in(self._notes)
             self._read_tensors(cls)
 
     def resized(self, architecture: Architecture) -> Architecture:
@@ -72,11 +75,35 @@ class Adapter:
         pairs = {name: pair for name, pair in self._pairs.items() if name != _EMBEDDING}
         with self._named_in_errors():
             placed = place_pairs(model, self._config, pairs)
-        if self._trained_on and self._trained_on != quantization(model):
-            log.warning("This adapter was trained on %s weights, and is used here on others", self._trained_on)
         model.requires_grad_(False)
         for (module, name), lora in placed.items():
             module.adapt(name, lora.to(model.device))
+
+    def check_base(self, model: Decoder) -> None:
+        """Refuse a base that is not the one that the adapter was trained on. Other tools' adapters cannot tell."""
+        if "base_fingerprint" in self._notes:
+            is_same = self._notes["base_fingerprint"] in (None, model.origin.fingerprint)
+        else:
+            is_same = self._fits_earlier_run(model)
+        if not is_same:
+            base = model.origin.source
+            raise ValueError(
+                f"{base} has changed since the adapter in {self.folder} was trained on it: "
+                "give the base that you mean as the model, and this as adapter"
+            )
+
+    def _fits_earlier_run(self, model: Decoder) -> bool:
+        """Earlier releases hashed the weights in memory, so only a base that is loaded as it was then can be told."""
+        run = ConfigReader(read_optional(self.folder / "run.json")).table("settings")
+        stored = run.get("base_model", str, None)
+        loaded_as = str(model.dtype).removeprefix("torch."), quantization(model)
+        if stored is None or loaded_as != (run.get("dtype", str, None), self.usage.quantize):
+            return True
+        is_same = stored == first_values_fingerprint(model, with_adapter=False)
+        if not is_same and (self.usage.quantize == "int4" or model.origin.file):  # whose bytes vary with the device
+            log.warning("The adapter's base has changed, or it was trained on another kind of processor")
+            return True
+        return is_same
 
     def _read_tensors(self, cls: type[Decoder]) -> None:
         halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -170,15 +197,6 @@ class Adapter:
             yield
         except ValueError as error:
             raise ValueError(f"the adapter in {self.folder}: {error}") from None
-
-
-def _read_notes(folder: Path) -> str | None:
-    """The quantisation that the adapter was trained on."""
-    notes = read_settings(folder / ADAPTER_NOTES) if (folder / ADAPTER_NOTES).exists() else {}
-    version = notes.get("format_version", NOTES_VERSION)
-    if version != NOTES_VERSION:
-        raise ValueError(f"it has format_version {version!r}; this release reads {NOTES_VERSION}")
-    return notes.get("quantize")
 
 
 def _for_both(whole: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -16,10 +16,11 @@ from ...layers.lora import LoRA
 from ...layers.matrices import Matrices, named_matrices
 from ...utils.files import read_settings, write_json
 from ..architecture import CONFIG, read_config_file
+from ..notes import ADAPTER_NOTES, notes_of
 from ..packing import quantization
 from ..safetensors.names import HEAD, TABLE
 from ..safetensors.reading import write_tensors
-from .config import ADAPTER_CONFIG, ADAPTER_NOTES, ADAPTER_WEIGHTS, NOTES_VERSION, PREFIX
+from .config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX
 
 
 class _Size(NamedTuple):
@@ -58,7 +59,8 @@ def save_adapter(model: Decoder, folder: str | Path) -> None:
         config["modules_to_save"] = modules_to_save
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder / ADAPTER_WEIGHTS, {PREFIX + key: each.cpu().contiguous() for key, each in tensors.items()})
-    write_json(folder / ADAPTER_NOTES, {"format_version": NOTES_VERSION, "quantize": quantization(model)})
+    notes = notes_of(replace(model.origin.usage, quantize=quantization(model)))
+    write_json(folder / ADAPTER_NOTES, notes | {"base_fingerprint": model.origin.fingerprint})
     write_json(folder / ADAPTER_CONFIG, config)
 
 

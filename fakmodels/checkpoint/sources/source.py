@@ -11,6 +11,7 @@ from ...utils.config_reader import ConfigReader
 from ...utils.files import read_settings
 from ..architecture import CONFIG
 from ..gguf.container import is_gguf
+from ..notes import MODEL_NOTES
 from ..peft.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..safetensors.reading import INDEX, SINGLE
 from .catalog import config_file, read_entry, unknown_model
@@ -47,7 +48,7 @@ class Source:
         repository = self._repository()
         if repository is None:
             return Path(self.location)
-        return repository.fetch_weights([CONFIG, GENERATION_CONFIG], before_download)
+        return repository.fetch_weights([CONFIG, GENERATION_CONFIG, MODEL_NOTES], before_download)
 
     def file_names(self, folder: Path) -> set[str]:
         """Those in a folder that `fetch` gave, and those that could be downloaded to it."""
