@@ -1,8 +1,7 @@
 """Decoding, prefill and LoRA on a GPU, beside transformers and PEFT: python -m benchmarks.gpu
 
 Weights are random, so nothing is downloaded. Each side runs in a process of its own with a share of the time limit,
-and whatever fails or runs out of time is listed as such. The trials that choose the default kernels run first, outside
-that limit.
+and whatever fails or runs out of time is listed as such.
 """
 
 import argparse
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 
 import fakmodels
-from fakmodels import ops, proof
+from fakmodels import ops
 from fakmodels.layers.matrices import named_matrices
 from fakmodels.lora import add_lora
 from fakmodels.utils.devices import choose_device
@@ -57,11 +56,6 @@ class Bench:
 
     def ours(self, mxfp4: bool) -> None:
         model = with_mxfp4_experts(self.shape, self.device) if mxfp4 else self.dense()
-        if self.options.prove:
-            for use in ("generation", "training"):
-                found = proof.settle(model, use)
-                print(f"{self.name}: {found.fault or found.outcome}.", flush=True)
-            return
         backends = self.options.backends[:1] if mxfp4 else self.options.backends
         weights = ", MXFP4" if mxfp4 else ""
         runners = {backend: f"fakmodels, {backend}{weights}" for backend in backends}
@@ -224,9 +218,8 @@ def main() -> None:
         nargs="+",
         default=["default", "portable"],
         choices=["default", "portable", "triton"],
-        help="triton forces every kernel, proved or not; MXFP4 runs on the first alone",
+        help="triton runs the kernels without their guard; MXFP4 runs on the first alone",
     )
-    parser.add_argument("--prove", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--side", choices=SHARES, help=argparse.SUPPRESS)
     options = parser.parse_args()
     try:
@@ -240,9 +233,6 @@ def main() -> None:
         return benches[0].peers() if options.side == "transformers" else benches[0].ours(options.side == "mxfp4")
 
     sides = {b.name: [s for s in SHARES if s != "mxfp4" or isinstance(b.shape, fakmodels.GptOss)] for b in benches}
-    if device.type == "cuda" and "default" in options.backends:
-        for name, side in ((name, side) for name, each in sides.items() for side in each if side != "transformers"):
-            subprocess.run([*command_for(side, name), "--prove"], check=False)
     bandwidth = copy_bandwidth(device)
     if device.type == "cuda":
         torch.cuda.empty_cache()

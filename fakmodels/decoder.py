@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from . import ops, proof
+from . import ops
 from .cache import Cache
 from .cache.keys import Placement
 from .layers.copies import sharing_copy
@@ -82,7 +82,6 @@ class Decoder(nn.Module):
             raise TypeError(f"the model takes no argument {unknown[0]}; hooks give hidden states")
         if logprobs and labels is None:
             raise ValueError("logprobs are those of the labels: pass labels too")
-        proof.ensure(self, "training" if cache is None else "generation")
         routing: list[Routing] | None = [] if router_loss_weight else None
         wants_only_last = cache is not None and labels is None and logits_to_keep > 0
         with nullcontext() if cache is None else placed(cache, input_ids, inputs_embeds, attention_mask) as placement:

@@ -1,18 +1,17 @@
 """`fakmodels verify`: check a checkpoint on this device."""
 
+import importlib.metadata
 import itertools
 import logging
+import platform
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ..utils.escaping import escaped
 from .options import ModelOptions
 
 if TYPE_CHECKING:
     import torch
 
-    from ..decoder import Decoder
-    from ..proof.result import Result
 
 _TEXT = (
     "The lighthouse keeper counted 214 steps each morning, and wrote the weather in a green book. "
@@ -27,7 +26,7 @@ class Options(ModelOptions):
     """Compare a model with the plain reference, layer by layer: whole, through the cache, and in transformers."""
 
     model: str = ""
-    """A name, a hub id, a folder or a file. Without one, only the system and its GPU's kept trials are listed."""
+    """A name, a hub id, a folder or a file. Without one, only the system is described."""
     tokens: int = 160
     """The length of the text. A sliding window is tested only by a text longer than it."""
     transformers: bool = True
@@ -40,16 +39,16 @@ def run(options: Options) -> int:
     from .. import ops
     from ..checkpoint.packing import quantization
     from ..spec import AttentionSpec
+    from ..utils.devices import choose_device
     from ..verification import MAX_TOKENS, MIN_TOKENS, verify
 
     if not MIN_TOKENS <= options.tokens <= MAX_TOKENS:
         raise ValueError(f"--tokens must be from {MIN_TOKENS} to {MAX_TOKENS}, not {options.tokens}")
     if not options.model:
-        _report_kept_trials(options.device)
+        _report_system(choose_device(options.device))
         return 0
     model = options.load()
     _report_system(model.device)
-    trials_are_sound = _run_trials(model)
     try:
         ids = options.load_tokenizer().encode(_TEXT)
     except FileNotFoundError:
@@ -80,43 +79,31 @@ def run(options: Options) -> int:
         print(f"Mismatch. The first stage that departs from the reference is {departures[max(departures)]}.")
         return 1
     print("Every stage agrees with the reference.")
-    if not trials_are_sound:
-        print("What failed in the trials above is turned off, and was not used.")
-    return 0 if trials_are_sound else 1
+    backend = ops.backends.running(model.device, model.dtype)
+    faults = backend.guard.faults.values() if isinstance(backend, ops.backends.Graphed) else ()
+    for fault in faults:
+        print(f"But a faster path was turned off. {fault}")
+    return 1 if faults else 0
 
 
-def _report_system(device: "torch.device") -> dict[str, str]:
-    from ..proof.result import system
+def _report_system(device: "torch.device") -> None:
+    """What a bug report needs. It names neither the user nor the machine."""
+    import torch
 
-    described = system(device)
+    described = {
+        "fakmodels": _version("fakmodels"),
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": str(torch.__version__),
+    }
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        described["CUDA"] = str(torch.version.cuda)
+        described["Triton"] = _version("triton", "triton-windows")
+        described["GPU"] = f"{torch.cuda.get_device_name(device)}, compute capability {major}.{minor}"
     for name, value in described.items():
         print(f"{name:15}{value}")
-    return described
 
 
-def _report_kept_trials(device: str | None) -> None:
-    from ..proof.result import all_kept
-    from ..utils.devices import choose_device
-
-    results = all_kept(_report_system(choose_device(device)))
-    for result in results:
-        _report(result)
-    if not results:
-        print("No trial of faster kernels is kept for this system. Give --model to check a model.")
-
-
-def _run_trials(model: "Decoder") -> bool:
-    """On a GPU, anew, so that the rest checks what a later run will use. False if anything in them failed."""
-    from .. import ops, proof
-
-    if not proof.applies_to(model) or ops.backends.forced_backend():
-        return True
-    results = [proof.settle(model, "generation", afresh=True), proof.settle(model, "training", afresh=True)]
-    for result in results:
-        _report(result)
-    print()
-    return not any(result.fault for result in results)
-
-
-def _report(result: "Result") -> None:
-    print("", *map(escaped, result.report()), sep="\n")
+def _version(*distributions: str) -> str:
+    found = (each for name in distributions for each in importlib.metadata.distributions(name=name))
+    return next((each.version for each in found), "not installed")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import ops, proof
+from .. import ops
 from ..cache import Cache
 from ..cache.keys import Placement
 from ..decoder import Decoder
@@ -42,7 +42,7 @@ class Recording:
         for rope in model.model.ropes:  # its frequencies are found on first use, with torch's arithmetic
             rope.table(positions[:, None])
         weak_model = weakref.proxy(model)
-        # Each run has its own placement: whatever a trial run left on one would be missing from the recording.
+        # Each run has its own placement: whatever a warm-up left on one would be missing from the recording.
         self._replay = backend.capture(lambda: weak_model(ids[:, None], cache=place())[:, 0])
 
     def __call__(self, ids: list[int], positions: list[int], rows: list[int], is_long: Tensor | None) -> np.ndarray:
@@ -67,7 +67,6 @@ class Recordings:
     """The steps of one model on one cache, by size. It refers to neither, so the model can keep it."""
 
     def __init__(self, model: Decoder) -> None:
-        proof.ensure(model, "generation")
         advise_on_decoding(model.device, (module.matrix(name) for _, module, name in named_matrices(model)))
         self.snapshot = ModelSnapshot(model)
         self.users_code = users_code(model)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from .. import ops, proof
+from .. import ops
 from ..cache import Cache
 from ..decoder import Decoder
 from ..layers.routing import Routing
@@ -81,7 +81,6 @@ def run_trunk(
         raise TypeError(f"a model of fakmodels does not support {unknown[0]}")
     given = past_key_values if cache is None else cache
     cache = _cache_for(decoder, given, use_cache, inputs_embeds if input_ids is None else input_ids)
-    proof.ensure(decoder, "training" if cache is None else "generation")
     real = None  # [batch, length], if the real tokens are laid end to end
     if cache is None and position_ids is None and input_ids is not None and _has_padding(attention_mask, input_ids):
         assert attention_mask is not None

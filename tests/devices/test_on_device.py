@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels import ops, proof
+from fakmodels import ops
 from tests.checkpoints import relative_error
-from tests.devices.cases import FAMILIES, assert_close, loss_and_gradients, normal, pack_and_adapt, tiny
+from tests.devices.cases import FAMILIES, assert_close, loss_and_gradients, normal, tiny
 from tests.models.new_families import TINY
 
 
@@ -49,23 +49,6 @@ def test_one_bfloat16_query_is_as_close_to_float32_as_on_a_cpu(count, backend, d
     cached = ops.cached_attention(q, k[:, :, -1:], v[:, :, -1:], k.clone(), v.clone(), last)
     for out in (ops.attention(q, k, v), cached):
         assert relative_error(out, exact) <= 2 * relative_error(torchs, exact)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("use", ["generation", "training"])
-def test_a_real_trial_finds_nothing_wrong(use, device, tmp_path, monkeypatch):
-    """On a CPU its child has neither Triton nor a graph to try, and says so."""
-    if device.type == "mps":
-        pytest.skip("MPS has no trial")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(proof, "_results", {})
-    monkeypatch.setattr(ops.backends, "_defaults", {})
-    found = proof.settle(pack_and_adapt(tiny("tiny-gpt-oss", device, torch.bfloat16), "int4"), use)
-    faults = [each.fault for each in found.verdicts if each.fault]
-    assert not found.failure and (found.verdicts or found.without_triton)
-    assert len(faults) == (device.type == "cpu" and use == "generation"), found.report()
-    assert all("cpu has no CUDA graphs" in fault for fault in faults)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,6 @@ import torch
 import fakmodels
 from fakmodels import ops
 from fakmodels.cache.keys import Placement
-from fakmodels.proof.plan import plan_for
-from fakmodels.proof.result import STEP, Verdict
-from fakmodels.verification import measures, trial
 from tests.devices import interpreter
 from tests.devices.cases import (
     CASES,
@@ -146,13 +143,7 @@ def test_a_captured_step_decodes_like_a_whole_pass(family, device):
         def step():
             return model(ids, cache=Placement(cache.states, positions, recorded=True))
 
-        backend = ops.backends.select(model.device, model.dtype)
-        if device.type == "cpu":
-            with pytest.raises(ops.backends.NotReplayable, match="interpreter"):
-                backend.capture(step)
-            replay = step
-        else:
-            replay = backend.capture(step)
+        replay = ops.backends.select(model.device, model.dtype).capture(step)
         logits = []
         for position in range(18, 21):
             ids.copy_(tokens[:, position, None])
@@ -207,44 +198,8 @@ def test_a_format_without_a_kernel_goes_to_the_portable_matmul(format, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "use", "format", "autocast"),
-    [
-        ("qwen3_5_moe_text", "generation", None, None),
-        ("qwen3_5_text", "training", None, None),
-        ("gemma4_text", "generation", "q8_0", None),
-        ("gemma4_text:moe", "training", None, torch.bfloat16),
-    ],
-)
-def test_the_real_kernels_pass_their_trial(family, use, format, autocast, device, monkeypatch):
-    """The trial's limits leave room for honest rounding."""
-    monkeypatch.setattr(measures, "seconds", lambda *_: 1.0)
-    model = pack_and_adapt(tiny(family, device), format) if format else tiny(family, device)
-    found = trial.findings(plan_for(model, use)._replace(tokens=20, autocast=autocast), lambda stage: None)
-    kernels = [Verdict(**each) for each in found["verdicts"] if each["kind"] != STEP]
-    assert len(kernels) > 12 and not [each for each in kernels if each.fault]
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
 def test_an_engine_with_several_rows_decodes_as_on_the_portable_back_end(family, device):
     model, prompts = tiny(family, device), [[5, 6, 7, 5, 6, 7, 5, 6, 7, 5], [9, 8]]
     actual, expected = on_both(lambda: fakmodels.generate(model, prompts, 2, stop_ids=()))
     assert actual == expected
-
-
-@pytest.mark.slow
-def test_proved_kernels_mix_with_portable_ones_in_a_step_that_is_no_graph(device):
-    class SomeKinds(set):
-        def __contains__(self, kind):
-            self.add(kind)
-            return kind.startswith(("cached attention", "RoPE", "sum of experts"))
-
-    model = tiny("tiny-gpt-oss", device)
-    mixed = ops.backends.proved(model.device, ["any"], graphs=False)
-    mixed.kinds = SomeKinds()
-    with ops.backends.as_chosen(mixed):
-        runner, actual = trial._generate(model, 20)
-    with ops.use_backend("portable"):
-        assert_close([actual], [trial._generate(model, 20)[1]])
-    assert runner.replay_obstacle is None and any(kind.startswith("cached attention") for kind in mixed.kinds)

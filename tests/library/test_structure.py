@@ -12,7 +12,6 @@ LEVELS = [
     ("spec", "text"),
     ("cache",),
     ("layers",),
-    ("proof",),
     ("decoder",),
     ("families", "lora"),
     ("checkpoint",),

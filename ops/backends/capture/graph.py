@@ -1,7 +1,11 @@
-"""A step as a CUDA graph. This needs no Triton, so older GPUs and Windows can have it too."""
+"""A step as a CUDA graph. This needs no Triton, so older GPUs and Windows can have it too.
+
+A step runs once as a warm-up, in which its kernels compile and the guard compares each with the portable path. It is
+then captured, and the graph is kept only if a replay gives what the warm-up gave. So a step must give the same result
+when it runs again on the same inputs.
+"""
 
 import functools
-import logging
 import threading
 from typing import Any
 
@@ -10,10 +14,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...core.host import graph_run, run_for_graph
+from ..guard import Guard, mismatch, summary
 from ..portable import Backend, NotReplayable, Step
 
 # In a graph, portable attention copies and reads each entry's whole row of the cache. Outside one it reads the keys
-# in use. A trial shows that the graph is faster with short rows only.
+# in use. So a graph pays only for short rows.
 _MOST_PORTABLE_SLOTS = 8192
 _WAITS = {"tolist", "item", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 _capturing = threading.Lock()  # torch allows one capture at a time
@@ -28,32 +33,28 @@ class Graphed(Backend):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.guard = Guard(device)
 
     def describe(self) -> str:
         return "portable, with CUDA graphs"
 
     def capture(self, step: Step) -> Step:
         """A step that fails to become a graph is traced instead."""
+        if self.device.type != "cuda":  # Triton's interpreter
+            return super().capture(step)
+        reason = None
         try:
-            return self.capture_strictly(step)
+            return self._graph(step)
+        except _CacheTooLarge:
+            pass
         except Exception as error:
-            if self.device.type != "cuda":  # Triton's interpreter
-                raise
-            reason = str(error) if isinstance(error, NotReplayable) else summary(error)
+            reason = str(error) if isinstance(error, NotReplayable) else f"its capture failed ({summary(error)})"
         replay = super().capture(step)  # only now is the failed capture's memory free
-        _warn_once(reason)
+        if reason:
+            self.guard.note(reason.partition("(")[0], f"A step is replayed without a CUDA graph, since {reason}.")
         return replay
 
-    def capture_strictly(self, step: Step) -> Step:
-        """For a trial, which must hear of a failure."""
-        try:
-            return self.graph(step)
-        except _CacheTooLarge:
-            return super().capture(step)
-
-    def graph(self, step: Step) -> Step:
-        if self.device.type != "cuda":
-            raise NotReplayable(f"{self.device} has no CUDA graphs, even in Triton's interpreter")
+    def _graph(self, step: Step) -> Step:
         with _capturing, torch.cuda.device(self.device):
             graph = torch.cuda.CUDAGraph()
             stream = _side_stream(self.device)
@@ -61,12 +62,13 @@ class Graphed(Backend):
             try:
                 with torch.cuda.stream(stream):  # a capture that fails does not switch back by itself
                     with run_for_graph():
-                        step()  # compiles kernels and fills caches, which cannot happen inside a graph
+                        expected = step().clone()
                     capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
                     with capture, run_for_graph(), _NoWaiting():
                         result = step()
-            except RuntimeError as error:
-                raise NotReplayable(f"CUDA could not capture one ({summary(error)})") from error
+                    graph.replay()
+                    if problem := mismatch(result, expected):
+                        raise NotReplayable(f"its graph {problem}")
             finally:
                 torch.cuda.current_stream().wait_stream(stream)
 
@@ -94,17 +96,6 @@ class _NoWaiting(TorchFunctionMode):
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    logging.getLogger("fakmodels").warning("A step is replayed without a CUDA graph, since %s.", reason)
-
-
-@functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all graphs, since cuBLAS keeps a workspace for each stream that it has run on."""
     return torch.cuda.Stream(device)
-
-
-def summary(error: BaseException) -> str:
-    """An error in one short line."""
-    first_line, _, _ = str(error).strip().partition("\n")
-    return f"{type(error).__name__}: {first_line:.160}"

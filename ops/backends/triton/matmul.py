@@ -3,6 +3,8 @@
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +14,8 @@ from ...quant.packed import Matrix, Packed
 from .common import block, dot, get, launch, program, put, rounded, span, strided
 
 FORMATS = ("int8", "int4", "mxfp4")  # the packed ones that `_unpacked` reads
-FEW_ROWS = 16  # of x for each matrix, up to which tiles are narrow
+_FEW_ROWS = 16  # of x for each matrix, up to which tiles are narrow
+MANY_ROWS = 256  # and from which they are largest
 
 
 @triton.jit
@@ -121,7 +124,7 @@ def matmul(
         w = w[None]
         bias = None if bias is None else bias[None]
     experts = w.shape[0]
-    m, n, k = _tile_shape(triton.cdiv(count, experts), outputs, inputs, is_by_columns(matrix), x.element_size())
+    m, n, k = tile_shape(x, matrix)
     tiles = triton.cdiv(count, m) if offsets is None else min(count, count // m + experts)
     launch(
         _matmul, (tiles * triton.cdiv(outputs, n),), *strided(x, w, bias, y), scales, offsets,
@@ -136,14 +139,16 @@ def is_by_columns(matrix: Matrix) -> bool:
     return matrix.transposed if isinstance(matrix, Packed) else matrix.stride(-1) != 1
 
 
-def _tile_shape(rows: int, outputs: int, inputs: int, by_columns: bool, itemsize: int) -> tuple[int, int, int]:
-    """Rows, outputs and inputs of a tile, for so many rows per matrix. Few rows get many narrow programs."""
+def tile_shape(x: Tensor, matrix: Matrix) -> tuple[int, int, int]:
+    """Rows, outputs and inputs of a tile. Few rows for each matrix get many narrow programs."""
+    *stack, outputs, inputs = matrix.shape
+    rows = math.ceil(x.shape[0] / math.prod(stack))
     if rows == 1:
-        return (1, 32, block(inputs, 32, 128)) if by_columns else (1, 8, block(inputs, 32, 512))
-    if rows <= FEW_ROWS:
+        return (1, 32, block(inputs, 32, 128)) if is_by_columns(matrix) else (1, 8, block(inputs, 32, 512))
+    if rows <= _FEW_ROWS:
         return 16, 32, block(inputs, 32, 128)
-    most = 128 if itemsize == 2 else 64
-    return (64 if rows < 256 else most), block(outputs, 32, most), block(inputs, 32, most // 2)
+    most = 128 if x.element_size() == 2 else 64
+    return (64 if rows < MANY_ROWS else most), block(outputs, 32, most), block(inputs, 32, most // 2)
 
 
 @triton.jit

@@ -1,0 +1,150 @@
+"""The inputs on which the guard tries a kernel: a real call's widths, dtypes and layouts, with few rows.
+
+Each function takes a `Draw` and then a primitive's arguments, and returns new arguments. Of the caller's tensors it
+reads no values and hands on none, but for a matrix that is too large to draw again, which both sides only read.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...attention.scoring import Scoring
+from ...quant.packed import Matrix
+from ..guard import Draw
+from ..portable import Backend
+from .attention import MOST_TILE_ROWS
+from .matmul import MANY_ROWS
+
+Arguments = tuple[Any, ...]
+_LARGEST_DRAWN = 2**24  # elements of a matrix. Adapters are smaller, and must be drawn since they start as zeros.
+_BATCH = 2
+_SLOTS = 512  # of a ring: enough for its keys to be split among programs
+
+
+def few(count: int, least: int = 16) -> int:
+    """A small count in place of this one. Triton compiles apart for multiples of 16, so the remainder is kept."""
+    return least + count % 16
+
+
+def by_rows(draw: Draw, *arguments: Any) -> Arguments:
+    """For any primitive whose tensors are [rows, width], or weights [width]."""
+
+    def drawn(x: Tensor) -> Tensor:
+        return draw.like(x, few(len(x))) if x.dim() == 2 else draw.like(x)
+
+    return tuple(drawn(each) if isinstance(each, Tensor) else each for each in arguments)
+
+
+def scatter_rows(draw: Draw, grad: Tensor, ids: Tensor, rows: int, dtype: torch.dtype) -> Arguments:
+    return draw.like(grad, 16), draw.indices(8, 16), 8, dtype
+
+
+def combine(draw: Draw, rows: Tensor, slots: Tensor, weights: Tensor) -> Arguments:
+    return draw.like(rows, 16), draw.indices(16, 4, slots.shape[1]), draw.like(weights, 4)
+
+
+def cross_entropy(draw: Draw, logits: Tensor, labels: Tensor, softcap: float | None) -> Arguments:
+    return 4 * draw.like(logits, 4), draw.indices(logits.shape[1], 4), softcap
+
+
+def rotate(draw: Draw, x: Tensor, cos: Tensor, sin: Tensor) -> Arguments:
+    length = few(x.shape[2])
+    return draw.like(x, _BATCH, x.shape[1], length), draw.like(cos, _BATCH, length), draw.like(sin, _BATCH, length)
+
+
+def matmul(
+    draw: Draw,
+    x: Tensor,
+    matrix: Matrix,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+    into: Tensor | None,
+) -> Arguments:
+    experts = 1 if offsets is None else len(offsets) - 1
+    rows = min(len(x), few(len(x), MANY_ROWS * experts))  # as many as select the same tile
+    if isinstance(matrix, Tensor) and matrix.numel() <= _LARGEST_DRAWN:
+        matrix = draw.like(matrix).div_(x.shape[1] ** 0.5)
+    offsets = None if offsets is None else _offsets(draw, rows, experts)
+    return draw.like(x, rows), matrix, offsets, draw.like(bias), 0.5, draw.like(into, rows)
+
+
+def outer(draw: Draw, grad: Tensor, x: Tensor, offsets: Tensor) -> Arguments:
+    return draw.like(grad, 128), draw.like(x, 128), _offsets(draw, 128, experts=2)
+
+
+def _offsets(draw: Draw, rows: int, experts: int) -> Tensor:
+    choices, _ = draw.indices(experts, rows).sort()
+    return torch.searchsorted(choices, draw.arange(0, experts + 1))
+
+
+def attention(
+    draw: Draw,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    starts: Tensor | None,
+    mask: Tensor | None,
+    scoring: Scoring,
+) -> Arguments:
+    length = _length(q)
+    count = length if k.shape[2] == q.shape[2] else length + few(k.shape[2] - q.shape[2])
+    if starts is not None:
+        starts = (draw.arange(count - length, count) // 100 * 100).repeat(_BATCH, 1)
+    if mask is not None:
+        mask = draw.indices(8, _BATCH, count) > 0
+    heads = _heads(draw, q, length), _heads(draw, k, count), _heads(draw, v, count)
+    return *heads, draw.like(sinks), starts, mask, _scoring(q, scoring, window=80)
+
+
+def attention_backward(
+    draw: Draw, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *visibility: Any
+) -> Arguments:
+    q, k, v, _, *drawn = attention(draw, q, k, v, None, *visibility)
+    out, lse = Backend().attention(q, k, v, None, *drawn)
+    return _heads(draw, grad, q.shape[2]), q, k, v, out, lse, *drawn
+
+
+def store(
+    draw: Draw, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None
+) -> Arguments:
+    length = _length(k)
+    return _heads(draw, k, length), _heads(draw, v, length), *_rings(draw, keys, values, length, rows)
+
+
+def cached_attention(
+    draw: Draw,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    rows: Tensor | None,
+    sinks: Tensor | None,
+    scoring: Scoring,
+) -> Arguments:
+    length = _length(q)
+    rings = _rings(draw, keys, values, length, rows)
+    return _heads(draw, q, length), *rings, draw.like(sinks), _scoring(q, scoring, window=_SLOTS // 2)
+
+
+def _rings(draw: Draw, keys: Tensor, values: Tensor, length: int, rows: Tensor | None) -> Arguments:
+    """Keys, values, positions and rows."""
+    positions = draw.arange(0, length) + draw.indices(_SLOTS // 4, _BATCH, 1) + _SLOTS // 8 * 3
+    rows = None if rows is None else draw.arange(0, _BATCH).flip(0)
+    return _heads(draw, keys, _SLOTS), _heads(draw, values, _SLOTS), positions, rows
+
+
+def _length(q: Tensor) -> int:
+    """As many tokens as select the same tile."""
+    return min(q.shape[2], few(q.shape[2], MOST_TILE_ROWS))
+
+
+def _heads(draw: Draw, x: Tensor, length: int) -> Tensor:
+    return draw.like(x, _BATCH, x.shape[1], length)
+
+
+def _scoring(q: Tensor, scoring: Scoring, window: int) -> Scoring:
+    """With a cap and a window that these few small scores meet."""
+    return Scoring(q.shape[3] ** -0.5, scoring.softcap and 2.0, scoring.window and window)
