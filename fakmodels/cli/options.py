@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -17,9 +17,20 @@ T = TypeVar("T")
 
 
 def parse_options(options: type[T], command: str, arguments: Sequence[str], **more: Any) -> T:
+    _refuse_repeats(options, arguments)
     wants_help = not {"-h", "--help"}.isdisjoint(arguments)
     markers = (tyro.conf.DisallowNone,) if wants_help else ()  # `--flag None` works, but clutters each line of help
     return tyro.cli(options, prog=f"fakmodels {command}", args=arguments, config=markers, **more)
+
+
+def _refuse_repeats(options: Any, arguments: Sequence[str]) -> None:
+    """The parser would keep only the last value, unless the flag is one that gathers them."""
+    flags = [argument.partition("=")[0].replace("_", "-") for argument in arguments if argument.startswith("--")]
+    for field in fields(options):
+        name = field.name.replace("_", "-")
+        gathers = tyro.conf.UseAppendAction in getattr(field.type, "__metadata__", ())
+        if not gathers and flags.count(f"--{name}") + flags.count(f"--no-{name}") > 1:
+            raise ValueError(f"--{name} can be given only once")
 
 
 @dataclass(kw_only=True)

@@ -16,6 +16,7 @@ import transformers
 import fakmodels
 from fakmodels.cli import COMMANDS, main
 from fakmodels.cli.options import ModelOptions, cpu_limit
+from tests.flags import overridden
 from tests.generation.scripted import script
 from tests.posix import needs_posix
 from tests.standins import write_tokenizer
@@ -30,7 +31,7 @@ def run(checkpoint, capsys, monkeypatch):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         model = model or checkpoint("qwen3")
         capsys.readouterr()
-        code = main(["generate", "--model", str(model), "--max-new-tokens", "8", *map(str, flags)])
+        code = main(overridden("generate", "--model", model, "--max-new-tokens", 8, *flags))
         return code, *capsys.readouterr()
 
     return command

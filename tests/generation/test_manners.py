@@ -41,6 +41,22 @@ def test_other_mistakes_in_flags_and_commands_are_named(capsys):
     assert "did you mean generate?" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("line", "flag"),
+    [
+        ("train --model x --data a --data b", "--data"),
+        ("train --model x --targets a --targets b", "--targets"),
+        ("generate --model x --top_k=1 --top-k 2", "--top-k"),
+        ("generate --model x --logit-bias 1 2 --logit-bias 3 4", "--logit-bias"),
+        ("eval --model x --data a --generate --no-generate", "--generate"),
+        ("serve --model x --allow-origin a --allow-origin b --adapter a --adapter b", "--adapter"),
+    ],
+)
+def test_a_flag_that_takes_one_value_is_refused_the_second_time(line, flag, capsys):
+    assert main(line.split()) == 1
+    assert capsys.readouterr().err == f"error: {flag} can be given only once\n"
+
+
 def test_control_characters_from_data_are_shown_escaped(monkeypatch, capsys):
     def run(_):
         logging.getLogger("fakmodels").warning("column %s is not read", "\x1b[2Jé\r\u202e")

@@ -15,6 +15,7 @@ from fakmodels.data import Example
 from fakmodels.layers.lora import LoRA
 from fakmodels.training.train_step import TrainStep
 from tests import checkpoints
+from tests.flags import overridden
 
 ROOT = Path(__file__).parents[2]
 IDS = torch.randint(1, 400, (2, 19), generator=torch.Generator().manual_seed(3))
@@ -106,7 +107,7 @@ def start(*flags, processes=1, **options):
         environment |= {"ACCELERATE_USE_CPU": "1", "GLOO_SOCKET_IFNAME": loopback}
         command += ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", str(processes)]
         command += ["--main_process_port", str(_free_port())]
-    command += [str(ROOT / "train.py"), "--device", "cpu", *map(str, flags)]
+    command += [str(ROOT / "train.py"), *overridden("--device", "cpu", *flags)]
     return subprocess.Popen(command, env=environment, text=True, **{"stderr": subprocess.PIPE} | options)
 
 
@@ -128,4 +129,4 @@ def _free_port():
 
 
 def run_here(*flags, status=0):
-    assert main(["train", *map(str, flags)]) == status
+    assert main(overridden("train", *flags)) == status

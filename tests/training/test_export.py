@@ -15,6 +15,7 @@ from fakmodels.cli import main
 from fakmodels.exporting import checks
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, oracle, relative_error
+from tests.flags import overridden
 from tests.training.helpers import IDS, adapted, edit_json, load, train_once, write_mxfp4
 
 
@@ -27,7 +28,7 @@ def export(tmp_path, capsys):
             fakmodels.save_adapter(model, tmp_path / "adapter")
             flags = ("--model", tmp_path / "adapter", *flags)
         capsys.readouterr()
-        result = main(["export", "--output", str(tmp_path / "out"), "--device", "cpu", *map(str, flags)])
+        result = main(overridden("export", "--output", tmp_path / "out", "--device", "cpu", *flags))
         errors = capsys.readouterr().err
         assert result == status, errors
         return errors

@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from fakmodels.cli import main
+from tests.flags import overridden
 from tests.posix import needs_posix
 from tests.training.helpers import finish, read_lines, run_here, start, write_rows
 
@@ -112,7 +113,7 @@ def test_closing_the_terminal_saves_and_frees_the_folder(flags, tmp_path, capsys
     os.close(its_device)
     try:
         wait_for_step(process, tmp_path / "out", 3)
-        assert main(["train", *map(str, common), "--resume", "--steps", "1"]) == 1
+        assert main(overridden("train", *common, "--resume", "--steps", 1)) == 1
         assert "another run is using" in capsys.readouterr().err
     finally:
         os.close(terminal)

@@ -20,6 +20,7 @@ from fakmodels.training.memory import estimate
 from fakmodels.training.splits import prepare
 from fakmodels.training.trainable import mark_trainable
 from tests.checkpoints import oracle, relative_error
+from tests.flags import overridden
 from tests.training.helpers import (
     IDS,
     ROOT,
@@ -45,7 +46,7 @@ def command(checkpoint, tmp_path, capsys):
     def run(*flags, status=0):
         given = ["--model", checkpoint("qwen3"), "--data", data, "--output", tmp_path / "out", "--device", "cpu"]
         capsys.readouterr()
-        result, printed = main(["train", *map(str, given), *map(str, flags)]), capsys.readouterr()
+        result, printed = main(overridden("train", *given, *flags)), capsys.readouterr()
         assert result == status, printed.err
         return printed
 
