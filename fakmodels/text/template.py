@@ -20,6 +20,8 @@ Variables = Mapping[str, Any]
 CALL_ENDS = ("<|call|>", "<|eom_id|>", "<start_function_response>", "<|tool_response>")
 MARK = "\ufdd2\ufdd3"  # finds a place in rendered text; Unicode keeps these characters for a program's own use
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # OpenAI's, in order
+
 # The parts of the small chats with which a template is probed.
 _QUESTION = {"role": "user", "content": "Question?"}
 _ANSWER = {"role": "assistant", "content": "Answer!"}
@@ -60,7 +62,6 @@ class ChatTemplate:
         self._reasoning_keys = [key for key in REASONING_KEYS if self.reads(key)]
         self._dialect = dialect_of(source)
         self._has_channels = "<|channel|>" in source
-        self._efforts = ["low", "medium", "high", *(["xhigh"] if "xhigh" in source else [])]
         self.tags = reasoning_tags(vocabulary)
         self.thinks = self.tags.opener in source or bool(self._reasoning_keys)
 
@@ -75,6 +76,7 @@ class ChatTemplate:
             raise ValueError(f"the template's variables must be an object, not {extra!r:.60}")
         extra = dict(extra or {})
         switch = extra.pop("enable_thinking", None)
+        level = extra.pop("reasoning_effort") if extra.get("reasoning_effort") in _EFFORTS else None
         for name in extra:
             if name in ("messages", "tools", "add_generation_prompt"):
                 raise ValueError(f"{name} cannot be given as a template variable")
@@ -83,8 +85,7 @@ class ChatTemplate:
         if tools and not self._takes_tools:
             raise ValueError("this model's chat template has no place for tools or tool calls")
         variables = extra | {"tools": normalize_tools(tools)}
-        variables |= self._thinking_switch(switch if thinking is None else thinking)
-        variables |= self._effort_switch(effort)
+        variables |= self._reasoning_variables(switch if thinking is None else thinking, effort or level)
         return dict(self._vocabulary.escape(variables))
 
     def render(self, messages: list[Message], variables: Variables, *, add_generation_prompt: bool = False) -> str:
@@ -139,7 +140,7 @@ class ChatTemplate:
     def may_reason(self, variables: Variables) -> bool:
         """Whether these variables leave the model's reasoning on."""
         if self._switch is None:
-            return self.thinks
+            return self.thinks and variables.get("enable_thinking") is not False
         prompting = {**variables, "add_generation_prompt": True}
         return self._run([_QUESTION], prompting) != self._run([_QUESTION], prompting | {self._switch: False})
 
@@ -176,7 +177,10 @@ class ChatTemplate:
             messages = self._dialect.translate(messages, variables.get("tools"))
         if variables.get("tools") and self.reads("xml_tools"):
             defaults["xml_tools"] = variables["tools"]
-        return self._template.render({**self._named_tokens, **defaults, **variables, "messages": messages})
+        text = self._template.render({**self._named_tokens, **defaults, **variables, "messages": messages})
+        if variables.get("enable_thinking") is False and not self._switch and self.tags.left_open(text):
+            text += f"{self.tags.margin}{self.tags.closer}\n\n"  # such a model always reasons, unless it has finished
+        return text
 
     def _probe(self, messages: list[Any], *, add_generation_prompt: bool = False) -> str:
         """Tools are always on offer, since a template for tool use may loop over them unasked."""
@@ -195,25 +199,37 @@ class ChatTemplate:
             return "thinking"
         return None
 
-    def _thinking_switch(self, thinking: bool | None) -> Variables:
-        if thinking is None:
-            return {}
-        if self._switch:
-            return {self._switch: thinking}
-        if thinking or self.thinks:
-            hint = "; set a reasoning effort instead" if self.reads("reasoning_effort") else ""
-            raise ValueError(f"this model's chat template has no switch to turn thinking on or off{hint}")
-        return {}
+    @cached_property
+    def _levels(self) -> list[str]:
+        """The efforts that the template takes. gpt-oss's prints any word, and Qwen3.8's refuses "high"."""
+        levels = []
+        for level in _EFFORTS if self.reads("reasoning_effort") else ():
+            if level in ("low", "medium", "high") or self.reads(level):
+                with suppress(ValueError):
+                    self._run([_QUESTION], {"reasoning_effort": level, "add_generation_prompt": True})
+                    levels.append(level)
+        return levels
 
-    def _effort_switch(self, effort: str | None) -> Variables:
-        if effort is None:
+    def _reasoning_variables(self, thinking: bool | None, effort: str | None) -> Variables:
+        """A switch and an effort stand in for each other, since a template may have either, both or neither."""
+        if effort not in (None, *_EFFORTS):
+            raise ValueError(f"the reasoning effort must be one of {', '.join(_EFFORTS)}, not {effort!r:.40}")
+        if thinking is None and effort is None:
             return {}
-        if not self.reads("reasoning_effort"):
-            raise ValueError("this model's chat template takes no reasoning effort")
-        if effort not in self._efforts:
-            *others, last = self._efforts
-            raise ValueError(f"the reasoning effort must be {', '.join(others)} or {last}, not {effort!r}")
-        return {"reasoning_effort": effort}
+        if thinking is None:
+            thinking = effort != "none"
+        variables: dict[str, Any] = {self._switch: thinking} if self._switch else {}
+        if not thinking and not self._switch:
+            effort = "none"
+        if self._levels and effort and (thinking or not self._switch):
+            variables["reasoning_effort"] = _nearest(effort, self._levels)
+        if self._switch or self._levels or thinking == self.thinks:
+            return variables
+        if thinking:
+            raise ValueError("this model does not reason: its chat template has no switch for thinking, and no effort")
+        if not self.tags.left_open(self._probe([_QUESTION], add_generation_prompt=True)):
+            raise ValueError("this model's chat template has no switch to turn thinking off")
+        return {"enable_thinking": False}
 
     def _spell(self, message: Message) -> Message:
         """The message with its reasoning, calls and result in the form that this template reads."""
@@ -279,6 +295,11 @@ class ChatTemplate:
             result = {"result": "data"}
             return json.dumps(result) in self._probe([_QUESTION, self._spell(_CALLING), _RESULT | {"content": result}])
         return False
+
+
+def _nearest(effort: str, levels: list[str]) -> str:
+    """Of two that are as near, the higher."""
+    return min(reversed(levels), key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(effort)))
 
 
 def _parts(reasoning: str, answer: str) -> list[dict[str, str]]:

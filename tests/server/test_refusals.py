@@ -77,7 +77,7 @@ BAD_FIELDS = [
     (schema({"description": "x" * 200_000}), "response_format"),
     ({"chat_template_kwargs": {"colour": 1}}, "chat_template_kwargs"),
     ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
-    ({"reasoning_effort": "high"}, "reasoning_effort"),
+    ({"reasoning_effort": "hihg"}, "reasoning_effort"),
     ({"continue_final_message": True}, "continue_final_message"),
 ]
 BAD_BODIES = [b"", b"{", b"[]", b"\xff\xfe", b'{"top_p": NaN}', b'{"user": "\\ud800"}', b"[" * 100_000]

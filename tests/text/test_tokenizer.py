@@ -132,9 +132,8 @@ def test_reasoning_reaches_the_template(tokenizers, style, key):
     ("style", "messages", "options", "cause"),
     [
         ("qwen2.5", CHAT, {"thinking": True}, "no switch"),
-        ("gpt-oss", CHAT, {"thinking": False}, "set a reasoning effort"),
-        ("gpt-oss", CHAT, {"reasoning_effort": "hihg"}, "low, medium or high"),
-        ("qwen3", CHAT, {"reasoning_effort": "low"}, "no reasoning effort"),
+        ("qwen2.5", CHAT, {"reasoning_effort": "low"}, "does not reason"),
+        ("gpt-oss", CHAT, {"reasoning_effort": "hihg"}, "one of none, minimal, low"),
         ("gemma", CHAT, {"tools": TOOLS}, "no place for tools"),
         ("gemma", TOOL_CHAT, {}, "no place for tools"),
         ("gemma", [QUESTION, QUESTION], {}, "must alternate"),
@@ -157,6 +156,36 @@ def test_refusals_name_the_cause(tokenizers, style, messages, options, cause):
 def test_a_model_that_never_thinks_takes_thinking_off(with_template):
     tokenizer = with_template((TEMPLATES / "qwen3-instruct-2507.jinja").read_text(encoding="utf-8"))
     assert tokenizer.render_chat(CHAT, thinking=False) == tokenizer.render_chat(CHAT)
+
+
+@pytest.mark.parametrize(
+    ("effort", "gpt_oss", "qwen3_8"),
+    [
+        ("none", "low", "off"),
+        ("minimal", "low", "low"),
+        ("low", "low", "low"),
+        ("medium", "medium", "medium"),
+        ("high", "high", "xhigh"),
+        ("xhigh", "high", "xhigh"),
+        ("max", "high", "xhigh"),
+    ],
+)
+def test_an_effort_is_the_nearest_level_or_the_switch(tokenizers, with_template, effort, gpt_oss, qwen3_8):
+    refusal = "{{ raise_exception('No such effort') if level not in ('low', 'medium', 'xhigh') }}"
+    choice = "{{ 'off' if enable_thinking is false else level }}"
+    with_both = with_template("{% set level = reasoning_effort | default('xhigh') %}" + refusal + choice)
+    for options in ({"reasoning_effort": effort}, {"variables": {"reasoning_effort": effort}}):
+        assert f"Reasoning: {gpt_oss}\n" in tokenizers["gpt-oss"].render_chat(CHAT, **options)
+        assert with_both.render_chat(CHAT, **options) == qwen3_8
+        for tokenizer in (tokenizers["qwen3"], tokenizers["gemma4"], tokenizers["granite3"]):
+            assert tokenizer.render_chat(CHAT, **options) == tokenizer.render_chat(CHAT, thinking=effort != "none")
+
+
+def test_thinking_is_switched_where_the_template_has_no_switch(tokenizers):
+    assert "Reasoning: low" in tokenizers["gpt-oss"].render_chat(CHAT, thinking=False)
+    assert "Reasoning: medium" in tokenizers["gpt-oss"].render_chat(CHAT, thinking=True)
+    assert tokenizers["olmo3"].render_chat(CHAT, reasoning_effort="high").endswith("assistant\n<think>")
+    assert tokenizers["olmo3"].render_chat(CHAT, thinking=False).endswith("assistant\n<think>\n</think>\n\n")
 
 
 def test_other_homes_of_templates_and_tokens(tmp_path):
