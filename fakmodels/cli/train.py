@@ -212,7 +212,7 @@ def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
 
     examples, held_out = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
     scored = held_out or examples
-    processes = Processes(recipe, source.device, None)
+    processes = Processes(recipe, source.device)
     model = source.load(source.device)
     with ops.precision(choose_precision(recipe)):
         objective = OBJECTIVES["sft"](Setup(model, model, recipe, processes, source.tokenizer))

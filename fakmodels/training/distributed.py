@@ -1,13 +1,18 @@
-"""One process or several: accelerate for the group and for data parallel, torch's FSDP2 for sharding."""
+"""One process or several. accelerate joins them in a group, and torch replicates (DDP) or shards (FSDP2) the model.
+
+No `Accelerator` is made. It would fix one device and one mixed precision for the rest of the program, and would fail if
+an earlier one, such as a `Trainer`'s, had fixed others.
+"""
 
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from .. import ops
 from ..decoder import Decoder
@@ -15,6 +20,8 @@ from ..utils.devices import choose_device, choose_dtype
 from .recipe import Recipe
 
 log = logging.getLogger("fakmodels")
+_GROUP_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")  # torch's launcher, and MPI's
+_PATIENCE = timedelta(hours=12)  # the others wait while the first process writes a whole model, perhaps to a slow disk
 
 
 def process_device(device: torch.device | str | None) -> torch.device:
@@ -33,46 +40,34 @@ def _launched_with(option: str) -> str:
     return os.environ.get(f"ACCELERATE_{option}", "").lower()
 
 
+def _in_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def leave_process_group() -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
-
-
-def _check_trackers(names: tuple[str, ...]) -> None:
-    from accelerate import tracking
-
-    for name in names:
-        installed = [str(each) for each in tracking.get_available_trackers()]
-        if name not in installed:
-            raise ValueError(f"the tracker {name!r} is not installed; here are: {', '.join(installed) or 'none'}")
+    if _in_group():
+        distributed.destroy_process_group()
 
 
 class Processes:
     """The processes of a run, as one of them sees them."""
 
-    def __init__(self, recipe: Recipe, device: torch.device, folder: os.PathLike[str] | None) -> None:
-        from accelerate import Accelerator, DistributedDataParallelKwargs
-
-        _check_trackers(recipe.trackers)
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
         if _launched_with("USE_DEEPSPEED") == "true" or _launched_with("MIXED_PRECISION") not in ("", "no", "bf16"):
             raise ValueError("DeepSpeed, and mixed precision other than bf16, are not implemented")
-        self.accelerator = Accelerator(
-            cpu=device.type == "cpu",
-            device_placement=False,
-            mixed_precision="no",  # it would hold for the rest of the process, so `autocast` chooses
-            log_with=list(recipe.trackers) or None,
-            project_dir=folder,
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
-        )
+        if any(int(os.environ.get(name, 1)) > 1 for name in _GROUP_SIZES):
+            from accelerate import PartialState
+
+            PartialState(cpu=device.type == "cpu", timeout=_PATIENCE)  # joins the group, unless that has been done
         self.device = device
         self.sharded = recipe.shard
-        self.index: int = self.accelerator.process_index
-        self.count: int = self.accelerator.num_processes
+        self.index = distributed.get_rank() if _in_group() else 0
+        self.count = distributed.get_world_size() if _in_group() else 1
         self.is_first = self.index == 0  # which alone writes and prints
         if self.sharded and self.count == 1:
             raise ValueError("sharding needs several processes, under `accelerate launch`")
         self.mixed = recipe.mixed_precision or _launched_with("MIXED_PRECISION") == "bf16"
-        if self.mixed and (device.type == "cpu" or choose_dtype(torch.bfloat16, device) != torch.bfloat16):
+        if self.mixed and (device.type == "cpu" or not self._has_bfloat16()):
             log.warning("Mixed precision is not used on %s, where it would not be faster", device)
             self.mixed = False
 
@@ -85,23 +80,27 @@ class Processes:
         """What to call for the loss. Gradients are summed between processes in float32, so trained weights widen."""
         if self.count == 1:
             return model
-        if any(each.requires_grad and each.dtype == torch.bfloat16 for each in model.parameters()):
+        is_bfloat16 = any(each.requires_grad and each.dtype == torch.bfloat16 for each in model.parameters())
+        if is_bfloat16:
             log.info("Several processes keep the weights in float32; they are saved in bfloat16")
-            self.mixed = self.device.type != "cpu"
+        may_round = is_bfloat16 and self._has_bfloat16()  # a model to shard is loaded on the CPU, whatever the GPU has
+        self.mixed |= may_round and self.device.type != "cpu"
         if self.sharded:
-            return self._shard(model)
-        trains_every_weight = model.model.norm.weight.requires_grad
-        return self.accelerator.prepare_model(model.float() if trains_every_weight else model)
+            return self._shard(model, in_bfloat16=self.mixed or (may_round and ops.current_precision() == "fast"))
+        if model.model.norm.weight.requires_grad:  # and so does every weight
+            model.float()
+        return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
 
-    def _shard(self, model: Decoder) -> Decoder:
+    def _has_bfloat16(self) -> bool:
+        return choose_dtype(torch.bfloat16, self.device) == torch.bfloat16
+
+    def _shard(self, model: Decoder, in_bfloat16: bool) -> Decoder:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        # accelerate would not shard on CPUs, and would part the head from the module that computes the loss.
         mesh = init_device_mesh(self.device.type, (self.count,))
-        is_fast = model.dtype == torch.bfloat16 and ops.current_precision() == "fast"
         policy = MixedPrecisionPolicy(
-            param_dtype=torch.bfloat16 if self.mixed or is_fast else None,  # of the gathered weights
+            param_dtype=torch.bfloat16 if in_bfloat16 else None,  # of the gathered weights
             reduce_dtype=torch.float32,
             cast_forward_inputs=self.mixed,  # a CPU's activations stay in float32, as in one process
         )
@@ -114,7 +113,8 @@ class Processes:
 
     def accumulating(self, wrapped: nn.Module, last: bool) -> AbstractContextManager[Any]:
         """Replicas exchange gradients once a step. Shards do so each time, or they would hold them whole."""
-        return nullcontext() if last or self.sharded else self.accelerator.no_sync(wrapped)
+        is_replica = isinstance(wrapped, nn.parallel.DistributedDataParallel)
+        return wrapped.no_sync() if is_replica and not last else nullcontext()  # type: ignore[operator]
 
     def total(self, *values: Tensor | float) -> list[float]:
         """Each value summed over the processes."""
@@ -122,20 +122,28 @@ class Processes:
         return self.summed(mine).tolist()
 
     def summed(self, tensor: Tensor) -> Tensor:
-        return self.accelerator.reduce(tensor, "sum")
+        """In place."""
+        if self.count > 1:
+            distributed.all_reduce(tensor)
+        return tensor
 
     @contextmanager
     def failing_together(self, kind: type[Exception]) -> Iterator[None]:
         """If the block raises such an error in any process, it does in all. They can then still save together."""
-        from accelerate.utils import gather_object
-
         try:
             yield
         except kind as error:
-            gather_object([str(error)])
+            self._gathered(str(error))
             raise
-        if messages := gather_object([]):
-            raise kind(messages[0])
+        for message in self._gathered(None):
+            if message is not None:
+                raise kind(message)
+
+    def _gathered(self, message: str | None) -> list[str | None]:
+        messages = [message] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(messages, message)
+        return messages
 
     def any(self, holds_here: bool) -> bool:
         """Whether something holds in any process."""
@@ -143,7 +151,8 @@ class Processes:
         return count > 0
 
     def wait_for_all(self) -> None:
-        self.accelerator.wait_for_everyone()
+        if self.count > 1:
+            distributed.barrier()
 
 
 def local_part(tensor: Tensor) -> Tensor:

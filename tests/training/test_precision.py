@@ -7,6 +7,7 @@ import torch
 
 import fakmodels
 from fakmodels import ops
+from fakmodels.training.distributed import Processes
 from tests import checkpoints
 from tests.training.helpers import examples, fit, load, trained
 
@@ -58,3 +59,14 @@ def test_fast_adapters_resume_bit_for_bit(tmp_path, loading):
     fit(load(base, **loading), DATA, tmp_path / "run", steps=2, **settings)
     fit(resumed, DATA, tmp_path / "run", resume=True, steps=4, **settings)
     torch.testing.assert_close(trained(resumed), trained(whole), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("has_bfloat16", [True, False])
+def test_shards_compute_in_bfloat16_only_on_a_device_that_has_it(checkpoint, monkeypatch, has_bfloat16):
+    model = load(checkpoint("llama"), dtype="bfloat16")
+    processes = Processes(fakmodels.Recipe(), torch.device("cuda"))
+    processes.count, processes.sharded = 2, True
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0) if has_bfloat16 else (7, 5))
+    monkeypatch.setattr(processes, "_shard", lambda model, in_bfloat16: in_bfloat16)
+    with ops.precision("fast"):
+        assert processes.wrap(model) == processes.mixed == has_bfloat16

@@ -347,6 +347,22 @@ def test_trackers_get_each_step_and_held_out_loss(checkpoint, monkeypatch):
     assert seen[3:] == ["finished"]
 
 
+def test_training_neither_needs_nor_sets_accelerates_global_state(checkpoint):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    def losses():
+        return [line["loss"] for line in fit(load(checkpoint("llama")), examples(3, 4), steps=2).metrics]
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    alone = losses()
+    try:
+        Accelerator(cpu=True, mixed_precision="bf16")  # as a Trainer does; it fails if the run had fixed another
+        assert losses() == alone
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
 def test_the_python_call_takes_rows_and_leaves_the_rest_of_the_program_alone(checkpoint, tmp_path, monkeypatch, capfd):
     model, random_state = load(checkpoint("llama")), torch.get_rng_state()
     monkeypatch.chdir(tmp_path)
