@@ -31,7 +31,7 @@ class Scoring:
     """The column of right answers, unless it has a usual name such as completion or answer."""
     parse_special_tokens: bool = False
     """Read a special token's string in the data, such as <|im_end|>, as that token and not as plain text."""
-    precision: Literal["fast", "exact", "auto"] | None = None
+    precision: Literal["fast", "exact"] | None = None
     """exact keeps the inputs of every matmul in floats; fast, the default, rounds them wherever that saves time."""
 
 

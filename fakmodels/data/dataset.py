@@ -112,7 +112,7 @@ class Reading:
     max_length: int
     columns: Columns
     parse_special_tokens: bool = False
-    thinking: bool | None = None  # of prompts that are to be answered
+    thinking: bool | None = None
 
     def label(self, chat: Chat) -> LabelledChat:
         return label_chat(
@@ -122,6 +122,7 @@ class Reading:
             learn=[turn.is_learnt for turn in chat.turns],
             max_length=self.max_length,
             parse_special_tokens=self.parse_special_tokens,
+            thinking=self.thinking,
             variables=chat.variables,
         )
 

@@ -16,7 +16,7 @@ _ONLY_FOR = {
     "router_loss_weight": ("sft",),
     "completion_column": ("sft", "grpo"),
     "beta": ("dpo", "grpo"),
-    **dict.fromkeys(("reward", "group_size", "max_new_tokens", "temperature", "thinking"), ("grpo",)),
+    **dict.fromkeys(("reward", "group_size", "max_new_tokens", "temperature"), ("grpo",)),
 }
 
 
@@ -77,10 +77,10 @@ class Recipe:
     temperature: Positive = 1.0
     """For grpo: the temperature at which answers are sampled."""
     thinking: Literal["on", "off"] | None = None
-    """For grpo, with models that can think before they answer."""
+    """Prompt a model that can think before it answers to do so, or not to."""
     activation_checkpointing: Literal["auto", "on", "off"] = "auto"
     """Run each layer again in the backward pass, to save memory. auto does so if memory looks short."""
-    precision: Literal["fast", "exact", "auto"] | None = None
+    precision: Literal["fast", "exact"] | None = None
     """Whether a CPU's matmuls may round their inputs to suit the weights. By default fast, or a resumed run's own."""
     mixed_precision: bool = False
     """On a GPU, multiply float32 weights in bfloat16."""

@@ -33,7 +33,7 @@ LOCK = ".lock"
 JOINED = "checkpoint-joined.shards"  # holds a sharded model while it is being saved
 _HEADER = "header"  # the checkpoint's own JSON, as a tensor of bytes
 # What a run had if its run.json does not say.
-_UNRECORDED = {"objective": "sft", "precision": "auto", "reading_version": 1}
+_UNRECORDED = {"objective": "sft", "precision": "exact", "reading_version": 1}
 
 Line = dict[str, Any]  # of METRICS or HELD_OUT
 
@@ -179,6 +179,8 @@ class RunFolder:
         document = read_settings(path)
         _check_version(document, path, newest=FORMAT_VERSION)
         settings = _UNRECORDED | validated(dict[str, Any], document.get("settings", {}), f"{path}: settings")
+        if settings["precision"] == "auto":  # which trained exactly
+            settings["precision"] = "exact"
         if "targets" in settings:
             settings["targets"] = as_targets(settings["targets"])
         return settings

@@ -41,9 +41,7 @@ class RunSettings:
 
 def choose_precision(recipe: Recipe, default: ops.Precision = "fast") -> ops.Precision:
     """The recipe's, or else that of the `ops.precision` block around the call, or else the default."""
-    chosen = recipe.precision or ops.current_precision(default)
-    # "auto" rounds only without autograd, and so would part the reference and the samples from the policy.
-    return "exact" if chosen == "auto" and recipe.objective != "sft" else chosen
+    return recipe.precision or ops.current_precision(default)
 
 
 def settings_of(model: Decoder, order: Order, recipe: Recipe, stopped: StoppedRun | None) -> RunSettings:

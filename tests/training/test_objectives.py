@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import shutil
 
 import datasets
 import peft
@@ -172,7 +173,7 @@ def test_grpos_loss_and_gradients_equal_trls(checkpoint, tmp_path, monkeypatch, 
     assert gradient_error(gradients[0], trl_gradients(trainer.model)) < 1e-4
 
 
-@pytest.mark.parametrize("precision", ["fast", "exact", "auto"])
+@pytest.mark.parametrize("precision", ["fast", "exact"])
 @pytest.mark.parametrize("kind", ["int4", "bfloat16", "full", "adapted"])
 def test_dpos_first_loss_is_ln_2(tmp_path, kind, precision):
     folder = checkpoints.write(tmp_path, "qwen3", dtype=torch.bfloat16, **checkpoints.BLOCKS_OF_32)
@@ -229,6 +230,18 @@ def test_pairs_are_read_as_other_tools_write_them(checkpoint, row):
     assert [show(each, tokenizer) for each in pair.sequences] == [
         f"{prompt}[[{text}<|im_end|>]]\n" for text in ("Yes", "No")
     ]
+
+
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_replies_are_learnt_after_the_prompt_that_thinking_chooses(checkpoint, tmp_path, capsys, objective):
+    folder = shutil.copytree(checkpoint("qwen2"), tmp_path / "model")
+    template = fakmodels.load_tokenizer(folder)._sources["default"]
+    (folder / "chat_template.jinja").write_text("{{ 'Think.' if enable_thinking else 'Be quick.' }}" + template)
+    data = tmp_path / "rows.jsonl"
+    data.write_text(json.dumps(PAIRS[0]))
+    for choice, opening in (("on", "Think."), ("off", "Be quick.")):
+        run_here("--model", folder, "--data", data, "--objective", objective, "--thinking", choice, "--dry-run")
+        assert f"\n{opening}<|im_start|>" in capsys.readouterr().out
 
 
 def test_two_whole_texts_share_their_prompt_and_useless_pairs_are_counted(checkpoint, caplog):

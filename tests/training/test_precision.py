@@ -25,19 +25,20 @@ def watch(model):
     ("block", "in_recipe", "argument", "expected"),
     [
         (None, None, None, "fast"),
-        ("auto", None, None, "auto"),
-        ("auto", "exact", None, "exact"),
-        ("auto", "exact", "fast", "fast"),
+        ("exact", None, None, "exact"),
+        ("fast", "exact", None, "exact"),
+        ("exact", "exact", "fast", "fast"),
     ],
 )
 def test_the_nearest_choice_wins(checkpoint, block, in_recipe, argument, expected):
     model = load(checkpoint("llama"))
     seen = watch(model)
+    outside = ops.current_precision()
     recipe = fakmodels.Recipe(steps=1, eval_fraction=0.5, precision=in_recipe)
     with ops.precision(block) if block else nullcontext():
         fakmodels.train(model, DATA, None, recipe, progress=False, precision=argument)
     assert seen == {expected}
-    assert ops.current_precision() == "auto"
+    assert ops.current_precision() == outside
 
 
 def test_a_resumed_run_keeps_its_precision_unless_given_another(checkpoint, tmp_path, caplog):

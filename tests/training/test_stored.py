@@ -40,13 +40,15 @@ def resume(folder, data=DATA, **settings):
     return fit(load(STORED / "int4"), data, folder, resume=True, **SETTINGS | settings)
 
 
-def test_a_run_keeps_the_precision_that_it_had(tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("stored", [{}, {"precision": "auto"}])
+def test_a_run_that_was_trained_exactly_goes_on_so(tmp_path, monkeypatch, caplog, stored):
     folder = shutil.copytree(STORED / "lora-run", tmp_path / "run")
+    edit_json(folder / "run.json", settings=json.loads((folder / "run.json").read_text())["settings"] | stored)
     seen = []
     for steps in (3, 4):  # the second time, from the run.json that the first wrote
         during_step(monkeypatch, steps, lambda: seen.append(ops.current_precision("fast")))
         resume(folder, steps=steps)
-    assert seen == ["auto", "auto"]
+    assert seen == ["exact", "exact"]
     assert "precision was" not in caplog.text
 
 
