@@ -10,15 +10,44 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from ..text import ReplyReader, Tokenizer
 from ..utils.escaping import one_line
 from . import Prompt
 from .row import key_of
 
 RewardFunction = Callable[..., Sequence[float]]
+_FAILURES = (Exception, SystemExit)  # a reward may run an answer's code, and that may call exit()
 
 
 class RewardError(ValueError):
     """The user's function failed, and the run did not."""
+
+
+class Completion(str):
+    """All that the model wrote, without special tokens, and its two parts."""
+
+    reasoning: str
+    answer: str
+
+
+def read_completion(tokenizer: Tokenizer, prompt: list[int], ids: list[int]) -> Completion:
+    """Where special tokens marked the reasoning, <think> tags stand in, or it would run into the answer."""
+    reader = ReplyReader(tokenizer, prompt)
+    for token in ids:
+        reader.feed(token)
+    reply = reader.reply("stop")
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    markup = {tokenizer.token_bytes(token).decode() for token in ids if tokenizer.is_special(token)}
+    if markup and "</think>" not in text:
+        text = reply.text
+        for special in markup:  # the reader keeps those of tool calls
+            text = text.replace(special, "")
+        if reply.reasoning:
+            text = f"<think>\n{reply.reasoning}\n</think>\n\n{text}" if text else f"<think>\n{reply.reasoning}"
+    completion = Completion(text)
+    completion.reasoning = reply.reasoning
+    completion.answer = reply.text
+    return completion
 
 
 def find_function(reward: str | RewardFunction) -> RewardFunction:
@@ -37,7 +66,7 @@ def find_function(reward: str | RewardFunction) -> RewardFunction:
     sys.path.append(str(path.parent.resolve()))
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except _FAILURES as error:
         raise ValueError(f"cannot run {path}: {_described(error)}") from error
     function: RewardFunction | None = getattr(module, name, None)
     if not callable(function):
@@ -65,11 +94,11 @@ class Reward:
             given = ", ".join(["completions", "prompts", *columns])
             raise ValueError(one_line(f"{self.name} cannot be called: {error}. It may take {given}")) from None
 
-    def of(self, prompt: Prompt, completions: list[str]) -> list[float]:
+    def of(self, prompt: Prompt, completions: Sequence[str]) -> list[float]:
         count = len(completions)
         try:
             given = self.function(**self._arguments(prompt, completions))
-        except Exception as error:
+        except _FAILURES as error:
             raise RewardError(one_line(f"{prompt.place}: {self.name} raised {_described(error)}")) from error
         rewards = [_plain(each) for each in given] if isinstance(given, list | tuple) else _plain(given)
         if not isinstance(rewards, list) or len(rewards) != count or not all(map(_is_finite, rewards)):
@@ -77,7 +106,7 @@ class Reward:
             raise RewardError(one_line(f"{prompt.place}: {self.name} must return {wanted}, not {given!r:.100}"))
         return [float(each) for each in rewards]
 
-    def _arguments(self, prompt: Prompt, completions: list[str]) -> dict[str, list[Any]]:
+    def _arguments(self, prompt: Prompt, completions: Sequence[str]) -> dict[str, list[Any]]:
         """A row that lacks a column gives None for it."""
         cells = {keyword: prompt.cells.get(column) for keyword, column in self.columns.items()}
         if self.takes_prompts:
@@ -94,7 +123,7 @@ def _is_finite(value: object) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
 
 
-def _described(error: Exception) -> str:
+def _described(error: BaseException) -> str:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     where = "" if isinstance(error, SyntaxError) else f" ({Path(frame.filename).name}, line {frame.lineno})"
-    return f"{type(error).__name__}: {error!s:.200}{where}"
+    return f"{type(error).__name__}: {error!s:.200}".removesuffix(": ") + where

@@ -12,7 +12,7 @@ from rich.progress import Progress
 from ..data import Example, labelled_tokens, token_count
 from ..data.batches import collate
 from ..data.dataset import blamed_on
-from ..data.rewards import Reward
+from ..data.rewards import Reward, read_completion
 from ..decoder import Decoder
 from ..generation import Engine
 from ..generation.functions import events_until_idle
@@ -120,7 +120,7 @@ class Scorer:
         elif question.expected is not None:
             line["exact_match"] = _calls(reply.message) == _calls(question.expected)
         if self.reward is not None and question.prompt is not None:
-            written = self.tokenizer.decode(reply.ids, skip_special_tokens=True)  # as GRPO gives it
+            written = read_completion(self.tokenizer, question.prompt.ids, reply.ids)
             (line["reward"],) = self.reward.of(question.prompt, [written])
         return line
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..data import Example, Prompt
+from ..data.rewards import read_completion
 from ..decoder import Decoder
 from ..generation import Engine
 from ..generation.functions import events_until_idle
@@ -46,4 +47,4 @@ def sample(
 def _answer(request: Request, tokenizer: Tokenizer) -> Answer:
     written = request.ids_with_stop
     example = Example(request.prompt + written, [IGNORED] * len(request.prompt) + written)
-    return Answer(example, tokenizer.decode(request.ids, skip_special_tokens=True), request.stop_id is None)
+    return Answer(example, read_completion(tokenizer, request.prompt, request.ids), request.stop_id is None)

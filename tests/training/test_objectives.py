@@ -33,7 +33,7 @@ def letters(completions, letter):
     return [float(len(text) + text.count(each)) for text, each in zip(completions, letter)]
 
 def fails_on_h(completions, letter):
-    return [1 / (letter[0] != "h") + len(text) for text in completions]
+    return [__import__("sys").exit() if letter[0] == "h" else len(text) for text in completions]
 """
 
 
@@ -398,7 +398,7 @@ def test_two_processes_match_one(checkpoint, tmp_path, rewards, objective, metho
 
 
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_reward_that_raises_stops_the_run_with_its_row_after_a_checkpoint(
+def test_a_reward_that_exits_stops_the_run_with_its_row_after_a_checkpoint(
     checkpoint, tmp_path, rewards, processes, capsys
 ):
     flags = [*flags_for("grpo", checkpoint, tmp_path, rewards), "--reward", f"{rewards}:fails_on_h"]
@@ -408,7 +408,7 @@ def test_a_reward_that_raises_stops_the_run_with_its_row_after_a_checkpoint(
         errors = capsys.readouterr().err
     else:
         errors = finish(start(*flags, processes=2), status=1)
-    assert "rows.jsonl, line 9: fails_on_h raised ZeroDivisionError: division by zero (rewards.py, line 6)" in errors
+    assert "rows.jsonl, line 9: fails_on_h raised SystemExit (rewards.py, line 6)" in errors
     steps = len(read_lines(tmp_path / "out/metrics.jsonl"))
     run_here(*flags, "--reward", f"{rewards}:letters", "--batch-size", processes, "--resume", "--steps", steps + 1)
     assert f"Resuming after step {steps}" in capsys.readouterr().err
