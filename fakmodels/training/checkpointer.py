@@ -1,4 +1,8 @@
-"""When and what a run saves: its checkpoints, and at the end its adapter or model."""
+"""When and what a run saves: its checkpoints, and its result, which is an adapter or a model.
+
+A checkpoint holds the optimiser's state too, and is three or four times the size of the result. So on a disk that is
+short of room, the result comes first: a run starts only if that will fit, and goes on without a checkpoint that won't.
+"""
 
 import logging
 import math
@@ -14,6 +18,7 @@ from ..checkpoint.safetensors.names import HEAD, TABLE
 from ..checkpoint.safetensors.reading import open_file
 from ..decoder import Decoder
 from ..text import Tokenizer
+from ..utils.devices import gibibytes
 from ..utils.files import written_aside
 from .distributed import local_part
 from .loss_curve import loss_curve
@@ -53,6 +58,9 @@ class Checkpointer:
         folder = self.folder
         if folder is None:
             return History()
+        replaced = sum(path.stat().st_size for path in folder.path.glob("*.safetensors")) if folder.overwrite else 0
+        if self.processes.any(folder.room() + replaced < self._result_bytes()):
+            raise OSError(f"the disk of {folder.path} has no room for the result, of {gibibytes(self._result_bytes())}")
         if folder.stopped:
             folder.restore(self.train_step.state())
             self.saved_step = folder.stopped.step
@@ -71,34 +79,47 @@ class Checkpointer:
             return step % self.recipe.save_every == 0
         return time.monotonic() > self.saved_at + _SAVE_SECONDS
 
-    def save(self, step: int) -> None:
-        """An adapter is small, so one that can be used goes with each checkpoint."""
+    def save(self, step: int, is_last: bool = False) -> None:
+        """Write a checkpoint if the disk takes it. An adapter is small, so one that can be used goes with each."""
         if self.folder is None or step == self.saved_step:
             return
-        processes = self.processes
-        weights = self.train_step.optimizer.parameters.values()
-        if processes.any(not all(map(_is_finite, weights))):
-            raise FloatingPointError("the weights are not finite")
-        if processes.sharded:
-            write_sharded(self.folder.shards(step), self.train_step.state())
-        if processes.is_first:
-            self.folder.save(step, None if processes.sharded else self.train_step.state())
+        self._check_finite()
+        state = self.train_step.state()
+        needed = sum(tensor.numel() * tensor.element_size() for tensor in state.values())
+        if not is_last and not self.saved_step:  # a later one gives back the room of the one that it replaces
+            needed += self._result_bytes()
+        try:
+            if self.processes.any(self.folder.room() < needed):
+                raise OSError(f"the disk needs {gibibytes(needed)} free")
+            if self.processes.sharded:
+                write_sharded(self.folder.shards(step), state)
+            with self.processes.failing_together(OSError):
+                if self.processes.is_first:
+                    self.folder.save(step, None if self.processes.sharded else state)
+            self.saved_step = step
             if self.recipe.method == "lora":
-                self._save_adapter(self.folder.path)
-        processes.wait_for_all()
-        self.saved_step = step
+                self._save_result(self.folder.path)
+        except OSError as error:
+            log.warning("Step %d could not be saved: %s", step, error)
         self.saved_at = time.monotonic()
 
+    def stop(self, step: int) -> None:
+        """Keep an unfinished run: as a checkpoint, or failing that as its result so far."""
+        self.save(step, is_last=True)
+        if self.folder and step != self.saved_step:
+            self._save_result(self.folder.path)
+            log.warning("Saved the weights of step %d to %s, without the optimiser's state", step, self.folder.path)
+
     def finish(self, step: int, history: History) -> None:
-        """Write the last checkpoint, the result and the loss curve."""
+        """Write the result, the last checkpoint and the loss curve."""
         if self.folder is None:
             return
-        self.save(step)
         path = self.folder.path
-        if self.recipe.method == "full":
-            self._save_model(path)
-        elif self.processes.is_first:
-            self._save_adapter(path)
+        self._check_finite()
+        try:
+            self._save_result(path)
+        finally:
+            self.save(step, is_last=True)
         if self.processes.is_first:
             figure = self.train_step.objective.shown[0]
             with written_aside(path / CURVE) as aside:
@@ -106,6 +127,24 @@ class Checkpointer:
             result = "model" if self.recipe.method == "full" else "adapter"
             log.info("Saved the %s to %s, with its %s curve in %s", result, path, figure, CURVE)
         self.processes.wait_for_all()
+
+    def _check_finite(self) -> None:
+        weights = self.train_step.optimizer.parameters.values()
+        if self.processes.any(not all(map(_is_finite, weights))):
+            raise FloatingPointError("the weights are not finite")
+
+    def _result_bytes(self) -> int:
+        count = sum(weight.numel() for weight in self.train_step.optimizer.parameters.values())
+        dtype: torch.dtype = getattr(torch, self.settings.fixed["dtype"] if self.recipe.method == "full" else "float32")
+        copies = 2 if self.processes.sharded else 1  # shards are joined on the disk
+        return count * dtype.itemsize * copies
+
+    def _save_result(self, path: Path) -> None:
+        with self.processes.failing_together(OSError):
+            if self.recipe.method == "full":
+                self._save_model(path)
+            elif self.processes.is_first:
+                self._save_adapter(path)
 
     def _save_adapter(self, path: Path) -> None:
         tokenizer = self.tokenizer or adapters_tokenizer(self.model)

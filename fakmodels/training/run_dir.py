@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,6 +60,7 @@ class RunFolder:
         self.is_writer = is_writer
         self.stopped: StoppedRun | None = None  # the run to resume
         self._lock: filelock.BaseFileLock | None = None
+        self._unwritten = {METRICS: bytearray(), HELD_OUT: bytearray()}  # lines that a full disk has not taken yet
 
     def open(self, inputs: Iterable[str | Path | None]) -> None:
         """Refuse a folder that this run may not use, and find what it resumes. `inputs` are the folders it reads."""
@@ -102,7 +105,7 @@ class RunFolder:
         for name in (METRICS, HELD_OUT):
             text = "".join(json.dumps(line) + "\n" for line in self.lines(name))
             with written_aside(self.path / name) as aside:
-                aside.write_text(text, encoding="utf-8")
+                aside.write_bytes(text.encode())
 
     def lines(self, name: str) -> list[Line]:
         """Those up to the step that is resumed."""
@@ -117,8 +120,23 @@ class RunFolder:
             raise ValueError(f"{path} is damaged: delete it to resume without it") from None
 
     def append(self, name: str, line: Line) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+        self._unwritten[name] += json.dumps(line).encode() + b"\n"
+        with suppress(OSError):  # the next checkpoint reports it
+            self._write_lines(name, sync=False)
+
+    def _write_lines(self, name: str, sync: bool) -> None:
+        unwritten = self._unwritten[name]
+        with (self.path / name).open("ab", buffering=0) as file:
+            while unwritten:
+                del unwritten[: file.write(unwritten)]
+            if sync:
+                os.fsync(file.fileno())
+
+    def room(self) -> float:
+        """The bytes that can be written. Some mounts of cloud storage report no size at all."""
+        path = self.path.absolute()
+        usage = shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists()))
+        return usage.free if usage.total else math.inf
 
     def shards(self, step: int) -> Path:
         """The folder to which the processes of a sharded run write that step's tensors."""
@@ -127,8 +145,7 @@ class RunFolder:
     def save(self, step: int, tensors: dict[str, Tensor] | None) -> None:
         """With no tensors, they are all in `shards(step)` already, and this makes them the checkpoint."""
         for name in (METRICS, HELD_OUT):  # they must not fall behind the checkpoint if the power fails
-            with (self.path / name).open("ab") as file:
-                os.fsync(file.fileno())
+            self._write_lines(name, sync=True)
         version = SHARDED_VERSION if tensors is None else FORMAT_VERSION
         header = json.dumps({"format_version": version, "step": step}).encode()
         stored = {name: tensor.detach().cpu() for name, tensor in (tensors or {}).items()}

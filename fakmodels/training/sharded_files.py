@@ -1,5 +1,6 @@
 """Tensors that are split between processes, as a folder of safetensors files to which each writes its own parts."""
 
+import shutil
 import warnings
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def write_sharded(folder: Path, tensors: dict[str, Tensor], *, joined: bool = Fa
     try:
         checkpoint.save({name: tensor.detach() for name, tensor in tensors.items()}, storage_writer=writer)
     except checkpoint.CheckpointException as error:
+        shutil.rmtree(folder, ignore_errors=True)
         raise OSError(f"cannot write to {folder}: {_first_cause(error)}") from None
 
 

@@ -79,12 +79,13 @@ class Trainer:
     def _save_or_stop_if_due(self) -> None:
         # Each process has its own signals and its own clock, and all must decide alike.
         stopping, saving = self.processes.total(self.interrupts.pending, self.checkpointer.is_due(self.step))
-        if stopping or saving:
-            self.checkpointer.save(self.step)
         if stopping:
-            advice = "; --resume continues" if self.checkpointer.folder else ""
+            self.checkpointer.stop(self.step)
+            advice = "; --resume continues" if self.checkpointer.saved_step else ""
             self.display.say(f"Stopped after step {self.step}{advice}")
             raise self.interrupts.exception()
+        if saving:
+            self.checkpointer.save(self.step)
 
     @contextmanager
     def _saving_on_error(self) -> Iterator[None]:
@@ -96,7 +97,7 @@ class Trainer:
         except Exception as error:
             all_failed = self.processes.count == 1 or isinstance(error, RewardError)  # saving needs every process
             if all_failed and not self.train_step.optimizer.is_mid_step:
-                self.checkpointer.save(self.step)
+                self.checkpointer.stop(self.step)
             raise
 
     @contextmanager

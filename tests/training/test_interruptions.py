@@ -1,9 +1,11 @@
-"""A run loses no work to a closed terminal, an error, another run or a change to its base's file."""
+"""A run loses no work to a closed terminal, an error, a full disk, another run or a change to its base's file."""
 
+import logging
 import os
 import shutil
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -98,6 +100,53 @@ def test_an_update_that_fails_halfway_is_not_saved(model, tmp_path, monkeypatch,
     with pytest.raises(MemoryError):
         fit(model, DATA, tmp_path, steps=4, save_every=2)
     assert_resumes_exactly(after=2)
+
+
+def disk_of(monkeypatch, folder, size):
+    def usage(_):
+        return SimpleNamespace(total=size, free=size - sum(path.stat().st_size for path in folder.iterdir()))
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+
+
+def test_a_run_whose_result_cannot_fit_does_not_start(model, tmp_path, monkeypatch):
+    disk_of(monkeypatch, tmp_path, 1000)
+    with pytest.raises(OSError, match="no room for the result"):
+        fit(model, DATA, tmp_path, steps=1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_checkpoint_takes_the_room_that_the_model_needs(model, tmp_path, monkeypatch):
+    """A checkpoint of float32 weights is three times their size."""
+    disk_of(monkeypatch, tmp_path, 3.5 * sum(each.nbytes for each in model.parameters()))
+    fit(model, DATA, tmp_path, method="full", steps=3, save_every=1)
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["model.safetensors"]
+    assert torch.equal(load(tmp_path)(IDS), model(IDS))
+
+
+def test_a_run_that_stops_with_no_room_for_a_checkpoint_saves_its_weights(model, tmp_path, monkeypatch):
+    disk_of(monkeypatch, tmp_path, 2 * sum(each.nbytes for each in model.parameters()))
+    during_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, DATA, tmp_path, method="full", steps=3)
+    assert torch.equal(load(tmp_path)(IDS), model(IDS))
+
+
+@needs_posix
+def test_a_disk_that_is_full_for_a_while_costs_no_step_and_no_line(model, tmp_path, monkeypatch, caplog):
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    during_step(monkeypatch, 2, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200, before[1])))  # within line 2
+    during_step(monkeypatch, 4, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, before))
+    monkeypatch.setattr(logging.getLogger("fakmodels"), "handlers", [])  # stderr may be a file, and longer than that
+    try:
+        history = fit(model, DATA, tmp_path, steps=4, save_every=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert "Step 2 could not be saved" in caplog.text
+    assert read_lines(tmp_path / "metrics.jsonl", without=()) == history.metrics
+    assert torch.equal(load(tmp_path)(IDS), model(IDS))
 
 
 @pytest.mark.parametrize("flags", [{}, {"resume": True}, {"overwrite": True}])
