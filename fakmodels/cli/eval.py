@@ -43,10 +43,12 @@ class Options(Scoring, ModelOptions):
     """For models that can think before they answer."""
 
 
-def run(options: Options) -> None:
+def run(options: Options) -> int:
     from ..evaluation import evaluate
 
     scoring = {field.name: getattr(options, field.name) for field in fields(Scoring)}
     thinking = None if options.thinking is None else options.thinking == "on"
     tokenizer = options.load_tokenizer()
-    print(json.dumps(evaluate(options.load(), tokenizer=tokenizer, thinking=thinking, **scoring)))
+    figures = evaluate(options.load(), tokenizer=tokenizer, thinking=thinking, **scoring)
+    print(json.dumps(figures))
+    return int("failed" in figures or "failed" in figures.get("base", ()))

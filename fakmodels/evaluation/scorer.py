@@ -1,7 +1,9 @@
 """Measures one model on each row: the loss on its answer, and what the model would answer itself."""
 
+import logging
 import math
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +13,15 @@ from rich.progress import Progress
 
 from ..data import Example, labelled_tokens, token_count
 from ..data.batches import collate
-from ..data.dataset import blamed_on
-from ..data.rewards import Reward, read_completion
+from ..data.rewards import Reward, RewardError, read_completion
 from ..decoder import Decoder
 from ..generation import Engine
-from ..generation.functions import events_until_idle
 from ..generation.request import Request
 from ..text import Reply, Tokenizer
+from ..utils.escaping import one_line
 from .questions import Question, windows
 
+log = logging.getLogger("fakmodels")
 Figures = dict[str, Any]
 _SPARE_TOKENS = 256  # that an answer may have beyond the right one's length, unless a limit is given
 
@@ -35,21 +37,22 @@ class Scorer:
     batch_size: int
     progress: bool
 
-    def lines(self, questions: list[Question]) -> list[Figures]:
-        """Each row's figures."""
-        lines: list[Figures] = [{} for _ in questions]
+    def fill(self, questions: list[Question], lines: list[Figures]) -> None:
+        """Add each row's figures to its line as they are found, so that an interruption loses none."""
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=not (self.progress and console.is_terminal)) as bar:
-            if self.generate:  # first, since the user's function or a long prompt may end the run
+            if self.generate:  # first, so that a fault in the user's function shows early
                 self._add_answers(questions, lines, bar)
             self._add_losses(questions, lines, bar)
-        return lines
 
     def _add_losses(self, questions: list[Question], lines: list[Figures], bar: Progress) -> None:
         logprobs = self._logprobs([side for each in questions for side in (each.answer, each.rejected)], bar)
         for question, line, answer, rejected in zip(questions, lines, logprobs[::2], logprobs[1::2], strict=True):
+            if not math.isfinite(answer + rejected):  # a NaN spreads to the rows that are packed with its own
+                answer, rejected = self._logprobs([question.answer, question.rejected], Progress(disable=True))
             if not math.isfinite(answer + rejected):
-                raise FloatingPointError(f"{question.place}: the loss is not finite; try dtype float32")
+                _note_failure(line, f"{question.place}: the loss is not finite; try dtype float32")
+                continue
             if tokens := labelled_tokens(question.answer):
                 line |= {"tokens": tokens, "loss": -answer / tokens}
             if question.rejected:
@@ -86,34 +89,31 @@ class Scorer:
             yield batch
 
     def _add_answers(self, questions: list[Question], lines: list[Figures], bar: Progress) -> None:
-        asked = []
-        for index, question in enumerate(questions):
-            if question.prompt and len(question.prompt.ids) > self.model.spec.context:  # which leaves no room at all
-                lines[index] |= self._judged(question, Reply("", "", [], "context", []))
-            elif question.prompt:
-                asked.append(index)
+        asked = [(index, question.prompt) for index, question in enumerate(questions) if question.prompt]
         if not asked:
             return
-        engine = Engine(self.model, self.tokenizer, max_batch=min(self.batch_size, len(asked)), exclusive=True)
-        for index in asked:
-            engine.submit(self._request(engine, questions[index], tag=index))
         task = bar.add_task("answering", total=len(asked))
-        for event in events_until_idle(engine):
-            if event.finish:
-                index = event.request.tag
-                lines[index] |= self._judged(questions[index], event.request.reply)
-                bar.advance(task)
+        engine = Engine(self.model, self.tokenizer, max_batch=min(self.batch_size, len(asked)), exclusive=True)
+        with closing(engine):
+            for index, prompt in asked:
+                with _failing_alone(questions[index], lines[index]):
+                    if len(prompt.ids) > self.model.spec.context:  # which leaves no room at all
+                        self._judge(questions[index], Reply("", "", [], "context", []), lines[index])
+                    else:
+                        engine.submit(self._request(engine, questions[index], tag=index))
+            while engine.busy:
+                for request in (event.request for event in engine.step() if event.finish):
+                    with _failing_alone(questions[request.tag], lines[request.tag]):
+                        self._judge(questions[request.tag], request.reply, lines[request.tag])
+                    bar.advance(task)
 
     def _request(self, engine: Engine, question: Question, tag: int) -> Request:
         assert question.prompt is not None
         limit = self.max_new_tokens or labelled_tokens(question.answer) + _SPARE_TOKENS
-        with blamed_on(question.place):
-            return engine.reply_request(
-                question.prompt.ids, question.tools, max_new_tokens=limit, temperature=0, tag=tag
-            )
+        return engine.reply_request(question.prompt.ids, question.tools, max_new_tokens=limit, temperature=0, tag=tag)
 
-    def _judged(self, question: Question, reply: Reply) -> Figures:
-        line: Figures = {"answer": reply.text, "cut_off": reply.finish != "stop"}
+    def _judge(self, question: Question, reply: Reply, line: Figures) -> None:
+        line |= {"answer": reply.text, "cut_off": reply.finish != "stop"}
         line |= {key: value for key, value in reply.message.items() if key in ("reasoning", "tool_calls")}
         if isinstance(question.expected, str):
             line["exact_match"] = reply.text.strip() == question.expected.strip() and not reply.tool_calls
@@ -122,7 +122,22 @@ class Scorer:
         if self.reward is not None and question.prompt is not None:
             written = read_completion(self.tokenizer, question.prompt.ids, reply.ids)
             (line["reward"],) = self.reward.of(question.prompt, [written])
-        return line
+
+
+@contextmanager
+def _failing_alone(question: Question, line: Figures) -> Iterator[None]:
+    """What is wrong with one row goes into its line, and the others are still scored."""
+    try:
+        yield
+    except RewardError as error:
+        _note_failure(line, str(error))
+    except (ValueError, FloatingPointError, MemoryError, torch.OutOfMemoryError) as error:
+        _note_failure(line, one_line(f"{question.place}: {error}"))
+
+
+def _note_failure(line: Figures, message: str) -> None:
+    log.warning("%s", message)
+    line.setdefault("error", message)
 
 
 def _calls(message: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -1,8 +1,9 @@
 """`evaluate`: checks what it is asked for, has every row scored, and sums them up."""
 
 import json
+import logging
 import math
-from contextlib import ExitStack
+import os
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -26,6 +27,7 @@ from ..utils.validation import MustBe, validated
 from .questions import WHOLE, Question, read_questions
 from .scorer import Figures, Scorer
 
+log = logging.getLogger("fakmodels")
 Window = Annotated[int, MustBe("at least 4 tokens", ge=4)]
 _LARGEST_EXPONENT = 700  # that a float can hold
 
@@ -78,23 +80,36 @@ def evaluate(
         batch_size=validated(Count, batch_size, "batch_size"),
         progress=progress,
     )
+    path = None if output is None else _checked_output(output, data)
 
-    with ExitStack() as stack:
-        file = None
-        if output is not None:  # opened first, so that a bad path costs no work
-            aside = stack.enter_context(written_aside(_checked_output(output, data)))
-            file = stack.enter_context(aside.open("w", encoding="utf-8"))
-        stack.enter_context(ops.precision(precision or ops.current_precision("fast")))
-        lines = scorer.lines(questions)
-        figures = _summary(lines) | {"window": window}
-        if base_model is not None:
-            base_lines = replace(scorer, model=base_model).lines(questions)
-            figures["base"] = _summary(base_lines)
-            lines = [line | {"base": other} for line, other in zip(lines, base_lines, strict=True)]
-        if file is not None:
-            for question, line in zip(questions, lines, strict=True):
-                print(json.dumps(_about(question) | line, ensure_ascii=False, default=str), file=file)
+    lines: list[Figures] = [{} for _ in questions]
+    try:
+        with ops.precision(precision or ops.current_precision("fast")):
+            scorer.fill(questions, lines)
+            figures = _summary(lines) | {"window": window}
+            if base_model is not None:
+                base_lines = [line.setdefault("base", {}) for line in lines]
+                replace(scorer, model=base_model).fill(questions, base_lines)
+                figures["base"] = _summary(base_lines)
+    except BaseException:
+        if path and any(lines):
+            unfinished = path.with_stem(f"{path.stem}.unfinished")
+            _write_lines(unfinished, questions, lines)
+            log.warning("What was found so far is in %s", unfinished)
+        raise
+    try:
+        if path:
+            _write_lines(path, questions, lines)
+    except OSError:
+        log.warning("The rows could not be written. Their scores are %s", json.dumps(figures))
+        raise
     return figures
+
+
+def _write_lines(path: Path, questions: list[Question], lines: list[Figures]) -> None:
+    with written_aside(path) as aside, aside.open("w", encoding="utf-8") as file:
+        for question, line in zip(questions, lines, strict=True):
+            print(json.dumps(_about(question) | line, ensure_ascii=False, default=str), file=file)
 
 
 def _summary(lines: list[Figures]) -> Figures:
@@ -107,6 +122,7 @@ def _summary(lines: list[Figures]) -> Figures:
     perplexity = None if loss is None else math.exp(min(loss, _LARGEST_EXPONENT))
     figures = {"rows": len(lines), "tokens": tokens, "loss": loss, "perplexity": perplexity}
     occasional = {"preference_accuracy": mean("prefers_chosen"), "reward": mean("reward"), "cut_off": mean("cut_off")}
+    occasional["failed"] = sum("error" in line for line in lines) or None
     figures["exact_match"] = mean("exact_match")
     return figures | {name: value for name, value in occasional.items() if value is not None}
 
@@ -132,8 +148,8 @@ def _without_adapter(model: Decoder) -> Decoder:
 
 def _checked_output(output: str | Path, data: Source) -> Path:
     path = Path(output).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"the output must be a file in a folder that exists, and {path} is not")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"the output must be a file in a folder that exists and can be written to, and {path} is not")
     if isinstance(data, str | Path) and Path(data).expanduser().resolve() == path.resolve():
         raise ValueError(f"the output would replace the data, {path}")
     return path

@@ -145,3 +145,40 @@ def test_the_output_never_replaces_the_data(checkpoint, tmp_path):
     with pytest.raises(ValueError, match="would replace the data"):
         evaluate(load(checkpoint("llama")), data, output=data)
     assert len(read_lines(data)) == 2
+
+
+def test_a_row_that_fails_is_counted_and_costs_no_other(checkpoint, tmp_path, capsys):
+    (tmp_path / "reward.py").write_text("def judge(completions, total):\n    return [float(total[0])]\n")
+    (tmp_path / "rows.csv").write_text("prompt,total\nOne,1\nTwo,n/a\nThree,3\n")
+    flags = ["--model", checkpoint("llama"), "--data", tmp_path / "rows.csv", "--output", tmp_path / "out.jsonl"]
+    flags += ["--reward", f"{tmp_path}/reward.py:judge", "--max-new-tokens", 2, "--device", "cpu"]
+    assert main(["eval", *map(str, flags)]) == 1
+    figures = json.loads(capsys.readouterr().out)
+    assert (figures["reward"], figures["failed"]) == (2, 1)
+    lines = read_lines(tmp_path / "out.jsonl")
+    assert all("answer" in line for line in lines)
+    assert "line 3: judge raised ValueError" in lines[1]["error"]
+
+
+def test_a_loss_that_is_not_finite_is_blamed_on_its_own_row(checkpoint, tmp_path):
+    model, tokenizer = load(checkpoint("qwen2")), fakmodels.load_tokenizer(checkpoint("qwen2"))
+    rows = [{"text": "a fine row"}, {"text": "fine too"}, {"text": "# a row"}]
+    expected = evaluate(model, rows[:2])["loss"]
+    poison = tokenizer.encode("#")[-1]
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, x: x.where(ids[0][..., None] != poison, math.nan))
+    figures = evaluate(model, rows, output=tmp_path / "out.jsonl")
+    assert ["error" in line for line in read_lines(tmp_path / "out.jsonl")] == [False, False, True]
+    assert figures["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_interruption_keeps_the_answers_so_far(checkpoint, tmp_path):
+    def reward(completions, prompts):
+        if prompts == ["Three"]:
+            raise KeyboardInterrupt
+        return [1.0]
+
+    rows = [{"prompt": text} for text in ("One", "Two", "Three")]
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(load(checkpoint("llama")), rows, reward=reward, batch_size=1, output=tmp_path / "out.jsonl")
+    assert [path.name for path in tmp_path.iterdir()] == ["out.unfinished.jsonl"]
+    assert [line.get("reward") for line in read_lines(tmp_path / "out.unfinished.jsonl")] == [1, 1, None]
