@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import fakmodels
 from fakmodels.cli import main
 from fakmodels.cli.train import parse
+from fakmodels.data import load_examples
 from fakmodels.training.memory import estimate
 from fakmodels.training.splits import prepare
 from fakmodels.training.trainable import mark_trainable
@@ -73,7 +74,7 @@ def test_the_defaults_leave_an_adapter_metrics_and_a_curve(command, tmp_path):
 
 def test_eval_only_gives_transformers_loss(command, checkpoint, tmp_path):
     rows, tokenizer = write_rows(tmp_path / "held.jsonl", 1), fakmodels.load_tokenizer(checkpoint("qwen3"))
-    (example,) = fakmodels.training.data.load_examples(rows, tokenizer, max_length=512).examples
+    (example,) = load_examples(rows, tokenizer, max_length=512).examples
     expected = oracle(checkpoint("qwen3"))(torch.tensor([example.ids]), labels=torch.tensor([example.labels])).loss
     assert float(command("--eval-only", "--eval-data", rows).out.split()[2]) == pytest.approx(expected.item(), abs=2e-4)
     assert not (tmp_path / "out").exists()
