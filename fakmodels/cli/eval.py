@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, fields
 from typing import Literal
 
+from tyro.conf import DisallowNone
+
 from .options import ModelOptions
 
 
@@ -26,11 +28,11 @@ class Scoring:
     batch_size: int = 16
     """Prompts that are answered together."""
     prompt_column: str | None = None
-    """The column of prompts, unless it has a usual name such as prompt or question. Give what `train` was given."""
+    """The column of prompts. By default the one that the model was trained on, or a usual one such as question."""
     completion_column: str | None = None
-    """The column of right answers, unless it has a usual name such as completion or answer."""
-    parse_special_tokens: bool = False
-    """Read a special token's string in the data, such as <|im_end|>, as that token and not as plain text."""
+    """The column of right answers. By default the one that the model was trained on, or a usual one such as answer."""
+    parse_special_tokens: DisallowNone[bool | None] = None
+    """Read a special token's string in the data, such as <|im_end|>, as that token. By default as in training."""
     precision: Literal["fast", "exact"] | None = None
     """exact keeps the inputs of every matmul in floats; fast, the default, rounds them wherever that saves time."""
 
@@ -40,7 +42,7 @@ class Options(Scoring, ModelOptions):
     """Score a model on a data file, and print the figures as one JSON object."""
 
     thinking: Literal["on", "off"] | None = None
-    """For models that can think before they answer."""
+    """For models that can think before they answer. By default as in training."""
 
 
 def run(options: Options) -> int:

@@ -210,7 +210,7 @@ def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
     from ..training.splits import prepare
     from ..training.train_step import held_out_figures
 
-    examples, held_out = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
+    examples, held_out, *_ = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
     scored = held_out or examples
     processes = Processes(recipe, source.device)
     model = source.load(source.device)
@@ -238,7 +238,7 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
     from ..training.trainable import mark_trainable, trained_parameters
     from ..utils.devices import free_memory, gibibytes
 
-    examples, held_out = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
+    examples, held_out, *_ = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
     reward_for(recipe, examples + held_out)
     dtype = options.dtype or ("float32" if _from_scratch(options) else None)
     model = meta_model(architecture, dtype, options.quantize)

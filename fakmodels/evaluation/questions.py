@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,10 @@ from ..data.formats import read_chat
 from ..data.pairs import add_pair, pair_keys
 from ..data.prompts import prompt_of
 from ..data.readers import Place, Source, read_rows
-from ..data.row import Row
-from ..data.shapes import TEXT
+from ..data.row import Row, key_of
+from ..data.shapes import TEXT, Columns
 from ..ops import IGNORED
+from ..origin import Usage
 
 log = logging.getLogger("fakmodels")
 WHOLE = sys.maxsize  # as a length: nothing is cut
@@ -28,6 +30,26 @@ class Question:
     prompt: Prompt | None = None
     expected: str | dict[str, Any] | None = None  # a text, or a message that calls tools
     tools: Any = None
+
+
+def with_recorded_columns(given: Columns, usage: Usage, source: Source, has_reward: bool) -> Columns:
+    """Where no column is named, the one that the model was trained on, if the data has it."""
+    recorded = [usage.prompt_column, usage.completion_column]
+    keys = _first_keys(source, *recorded) if any(recorded) else []
+    if keys == [TEXT] and not has_reward:  # a corpus, whatever that name meant in training
+        return given
+    free = set(keys) - set(given.named)
+    prompt, completion = (name if name and key_of(name) in free else None for name in recorded)
+    return Columns(given.prompt or prompt, given.completion or completion, given.needs_answer)
+
+
+def _first_keys(source: Source, prompt: str | None, completion: str | None) -> list[str]:
+    """A table's header is found by the columns that it should have. Any error shows when the rows are read."""
+    for names in ((prompt, completion), (prompt, None), (None, completion)):
+        with suppress(ValueError):
+            for _, cells in read_rows(source, Columns(*names, needs_answer=False)):
+                return Row(cells).keys
+    return []
 
 
 def read_questions(source: Source, reading: Reading, has_reward: bool) -> list[Question]:

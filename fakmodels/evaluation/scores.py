@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -24,7 +25,7 @@ from ..training.recipe import Count
 from ..training.splits import default_max_length
 from ..utils.files import written_aside
 from ..utils.validation import MustBe, validated
-from .questions import WHOLE, Question, read_questions
+from .questions import WHOLE, Question, read_questions, with_recorded_columns
 from .scorer import Figures, Scorer
 
 log = logging.getLogger("fakmodels")
@@ -47,11 +48,14 @@ def evaluate(
     batch_size: int = 16,
     prompt_column: str | None = None,
     completion_column: str | None = None,
-    parse_special_tokens: bool = False,
+    parse_special_tokens: bool | None = None,
     precision: ops.Precision | None = None,
     progress: bool = True,
 ) -> Figures:
-    """What `fakmodels eval` prints, for a file or a list of rows. A figure that no row allows is None."""
+    """What `fakmodels eval` prints, for a file or a list of rows. A figure that no row allows is None.
+
+    The columns, `thinking` and `parse_special_tokens` are by default those of the run that trained the model.
+    """
     tokenizer = tokenizer or own_tokenizer(model)
     if tokenizer is None:
         raise ValueError("this model came with no tokenizer: pass one")
@@ -60,7 +64,15 @@ def evaluate(
         raise ValueError(f"a window of {window:,} tokens is past the model's context of {model.spec.context:,}")
     base_model = _without_adapter(model) if base else None
 
+    usage = model.origin.usage
+    if not isinstance(data, str | Path | Mapping):  # an iterator would lose its first row, which is read twice
+        data = list(data)
     columns = Columns(prompt_column, completion_column, needs_answer=False)
+    columns = with_recorded_columns(columns, usage, data, has_reward=bool(reward))
+    if parse_special_tokens is None:
+        parse_special_tokens = bool(usage.parse_special_tokens)
+    if thinking is None:
+        thinking = usage.thinking
     reading = Reading(tokenizer, WHOLE, columns, parse_special_tokens, thinking)
     questions = read_questions(data, reading, has_reward=bool(reward))
     scored = (example.ids for each in questions for example in (*each.answer, *each.rejected))

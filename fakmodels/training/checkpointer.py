@@ -69,7 +69,7 @@ class Checkpointer:
         history = History(folder.lines(METRICS), folder.lines(HELD_OUT))
         self.processes.wait_for_all()
         if self.processes.is_first:
-            folder.begin(self.settings.as_stored())
+            folder.begin(self.settings.as_json())
         self.saved_at = time.monotonic()
         return history
 

@@ -35,7 +35,7 @@ LOCK = ".lock"
 JOINED = "checkpoint-joined.shards"  # holds a sharded model while it is being saved
 _HEADER = "header"  # the checkpoint's own JSON, as a tensor of bytes
 # What a run had if its run.json does not say.
-_UNRECORDED = {"objective": "sft", "precision": "exact", "reading_version": 1}
+_UNRECORDED = {"objective": "sft", "precision": "exact"}
 
 Line = dict[str, Any]  # of METRICS or HELD_OUT
 

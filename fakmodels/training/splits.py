@@ -1,15 +1,20 @@
 """Loads a run's data, checks it against the model, and splits it into examples to train on and examples held out."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from ..data import Example, Item, labelled_tokens, sequences_of
-from ..data.dataset import Group, Reading, load_rows
+from ..data.dataset import Dataset, Group, Reading, load_rows
 from ..data.example import check_vocabulary
-from ..data.readers import Source
+from ..data.readers import Place, Source
+from ..data.row import Row
 from ..data.shapes import Columns
+from ..ops import IGNORED
+from ..origin import Usage
 from ..spec import Spec
 from ..text import Tokenizer
 from .objectives import OBJECTIVES
@@ -23,18 +28,32 @@ _DEFAULT_MAX_LENGTH = 2048
 _MOST_HELD_OUT = 100  # unless a fraction is given
 
 
+class Splits(NamedTuple):
+    examples: list[Item]  # to train on
+    held_out: list[Item]
+    usage: Usage  # how the rows were read
+    dated_rows: str | None  # their hash, if the chat template writes today's date into their tokens
+
+
+class _Loaded(NamedTuple):
+    groups: list[Group]
+    usage: Usage = Usage()
+    dated_rows: str | None = None
+
+
 def prepare(
     data: Data | None, eval_data: Data | None, recipe: Recipe, spec: Spec, tokenizer: Callable[[], Tokenizer]
-) -> tuple[list[Item], list[Item]]:
-    """The examples to train on, and those held out. The tokenizer is asked for only if there are rows to read."""
+) -> Splits:
+    """The tokenizer is asked for only if there are rows to read."""
     if eval_data is not None and recipe.eval_fraction is not None:
         raise ValueError("give eval_data or eval_fraction, not both")
     if (recipe.max_length or 0) > spec.context:
         log.warning("max_length %d is past the model's context of %d tokens", recipe.max_length, spec.context)
-    groups = [] if data is None else _load("Data", data, recipe, spec, tokenizer)
-    if eval_data is not None:
-        return _flat(groups), _flat(_load("Held-out data", eval_data, recipe, spec, tokenizer))
-    return _split(groups, recipe)
+    groups, usage, dated_rows = _Loaded([]) if data is None else _load("Data", data, recipe, spec, tokenizer)
+    if eval_data is None:
+        return Splits(*_split(groups, recipe), usage, dated_rows)
+    held_out = _load("Held-out data", eval_data, recipe, spec, tokenizer).groups
+    return Splits(_flat(groups), _flat(held_out), usage, dated_rows)
 
 
 def default_max_length(spec: Spec) -> int:
@@ -58,29 +77,61 @@ def _held_out_count(total: int, fraction: float | None) -> int:
     return count
 
 
-def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callable[[], Tokenizer]) -> list[Group]:
+def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callable[[], Tokenizer]) -> _Loaded:
     if isinstance(data, Iterator):
         data = list(data)
     if _is_tokenised(data):
         if recipe.objective != "sft":
             raise ValueError(f"{recipe.objective} takes rows, and not tokenised examples")
-        groups: list[Group] = [[_checked(example)] for example in cast(Sequence[Example], data)]
+        loaded = _Loaded([[_checked(example)] for example in cast(Sequence[Example], data)])
     else:
-        reading = Reading(
-            tokenizer(),
-            recipe.max_length or default_max_length(spec),
-            Columns(recipe.prompt_column, recipe.completion_column, needs_answer=recipe.objective != "grpo"),
-            recipe.parse_special_tokens,
-            thinking=None if recipe.thinking is None else recipe.thinking == "on",
-        )
-        dataset = load_rows(cast(Source, data), reading, OBJECTIVES[recipe.objective].add_row)
-        dataset.log_summary(title)
-        groups = dataset.groups()
-    examples = sequences_of(_flat(groups))
+        loaded = _read(title, cast(Source, data), recipe, spec, tokenizer())
+    examples = sequences_of(_flat(loaded.groups))
     check_vocabulary((example.ids for example in examples), spec.vocab_size)
     if recipe.objective != "grpo" and not labelled_tokens(examples):
         raise ValueError("no example has a labelled token to learn from")
-    return groups
+    return loaded
+
+
+def _read(title: str, source: Source, recipe: Recipe, spec: Spec, tokenizer: Tokenizer) -> _Loaded:
+    columns = Columns(recipe.prompt_column, recipe.completion_column, needs_answer=recipe.objective != "grpo")
+    thinking = None if recipe.thinking is None else recipe.thinking == "on"
+    max_length = recipe.max_length or default_max_length(spec)
+    reading = Reading(tokenizer, max_length, columns, recipe.parse_special_tokens, thinking)
+    is_dated = tokenizer.has_chat_template and tokenizer.template().reads("strftime_now")
+    rows = hashlib.sha256(json.dumps([columns.named, thinking, recipe.parse_special_tokens]).encode())
+
+    def add_row(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None:
+        if is_dated:
+            rows.update(json.dumps(row.cells, default=lambda _: None).encode())  # no prompt is made of other types
+        OBJECTIVES[recipe.objective].add_row(dataset, row, place, reading)
+
+    dataset = load_rows(source, reading, add_row)
+    dataset.log_summary(title)
+    if thinking is None and _learns_with_thinking_off(sequences_of(dataset.examples), tokenizer):
+        thinking = False
+    usage = Usage(columns.prompt, columns.completion, thinking, recipe.parse_special_tokens or None)
+    return _Loaded(dataset.groups(), usage, rows.hexdigest() if is_dated else None)
+
+
+def _learns_with_thinking_off(examples: list[Example], tokenizer: Tokenizer) -> bool:
+    """A template such as Qwen3's writes an answer with no reasoning as if the prompt had turned thinking off."""
+    try:
+        usual, off = (tokenizer.render_chat([{"role": "user", "content": "?"}], thinking=on) for on in (None, False))
+    except ValueError:  # it has no template, or no such switch
+        return False
+    if off == usual or not off.startswith(usual):
+        return False
+    endings = set()
+    for example in examples:
+        start = _last_reply_start(example.labels)
+        if start > 1:  # and so it is no plain text
+            endings.add(tokenizer.decode(example.ids[:start][-32:], skip_special_tokens=False))
+    return bool(endings) and all(ending.endswith(off.removeprefix(usual)) for ending in endings)
+
+
+def _last_reply_start(labels: list[int]) -> int:
+    return max((at for at in range(1, len(labels)) if labels[at - 1] == IGNORED != labels[at]), default=0)
 
 
 def _is_tokenised(data: Data) -> bool:

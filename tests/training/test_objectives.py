@@ -99,7 +99,7 @@ def test_dpos_loss_and_gradients_equal_trls(checkpoint, tmp_path, monkeypatch, g
     settings = {"objective": "dpo", "method": method, "beta": 0.3, "packing": packing, "clip_norm": 0}
     (line,) = fit(model, PAIRS, steps=1, batch_size=5, grad_accum=2, **settings).metrics
 
-    pairs, _ = prepare(PAIRS, None, fakmodels.Recipe(**settings), model.spec, lambda: fakmodels.load_tokenizer(base))
+    pairs, *_ = prepare(PAIRS, None, fakmodels.Recipe(**settings), model.spec, lambda: fakmodels.load_tokenizer(base))
     rows = []
     for pair in pairs:
         (chosen,), (rejected,) = pair.chosen, pair.rejected
@@ -223,7 +223,7 @@ def reply(text):
 )
 def test_pairs_are_read_as_other_tools_write_them(checkpoint, row):
     tokenizer = fakmodels.load_tokenizer(checkpoint("qwen2"))
-    (pair,), _ = prepare(
+    (pair,), *_ = prepare(
         [row], None, fakmodels.Recipe(objective="dpo"), load(checkpoint("qwen2")).spec, lambda: tokenizer
     )
     prompt = tokenizer.render_chat([user("Hi")])
@@ -253,7 +253,7 @@ def test_two_whole_texts_share_their_prompt_and_useless_pairs_are_counted(checkp
         {"chosen": [user("Cats?"), reply("Yes")], "rejected": [user("Dogs?"), reply("No")]},
         {"prompt": "Hi " * 600, "chosen": "Yes", "rejected": "No"},
     ]
-    (pair,), _ = prepare(
+    (pair,), *_ = prepare(
         rows, None, fakmodels.Recipe(objective="dpo"), load(checkpoint("qwen2")).spec, lambda: tokenizer
     )
     shown = [show(each, tokenizer) for each in pair.sequences]

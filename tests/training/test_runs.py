@@ -90,7 +90,7 @@ def test_eval_only_says_when_it_scored_part_of_the_data(command, tmp_path):
 
 def test_held_out_examples_are_never_trained_on(checkpoint):
     data, spec = examples(*range(1, 41)), load(checkpoint("llama")).spec
-    kept, held = prepare(data, None, fakmodels.Recipe(eval_fraction=0.25), spec, None)
+    kept, held, *_ = prepare(data, None, fakmodels.Recipe(eval_fraction=0.25), spec, None)
     assert (len(kept), len(held)) == (30, 10)
     assert sorted(kept + held, key=lambda each: len(each.ids)) == data
 
@@ -259,8 +259,11 @@ def test_only_the_same_run_resumes(command, checkpoint, tmp_path):
     changed = load(other)
     changed.model.norm.weight.data += 1
     fakmodels.save(changed, other)
+    reworded = tmp_path / "reworded.jsonl"
+    reworded.write_text((tmp_path / "rows.jsonl").read_text().replace("What is 7 ", "What's 7 "))
     before = contents(out)
     for flags, message in (
+        (("--data", reworded), "its data has changed"),
         (("--rank", 8), "its rank was 16 and is now 8"),
         (("--data", write_rows(tmp_path / "more.jsonl", 23)), "its data has changed"),
         (("--model", other), "its base model has changed"),

@@ -52,18 +52,16 @@ def test_a_run_that_was_trained_exactly_goes_on_so(tmp_path, monkeypatch, caplog
     assert "precision was" not in caplog.text
 
 
-def test_a_run_whose_data_now_reads_differently_resumes_with_a_warning(tmp_path, caplog):
+def test_a_run_is_checked_by_the_fingerprints_that_it_has(tmp_path):
     folder = shutil.copytree(STORED / "lora-run", tmp_path / "run")
-    assert [line["step"] for line in resume(folder, DATA[1:], steps=3).metrics] == [1, 2, 3]
-    assert "this release reads it differently" in caplog.text
-    with pytest.raises(ValueError, match="its data has changed"):  # from here on, a change can only be an edit
-        resume(folder, DATA[2:], steps=4)
-
-
-def test_a_run_whose_data_is_now_too_short_for_its_step_is_finished(tmp_path):
-    folder = shutil.copytree(STORED / "lora-run", tmp_path / "run")
-    assert len(resume(folder, DATA[:2], epochs=1).metrics) == 2
-    assert (folder / "loss.svg").exists()
+    reworded = [Example([9, *DATA[0].ids[1:]], DATA[0].labels), *DATA[1:]]
+    for data in (DATA[1:], reworded):
+        with pytest.raises(ValueError, match="its data has changed"):
+            resume(folder, data, steps=3)
+    model = load(STORED / "int4")
+    model.model.norm.weight.data += 1
+    with pytest.raises(ValueError, match="its base model has changed"):
+        fit(model, DATA, folder, resume=True, steps=3, **SETTINGS)
 
 
 def test_targets_that_were_stored_as_null_are_the_default(tmp_path):
