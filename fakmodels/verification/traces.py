@@ -46,13 +46,11 @@ def through_cache(model: Decoder, ids: Tensor) -> Trace:
 
 
 def _with_roundings(trace: Trace, model: Decoder) -> Trace:
-    """Note what the current precision and grad mode permit, as `ops.precision` documents it."""
+    """Note what the current precision permits, as `ops.precision` documents it."""
     precision = ops.current_precision()
     packed = frozenset(formats_held(model))
     if precision == "fast":
         return replace(trace, integer_formats=packed, bfloat16_inputs=bool(packed) or model.dtype == torch.bfloat16)
-    if precision == "auto" and not torch.is_grad_enabled():
-        return replace(trace, integer_formats=packed - {"mxfp4"})
     return trace
 
 

@@ -14,12 +14,11 @@ from torch import Tensor
 
 from ..quant.packed import Matrix, Packed
 
-Precision = Literal["exact", "fast", "auto"]
+Precision = Literal["exact", "fast"]
 
 # none  The back end rounds no input.
-# auto  Packed weights other than mxfp4 meet inputs rounded to 8 bits, and AMX may take large bfloat16 matmuls.
 # fast  Inputs may be rounded to suit the weights, in the backward pass too.
-Rounding = Literal["none", "auto", "fast"]
+Rounding = Literal["none", "fast"]
 
 
 class _Choice(threading.local):  # not a ContextVar, which torch.compile cannot read
@@ -35,11 +34,9 @@ def precision(name: Precision) -> Iterator[None]:
     """Choose the arithmetic of the ops that this thread calls. A backward pass keeps that of its forward pass.
 
     exact  No matmul rounds its input.
-    fast   On a CPU, inputs are rounded to suit the weights: to 8 bits a block for packed ones, and to bfloat16 for
-           bfloat16 ones where the processor has instructions for that. Sums stay in float32. The backward pass
-           reads activations that were saved in bfloat16. Float32 and float16 weights stay exact.
-    auto   As "exact" while autograd is on. While it is off, int8, int4 and GGUF's types meet inputs rounded to
-           8 bits, and with AMX the inputs and results of large matmuls with bfloat16 weights are rounded to that type.
+    fast   The default. On a CPU, inputs are rounded to suit the weights: to 8 bits a block for packed ones, and to
+           bfloat16 for bfloat16 ones where the processor has instructions for that. Sums stay in float32. The backward
+           pass reads activations that were saved in bfloat16. Float32 and float16 weights stay exact.
     """
     if name not in get_args(Precision):
         raise ValueError(f"unknown precision {name!r}: choose from {', '.join(get_args(Precision))}")
@@ -51,7 +48,7 @@ def precision(name: Precision) -> Iterator[None]:
         _chosen.name = outer
 
 
-def current_precision(default: Precision = "auto") -> Precision:
+def current_precision(default: Precision = "fast") -> Precision:
     """That of the innermost `precision` block, or `default` outside any."""
     return _chosen.name or default
 
@@ -63,12 +60,7 @@ def allows_rounding(weight: Matrix) -> bool:
 
 def resolve_rounding(allowed: bool) -> Rounding:
     """What an op that is called now may round."""
-    chosen = current_precision()
-    if not allowed or chosen == "exact":
-        return "none"
-    if chosen == "auto" and torch.is_grad_enabled():
-        return "none"
-    return chosen
+    return "fast" if allowed and current_precision() == "fast" else "none"
 
 
 def as_rounding(name: str) -> Rounding:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..backends import Backend
 from ..quant.packed import matrix_from
-from .precision import Rounding, saved_dtype
+from .precision import saved_dtype
 from .weight import WeightMeta, WeightTensors
 
 _PER_WEIGHT = len(WeightTensors._fields)
@@ -34,8 +34,6 @@ class Projection:
         self.tensors = tensors
         self.matrix = matrix_from(tensors.base, tensors.scales, meta.format)
         self.low_rank = low_rank  # x Aᵀ [rows, rank], which the forward pass leaves for the backward pass
-        # For LoRA's matmuls and the backward pass. "auto" rounds only the base's input, in the forward pass.
-        self.other_rounding: Rounding = "fast" if meta.rounding == "fast" else "none"
 
     @property
     def needs_input(self) -> bool:
@@ -48,7 +46,7 @@ class Projection:
     def find_low_rank(self, x: Any, offsets: Tensor | None = None) -> None:
         """Keep x Aᵀ in `low_rank`, if the weight has a LoRA pair."""
         if self.tensors.lora_a is not None:
-            self.low_rank = self.backend.matmul(x, self.tensors.lora_a, offsets, rounding=self.other_rounding)
+            self.low_rank = self.backend.matmul(x, self.tensors.lora_a, offsets, rounding=self.meta.rounding)
 
     def output(self, x: Any, offsets: Tensor | None = None) -> Tensor:
         """y, after `find_low_rank`. x may be what `Backend.matmul_input` made of it."""
@@ -57,7 +55,7 @@ class Projection:
         if self.low_rank is None or self.tensors.lora_b is None:
             return y
         scale = self.meta.lora_scale
-        return matmul(self.low_rank, self.tensors.lora_b, offsets, scale=scale, into=y, rounding=self.other_rounding)
+        return matmul(self.low_rank, self.tensors.lora_b, offsets, scale=scale, into=y, rounding=self.meta.rounding)
 
     def backward(
         self,
@@ -72,7 +70,7 @@ class Projection:
         """The gradients of x and of the weight. Those of x and of the base are added to `dx` and `dbase`, if given."""
         matmul = self.backend.matmul  # matmul(a, M) is a Mᵀ, so g W is matmul(g, W.mT)
         outer = self.backend.outer  # outer(a, b) is aᵀ b. In both, `into` is a tensor to add the result to.
-        rounding = self.other_rounding
+        rounding = self.meta.rounding
         needs = self.meta.needs_grad
         scale = self.meta.lora_scale
         lora_a = self.tensors.lora_a

@@ -172,5 +172,4 @@ def test_a_prompts_attention_is_rounded_only_where_that_is_allowed_and_the_preci
 
     exact = attend("exact", True)
     assert torch.equal(attend("fast", False), exact)
-    assert torch.equal(attend("auto", True), exact)
     assert relative_error(attend("fast", True), exact) < 2 * torch.finfo(torch.bfloat16).eps

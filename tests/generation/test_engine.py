@@ -311,7 +311,7 @@ def test_other_threads_may_add_and_cancel_while_one_steps(checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("outer", "given", "used"), [(None, None, "fast"), ("exact", None, "exact"), ("exact", "auto", "auto")]
+    ("outer", "given", "used"), [(None, None, "fast"), ("exact", None, "exact"), ("exact", "fast", "fast")]
 )
 def test_precision_is_the_argument_or_the_enclosing_one_or_fast(checkpoint, outer, given, used):
     model = fakmodels.load(checkpoint("llama"), "cpu")

@@ -33,7 +33,6 @@ GGUF = {
     "q6_k": ((208,), 1400),
     "iq4_xs": ((0,), 1300),
 }
-ROUNDED_BY_DEFAULT = ("int8", "int4", *GGUF)  # these meet 8-bit inputs while autograd is off
 
 
 class Case(NamedTuple):

@@ -11,19 +11,14 @@ from tests.ops import cases
 from tests.ops.cases import BF16, FP16, FP32, LARGE, PACKED, SMALL, assert_agrees, expected, placed, results
 
 
+@ops.precision("exact")
 def check(build, device):
     case, dtype = build(), cases.activation_dtype(build)
-    wanted, actual = expected(case), results(case, device)
-    assert_agrees(actual, wanted, dtype)
+    actual = results(case, device)
+    assert_agrees(actual, expected(case), dtype)
     assert actual["output"].dtype == (FP32 if build.func is cases.loss else dtype)
     with torch.no_grad():
-        out = case.call(ops, placed(case.tensors, device))
-    if (
-        build.keywords.get("stored") in cases.ROUNDED_BY_DEFAULT
-    ):  # without autograd, activations may be rounded to 8 bits
-        assert relative_error(out, wanted["output"]) <= 0.02 + cases.tolerance(dtype, dtype)
-    else:
-        assert_agrees({"output": out}, {"output": wanted["output"]}, dtype)
+        assert torch.equal(case.call(ops, placed(case.tensors, device)), actual["output"])
 
 
 @pytest.mark.parametrize("build", SMALL)
@@ -38,6 +33,7 @@ def test_sizes_that_cross_tiles(build, backend, device):
 
 
 @pytest.mark.parametrize("stored", [BF16, FP16, *PACKED])
+@ops.precision("exact")
 def test_a_matrix_too_large_to_convert_at_once(stored, backend, device):
     cases.needs_speed(backend)
     case = cases.linear(3, 2080, 2100, stored=stored)
@@ -69,8 +65,8 @@ def test_c_kernels_give_the_same_bits_on_any_number_of_threads_on_the_cpu(build)
         torch.set_num_threads(threads)
         with ops.use_backend("cpu"):
             runs.append(results(case, "cpu"))
-            with torch.no_grad():
-                runs[-1]["without autograd"] = case.call(ops, case.tensors)
+            with ops.precision("exact"):
+                runs[-1] |= {f"exact {name}": result for name, result in results(case, "cpu").items()}
         cases.assert_identical(runs[-1], runs[0])
 
 

@@ -79,7 +79,6 @@ def gradients(model, ids, precision):
         ("fast", FP32, "none"),
         ("fast", FP16, "none"),
         ("exact", "int4", "none"),
-        ("auto", "int4", "none"),
     ],
 )
 def test_both_passes_get_the_precision_of_the_forward_pass(op, precision, stored, wanted, spy):
@@ -93,14 +92,12 @@ def test_both_passes_get_the_precision_of_the_forward_pass(op, precision, stored
 
 
 @pytest.mark.parametrize("op", WITH_WEIGHTS)
-def test_auto_without_autograd_rounds_only_the_input_of_the_base(op, spy):
+@pytest.mark.parametrize("autograd", [True, False])
+def test_the_default_is_fast_with_and_without_autograd(op, autograd, spy):
     example = WITH_WEIGHTS[op]("int4")
-    with torch.no_grad():
+    with torch.set_grad_enabled(autograd):
         example.call(ops, placed(example.tensors))
-    assert {(isinstance(matrix, ops.Packed), rounding) for matrix, rounding in spy.calls} == {
-        (True, "auto"),
-        (False, "none"),
-    }
+    assert spy.roundings == {"fast"}
 
 
 @pytest.mark.parametrize(("stored", "wanted"), [(BF16, "fast"), ("int4", "fast"), (FP32, "none")])
@@ -111,7 +108,7 @@ def test_a_whole_model_follows_its_weights_when_a_layer_runs_again_too(stored, w
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
 @pytest.mark.parametrize("stored", [BF16, "int4"])
-@pytest.mark.parametrize("family", ["tiny-qwen3", "tiny-gpt-oss"])
+@pytest.mark.parametrize("family", ["tiny-qwen3", "tiny-gpt-oss", "qwen3_5_text"])
 def test_grad_mode_changes_no_bit(family, stored, precision, backend):
     cases.needs_speed(backend)
     model = model_in(stored, family)
@@ -168,7 +165,7 @@ def test_a_checkpointed_function_that_chose_no_back_end_ignores_one_chosen_aroun
 
 def test_a_checkpointed_layer_does_not_repeat_its_down_projection(spy):
     model = model_in(FP32).checkpoint_activations()
-    gradients(model, torch.randint(512, (1, 5)), "auto")
+    gradients(model, torch.randint(512, (1, 5)), "exact")
     ffn = model.model.layers[0].mlp
     assert spy.uses(ffn.up_proj.weight) == 3  # forward, again, and backward
     assert spy.uses(ffn.down_proj.weight) == 2
@@ -246,11 +243,11 @@ def test_compiled_code_follows_the_precision(op, spy):
 
 def test_precision_nests_and_belongs_to_its_thread():
     seen = []
-    with ops.precision("fast"):
-        with ops.precision("exact"):
-            other = threading.Thread(target=lambda: seen.append(ops.current_precision()))
-            other.start()
-            other.join()
+    with ops.precision("exact"):
+        with ops.precision("fast"):
             seen.append(ops.current_precision())
+        other = threading.Thread(target=lambda: seen.append(ops.current_precision()))
+        other.start()
+        other.join()
         seen.append(ops.current_precision())
-    assert [*seen, ops.current_precision()] == ["auto", "exact", "fast", "auto"]
+    assert [*seen, ops.current_precision()] == ["fast", "fast", "exact", "fast"]

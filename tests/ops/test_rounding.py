@@ -74,14 +74,13 @@ class Audited:
         if bias is not None:
             added = added + (bias if offsets is None else bias.repeat_interleave(offsets.diff(), dim=0))
         weights = ops.reference.unpack(matrix, torch.float64)
-        integer_formats = {"none": (), "auto": cases.ROUNDED_BY_DEFAULT, "fast": (*PACKED, *GGUF)}[rounding]
+        may_round = rounding == "fast"
         slack = 0.0
-        if isinstance(matrix, ops.Packed) and not matrix.transposed and matrix.format in integer_formats:
+        if isinstance(matrix, ops.Packed) and not matrix.transposed and may_round:
             rounded, doubt = in_8_bits(x)
             operands = [(rounded, weights)]
             slack = abs(scale) * per_expert(doubt, weights.abs(), offsets)
         else:  # whether bfloat16 pays depends on the processor and on the sizes
-            may_round = rounding == "fast"
             operands = [(a, b) for a in roundings_of(x, may_round) for b in roundings_of(weights, may_round)]
         wanted = (scale * per_expert(a, b, offsets) + added for a, b in operands)
         assert any(is_close(y, one, slack) for one in wanted), f"{list(x.shape)} by {list(matrix.shape)}, {rounding}"
@@ -116,13 +115,12 @@ def audited(monkeypatch):
 @pytest.mark.parametrize("build", ROUNDABLE)
 def test_every_matmul_equals_an_exact_oracle_in_each_precision_on_the_cpu(build, audited):
     case = build()
-    for precision in ("exact", "auto"):
-        with ops.precision(precision), torch.no_grad():
-            case.call(ops, case.tensors)
+    with ops.precision("exact"), torch.no_grad():
+        case.call(ops, case.tensors)
     tensors = placed(case.tensors)
     with ops.precision("fast"):
         differentiate(case.call(ops, tensors), tensors)
-    assert audited.checked >= 4
+    assert audited.checked >= 3
 
 
 @pytest.mark.parametrize("stored", ["int8", "int4", "q5_1"])
@@ -136,7 +134,7 @@ def test_the_oracle_sees_one_input_that_is_off_by_one_step(stored, audited, monk
         return right(moved, *arguments, **options)
 
     monkeypatch.setattr(audited.backend, "matmul", one_step_off)
-    with torch.no_grad(), pytest.raises(AssertionError, match="auto"):
+    with torch.no_grad(), pytest.raises(AssertionError, match="fast"):
         ops.linear(torch.randn(3, 1120), cases.matrix(40, 1120, stored=stored))
 
 

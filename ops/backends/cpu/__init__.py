@@ -100,7 +100,7 @@ class Cpu(Backend):
         if offsets is not None and isinstance(matrix, Tensor) and 1 not in matrix.stride()[-2:]:
             # No kernel reads such a view, and one expert at a time is copied rather than all.
             return super().matmul(x, matrix, offsets, bias=bias, scale=scale, into=into)
-        if rounding != "none" and into is None and offsets is None and suits_amx(x, matrix):
+        if rounding == "fast" and into is None and offsets is None and suits_amx(x, matrix):
             return super().matmul(x.bfloat16(), matrix, bias=bias, scale=scale).to(x.dtype)
         y = self._matmuls.multiply(input, matrix, rounding, into, offsets, bias, scale)
         return y.to(x.dtype) if into is None else y

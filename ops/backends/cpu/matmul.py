@@ -42,9 +42,9 @@ def choose_arithmetic(matrix: Matrix, rounding: Rounding, has_bf16: bool) -> Ari
     if rounding == "none" or not matrix.shape[-1]:
         return "float32"
     # A packed matrix's transpose has its scales along the outputs, where no integer sum can share one.
-    if isinstance(matrix, Packed) and not matrix.transposed and (rounding == "fast" or matrix.format != "mxfp4"):
+    if isinstance(matrix, Packed) and not matrix.transposed:
         return "int8"
-    return "bfloat16" if rounding == "fast" and has_bf16 else "float32"
+    return "bfloat16" if has_bf16 else "float32"
 
 
 def suits_amx(x: Tensor, matrix: Matrix) -> bool:
