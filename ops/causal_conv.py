@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .backends import Backend
 from .core.checks import check_devices, check_float, check_shape
-from .core.function import Gradients, apply, manual_backward, needs_grad
+from .core.function import Gradients, Op, apply, manual_backward, needs_grad
 from .core.precision import resolve_rounding, saved_dtype
 from .core.recurrence import check_ring
 from .core.segments import Segments, checked_starts
@@ -56,7 +56,7 @@ def _check(x: Tensor, weight: Tensor) -> None:
         raise ValueError("a convolution needs at least one tap")
 
 
-class CausalConv(torch.autograd.Function):
+class CausalConv(Op):
     """y = silu(s), where s[t] is the sum over j of weight[:, j] * x[t - (taps - 1) + j].
 
     The backward pass finds s again. With ds = g * silu'(s), each x gains weight[:, j] * ds from the token whose tap j

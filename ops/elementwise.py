@@ -9,7 +9,7 @@ from torch import Tensor
 from .backends import Backend
 from .core.checks import check_devices, check_float, check_positive, check_shape
 from .core.dtypes import widen
-from .core.function import Gradients, apply, manual_backward
+from .core.function import Gradients, Op, apply, manual_backward
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def softcap(x: Tensor, cap: float) -> Tensor:
     return apply(Softcap, x, cap)
 
 
-class Add(torch.autograd.Function):
+class Add(Op):
     """z = x + y for two tensors of one shape, and so dx = dy = g."""
 
     @staticmethod
@@ -60,7 +60,7 @@ class Add(torch.autograd.Function):
         return None, grad, grad
 
 
-class Scale(torch.autograd.Function):
+class Scale(Op):
     """z = x * factor for a number, and so dx = g * factor."""
 
     @staticmethod
@@ -75,7 +75,7 @@ class Scale(torch.autograd.Function):
         return None, ctx.backend.multiply(grad, ctx.factor), None
 
 
-class Multiply(torch.autograd.Function):
+class Multiply(Op):
     """z = x * y, and so dx = g * y, and dy is g * x summed over the axes along which y was repeated."""
 
     @staticmethod
@@ -106,7 +106,7 @@ def _sum_to(backend: Backend, terms: Tensor, shape: torch.Size) -> Tensor:
     return backend.sum_rows(rows).view(shape)
 
 
-class Sigmoid(torch.autograd.Function):
+class Sigmoid(Op):
     """y = 1 / (1 + exp(-x)), and so dx = g * y * (1 - y)."""
 
     @staticmethod
@@ -122,7 +122,7 @@ class Sigmoid(torch.autograd.Function):
         return None, grad * step * (1 - step)
 
 
-class Softcap(torch.autograd.Function):
+class Softcap(Op):
     """y = cap * tanh(x / cap) for x of any shape, and so dx = g * (1 - (y / cap)²)."""
 
     @staticmethod

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import backends
 from .backends import Backend
 from .core.checks import FLOATS, check_devices, check_float, check_integer, check_shape, check_size
-from .core.function import Gradients, manual_backward
+from .core.function import Gradients, Op, manual_backward
 from .quant.packed import Matrix, Packed, format_of, matrix_from, storage_of
 
 
@@ -49,7 +49,7 @@ def embedding(
     return rows.view(*ids.shape, width)
 
 
-class Embedding(torch.autograd.Function):
+class Embedding(Op):
     """y[i] = scale * table[ids[i]], for a table [vocabulary, width].
 
     The gradient of row r is scale * Σ g[i] over the places i where ids[i] = r.

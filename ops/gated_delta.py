@@ -9,7 +9,7 @@ from .backends import Backend
 from .backends.portable import DeltaInputs
 from .core.checks import as_rows, check_devices, check_float, check_same_dtype, check_shape
 from .core.dtypes import widen
-from .core.function import Gradients, apply, autocast_input, manual_backward, needs_grad
+from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from .core.precision import resolve_rounding, saved_dtype
 from .core.recurrence import check_ring
 from .core.segments import Segments, checked_starts
@@ -106,7 +106,7 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[
     return q, k, v
 
 
-class GatedDelta(torch.autograd.Function):
+class GatedDelta(Op):
     """Both passes take a chunk of tokens at a time, with matmuls; backends/portable/delta.py has the equations.
 
     Only the inputs are saved. The backward pass first finds again the state that enters each chunk, and then carries
@@ -166,7 +166,7 @@ class CachedGatedDelta(torch.autograd.Function):
         raise RuntimeError("gradients do not flow through a cache: train without cache=")
 
 
-class LogDecay(torch.autograd.Function):
+class LogDecay(Op):
     """y = -exp(log_rate) * softplus(x + bias) for x [rows, heads].
 
     dx = -g * exp(log_rate) * sigmoid(x + bias). dbias is the sum of dx over the rows, and dlog_rate that of g * y.

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .backends import Backend
 from .core.checks import as_rows
-from .core.function import Gradients, apply, autocast_input, manual_backward
+from .core.function import Gradients, Op, apply, autocast_input, manual_backward
 from .core.projection import project, project_backward, restore, save, saved_input, unflatten
 from .core.weight import Weight, WeightMeta, as_arguments, flatten
 from .quant.packed import Matrix
@@ -30,7 +29,7 @@ def multi_linear(x: Tensor, weights: Sequence[Weight | Matrix]) -> list[Tensor]:
     return [y.view(*x.shape[:-1], y.shape[-1]) for y in outputs]
 
 
-class Linear(torch.autograd.Function):
+class Linear(Op):
     """yᵢ = x Wᵢᵀ for x [rows, in] and each weight Wᵢ [outᵢ, in], and so dx = Σ gᵢ Wᵢ and dWᵢ = gᵢᵀ x.
 
     `Projection` adds the bias and LoRA. x is saved only if a weight trains.

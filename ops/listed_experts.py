@@ -14,7 +14,7 @@ from . import backends
 from .backends import Backend
 from .combine import combine_backward
 from .core.activation import Gating
-from .core.function import Gradients, apply, manual_backward
+from .core.function import Gradients, Op, apply, manual_backward
 from .core.weight import Weight, as_weight, lora_of
 from .embedding import embedding
 from .gated_ffn import apply_ffn, flatten_ffn
@@ -110,7 +110,7 @@ def _extras(expert: Weight) -> tuple[object, ...]:
     return _shape(expert.bias), _shape(lora_a), _shape(lora_b), scale
 
 
-class Combine(torch.autograd.Function):
+class Combine(Op):
     """y[t] = Σⱼ weights[t, j] * outputs[slots[t, j]], for outputs [tokens * k, width] in the order of the experts."""
 
     @staticmethod

@@ -11,7 +11,7 @@ from .backends import Backend
 from .combine import combine_backward
 from .core.activation import ALPHA, LIMIT, Activation, Gating
 from .core.checks import as_rows, check_devices, check_float, check_integer, check_shape, check_size
-from .core.function import Gradients, apply, autocast_input, manual_backward, needs_grad
+from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from .core.projection import narrowed, restore, save, saved_input, unflatten
 from .core.weight import Weight, WeightMeta, as_arguments
 from .gated_ffn import FFN, flatten_ffn
@@ -75,7 +75,7 @@ def _expert_count(metas: list[WeightMeta]) -> int:
     return count
 
 
-class MoE(torch.autograd.Function):
+class MoE(Op):
     """y[t] = Σⱼ weights[t, j] * FFNₑ(x[t]) with e = experts[t, j], for x [tokens, width] and weights [tokens, k].
 
     The tokens * k choices are sorted by expert, so that each expert's rows lie together for one matmul. The gradient

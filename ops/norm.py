@@ -8,7 +8,7 @@ from torch import Tensor
 from .backends import Backend
 from .core.checks import as_rows, check_devices, check_float, check_shape
 from .core.dtypes import widen
-from .core.function import Gradients, apply, manual_backward, needs_grad
+from .core.function import Gradients, Op, apply, manual_backward, needs_grad
 from .core.precision import allows_rounding, resolve_rounding, saved_dtype
 
 
@@ -32,7 +32,7 @@ def rms_norm(
     return apply(RMSNorm, rows, weight, eps, offset, round_first, saved_as).view(x.shape)
 
 
-class RMSNorm(torch.autograd.Function):
+class RMSNorm(Op):
     """y = w * n with n = x / r, r = sqrt(mean(x²) + eps) and w = offset + weight, for x [rows, width].
 
     dx = (g w - n mean(g w n)) / r, and dweight is the sum of g n over the rows.

@@ -11,7 +11,7 @@ from . import backends
 from .backends import Backend
 from .core.checks import check_devices, check_float, check_integer, check_positive, check_shape
 from .core.dtypes import wide_dtype
-from .core.function import Gradients, apply, manual_backward
+from .core.function import Gradients, Op, apply, manual_backward
 
 Scaling = Literal["default", "linear", "llama3", "yarn"]
 
@@ -123,7 +123,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, partial: bool = False) -> Tenso
     return apply(Rotation, x, cos, sin)
 
 
-class Rotation(torch.autograd.Function):
+class Rotation(Op):
     """(a, b) becomes (a cos - b sin, b cos + a sin), where a and b are the halves of x [batch, heads, length, dim].
 
     cos and sin are [batch or 1, length, dim / 2]. dx is g turned the other way. Any further channels of x are kept.

@@ -8,7 +8,7 @@ from torch import Tensor
 from .backends import Backend
 from .core.checks import check_float, check_shape
 from .core.dtypes import widen
-from .core.function import Gradients, apply, manual_backward
+from .core.function import Gradients, Op, apply, manual_backward
 
 
 def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -23,7 +23,7 @@ def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]
     return apply(Route, logits, k, renormalize)
 
 
-class Route(torch.autograd.Function):
+class Route(Op):
     """weights [tokens, k] = p at the k largest of the logits [tokens, experts], where p is their softmax.
 
     dlogits = p * (g - Σ p g) over whichever experts share the denominator: all of them, or only the chosen.

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import backends
 from ..backends import Backend
 from ..core.checks import check_devices, check_float, check_integer, check_shape
-from ..core.function import Gradients, apply, autocast_input, manual_backward, needs_grad
+from ..core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from ..core.precision import Rounding, resolve_rounding, saved_dtype
 from ..core.segments import Segments, checked_starts
 from .scoring import Scoring, checked_scoring
@@ -68,7 +67,7 @@ def attention(
     return apply(SparseAttention, q, k, v, sinks, starts, mask, indices, scoring)
 
 
-class Attention(torch.autograd.Function):
+class Attention(Op):
     """out = P v with P = exp(S - lse), S = scale * q kᵀ where visible, and lse = log(Σ exp(S) + exp(sink)).
 
     q is [batch, heads, length, dim], and k and v are [batch, kv_heads, keys, dim]. The backward pass finds P again

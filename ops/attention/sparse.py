@@ -12,7 +12,7 @@ from torch import Tensor
 from ..backends import Backend
 from ..core.checks import check_float
 from ..core.dtypes import wide_dtype, widen
-from ..core.function import Gradients, manual_backward
+from ..core.function import Gradients, Op, manual_backward
 from .scoring import Scoring
 from .softmax import in_view, sink_gradient, tile_backward, tile_weights
 
@@ -66,7 +66,7 @@ def _tiles(
         yield _Tile(queries, first_rows + listed, visible)
 
 
-class SparseAttention(torch.autograd.Function):
+class SparseAttention(Op):
     """`Attention`, where each query's softmax runs over the keys in indices [batch, (heads,) length, k] alone.
 
     Keys and values are gathered for a tile of queries at a time, and their gradients are added back by index.

@@ -34,6 +34,28 @@ def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else nullcontext()
 
 
+class Op(torch.autograd.Function):
+    """The base of every Function that has a gradient. While compiling, it copies the results of `forward`.
+
+    torch 2.11 traces a forward pass into one that also returns its intermediate values. If one of those is the result
+    itself, as after `y.to(y.dtype)` or `y.add_(z)`, it takes the result's gradient, and the backward pass gets zeros.
+    The compiler removes the copies again.
+    """
+
+    def __init_subclass__(cls) -> None:
+        forward = cls.forward
+
+        def unaliased(ctx: Any, *arguments: Any) -> Any:
+            results = forward(ctx, *arguments)
+            if not torch.compiler.is_compiling():
+                return results
+            if isinstance(results, Tensor):
+                return results.clone()
+            return tuple(None if result is None else result.clone() for result in results)
+
+        cls.forward = staticmethod(unaliased)  # type: ignore[method-assign, assignment]
+
+
 def apply(function: type[torch.autograd.Function], x: Tensor, *arguments: Any) -> Any:
     """Apply a Function, whose first argument is x's back end. That chooses its own dtypes: autocast stays outside."""
     with _without_autocast(x):

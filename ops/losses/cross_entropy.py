@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backends import Backend
 from ..core.checks import as_rows, check_devices, check_integer, check_positive, check_shape
-from ..core.function import Gradients, apply, autocast_input, manual_backward, needs_grad
+from ..core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from ..core.projection import Projection
 from ..core.weight import Weight, WeightMeta, WeightTensors, flatten
 from ..quant.packed import Matrix
@@ -43,7 +43,7 @@ def linear_cross_entropy(
     return total / (count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
 
 
-class LinearCrossEntropy(torch.autograd.Function):
+class LinearCrossEntropy(Op):
     """loss = Σ (logsumexp(z) - z[label]) over the labelled rows of the logits z = x Wᵀ [rows, vocabulary].
 
     dz = softmax(z) - onehot(label), dx = dz W and dW = dzᵀ x. These are found in the forward pass, while each chunk of

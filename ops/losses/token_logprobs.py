@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..backends import Backend
 from ..core.checks import as_rows, check_devices, check_integer, check_positive, check_shape
-from ..core.function import Gradients, apply, autocast_input, manual_backward
+from ..core.function import Gradients, Op, apply, autocast_input, manual_backward
 from ..core.projection import Projection, restore, save
 from ..core.weight import NeedsGrad, Weight, WeightMeta, WeightTensors, flatten
 from ..quant.packed import Matrix
@@ -27,7 +26,7 @@ def token_logprobs(x: Tensor, weight: Weight | Matrix, labels: Tensor, *, softca
     return apply(TokenLogprobs, rows, labels.reshape(-1).long(), softcap, meta, *tensors).view(labels.shape)
 
 
-class TokenLogprobs(torch.autograd.Function):
+class TokenLogprobs(Op):
     """y = z[label] - logsumexp(z) for each labelled row of the logits z = x Wᵀ [rows, vocabulary].
 
     dz = dy (onehot(label) - softmax(z)), dx = dz W and dW = dzᵀ x. Each row has its own dy, which is not known until

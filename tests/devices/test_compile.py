@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from fakmodels.ops.core.function import Op
 
 from tests.devices.cases import CASES, assert_close, loss_and_gradients, pack_and_adapt, results, tiny
 
@@ -48,6 +49,21 @@ def test_a_model_compiles_without_a_graph_break(family, compiler, lengths, devic
             assert_close([compiled(ids)], [model(ids)])
         packing = {"position_ids": torch.arange(length, device=device)[None] % 5}
         assert_close(loss_and_gradients(model, ids, compiled, **packing), loss_and_gradients(model, ids, **packing))
+
+
+def test_a_result_that_is_also_an_intermediate_value_gets_its_gradient():
+    class Doubling(Op):
+        @staticmethod
+        def forward(ctx, x):
+            return (x + 0).mul_(2).to(x.dtype)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    x = torch.ones(3, requires_grad=True)
+    torch.compile(lambda x: Doubling.apply(x), fullgraph=True, backend="aot_eager")(x).sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
 
 
 @pytest.mark.slow
