@@ -18,7 +18,7 @@ class EngineOptions(ModelOptions):
     """Speculative decoding: a smaller model of the same vocabulary, in any form of --model; ngram (default); or off."""
     draft_quantize: Literal["int8", "int4"] | None = None
     """Quantise the draft model as it loads."""
-    precision: Literal["fast", "exact", "auto"] | None = None
+    precision: Literal["fast", "exact"] | None = None
     """fast (default) rounds a matmul's inputs where that saves time; exact never; auto mostly for quantised weights."""
 
     @property

@@ -31,7 +31,7 @@ class Options(ModelOptions):
     """The length of the text. A sliding window is tested only by a text longer than it."""
     transformers: bool = True
     """Also run transformers, if it is installed and memory allows."""
-    precision: Literal["fast", "exact", "auto"] = "fast"
+    precision: Literal["fast", "exact"] = "fast"
     """The arithmetic to check. The limits allow for its rounding, so exact is the strictest."""
 
 

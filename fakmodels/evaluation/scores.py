@@ -96,7 +96,7 @@ def evaluate(
 
     lines: list[Figures] = [{} for _ in questions]
     try:
-        with ops.precision(precision or ops.current_precision("fast")):
+        with ops.precision(precision or ops.current_precision()):
             scorer.fill(questions, lines)
             figures = _summary(lines) | {"window": window}
             if base_model is not None:

@@ -50,7 +50,7 @@ class Backbone(nn.Module):
 def arithmetic(decoder: Decoder, precision: ops.Precision | None) -> Iterator[None]:
     """On a CPU the precision does for 16-bit weights what autocast is meant to, and keeps float32 in between."""
     with ExitStack() as stack:
-        stack.enter_context(ops.precision(precision or ops.current_precision("fast")))
+        stack.enter_context(ops.precision(precision or ops.current_precision()))
         if decoder.device.type == "cpu" and decoder.dtype.itemsize == 2:
             stack.enter_context(torch.autocast("cpu", enabled=False))
         yield

@@ -53,7 +53,7 @@ class Op(torch.autograd.Function):
                 return results.clone()
             return tuple(None if result is None else result.clone() for result in results)
 
-        cls.forward = staticmethod(unaliased)  # type: ignore[method-assign, assignment]
+        cls.forward = staticmethod(unaliased)  # type: ignore[method-assign]
 
 
 def apply(function: type[torch.autograd.Function], x: Tensor, *arguments: Any) -> Any:

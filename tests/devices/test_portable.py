@@ -179,9 +179,9 @@ def test_a_replayed_step_checks_its_ids():
 def test_only_the_fast_precision_multiplies_a_few_rows_in_bfloat16():
     x, weight = normal(2, 64), normal(48, 64).bfloat16()
     with ops.use_backend("portable"), torch.no_grad():
-        assert torch.equal(ops.linear(x, weight), x @ weight.float().T)
-        with ops.precision("fast"):
-            assert torch.equal(ops.linear(x, weight), (x.bfloat16() @ weight.T).float())
+        assert torch.equal(ops.linear(x, weight), (x.bfloat16() @ weight.T).float())
+        with ops.precision("exact"):
+            assert torch.equal(ops.linear(x, weight), x @ weight.float().T)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

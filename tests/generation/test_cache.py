@@ -101,6 +101,7 @@ def scaled_past_float16(model, large, small):
 
 @pytest.mark.parametrize(("large", "small"), [("k_proj", "q_proj"), ("v_proj", "o_proj")])
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
+@fakmodels.ops.precision("exact")
 def test_keys_and_values_past_float16s_range(checkpoint, backend, family, large, small):
     model = fakmodels.load(checkpoint(family), "cpu", torch.bfloat16)
     expected = model(IDS)[0]

@@ -238,6 +238,7 @@ def test_an_adapter_trained_on_a_file_fits_the_original_model(name, file_of, fol
     assert relative_error(logits(load(folder_of(name))), expected) > 0.1
 
 
+@fakmodels.ops.precision("exact")
 def test_training_leaves_the_base_packed(mixed, tmp_path):
     model, twin = adapted(mixed[0]), adapted(mixed[1])
     for each in (model, twin):
@@ -252,6 +253,7 @@ def test_training_leaves_the_base_packed(mixed, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+@fakmodels.ops.precision("exact")
 def test_packed_experts_stay_mapped(name, file_of, tmp_path, caplog):
     def widen(keys, tensors):
         tensors.update({key: (Type.F32, values(tensor).numpy()) for key, tensor in tensors.items()})

@@ -219,6 +219,7 @@ def test_gemma_rounds_its_embedding_scale_as_transformers_does(checkpoint, backe
 
 
 @pytest.mark.parametrize("inner", [96, 160])
+@ops.precision("exact")
 def test_mxfp4_experts(inner, tmp_path, backend, device):
     """Transformers unpacks them, and saves the stacked copy of the same weights. 96 makes the matrices square."""
     folder = checkpoints.write_mxfp4(tmp_path / "packed", intermediate_size=inner)

@@ -176,6 +176,7 @@ def test_the_file_is_safe_from_the_model_and_the_model_from_a_save(copy_of):
 
 @pytest.mark.parametrize("format", ["int8", "int4"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gemma3_text", "gpt_oss"])
+@ops.precision("exact")
 def test_quantised_models(family, format, tmp_path, backend, device):
     """Equal to transformers holding the unpacked values, which are near the originals; saving loses nothing."""
     sizes = BLOCKS_OF_32 | ({"moe_intermediate_size": 64} if family == "qwen3_moe" else {})

@@ -17,6 +17,7 @@ def test_the_cases_know_every_format():
 
 
 @pytest.mark.parametrize("name", GGUF)
+@ops.precision("exact")
 def test_gguf_types_are_read_exactly_from_an_odd_address(name, backend, device):
     block = ops.formats.named(name).block
     width = 768 if block == 256 else 224
@@ -92,6 +93,7 @@ def test_a_layer_keeps_its_format_through_moves_copies_and_state_dicts():
         assert torch.equal(moved(x), ops.linear(x, packed))
 
 
+@ops.precision("exact")
 def test_a_mix_of_types_compiles_as_one_graph(backend, device):
     names = {"table": "q6_k", "gate": "q4_k", "up": "iq4_xs", "down": "q5_0", "head": "q4_0"}
     tensors = {key: cases.matrix(256, 256, stored=name) for key, name in names.items()}

@@ -112,7 +112,7 @@ def test_a_whole_model_follows_its_weights_when_a_layer_runs_again_too(stored, w
 def test_grad_mode_changes_no_bit(family, stored, precision, backend):
     cases.needs_speed(backend)
     model = model_in(stored, family)
-    ids = torch.randint(512, (2, 33))
+    ids = torch.randint(model.spec.vocab_size, (2, 33))
     with ops.precision(precision):
         with_autograd = model(ids), model(ids, labels=ids)
         with torch.no_grad():

@@ -28,6 +28,7 @@ def test_gradcheck(options):
 
 @pytest.mark.parametrize("stored", [torch.float32, BF16, "int8", "int4", "mxfp4"])
 @pytest.mark.parametrize("options", [{}, {"softcap": 2.0, "bias": True, "rank": 2}])
+@ops.precision("exact")
 def test_it_agrees_with_the_reference_in_several_chunks(backend, device, small_chunks, stored, options):
     case = logprobs(13, 64, 70, stored=stored, **options)
     assert_agrees(results(case, device), expected(case))

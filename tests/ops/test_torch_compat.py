@@ -52,6 +52,7 @@ def padded_rows(tensor):
 
 @pytest.mark.parametrize("layout", [spaced, transposed, padded_rows])
 @pytest.mark.parametrize("build", [*TINY, *(case(cases.ffn, 2, 64, 32, stored=stored) for stored in cases.PACKED)])
+@ops.precision("exact")
 def test_strided_inputs_and_gradients(build, layout, backend, device):
     example = build()
     tensors = placed(example.tensors, device)

@@ -65,6 +65,7 @@ def test_the_two_gelus_differ_where_they_should(backend, device):
 
 
 @pytest.mark.parametrize("stored", [torch.float32, *cases.PACKED], ids=str)
+@ops.precision("exact")
 def test_a_clamped_value_passes_no_gradient(stored, backend, device):
     """With x = 0 the biases are the pre-activations: each of -20, 0 and 20 for the gate meets each for up."""
     levels = torch.tensor([-20.0, 0, 20])
@@ -205,6 +206,7 @@ def test_rounding_orders_of_the_norm(backend, device):
         assert (out != wanted).float().mean() < 0.01  # the wrong order changes a quarter of them
 
 
+@ops.precision("exact")
 def test_mxfp4_codes(backend, device):
     blocks = torch.zeros(1, 1, 16, dtype=torch.uint8, device=device)
     blocks[0, 0, 0] = 0xA7
@@ -214,6 +216,7 @@ def test_mxfp4_codes(backend, device):
 
 
 @pytest.mark.parametrize("stored", cases.PACKED)
+@ops.precision("exact")
 def test_unpacking_is_exact(stored, backend, device):
     packed = cases.matrix(200, 64, stored=stored)
     if stored == "mxfp4":

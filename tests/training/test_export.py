@@ -63,6 +63,7 @@ def test_save_refuses_what_would_not_load_as_it_was(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("targets", [["experts"], ["layers.0.mlp.down_proj"]])
+@fakmodels.ops.precision("exact")
 def test_an_adapter_on_mxfp4_experts_unpacks_them(export, tmp_path, targets):
     model = adapted(write_mxfp4(tmp_path / "base"), targets=targets, std=0.02)
     assert "unpacks 4 matrices" in export(model=model)
@@ -130,6 +131,7 @@ def test_other_work_is_never_overwritten_unasked(export, packable, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize("share", [0.0, 0.5])
+@fakmodels.ops.precision("exact")
 def test_a_wrong_merge_of_a_gentle_adapter_is_caught_in_16_bits(export, tmp_path, monkeypatch, family, share):
     """The adapter moves the logits by less than rounding may."""
     base = checkpoints.write(tmp_path / "base", family, dtype=torch.bfloat16)

@@ -22,6 +22,7 @@ def expected():
     return json.loads((STORED / "expected.json").read_text())
 
 
+@ops.precision("exact")
 def test_a_quantised_model_and_its_adapter(expected):
     for name, adapter in (("int4 logits", None), ("adapted logits", STORED / "lora-run")):
         logits = load(STORED / "int4", adapter=adapter)(torch.tensor(ROWS[:1]))[0, -1]
@@ -46,7 +47,7 @@ def test_a_run_that_was_trained_exactly_goes_on_so(tmp_path, monkeypatch, caplog
     edit_json(folder / "run.json", settings=json.loads((folder / "run.json").read_text())["settings"] | stored)
     seen = []
     for steps in (3, 4):  # the second time, from the run.json that the first wrote
-        during_step(monkeypatch, steps, lambda: seen.append(ops.current_precision("fast")))
+        during_step(monkeypatch, steps, lambda: seen.append(ops.current_precision()))
         resume(folder, steps=steps)
     assert seen == ["exact", "exact"]
     assert "precision was" not in caplog.text
