@@ -1,6 +1,7 @@
 """What some chat templates leave to their caller: writing the tools and the calls, and giving each call an id."""
 
 import json
+from collections import deque
 from collections.abc import Callable
 from itertools import count
 from typing import Any, NamedTuple
@@ -75,23 +76,21 @@ def dialect_of(source: str) -> Dialect | None:
 
 
 def with_call_ids(messages: list[Message], *, nine_characters: bool) -> list[Message]:
-    """Calls with no usable id are numbered. A result that names no call answers the first that is still open."""
+    """Calls with no usable id are numbered. Results are in the order of their calls, unless they name one."""
     numbers = count(1)
-    open_calls: list[tuple[Any, str]] = []  # each one's id as it was given, and as it is written
+    written: dict[str | None, str] = {}  # from each id as it was given
+    open_calls: deque[str] = deque()
     messages = [dict(message) for message in messages]
     for message in messages:
         if "tool_calls" in message:
             message["tool_calls"] = [dict(call) for call in message["tool_calls"]]
-            open_calls = []
+            open_calls.clear()
             for call in message["tool_calls"]:
-                given = call.get("id")
-                if not given or (nine_characters and not (len(str(given)) == 9 and str(given).isalnum())):
+                given = call.get("id", "")
+                if not given or (nine_characters and not (len(given) == 9 and given.isalnum())):
                     call["id"] = f"call{next(numbers):05}"
-                open_calls.append((given, call["id"]))
-        elif message["role"] == "tool":
-            named = message.get("tool_call_id")
-            answered = next((ids for ids in open_calls if named in (None, ids[0])), None)
-            if answered:
-                open_calls.remove(answered)
-                _, message["tool_call_id"] = answered
+                written[given] = call["id"]
+                open_calls.append(call["id"])
+        elif message["role"] == "tool" and open_calls:
+            message["tool_call_id"] = written.get(message.get("tool_call_id"), open_calls.popleft())
     return messages

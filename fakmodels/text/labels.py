@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from .messages import Message, Messages, Tools, normalize_messages
+from .messages import INVALID_JSON, Message, Messages, Tools, normalize_messages
 from .reader import ReplyReader
 from .reasoning import THINK, ReasoningTags
-from .template import MARK, Variables
+from .repairs import ONE_CALL_EACH, results_in_order
+from .template import MARK, ChatTemplate, Variables
 from .vocabulary import Vocabulary, first_escaped, unescape
 
 if TYPE_CHECKING:
@@ -65,7 +66,10 @@ def label_chat(
     Sequences are cut to `max_length`, and those that then have nothing to learn are left out.
     """
     messages = normalize_messages(messages)
-    wanted = zip(messages, [True] * len(messages) if learn is None else learn, strict=True)
+    learn = [True] * len(messages) if learn is None else learn
+    if tokenizer.has_chat_template:
+        messages, learn = _calls_apart(tokenizer.template(tools), messages, learn, bool(tools))
+    wanted = zip(messages, learn, strict=True)
     replies = [index for index, (message, learnt) in enumerate(wanted) if learnt and message["role"] == "assistant"]
     if tokenizer.has_chat_template:
         variables = tokenizer.template(tools).variables(tools, thinking, reasoning_effort, variables)
@@ -82,6 +86,17 @@ def label_chat(
     if len(chat.sequences) > 1:
         chat.note("split into several examples, because a later prompt does not start with an earlier one")
     return chat
+
+
+def _calls_apart(
+    template: ChatTemplate, messages: list[Message], learn: Sequence[bool], with_tools: bool
+) -> tuple[list[Message], Sequence[bool]]:
+    """A model that makes one call at a time learns each as a reply."""
+    marked = [message | {MARK: learnt} for message, learnt in zip(messages, learn, strict=True)]
+    apart = ONE_CALL_EACH.apply(results_in_order(marked))
+    if len(apart) == len(messages) or not template.needs(ONE_CALL_EACH, with_tools):
+        return messages, learn
+    return apart, [message.pop(MARK) for message in apart]
 
 
 def _is_one_exchange(messages: list[Message]) -> bool:
@@ -235,6 +250,7 @@ class _Labeller:
             return None
         if "tool_calls" in message:
             said = [call["function"]["name"] for call in message["tool_calls"]]
+            reply = reply.rstrip().removesuffix(message["content"].strip())  # a preamble that stands apart is no call
         else:
             said = [message["content"].rpartition("</think>")[2].strip()]
         if not all(part in reply for part in said):
@@ -312,6 +328,9 @@ class _Labeller:
             )
 
     def _review_calls(self, message: Message, transcript: _Transcript, span: _Span) -> None:
+        for function in (call["function"] for call in message["tool_calls"]):
+            if INVALID_JSON in function["arguments"]:
+                raise ValueError(f"the arguments of the call to {function['name']} are not a valid JSON object")
         if not self._template.ends_calls:
             raise ValueError("this model's chat template does not end a tool call with a token that stops generation")
         start = transcript.ids_before(span.prompt_end)

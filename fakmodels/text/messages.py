@@ -11,9 +11,10 @@ Tools = Sequence[Mapping[str, Any]]
 ToolCall = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+INVALID_JSON = "invalid_json"  # the key under which a call keeps arguments that are no JSON object
 _ROLES = ("system", "user", "assistant", "tool")
 _MEDIA = ("image", "audio", "video")
-_OTHER_NAMES = {"developer": "system", "ipython": "tool"}
+_OTHER_NAMES = {"developer": "system", "ipython": "tool", "function": "tool"}
 
 
 class JsonText(str):
@@ -38,15 +39,38 @@ def normalize_tools(tools: Tools | None) -> list[dict[str, Any]] | None:
     ]
 
 
+def spelt_out(tool: dict[str, Any]) -> dict[str, Any]:
+    """The tool with the optional parts that some templates cannot do without."""
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    parameters = function.get("parameters", {})
+    if not isinstance(parameters, Mapping) or not isinstance(parameters.get("properties") or {}, Mapping):
+        raise ValueError(f"the parameters of the tool {function['name']} must be the JSON schema of an object")
+    properties = {name: _spelt_out(schema) for name, schema in (parameters.get("properties") or {}).items()}
+    parameters = {"type": "object", **parameters, "properties": properties}
+    return tool | {"function": function | {"description": function.get("description", ""), "parameters": parameters}}
+
+
+def _spelt_out(schema: Any) -> dict[str, Any]:
+    """A schema may also be `true`. gpt-oss's template adds the default of a choice to a string."""
+    schema = dict(schema) if isinstance(schema, Mapping) else {}
+    types = schema.get("type")
+    if isinstance(types, list) and "null" in types:  # Hermes's template recurses without end on that name
+        schema |= {"type": [name for name in types if name != "null"], "nullable": True}
+    if schema.keys() & {"enum", "oneOf"} and not isinstance(schema.get("default", ""), str):
+        schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
+    return schema | {"description": schema.get("description") or ""}
+
+
 def tool_call(name: Any, arguments: Any) -> ToolCall:
-    """A call in the form that templates read. `arguments` is an object, or one written as JSON."""
+    """A call in the form that templates read. `arguments` is an object, or one written as JSON, perhaps twice."""
     if not isinstance(name, str) or not name:
         raise ValueError("a tool call needs a name")
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments or "{}")
-        except (ValueError, RecursionError):
-            raise ValueError(f"the arguments of the call to {name} are not valid JSON") from None
+    for _ in range(2):
+        if isinstance(arguments, str):
+            try:
+                arguments = json.loads(arguments.strip() or "{}", strict=False)
+            except (ValueError, RecursionError):
+                raise ValueError(f"the arguments of the call to {name} are not valid JSON") from None
     if not isinstance(arguments, Mapping):
         raise ValueError(f"the arguments of the call to {name} must be a JSON object")
     return {"type": "function", "function": {"name": name, "arguments": dict(arguments)}}
@@ -62,16 +86,20 @@ def _message(given: Mapping[str, Any]) -> Message:
         raise ValueError(f"unknown role {given['role']!r:.40}: expected system, user, assistant or tool")
     _refuse_media(key for key, value in message.items() if value and str(key).removesuffix("s") in _MEDIA)
     reasonings = [_text(message.pop(key)) for key in REASONING_KEYS if key in message]
-    calls = _as_list(message.pop("tool_calls", None) or [], "tool_calls")
-    if "content" not in given and not calls and not any(reasonings):
+    lone_call = message.pop("function_call", None)
+    calls = _as_list(message.pop("tool_calls", None) or ([lone_call] if lone_call else []), "tool_calls")
+    refusal = message.pop("refusal", "")
+    if "content" not in given and not (calls or refusal or any(reasonings)):
         raise ValueError(f"a {role} message has no content; its keys are {', '.join(map(str, given))}")
 
     content = message.get("content", "")
     if role == "tool" and not isinstance(content, str) and not (content and _is_parts(content)):
         content = _json_text(content)
-    message.update(role=role, content=_text(content))
+    message.update(role=role, content=_text(content) or _text(refusal))
     if any(reasonings):
         message["reasoning"] = next(filter(None, reasonings))
+    if "tool_call_id" in message:
+        message["tool_call_id"] = str(message["tool_call_id"])
     if calls:
         message["tool_calls"] = [_call(call) for call in calls]
     return message
@@ -79,9 +107,15 @@ def _message(given: Mapping[str, Any]) -> Message:
 
 def _call(given: Any) -> ToolCall:
     function = _function(given, "a tool call")
-    call = tool_call(function["name"], function.get("arguments") or function.get("parameters") or {})
+    arguments = function.get("arguments") or function.get("parameters") or {}
+    try:
+        call = tool_call(function["name"], arguments)
+    except ValueError:  # a model once wrote them, and the chat must be able to go on
+        if not isinstance(arguments, str):
+            raise
+        call = tool_call(function["name"], {INVALID_JSON: arguments})
     if given.get("id"):
-        call["id"] = given["id"]
+        call["id"] = str(given["id"])
     return call
 
 
@@ -105,11 +139,13 @@ def _as_list(value: Any, name: str) -> Sequence[Any]:
     return value
 
 
+def _part_text(part: Any) -> Any:
+    kind = part.get("type", "text") if isinstance(part, Mapping) else None
+    return part.get(kind) if kind in ("text", "refusal") else None
+
+
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list | tuple) and all(
-        isinstance(part, Mapping) and part.get("type", "text") == "text" and isinstance(part.get("text"), str)
-        for part in content
-    )
+    return isinstance(content, list | tuple) and all(isinstance(_part_text(part), str) for part in content)
 
 
 def _refuse_media(names: Iterable[Any]) -> None:
@@ -122,7 +158,7 @@ def _text(content: Any) -> str:
     if isinstance(content, str):
         return content
     if _is_parts(content):
-        return "".join(part["text"] for part in content)
+        return "".join(map(_part_text, content))
     for part in content if isinstance(content, list | tuple) else [content]:
         if isinstance(part, Mapping):
             _refuse_media([part["type"]] if "type" in part else part)

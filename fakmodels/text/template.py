@@ -2,15 +2,16 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
 from .dialects import dialect_of, with_call_ids
-from .messages import REASONING_KEYS, JsonText, Message, Tools, normalize_tools, tool_call
+from .messages import REASONING_KEYS, JsonText, Message, Tools, normalize_tools, spelt_out
 from .reasoning import reasoning_tags
+from .repairs import ANSWER, CALL, CALLING, DATA, NEXT_REPLY, QUESTION, REPAIRS, RESULT, Repair, results_in_order
 from .sandbox import SandboxedTemplate
 from .vocabulary import Vocabulary
 
@@ -22,15 +23,7 @@ MARK = "\ufdd2\ufdd3"  # finds a place in rendered text; Unicode keeps these cha
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # OpenAI's, in order
 
-# The parts of the small chats with which a template is probed.
-_QUESTION = {"role": "user", "content": "Question?"}
-_ANSWER = {"role": "assistant", "content": "Answer!"}
 _REASONING = "Reasoning."
-_DATA = {"key": "value"}
-_CALL = tool_call("first_call", _DATA) | {"id": "call00001"}  # some templates insist on an id of nine characters
-_SECOND_CALL = tool_call("second_call", _DATA) | {"id": "call00002"}
-_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "name": "first_call", "tool_call_id": "call00001", "content": "Result."}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "offered", "description": "Any.", "parameters": _SCHEMA}}]
 
@@ -61,7 +54,7 @@ class ChatTemplate:
         self._vocabulary = vocabulary
         self._reasoning_keys = [key for key in REASONING_KEYS if self.reads(key)]
         self._dialect = dialect_of(source)
-        self._has_channels = "<|channel|>" in source
+        self._needs: dict[tuple[int, bool], bool] = {}  # by the repair's place, and whether tools are offered
         self.tags = reasoning_tags(vocabulary)
         self.thinks = self.tags.opener in source or bool(self._reasoning_keys)
 
@@ -89,17 +82,19 @@ class ChatTemplate:
         return dict(self._vocabulary.escape(variables))
 
     def render(self, messages: list[Message], variables: Variables, *, add_generation_prompt: bool = False) -> str:
-        """The chat as text. Whatever the template would silently drop is an error."""
-        most_calls = max(len(message.get("tool_calls", ())) for message in messages)
-        if most_calls > 1 and not self._writes_several_calls:
-            raise ValueError("this model's chat template takes one tool call per message")
-        if most_calls and self.reads("tool_call_id"):
-            messages = with_call_ids(messages, nine_characters=self._insists_on_short_ids)
-        spelt = [self._spell(message) for message in messages]
-        text = self._run(spelt, {**variables, "add_generation_prompt": add_generation_prompt})
-        if any(message["role"] == "system" and message["content"].strip() not in text for message in messages[1:]):
-            raise ValueError("this model's chat template takes a system message only at the start")
-        return text
+        """The chat as text, after the repairs that this template needs."""
+        chat = results_in_order([*messages, NEXT_REPLY] if add_generation_prompt else messages)
+        chat = self._repaired(chat, REPAIRS, bool(variables["tools"]))
+        if add_generation_prompt:
+            chat.pop()
+        return self._write(chat, {**variables, "add_generation_prompt": add_generation_prompt})
+
+    def needs(self, repair: Repair, with_tools: bool) -> bool:
+        place = REPAIRS.index(repair)
+        if (place, with_tools) not in self._needs:
+            keeps = partial(self._keeps, REPAIRS[:place], with_tools)
+            self._needs[place, with_tools] = keeps(repair.requires) and not all(map(keeps, repair.probes))
+        return self._needs[place, with_tools]
 
     def render_open(self, messages: list[Message], variables: Variables) -> str:
         """The chat up to the end of its last message's content, without whatever would close it."""
@@ -117,8 +112,8 @@ class ChatTemplate:
     def answer_ends(self) -> list[str]:
         """The special tokens that follow an answer: in the middle of a chat, then at its end if one does."""
         ends = []
-        for chat in ([_QUESTION, _ANSWER, _QUESTION], [_QUESTION, _ANSWER]):
-            after = self._probe(chat).partition(_ANSWER["content"])[2]
+        for chat in ([QUESTION, ANSWER, QUESTION], [QUESTION, ANSWER]):
+            after = self._probe(chat).partition(ANSWER["content"])[2]
             found = self._vocabulary.special_pattern.match(after.lstrip())
             if not found:
                 break
@@ -133,8 +128,8 @@ class ChatTemplate:
     @cached_property
     def ends_calls(self) -> bool:
         """Whether one of `turn_ends` lies between a call and its result."""
-        text = self._probe([_QUESTION, self._spell(_CALLING), _RESULT])
-        between = text.partition("first_call")[2].partition(_RESULT["content"])[0]
+        text = self._probe([QUESTION, self._spell(CALLING), RESULT])
+        between = text.partition("first_call")[2].partition(RESULT["content"])[0]
         return any(token in between for token in self.turn_ends)
 
     def may_reason(self, variables: Variables) -> bool:
@@ -142,36 +137,75 @@ class ChatTemplate:
         if self._switch is None:
             return self.thinks and variables.get("enable_thinking") is not False
         prompting = {**variables, "add_generation_prompt": True}
-        return self._run([_QUESTION], prompting) != self._run([_QUESTION], prompting | {self._switch: False})
+        return self._run([QUESTION], prompting) != self._run([QUESTION], prompting | {self._switch: False})
 
     @cached_property
     def writes_reasoning(self) -> bool:
         """Whether a chat's last answer keeps its reasoning."""
-        return _REASONING in self._probe([_QUESTION, self._spell(_ANSWER | {"reasoning": _REASONING})])
+        return _REASONING in self._probe([QUESTION, self._spell(ANSWER | {"reasoning": _REASONING})])
 
     def prefill(self, variables: Variables) -> str:
         """What a prompt ends with, but an earlier answer does not follow: an opened `<think>`, for one."""
-        prompt = self._run([_QUESTION], {**variables, "add_generation_prompt": True})
-        question = self._run([_QUESTION], variables)
+        prompt = self._run([QUESTION], {**variables, "add_generation_prompt": True})
+        question = self._run([QUESTION], variables)
         opening = prompt.removeprefix(os.path.commonprefix([prompt, question]))  # noqa: RUF071
-        finished = self._run([_QUESTION, _ANSWER, _QUESTION], variables)
-        before_answer = finished.partition(_QUESTION["content"])[2].partition(_ANSWER["content"])[0]
+        finished = self._run([QUESTION, ANSWER, QUESTION], variables)
+        before_answer = finished.partition(QUESTION["content"])[2].partition(ANSWER["content"])[0]
         header_length = max(length for length in range(len(opening) + 1) if opening[:length] in before_answer)
         return opening[header_length:]
 
     @cached_property
     def call_layout(self) -> CallLayout | None:
         """How the template writes one call, or None if its arguments are not JSON."""
-        prompt = self._probe([_QUESTION], add_generation_prompt=True).removesuffix(self.prefill({"tools": _TOOLS}))
-        call = self._probe([_QUESTION, self._spell(_CALLING)]).removeprefix(prompt)
+        prompt = self._probe([QUESTION], add_generation_prompt=True).removesuffix(self.prefill({"tools": _TOOLS}))
+        call = self._probe([QUESTION, self._spell(CALLING)]).removeprefix(prompt)
         call = call.rpartition(self.tags.closer)[2]
         for token in self.turn_ends:
             call = call.partition(token)[0]
         before_name, _, rest = call.lstrip("\n").partition("first_call")
-        before_arguments, arguments, after_arguments = rest.partition(json.dumps(_DATA))
+        before_arguments, arguments, after_arguments = rest.partition(json.dumps(DATA))
         return CallLayout(before_name, before_arguments, after_arguments) if arguments else None
 
+    def _repaired(self, chat: list[Message], repairs: Sequence[Repair], with_tools: bool) -> list[Message]:
+        for repair in repairs:
+            repaired = repair.apply(chat)
+            if repaired != chat and self.needs(repair, with_tools):
+                chat = repaired
+        return chat
+
+    def _keeps(self, repairs: Sequence[Repair], with_tools: bool, chat: Sequence[Message]) -> bool:
+        """Whether the template writes all that is said in this chat, and in order. It may move system messages."""
+        variables = {"tools": _TOOLS if with_tools else None, "add_generation_prompt": chat[-1] != ANSWER}
+        try:
+            text = self._write(self._repaired(list(chat), repairs, with_tools), variables)
+        except ValueError:
+            return False
+        place = 0
+        for message in chat:
+            names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+            for part in filter(None, (message.get("reasoning"), message["content"], *names)):
+                found = text.find(part, 0 if message["role"] == "system" else place)
+                if found < 0:
+                    return False
+                place = place if message["role"] == "system" else found + 1
+        return True
+
+    def _write(self, chat: list[Message], variables: Variables) -> str:
+        if self.reads("tool_call_id") and any("tool_calls" in message for message in chat):
+            chat = with_call_ids(chat, nine_characters=self._insists_on_short_ids)
+        return self._run([self._spell(message) for message in chat], variables)
+
     def _run(self, messages: list[Any], variables: Variables) -> str:
+        """Tools go as they were given, unless the template then fails."""
+        try:
+            return self._run_once(messages, variables)
+        except ValueError:
+            tools = variables.get("tools")
+            if not tools or (spelt := [spelt_out(tool) for tool in tools]) == tools:
+                raise
+            return self._run_once(messages, {**variables, "tools": spelt})
+
+    def _run_once(self, messages: list[Any], variables: Variables) -> str:
         defaults: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": False}
         if self._dialect:
             messages = self._dialect.translate(messages, variables.get("tools"))
@@ -195,7 +229,7 @@ class ChatTemplate:
         """The variable that turns reasoning on. In most templates, `thinking` is only a key of messages."""
         if self.reads("enable_thinking"):
             return "enable_thinking"
-        if self.reads("thinking") and self._run([_QUESTION], {"thinking": True}) != self._run([_QUESTION], {}):
+        if self.reads("thinking") and self._run([QUESTION], {"thinking": True}) != self._run([QUESTION], {}):
             return "thinking"
         return None
 
@@ -206,7 +240,7 @@ class ChatTemplate:
         for level in _EFFORTS if self.reads("reasoning_effort") else ():
             if level in ("low", "medium", "high") or self.reads(level):
                 with suppress(ValueError):
-                    self._run([_QUESTION], {"reasoning_effort": level, "add_generation_prompt": True})
+                    self._run([QUESTION], {"reasoning_effort": level, "add_generation_prompt": True})
                     levels.append(level)
         return levels
 
@@ -227,7 +261,7 @@ class ChatTemplate:
             return variables
         if thinking:
             raise ValueError("this model does not reason: its chat template has no switch for thinking, and no effort")
-        if not self.tags.left_open(self._probe([_QUESTION], add_generation_prompt=True)):
+        if not self.tags.left_open(self._probe([QUESTION], add_generation_prompt=True)):
             raise ValueError("this model's chat template has no switch to turn thinking off")
         return {"enable_thinking": False}
 
@@ -235,11 +269,6 @@ class ChatTemplate:
         """The message with its reasoning, calls and result in the form that this template reads."""
         message = dict(message)
         reasoning = message.pop("reasoning", "")
-        has_preamble = "tool_calls" in message and message["content"]
-        if has_preamble and ((reasoning and self._has_channels) or self._writes_text_after_results):
-            # Such a template has room for just one text before a call.
-            reasoning = reasoning and f"{reasoning}\n\n{message['content']}"
-            message["content"] = ""
         if reasoning and self._takes_reasoning_as_a_part:
             message["content"] = _parts(reasoning, message["content"])
         elif reasoning:
@@ -254,7 +283,7 @@ class ChatTemplate:
         for null_content, arguments_as_text in product((False, True), repeat=2):
             spelling = _CallSpelling(null_content, arguments_as_text)
             try:
-                if "first_call" in self._probe([_QUESTION, _spell_calls(_CALLING, spelling)]):
+                if "first_call" in self._probe([QUESTION, _spell_calls(CALLING, spelling)]):
                     return spelling
             except ValueError as error:
                 if not any(spelling):  # the usual spelling's failure is the one to report
@@ -262,30 +291,17 @@ class ChatTemplate:
         raise ValueError(f"this model's chat template has no place for tools or tool calls{cause}")
 
     @cached_property
-    def _writes_several_calls(self) -> bool:
-        calling = self._spell(_CALLING | {"tool_calls": [_CALL, _SECOND_CALL]})
-        return "second_call" in self._probe([_QUESTION, calling])
-
-    @cached_property
     def _takes_reasoning_as_a_part(self) -> bool:
         with suppress(ValueError):
-            answer = _ANSWER | {"content": _parts(_REASONING, _ANSWER["content"])}
-            return self.tags.write(_REASONING) in self._probe([_QUESTION, answer])
-        return False
-
-    @cached_property
-    def _writes_text_after_results(self) -> bool:
-        """Gemma 4's would put what was said before a call after its result, and end the turn there."""
-        with suppress(ValueError):
-            text = self._probe([_QUESTION, self._spell(_CALLING) | _ANSWER, _RESULT])
-            return _ANSWER["content"] in text.partition(_RESULT["content"])[2]
+            answer = ANSWER | {"content": _parts(_REASONING, ANSWER["content"])}
+            return self.tags.write(_REASONING) in self._probe([QUESTION, answer])
         return False
 
     @cached_property
     def _insists_on_short_ids(self) -> bool:
-        calling = self._spell(_CALLING | {"tool_calls": [_CALL | {"id": "call_with_a_long_id"}]})
+        calling = self._spell(CALLING | {"tool_calls": [CALL | {"id": "call_with_a_long_id"}]})
         with suppress(ValueError):
-            self._probe([_QUESTION, calling])
+            self._probe([QUESTION, calling])
             return False
         return True
 
@@ -293,7 +309,7 @@ class ChatTemplate:
     def _writes_results_as_json(self) -> bool:
         with suppress(ValueError):
             result = {"result": "data"}
-            return json.dumps(result) in self._probe([_QUESTION, self._spell(_CALLING), _RESULT | {"content": result}])
+            return json.dumps(result) in self._probe([QUESTION, self._spell(CALLING), RESULT | {"content": result}])
         return False
 
 
