@@ -23,7 +23,7 @@ _TEXT = (
 
 @dataclass(kw_only=True)
 class Options(ModelOptions):
-    """Compare a model with the plain reference, layer by layer: whole, through the cache, and in transformers."""
+    """Compare a model with the plain reference, layer by layer: whole, cached, backward and in transformers."""
 
     model: str = ""
     """A name, a hub id, a folder or a file. Without one, only the system is described."""
@@ -60,7 +60,7 @@ def run(options: Options) -> int:
     place = f"on {model.device}, {ops.backend(model.device, model.dtype)} back end"
     print(f"{options.model}: {weights}, {place}, {options.precision} precision, {len(ids)} tokens")
     print(f"{'run':15}{'worst stage':13}{'error':9}limit", flush=True)
-    departures: dict[int, str] = {}  # by the stages that are left, since every run ends at the logits
+    departures: dict[int, str] = {}  # by the stages that are left, since every run ends at the head
     runs = verify(model, ids, transformers=options.transformers, precision=options.precision)
     for name, stages in runs.items():
         if isinstance(stages, str):

@@ -14,10 +14,12 @@ from torch import Tensor
 from .. import ops
 from ..decoder import Decoder
 from ..families.reference import STEPS, ReferenceModel, Trace, tolerance
+from . import gradients
 from .traces import in_transformers, replayed, through_cache, whole_text
 
 MIN_TOKENS = 2 * STEPS
 MAX_TOKENS = 8192
+_GRADIENT_TOKENS = 256  # the reference keeps every score of attention for its backward pass
 _MARGIN = 4  # a run may be off by this many times what the reference's own rounding does
 
 
@@ -47,6 +49,7 @@ def verify(
         whole = whole_text(model, text)
         cached = through_cache(model, text)
         replayed_logits = replayed(model, text)
+        backward = gradients.lack_of_memory(model) or _gradient_stages(model, text[:, :_GRADIENT_TOKENS])
     runs = {
         "whole text": whole,
         "cached": cached,
@@ -60,6 +63,7 @@ def verify(
     results = {name: run if isinstance(run, str) else stages[name] for name, run in runs.items()}
     replay_error = _error(replayed_logits, cached.logits, torch.zeros_like(cached.logits))
     results["replayed step"] = [Stage("logits", replay_error, tolerance(cached))]
+    results["gradients"] = backward
     return results
 
 
@@ -79,6 +83,28 @@ def _stages(model: Decoder, ids: Tensor, traces: dict[str, Trace]) -> Iterator[t
             yield run, _compare(f"layer {index}", trace, trace.states[index + 1], exact, rounded, trace.states[index])
     for run, trace, exact, rounded in paired(reference.logits()):
         yield run, _compare("logits", trace, trace.logits, exact, rounded)
+
+
+@torch.enable_grad()
+def _gradient_stages(model: Decoder, ids: Tensor) -> list[Stage]:
+    """Each stage is as good as the worst of its gradients."""
+    trace = whole_text(model, ids)
+    base = tolerance(trace) + torch.finfo(model.dtype).eps  # a gradient is rounded to its parameter's dtype
+    stages = []
+    for name, found in gradients.by_stage(model, ids, trace):
+        # A gradient that should cancel to nothing, as that of the keys' bias does, is measured by the largest.
+        floor = max(exact.square().mean().sqrt().item() for exact in found.exact) / 100
+        compared = [
+            Stage(name, _gradient_error(actual, exact, floor), base + _MARGIN * _gradient_error(rounded, exact, floor))
+            for actual, exact, rounded in zip(*found, strict=True)
+        ]
+        stages.append(max(compared, key=lambda stage: (not stage.agrees, stage.error / stage.limit)))
+    return stages
+
+
+def _gradient_error(actual: Tensor, exact: Tensor, floor: float) -> float:
+    size = exact.norm() + floor * len(exact) ** 0.5
+    return ((actual - exact).norm() / size.clamp(min=1e-30)).item()
 
 
 def _compare(

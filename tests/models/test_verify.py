@@ -15,6 +15,7 @@ from fakmodels.layers.matrices import named_matrices
 from fakmodels.verification import verify
 from tests import checkpoints
 from tests.checkpoints import BLOCKS_OF_32, FAMILIES
+from tests.devices.cases import pack_and_adapt, tiny
 
 IDS = list(range(3, 400, 12))
 
@@ -25,7 +26,7 @@ def departures(model, ids=IDS, **options):
     return {name: [s.name for s in run if not s.agrees] for name, run in runs.items() if not isinstance(run, str)}
 
 
-OURS = {"whole text": [], "cached": [], "replayed step": []}
+OURS = {"whole text": [], "cached": [], "replayed step": [], "gradients": []}
 ALL = OURS | {"transformers": []}
 
 
@@ -108,7 +109,45 @@ def next_experts(right, backend, logits, k, renormalize):
 def test_a_wrong_kernel_is_traced_to_its_layer(kernel, fault, layer, runs, checkpoint, monkeypatch, backend, device):
     model = fakmodels.load(checkpoint("gpt_oss"), device)
     spoil(monkeypatch, model, kernel, fault, layer)
-    assert departures(model) == ALL | {run: [f"layer {layer}"] for run in runs}
+    found = departures(model)
+    assert set(found.pop("gradients")) <= {f"layer {layer}"}
+    assert found | {"gradients": []} == ALL | {run: [f"layer {layer}"] for run in runs}
+
+
+def spoil_results(monkeypatch, model, kernel, fault):
+    owner = type(ops.backends.select(model.device, model.dtype))
+    right = getattr(owner, kernel)
+    monkeypatch.setattr(owner, kernel, lambda *arguments, **options: fault(right(*arguments, **options)))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault", "stages"),
+    [
+        ("scatter_rows", lambda grad: grad * 1.002, ["embedding"]),
+        ("attention_backward", lambda grads: (grads[0] * 1.002, *grads[1:]), ["layer 0", "layer 1"]),
+        ("outer", lambda grad: grad.mul_(torch.nan), ["layer 0", "layer 1", "loss"]),
+    ],
+)
+def test_a_wrong_backward_pass_is_traced_to_its_stages(kernel, fault, stages, monkeypatch, backend, device):
+    model = tiny("tiny-llama", device)
+    spoil_results(monkeypatch, model, kernel, fault)
+    assert departures(model, transformers=False) == OURS | {"gradients": stages}
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_wrong_gradient_shows_through_the_rounding_of_packed_weights(monkeypatch):
+    model = pack_and_adapt(tiny("tiny-llama"), "int4")
+    assert departures(model, transformers=False, precision="fast") == OURS
+    spoil_results(monkeypatch, model, "gate_backward", lambda grads: (grads[0], grads[1] * 1.3))
+    assert departures(model, transformers=False, precision="fast") == OURS | {"gradients": ["layer 0", "layer 1"]}
+
+
+def test_the_command_fails_if_the_guard_turned_a_kernel_off(checkpoint, capsys):
+    backend = ops.backends.Graphed(torch.device("cpu"))
+    backend.guard.note("gate", "Triton's gate gives wrong values.")
+    with ops.backends.as_chosen(backend):
+        assert main(["verify", "--model", str(checkpoint("llama")), "--tokens", "32", "--no-transformers"]) == 1
+    assert capsys.readouterr().out.endswith("turned off. Triton's gate gives wrong values.\n")
 
 
 @pytest.mark.parametrize("precision", ["exact", "fast"])
@@ -146,7 +185,7 @@ def test_a_misread_config_shows_against_transformers(checkpoint, monkeypatch):
 def test_the_command_names_the_layer_and_fails(checkpoint, monkeypatch, capsys):
     arguments = ["verify", "--model", str(checkpoint("qwen3_moe")), "--device", "cpu", "--tokens", "40"]
     assert main(arguments) == 0
-    assert capsys.readouterr().out.count(" ok\n") == 4
+    assert capsys.readouterr().out.count(" ok\n") == 5
     owner = type(ops.backends.select(torch.device("cpu"), torch.float32))
     gate = owner.gate  # wrong only at the width of layer 1, the dense one
     monkeypatch.setattr(owner, "gate", lambda self, g, *a: gate(self, g, *a) * (torch.nan if g.shape[1] == 101 else 1))
@@ -167,4 +206,4 @@ def test_transformers_is_skipped_with_a_reason(copy_of, monkeypatch, capsys):
 @pytest.mark.parametrize("options", [[], pytest.param(["--quantize", "int4"], marks=pytest.mark.slow)], ids=str)
 def test_smollm2_passes(options, smollm2, device, capsys):
     assert main(["verify", "--model", smollm2, "--device", str(device), "--tokens", "32", *options]) == 0
-    assert capsys.readouterr().out.count(" ok\n") == (3 if options else 4)
+    assert capsys.readouterr().out.count(" ok\n") == (4 if options else 5)
