@@ -24,7 +24,7 @@ def choose_device(device: torch.device | str | None) -> torch.device:
         chosen = torch.device(device)
     except RuntimeError:
         chosen = None
-    if chosen is not None and chosen.type == "cuda" and (problem := _cuda_problem(chosen.index or 0)):
+    if chosen is not None and chosen.type == "cuda" and (problem := nvidia.why_unusable(chosen.index or 0)):
         raise ValueError(problem)
     if chosen is None or (chosen.type != "meta" and f"{chosen.type}:{chosen.index or 0}" not in present):
         names = ", ".join(name.removesuffix(":0") for name in present)
@@ -33,19 +33,13 @@ def choose_device(device: torch.device | str | None) -> torch.device:
 
 
 def _best_device() -> torch.device:
-    """A GPU that torch cannot use is passed over, with a line that says what to install."""
+    """A GPU that torch cannot use is passed over, with a line that says so."""
     present = list(map(torch.device, _present_devices()))
-    best = next(each for each in present if each.type != "cuda" or not _cuda_problem(each.index))
+    best = next(each for each in present if each.type != "cuda" or not nvidia.why_unusable(each.index))
     best = best if best.index else torch.device(best.type)
-    if problem := _cuda_problem(0):
+    if problem := nvidia.why_unusable(0):
         _warn_once(f"Using {best}, since {problem}")
     return best
-
-
-def _cuda_problem(index: int) -> str | None:
-    if not torch.cuda.is_available():
-        return nvidia.why_unseen()
-    return nvidia.why_undriven(index) if index < torch.cuda.device_count() else None
 
 
 @functools.cache

@@ -9,17 +9,14 @@ import torch
 import fakmodels
 from fakmodels import ops
 from fakmodels.generation.replay import Recordings
-from fakmodels.utils import devices, nvidia
+from fakmodels.utils import devices
 
 GIB = 2**30
 
 
 @pytest.fixture(autouse=True)
 def _nothing_remembered():
-    for remembering in (nvidia.installed_gpus, devices._warn_once):
-        remembering.cache_clear()
-    yield
-    nvidia.installed_gpus.cache_clear()
+    devices._warn_once.cache_clear()
 
 
 @pytest.fixture
@@ -98,30 +95,21 @@ def pretend_build(monkeypatch, cuda, more=""):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
 
 
-def assert_passed_over(caplog, advice):
+def assert_passed_over(caplog, cause):
     """With one line by default, and an error if the card is asked for."""
     assert [devices.choose_device(None).type for _ in range(2)] == ["cpu", "cpu"]
     (line,) = caplog.messages
-    assert line.startswith("Using cpu, since ") and advice in line and "\n" not in line
+    assert line.startswith("Using cpu, since ") and cause in line and "docs/devices.md" in line and "\n" not in line
     with pytest.raises(ValueError) as refusal:
         devices.choose_device("cuda")
     assert line.endswith(str(refusal.value))
 
 
-@pytest.mark.parametrize(
-    ("cuda", "capability", "advice"),
-    [
-        ("13.0", (7, 0), "no kernels for the Card (compute capability 7.0): run `pip install torch==2.13.0+cu126 "),
-        ("13.0", (6, 1), "whl/cu126`"),
-        ("12.6", (12, 0), "torch==2.13.0+cu130 "),
-        ("13.0", (3, 7), "no current build has"),
-        ("13.0", (11, 0), "install a build that lists sm_110"),
-    ],
-)
-def test_a_card_that_the_build_lacks_is_told_what_to_install(one_card, monkeypatch, caplog, cuda, capability, advice):
+@pytest.mark.parametrize(("cuda", "capability"), [("13.0", (7, 0)), ("12.6", (12, 0)), ("13.0", (11, 0))])
+def test_a_card_that_the_build_lacks_is_passed_over(one_card, monkeypatch, caplog, cuda, capability):
     pretend_build(monkeypatch, cuda)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert_passed_over(caplog, advice)
+    assert_passed_over(caplog, "has no kernels for the Card")
 
 
 @pytest.mark.parametrize(
@@ -141,10 +129,6 @@ def test_a_second_card_is_taken_if_the_first_cannot_be(one_card, monkeypatch, ca
     assert devices.choose_device(None) == torch.device("cuda:1") and "Using cuda:1, since" in caplog.text
 
 
-def cu(version):
-    return f"run `pip install torch==2.13.0+cu{version} --index-url https://download.pytorch.org/whl/cu{version}`"
-
-
 def pretend_driver(monkeypatch, listing):
     def nvidia_smi(command, **_):
         if isinstance(listing, Exception):
@@ -153,64 +137,26 @@ def pretend_driver(monkeypatch, listing):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(subprocess, "run", nvidia_smi)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
-@pytest.mark.parametrize(
-    ("cuda", "driver", "advice"),
-    [
-        ("13.0", "550.54.15", "install NVIDIA's driver 580 or later, or run `pip install torch==2.13.0+cu126 "),
-        ("12.6", "470.256.02", "470.256.02 is too old for torch 2.13.0+any: install NVIDIA's driver 525 or later"),
-        (None, "581.29", "has no CUDA, so it cannot use the RTX 4070: run `pip install torch==2.13.0+cu130 "),
-        (None, "560.94", "torch==2.13.0+cu126 "),
-        (None, "472.12", "install NVIDIA's driver 580 or later, then run `pip install torch==2.13.0+cu130 "),
-    ],
-)
-def test_a_card_that_torch_does_not_see_is_told_what_to_install(monkeypatch, caplog, cuda, driver, advice):
+@pytest.mark.parametrize("cuda", ["13.0", None])
+def test_a_card_that_torch_does_not_see_is_passed_over(monkeypatch, caplog, cuda):
     pretend_build(monkeypatch, cuda)
-    pretend_driver(monkeypatch, f"RTX 4070, {driver}\r\n")
-    assert_passed_over(caplog, advice)
+    pretend_driver(monkeypatch, b"GPU 0: NVIDIA GeForce RTX 4070 (UUID: GPU-0)\r\n")
+    assert_passed_over(caplog, "torch 2.13.0+any cannot use the GPU")
 
 
-@pytest.mark.parametrize(
-    ("cuda", "listing", "ending"),
-    [
-        ("13.0", "RTX 5090, 570.86, 12.0", "any: install NVIDIA's driver 580 or later"),
-        (None, "RTX 5090, 570.86, 12.0", "5090: install NVIDIA's driver 580 or later, then " + cu(130)),
-        (None, "Tesla V100, 580.1, 7.0", "V100: " + cu(126)),
-        ("13.0", "Tesla V100, 550.1, 7.0", "any: " + cu(126)),
-        ("13.0", "Tesla V100, 515.1, 7.0", "any: install NVIDIA's driver 525 or later, then " + cu(126)),
-        (None, "RTX 4070, 580.1, [N/A]", "4070: " + cu(130)),
-        (None, "Tesla K80, 470.1, 3.7", "no current build of torch has kernels for the Tesla K80"),
-    ],
-)
-def test_the_advice_suits_the_card_as_well_as_the_driver(monkeypatch, cuda, listing, ending):
-    pretend_build(monkeypatch, cuda)
-    pretend_driver(monkeypatch, listing)
-    assert nvidia.why_unseen().endswith(ending)
-
-
-def test_a_build_that_needs_a_newer_driver_is_advised_with_it(one_card, monkeypatch):
-    pretend_build(monkeypatch, "12.6")
-    pretend_driver(monkeypatch, "RTX 5090, 570.86, 12.0")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (12, 0))
-    assert nvidia.why_undriven(0).endswith("driver 580 or later, then " + cu(130))
-
-
-def test_a_driver_too_old_to_tell_the_capability_is_still_found(monkeypatch):
-    monkeypatch.setattr(nvidia, "_listing", lambda fields: "" if "compute_cap" in fields else "T4, 470.256.02\n")
-    assert nvidia.installed_gpus() == [("T4", "470.256.02", None)]
+def test_a_card_that_is_hidden_on_purpose_is_not_mentioned(monkeypatch, caplog):
+    pretend_driver(monkeypatch, b"GPU 0: NVIDIA GeForce RTX 4070 (UUID: GPU-0)\n")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.choose_device(None).type == "cpu" and not caplog.text
 
 
 @pytest.mark.parametrize(
     "listing",
-    [
-        "RTX 4070, 580.65\n",
-        "No devices were found\n",
-        "Card, [N/A]",
-        FileNotFoundError(),
-        subprocess.TimeoutExpired("", 1),
-    ],
-    ids=["hidden", "none", "no version", "no driver", "stuck driver"],
+    [b"No devices were found\n", FileNotFoundError(), subprocess.TimeoutExpired("", 1)],
+    ids=["none", "no driver", "stuck driver"],
 )
 def test_nothing_is_advised_where_nothing_would_help(monkeypatch, caplog, listing):
     pretend_build(monkeypatch, "13.0")
