@@ -31,9 +31,24 @@ def pytest_configure(config):
     if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+    if config.getoption("device").startswith("cuda"):
+        torch.cuda.init()  # before any test hides it
     if config.getoption("device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
         config.addinivalue_line("filterwarnings", "ignore:::triton.runtime.interpreter")  # numpy's, as on masked lanes
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Hides the GPU from a test, its fixtures and its child processes, unless --device gives it one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.config.getoption("device") == "cpu" or "device" not in item.fixturenames:
+            patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+            if torch.backends.cuda.is_built():
+                patch.setattr(torch.cuda, "is_available", lambda: False)
+            if torch.backends.mps.is_built():
+                patch.setattr(torch.backends.mps, "is_available", lambda: False)
+        return (yield)
 
 
 def pytest_generate_tests(metafunc):

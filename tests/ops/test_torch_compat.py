@@ -119,17 +119,18 @@ class LargestNewTensor(TorchDispatchMode):
     [
         (lambda: cases.linear(2, 64, 48, rank=2), ["w"]),
         (lambda: cases.ffn(2, 64, 48, rank=2), ["gate", "up", "down"]),
-        (lambda: cases.moe(2, 64, 48, rank=2), ["gate", "up", "down"]),
+        (lambda: cases.moe(2, 64, 48, experts=8, rank=2), ["gate", "up", "down"]),
         (lambda: cases.loss(2, 64, 48, rank=2), ["head"]),
     ],
 )
 def test_a_frozen_weight_gets_no_buffer(build, bases, backend, device):
     example = build()
+    size = 64 * 48 if device.type == "cpu" else example.tensors[bases[0]].numel()  # a GPU copies the chosen experts
     for frozen in (bases, []):
         tensors = placed(example.tensors, device, frozen=frozen)
         with LargestNewTensor() as largest:
             differentiate(example.call(ops, tensors), tensors)
-        assert (largest.size < 64 * 48) == bool(frozen)
+        assert (largest.size < size) == bool(frozen)
 
 
 @pytest.mark.parametrize("extras", ["sinks", "indices"])
@@ -146,9 +147,10 @@ def test_attention_saves_memory_linear_in_length(extras, backend, device):
 @pytest.mark.parametrize("extras", ["sinks", "indices"])
 def test_attention_never_makes_a_square_matrix(extras, backend, device):
     cases.needs_speed(backend)
+    length = 1500 if device.type == "cpu" else 6000  # a GPU's tiles of queries are four times as long
     with LargestNewTensor() as largest:
-        results(cases.attention(1500, 4, heads=(1, 1), extras=extras), device)
-    assert largest.size < 1500**2 / 4
+        results(cases.attention(length, 4, heads=(1, 1), extras=extras), device)
+    assert largest.size < length**2 / 4
 
 
 @pytest.mark.parametrize(
