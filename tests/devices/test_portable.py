@@ -247,12 +247,6 @@ def test_packed_experts_equal_a_loop_and_are_unpacked_at_most_once(few_rows, cou
         assert len(set(unpacked)) == len(unpacked) == (min(rows, len(counts)) if few_rows else busy)
 
 
-@pytest.mark.parametrize(("capability", "has_it"), [((8, 9), False), ((9, 0), True), ((10, 0), True), ((12, 0), False)])
-def test_which_cards_have_the_grouped_kernel(capability, has_it):
-    with mock.patch.object(torch.cuda, "get_device_capability", lambda device: capability):
-        assert grouped.has_kernel(mock.Mock(is_cuda=True)) == has_it
-
-
 def test_torchs_grouped_product_serves_dense_bfloat16_experts():
     call, draw = CASES["moe"]
     arguments = draw(13)

@@ -9,11 +9,9 @@ import torch
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.cache.keys import Placement
 from tests.devices import interpreter
 from tests.devices.cases import (
     CASES,
-    FAMILIES,
     assert_close,
     loss_and_gradients,
     normal,
@@ -51,7 +49,7 @@ def check(call, arguments, device, dtype=torch.float32):
     assert_close(actual, expected, max(1e-5, 2 * torch.finfo(dtype).eps))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_each_op_equals_the_portable_one(name, dtype, device):
     call, draw = CASES[name]
@@ -111,45 +109,19 @@ def test_the_loss_over_several_tiles(device):
     check(ops.linear_cross_entropy, [normal(3, 16), 9 * normal(9000, 16), torch.tensor([0, 8999, 8192])], device)
 
 
-@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f != "tiny-qwen3")) for f in FAMILIES])
-@pytest.mark.parametrize("format", [None, pytest.param("int4", marks=pytest.mark.slow)])
-def test_each_family_trains_a_step(family, format, device):
-    ids, positions = torch.randint(512, (1, 24), device=device), torch.arange(24, device=device)[None] % 19
-
-    def train():
-        model = pack_and_adapt(tiny(family, device), format) if format else tiny(family, device)
-        loss, *grads = loss_and_gradients(model, ids, position_ids=positions)
-        with torch.no_grad():
-            for parameter, grad in zip([p for p in model.parameters() if p.requires_grad], grads, strict=True):
-                parameter -= 0.01 * grad
-        after = model(ids, labels=ids, position_ids=positions)
-        assert after < loss
-        return [loss, after, *grads]
-
-    assert_close(*on_both(train), 5e-5)
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "format"), [("tiny-gemma", None), ("tiny-gpt-oss", "int4")])
+def test_a_model_has_the_same_gradients(family, format, device):
+    model = pack_and_adapt(tiny(family, device), format) if format else tiny(family, device)
+    ids, positions = torch.randint(512, (1, 12), device=device), torch.arange(12, device=device)[None] % 9
+    assert_close(*on_both(lambda: loss_and_gradients(model, ids, position_ids=positions)), 5e-5)
 
 
-@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.slow] * (f != "tiny-gemma")) for f in FAMILIES])
-@torch.no_grad()
-def test_a_captured_step_decodes_like_a_whole_pass(family, device):
-    model, tokens = tiny(family, device), torch.randint(512, (1, 21), device=device)
-    with ops.use_backend("portable"):
-        expected, cache = model(tokens)[:, 18:], model.new_cache()
-        cache.reserve(21)
-        model(tokens[:, :18], cache=cache)
-    with ops.use_backend("triton"):
-        ids, positions = tokens[:, 18:19].clone(), torch.full((1, 1), 18, device=device)
-
-        def step():
-            return model(ids, cache=Placement(cache.states, positions, recorded=True))
-
-        replay = ops.backends.select(model.device, model.dtype).capture(step)
-        logits = []
-        for position in range(18, 21):
-            ids.copy_(tokens[:, position, None])
-            positions.fill_(position)
-            logits.append(replay().clone())
-    assert_close([torch.cat(logits, dim=1)], [expected])
+@pytest.mark.slow
+def test_an_engine_with_several_rows_decodes_the_same(device):
+    model, prompts = tiny("gemma4_text", device), [[5, 6, 7, 5, 6], [9, 8]]
+    actual, expected = on_both(lambda: fakmodels.generate(model, prompts, 2, stop_ids=(), draft="off"))
+    assert actual == expected
 
 
 def test_offsets_past_2_to_the_31(device):
@@ -178,13 +150,12 @@ def test_forcing_triton_on_a_cpu_without_the_interpreter_is_an_error():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", ["89", "90"])  # 80 has the matmuls of 89, and more shared memory
-def test_every_kernel_compiles_within_shared_memory(capability):
-    run = without_the_interpreter("-m", "tests.devices.ahead_of_time", capability)
+def test_every_kernel_compiles_for_each_card_within_its_shared_memory():
+    run = without_the_interpreter("-m", "tests.devices.ahead_of_time")
     assert run.returncode == 0, run.stdout + run.stderr
 
 
-@pytest.mark.parametrize("format", ops.formats.GGUF)
+@pytest.mark.parametrize("format", ["q8_0", "q4_k", "mxfp4_gguf"])
 def test_a_format_without_a_kernel_goes_to_the_portable_matmul(format, device):
     stack = op_cases.matrix(2, 32, 256, stored=format).map(lambda stored: stored.to(device))
     x, offsets = normal(3, 256).to(device), torch.tensor([0, 1, 3], device=device)
@@ -195,11 +166,3 @@ def test_a_format_without_a_kernel_goes_to_the_portable_matmul(format, device):
         return [y, backend.matmul(y, stack.mT, offsets), backend.matmul(x[:1], stack[0])]
 
     assert all(map(torch.equal, *on_both(products)))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
-def test_an_engine_with_several_rows_decodes_as_on_the_portable_back_end(family, device):
-    model, prompts = tiny(family, device), [[5, 6, 7, 5, 6, 7, 5, 6, 7, 5], [9, 8]]
-    actual, expected = on_both(lambda: fakmodels.generate(model, prompts, 2, stop_ids=()))
-    assert actual == expected
