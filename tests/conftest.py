@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import logging
 import os
@@ -51,6 +52,15 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
+def pytest_collection_finish():
+    """The imported libraries hold millions of objects, which every full garbage collection would visit again."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report its objects as leaked at exit
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         kind = torch.device(metafunc.config.getoption("device")).type
@@ -93,7 +103,7 @@ def checkpoint(tmp_path_factory):
 
     def folder(family):
         if family not in folders:
-            folders[family] = checkpoints.write(tmp_path_factory.mktemp(family), family)
+            folders[family] = checkpoints.write(tmp_path_factory.mktemp(family.replace(":", "-")), family)
         return folders[family]
 
     return folder

@@ -18,7 +18,9 @@ def runs_as_stated(link):
     found = [node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == parts[1]]
     marks = [ast.unparse(mark) for node in found for mark in node.decorator_list]
     marks += [line for line in map(ast.unparse, nodes) if line.startswith("pytestmark = ")]
-    obstacles = re.findall(r"^(?:pytestmark = .*)?pytest\.mark\.(slow|skip|xfail)", "\n".join(marks), re.MULTILINE)
+    obstacles = re.findall(
+        r"^(?:pytestmark = .*)?pytest\.mark\.(slow|release|skip|xfail)", "\n".join(marks), re.MULTILINE
+    )
     return bool(found) and obstacles == (["slow"] if parts[3] else [])
 
 

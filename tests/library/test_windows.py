@@ -87,7 +87,7 @@ def test_every_test_and_example_imports_without_posix():
 
 
 def test_the_package_names_the_encoding_of_all_text():
-    linuxs_own = ("fakmodels.utils.devices.py", "fakmodels/cli/options.py")  # they read a control group's numbers
+    linuxs_own = ("fakmodels/utils/devices.py", "fakmodels/cli/options.py")  # they read a control group's numbers
     for name, tree in trees("fakmodels", "ops"):
         lines = [node.lineno for node in ast.walk(tree) if in_the_locales_encoding(node)]
         assert not lines or name in linuxs_own, f"{name} names no encoding at {lines}"
