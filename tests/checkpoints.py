@@ -6,6 +6,7 @@ import json
 import safetensors.torch
 import torch
 
+from tests.models import new_families
 from tests.standins import write_tokenizer
 
 AWKWARD = {
@@ -65,14 +66,25 @@ FAMILIES = {
         {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 8, "rope_parameters": YARN_ROPE},
     ),
 }
+EVERY_FAMILY = [*FAMILIES, *new_families.TINY]
 
 
-def write(folder, family, *, dtype=torch.float32, save_options=None, **changes):
+def write(folder, family, **changes):
+    """Any family, or any image-text model of `new_families.WRAPPED`, with a tokenizer."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if family in FAMILIES:
+        _write_awkward(folder, family, **changes)
+    else:
+        write_tokenizer(folder, "qwen3")
+        new_families.write(folder, family, **changes)
+    return folder
+
+
+def _write_awkward(folder, family, *, dtype=torch.float32, save_options=None, **changes):
     """Weights are drawn large (biases, norms and sinks too), so that a fault would move the output."""
     import transformers
 
     style, settings = FAMILIES[family]
-    folder.mkdir(parents=True, exist_ok=True)
     stop_ids = write_tokenizer(folder, style)
     settings = copy.deepcopy(AWKWARD | settings | {"eos_token_id": stop_ids} | changes)
     with torch.random.fork_rng():
@@ -81,7 +93,6 @@ def write(folder, family, *, dtype=torch.float32, save_options=None, **changes):
         for name, parameter in model.named_parameters():
             parameter.data.normal_(float("norm" in name and not family.startswith("gemma")), 0.2)
     model.to(dtype).save_pretrained(folder, **(save_options or {}))
-    return folder
 
 
 def edit_config(folder, *removed, **changes):
@@ -117,18 +128,24 @@ def write_mxfp4(folder, **changes):
     return edit_tensors(folder, pack)
 
 
-def oracle(folder, dtype=torch.float32):
+def oracle(folder, dtype=torch.float32, auto_class=None):
     """The same folder in transformers, which must find exactly the tensors that it expects."""
     import transformers
 
     options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
     if hasattr(transformers.AutoConfig.from_pretrained(folder), "quantization_config"):
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)  # or it would fetch kernels
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    auto_class = auto_class or transformers.AutoModelForCausalLM
+    model, report = auto_class.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report
     for parameter in model.parameters():  # MXFP4 experts are unpacked to bfloat16, whatever was asked for
         parameter.data = parameter.data.to(dtype)
     return model
+
+
+def gradients(model, loss):
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
 
 
 def gradient_error(actual, expected):

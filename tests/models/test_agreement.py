@@ -1,6 +1,7 @@
 """Every family against transformers, on small checkpoints of awkward sizes."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -8,14 +9,16 @@ import torch
 import fakmodels
 from fakmodels import ops
 from tests import checkpoints
-from tests.checkpoints import FAMILIES, GEMMA3_ROPE, YARN_ROPE, relative_error
+from tests.checkpoints import EVERY_FAMILY, FAMILIES, GEMMA3_ROPE, YARN_ROPE, gradients, relative_error
 
 LIMIT = 1e-4
 IDS = torch.randint(419, (2, 40), generator=torch.Generator().manual_seed(3))
 IDS[:, 5] = 0  # Gemma's padding id, whose row gets no gradient from the lookup
+# Past every window and RoPE threshold of the table, and a chunk of the delta rule.
+LONG_IDS = torch.cat([IDS, IDS.flip(0, 1)[:, :35]], dim=1)
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
-VARIANTS = {family: (family, {}) for family in FAMILIES} | {
+VARIANTS = {family: (family, {}) for family in EVERY_FAMILY} | {
     "llama-biases-gelu": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
     "llama-tied-linear": ("llama", {"tie_word_embeddings": True, "rope_parameters": GEMMA3_ROPE["full_attention"]}),
     "qwen2-window": ("qwen2", QWEN_WINDOW),
@@ -53,39 +56,51 @@ def variant(tmp_path_factory, checkpoint):
     return find
 
 
-def gradients(model, loss):
-    names, parameters = zip(*model.named_parameters(), strict=True)
-    return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
-
-
 def assert_same_gradients(ours, theirs):
     assert ours.keys() == theirs.keys()
     worst = max((relative_error(ours[name], theirs[name]), name) for name in ours)
     assert worst[0] <= LIMIT, worst
 
 
+def assert_same_loss_and_gradients(model, loss, theirs, wanted):
+    assert relative_error(loss, wanted) <= 1e-5
+    assert_same_gradients(gradients(model, loss), gradients(theirs, wanted))
+
+
+def run_apart(theirs, examples):
+    """Each example by itself: all their logits [tokens, vocabulary], and the mean loss over all their labels."""
+    outputs = [theirs(example[None], labels=example[None]) for example in examples]
+    counts = [len(example) - 1 for example in examples]
+    loss = sum(out.loss * count for out, count in zip(outputs, counts, strict=True)) / sum(counts)
+    return torch.cat([out.logits[0] for out in outputs]), loss
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_logits_loss_and_every_gradient(name, variant, backend, device):
     folder, theirs = variant(name)
-    model, labels = fakmodels.load(folder, device), IDS.masked_fill(IDS % 4 == 1, -100)
-    wanted, loss = theirs(IDS, labels=labels), model(IDS.to(device), labels=labels.to(device))
-    assert relative_error(model(IDS.to(device)), wanted.logits) <= LIMIT
-    assert relative_error(loss, wanted.loss) <= 1e-5
-    assert_same_gradients(gradients(model, loss), gradients(theirs, wanted.loss))
+    model, ids = fakmodels.load(folder, device), LONG_IDS.to(device)
+    labels = LONG_IDS.masked_fill(LONG_IDS % 4 == 1, -100)
+    wanted = theirs(LONG_IDS, labels=labels)
+    assert relative_error(model(ids), wanted.logits) <= LIMIT
+    assert_same_loss_and_gradients(model, model(ids, labels=labels.to(device)), theirs, wanted.loss)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 @torch.no_grad()
 def test_cached_decoding_well_past_the_window(name, variant, backend, device):
     folder, theirs = variant(name)
-    model, wanted = fakmodels.load(folder, device), theirs(IDS).logits
+    model, wanted = fakmodels.load(folder, device), theirs(LONG_IDS).logits
     plans = [[8, 1, 11, 2, 1, 17]]
+    if name in EVERY_FAMILY:
+        plans += [[2, 1, 1, 66, 1, 3, 1]]
     if name in ("gemma3_text", "gpt_oss"):  # their window is 8
         plans += [[7] + [1] * 33, [9, 1, 30], [20, 1, 19]]
     for chunks in plans:
-        cache = model.new_cache(2)
-        logits = torch.cat([model(ids, cache=cache) for ids in IDS.to(device).split(chunks, 1)], 1)
-        assert relative_error(logits, wanted) <= LIMIT
+        length, cache = sum(chunks), model.new_cache(2)
+        if "longrope" in name:
+            cache.expect(length)
+        parts = [model(ids, cache=cache) for ids in LONG_IDS[:, :length].to(device).split(chunks, dim=1)]
+        assert relative_error(torch.cat(parts, dim=1), wanted[:, :length]) <= LIMIT
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -98,33 +113,37 @@ def test_what_is_saved_loads_in_transformers(name, variant, tmp_path):
     assert torch.equal(fakmodels.load(tmp_path, "cpu")(IDS), model(IDS))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@torch.no_grad()
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_padded_rows_equal_their_solo_runs(family, variant, backend, device):
+    """One row is padded on the left, one on the right, and one for the whole of the cache's first two passes."""
     folder, theirs = variant(family)
-    model, ids, lengths = fakmodels.load(folder, device), IDS[:1].repeat(3, 1).to(device), (1, 5, 37)
-    mask = torch.stack([torch.arange(40) >= 37 - length for length in lengths]).long().to(device)
+    model = fakmodels.load(folder, device)
+    ids, places = LONG_IDS[[0, 1, 0]], torch.arange(75)
+    mask = torch.stack([places >= 9, places < 21, places >= 73])
+    wanted, wanted_loss = run_apart(theirs, [row[real] for row, real in zip(ids, mask, strict=True)])
+    labels = ids.masked_fill(~mask | (mask.cumsum(dim=1) == 1), -100).to(device)
+    ids, mask = ids.to(device), mask.long().to(device)
+    assert_same_loss_and_gradients(model, model(ids, attention_mask=mask, labels=labels), theirs, wanted_loss)
+
     cache = model.new_cache(3)
-    cached = [
-        model(ids[:, a:b], attention_mask=mask[:, :b], cache=cache) for a, b in ((0, 20), (20, 37), (37, 38), (38, 40))
-    ]
-    for logits in (model(ids, attention_mask=mask), torch.cat(cached, 1)):
+    with torch.no_grad():
+        passes = itertools.pairwise([0, 50, 73, 74, 75])
+        cached = [model(ids[:, a:b], attention_mask=mask[:, :b], cache=cache) for a, b in passes]
+    for logits in (model(ids, attention_mask=mask), torch.cat(cached, dim=1)):
         assert logits.isfinite().all()
-        for row, length in enumerate(lengths):
-            assert relative_error(logits[row, 37 - length :], theirs(IDS[:1, 37 - length :]).logits[0]) <= LIMIT
+        assert relative_error(logits[mask.bool()], wanted) <= LIMIT
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_packed_examples_equal_separate_ones(family, variant, backend, device):
     folder, theirs = variant(family)
-    model, examples = fakmodels.load(folder, device), IDS[:1, :21].split([3, 5, 13], 1)
-    ids, positions = IDS[:1, :21].to(device), torch.cat([torch.arange(n) for n in (3, 5, 13)])[None].to(device)
-    outputs = [theirs(example, labels=example) for example in examples]
-    wanted = sum(out.loss * (example.numel() - 1) for out, example in zip(outputs, examples, strict=True)) / 18
-    loss, logits = model(ids, position_ids=positions, labels=ids), model(ids, position_ids=positions)
-    assert relative_error(logits, torch.cat([out.logits for out in outputs], 1)) <= LIMIT
-    assert relative_error(loss, wanted) <= 1e-5
-    assert_same_gradients(gradients(model, loss), gradients(theirs, wanted))
+    model = fakmodels.load(folder, device).checkpoint_activations(backend != "portable")
+    examples = LONG_IDS[0].split([2, 20, 50, 3])
+    wanted, wanted_loss = run_apart(theirs, examples)
+    ids = LONG_IDS[:1].to(device)
+    positions = torch.cat([torch.arange(len(example)) for example in examples])[None].to(device)
+    assert relative_error(model(ids, position_ids=positions)[0], wanted) <= LIMIT
+    assert_same_loss_and_gradients(model, model(ids, position_ids=positions, labels=ids), theirs, wanted_loss)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
@@ -135,8 +154,7 @@ def test_the_balancing_loss(family, variant, backend, device):
     out = theirs(IDS, attention_mask=mask, labels=labels, output_router_logits=True)
     wanted = out.loss + (0.9 - theirs.router_aux_loss_coef) * out.aux_loss
     loss = model(IDS.to(device), attention_mask=mask.to(device), labels=labels.to(device), router_loss_weight=0.9)
-    assert relative_error(loss, wanted) <= 1e-5
-    assert_same_gradients(gradients(model, loss), gradients(theirs, wanted))
+    assert_same_loss_and_gradients(model, loss, theirs, wanted)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt_oss"])

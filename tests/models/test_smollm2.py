@@ -8,6 +8,7 @@ import torch
 import fakmodels
 from fakmodels import ops
 from tests import checkpoints
+from tests.checkpoints import gradients
 
 TEXT = (
     "A tide is the rise and fall of the sea, caused by the pull of the Moon and the Sun. Most coasts see two high "
@@ -47,10 +48,6 @@ def test_perplexity_at_default_precision_on_a_cpu(smollm2, backend):
 
 @pytest.mark.slow
 def test_fast_is_no_further_from_float32_than_transformers_bfloat16(smollm2):
-    def gradients(model, loss):
-        loss.backward()
-        return {name: parameter.grad for name, parameter in model.named_parameters()}
-
     def transformers_in(dtype):
         model = checkpoints.oracle(smollm2, dtype)
         out = model(ids, labels=ids)

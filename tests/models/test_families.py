@@ -1,7 +1,8 @@
-"""Every row of `new_families` against transformers, and through all that a model can be put to."""
+"""Every family through `verify`, drafts, PEFT and training. test_agreement.py holds its arithmetic to transformers'."""
 
 import copy
 import functools
+import itertools
 import json
 import shutil
 import warnings
@@ -20,10 +21,9 @@ from fakmodels.layers.matrices import named_matrices
 from fakmodels.training.memory import estimate
 from fakmodels.verification import verify
 from tests import checkpoints
-from tests.checkpoints import relative_error
+from tests.checkpoints import EVERY_FAMILY, gradients, relative_error
 from tests.generation.helpers import ENDLESS, assert_greedy, finish_all, prompt
-from tests.models.new_families import TINY, WRAPPED, auto_class, write
-from tests.standins import write_tokenizer
+from tests.models.new_families import WRAPPED, auto_class
 from tests.training.helpers import fit, read_lines
 
 LIMIT = 1e-4
@@ -31,40 +31,28 @@ LIMIT = 1e-4
 IDS = torch.randint(3, 419, (2, 75), generator=torch.Generator().manual_seed(3))
 IDS[:, 5] = 0  # the padding id, whose row gets no gradient from the lookup
 QUICK = ("qwen3_5_text", "qwen3_5_moe_text", "phi3:longrope", "gemma4_text")
-EVERY = pytest.mark.parametrize("name", TINY)
-MOSTLY_SLOW = pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in TINY]
-)
+
+
+def speed(name):
+    return () if name in QUICK else pytest.mark.slow
+
+
+MOSTLY_SLOW = pytest.mark.parametrize("name", [pytest.param(name, marks=speed(name)) for name in EVERY_FAMILY])
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """tiny(name) gives its folder, and transformers' model of it. Both are shared."""
+    """tiny(name) gives its folder, and transformers' model of it. Both are shared, and every matrix can be packed."""
 
     @functools.cache
     def find(name):
-        folder = tmp_path_factory.mktemp(name.replace(":", "-"))
-        return folder, write(folder, name)
+        sizes = checkpoints.BLOCKS_OF_32 if name in checkpoints.FAMILIES else {}
+        if name == "qwen3_moe":
+            sizes = sizes | {"moe_intermediate_size": 64}
+        folder = checkpoints.write(tmp_path_factory.mktemp(name.replace(":", "-")), name, **sizes)
+        return folder, checkpoints.oracle(folder, auto_class=auto_class(name))
 
     return find
-
-
-def assert_same_gradients(model, loss, theirs, wanted):
-    def gradients(model, loss):
-        names, parameters = zip(*model.named_parameters(), strict=True)
-        return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
-
-    ours, expected = gradients(model, loss), gradients(theirs, wanted)
-    assert relative_error(loss, wanted) <= 1e-5
-    assert ours.keys() == expected.keys()
-    worst = max((relative_error(ours[name], expected[name]), name) for name in ours)
-    assert worst[0] <= LIMIT, worst
-
-
-def loss_apart(theirs, examples):
-    """The mean over all labels, with each example run by itself."""
-    losses = [theirs(example, labels=example).loss * (example.numel() - 1) for example in examples]
-    return sum(losses) / sum(example.numel() - 1 for example in examples)
 
 
 def with_adapter(model):
@@ -75,67 +63,14 @@ def with_adapter(model):
     return model
 
 
-@EVERY
-def test_logits_and_every_gradient(name, tiny, backend, device):
-    folder, theirs = tiny(name)
-    model = fakmodels.load(folder, device)
-    ids = IDS.to(device)
-    wanted = theirs(IDS, labels=IDS)
-    assert relative_error(model(ids), wanted.logits) <= LIMIT
-    assert_same_gradients(model, model(ids, labels=ids), theirs, wanted.loss)
-
-
-@EVERY
-def test_packed_examples_equal_those_run_apart(name, tiny, device):
-    folder, theirs = tiny(name)
-    model = fakmodels.load(folder, device).checkpoint_activations()
-    examples = IDS[:1].split([2, 20, 50, 3], dim=1)
-    ids = IDS[:1].to(device)
-    positions = torch.cat([torch.arange(example.numel()) for example in examples])[None].to(device)
-    wanted = torch.cat([theirs(example).logits for example in examples], dim=1)
-    assert relative_error(model(ids, position_ids=positions), wanted) <= LIMIT
-    assert_same_gradients(model, model(ids, position_ids=positions, labels=ids), theirs, loss_apart(theirs, examples))
-
-
-@EVERY
-def test_padded_rows_equal_those_run_apart(name, tiny, device):
-    folder, theirs = tiny(name)
-    model = fakmodels.load(folder, device)
-    mask = torch.stack([torch.arange(75) >= 9, torch.arange(75) < 21])
-    examples = [row[real][None] for row, real in zip(IDS, mask, strict=True)]
-    wanted = torch.cat([theirs(example).logits[0] for example in examples])
-    labels = IDS.masked_fill(~mask | (mask.cumsum(dim=1) == 1), -100).to(device)
-    ids, mask = IDS.to(device), mask.to(device)
-    assert relative_error(model(ids, attention_mask=mask)[mask], wanted) <= LIMIT
-    assert_same_gradients(model, model(ids, attention_mask=mask, labels=labels), theirs, loss_apart(theirs, examples))
-
-    cache = model.new_cache(2)
-    with torch.no_grad():
-        parts = [model(ids[:, a:b], attention_mask=mask[:, :b], cache=cache) for a, b in ((0, 50), (50, 51), (51, 75))]
-    assert relative_error(torch.cat(parts, dim=1)[mask], wanted) <= LIMIT
-
-
-@EVERY
-@torch.no_grad()
-def test_cached_in_chunks_and_steps(name, tiny, backend, device):
-    folder, theirs = tiny(name)
-    model = fakmodels.load(folder, device)
-    cache = model.new_cache(2)
-    cache.expect(75)
-    parts = [model(ids, cache=cache) for ids in IDS.to(device).split([2, 1, 1, 66, 1, 3, 1], dim=1)]
-    assert relative_error(torch.cat(parts, dim=1), theirs(IDS).logits) <= LIMIT
-
-
-@MOSTLY_SLOW
-@torch.no_grad()
-def test_what_is_saved_loads_in_transformers_with_its_adapter_merged(name, tiny, tmp_path):
-    model = with_adapter(fakmodels.load(tiny(name)[0], "cpu"))
-    fakmodels.save(model, tmp_path)
-    assert relative_error(checkpoints.oracle(tmp_path)(IDS).logits, model(IDS)) <= LIMIT
-
-
-@MOSTLY_SLOW
-@pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.slow), "int4"])
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [
+        pytest.param(name, quantize, marks=speed(name))
+        for name, packed in zip(EVERY_FAMILY, itertools.cycle(["int4", "int8"]))
+        for quantize in (None, packed)
+    ],
+)
 def test_verify_agrees_and_decoding_is_replayed(name, quantize, tiny, tmp_path):
     model = fakmodels.load(tiny(name)[0], "cpu", quantize=quantize)
     runs = verify(model, IDS[0, :48].tolist(), transformers=quantize is None, precision="fast" if quantize else "exact")
@@ -171,10 +106,12 @@ def test_requests_with_drafts_get_their_greedy_answers(name, tiny):
 
 @MOSTLY_SLOW
 @torch.no_grad()
-def test_adapters_go_to_peft_and_come_from_it(name, tiny, tmp_path):
+def test_adapters_merge_go_to_peft_and_come_from_it(name, tiny, tmp_path):
     folder, theirs = tiny(name)
     model = with_adapter(fakmodels.load(folder, "cpu"))
     assert relative_error(model(IDS), theirs(IDS).logits) > 0.01
+    fakmodels.save(model, tmp_path / "merged")
+    assert relative_error(checkpoints.oracle(tmp_path / "merged")(IDS).logits, model(IDS)) <= LIMIT
     fakmodels.save_adapter(model, tmp_path / "ours")
     assert relative_error(in_peft(copy.deepcopy(theirs), tmp_path / "ours"), model(IDS)) <= LIMIT
 
@@ -209,7 +146,7 @@ def test_a_built_model_learns_and_its_memory_is_foreseen(name, tiny):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         hidden = model.model(IDS)
-    foreseen = 4 * IDS.numel() * sum(layer.saved_values(64, copies=False) for layer in model.spec.layers)
+    foreseen = 4 * IDS.numel() * sum(layer.saved_values(hidden.shape[2], copies=False) for layer in model.spec.layers)
     assert hidden.isfinite().all()
     assert 0.75 < foreseen / sum(saved.values()) < 1.35
     examples = [Example(row.tolist(), row.tolist()) for row in IDS]
@@ -252,9 +189,7 @@ def test_the_text_model_of_a_published_checkpoint(name, tiny, tmp_path):
 @pytest.mark.parametrize("name", ["qwen3_5_moe_text", pytest.param("gemma4_text", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("method", "quantize"), [("full", None), ("lora", "int4")])
 def test_training_with_packing_in_bfloat16(name, method, quantize, tiny, tmp_path):
-    folder = shutil.copytree(tiny(name)[0], tmp_path / "base")
-    write_tokenizer(folder, "qwen3")
-    model = fakmodels.load(folder, "cpu", "bfloat16", quantize)
+    model = fakmodels.load(tiny(name)[0], "cpu", "bfloat16", quantize)
     rows = [{"prompt": f"What is {n} and {n}?", "completion": f"It is {2 * n}."} for n in range(4)]
     fit(model, rows, tmp_path / "run", method=method, steps=5, batch_size=4, lr=3e-3, packing=True)
     losses = [line["loss"] for line in read_lines(tmp_path / "run" / "metrics.jsonl")]
@@ -268,7 +203,9 @@ def test_recurrent_layers_compile_without_a_graph_break(tiny):
     model = fakmodels.load(tiny("qwen3_5_text")[0], "cpu")
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     ids = IDS[:, :40]
-    assert_same_gradients(model, compiled(ids, labels=ids), model, model(ids, labels=ids))
+    loss, wanted = compiled(ids, labels=ids), model(ids, labels=ids)
+    assert relative_error(loss, wanted) <= 1e-5
+    assert max(map(relative_error, gradients(model, loss).values(), gradients(model, wanted).values())) <= LIMIT
 
 
 def test_fp8_weights_are_refused_by_name(tiny, tmp_path):
