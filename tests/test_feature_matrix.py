@@ -1,9 +1,15 @@
-"""Each family, in each format, with each feature: it works, or is refused in the line that REFUSALS gives."""
+"""Each family, in each format, with each feature: it works, or is refused in the line that REFUSALS gives.
+
+A fault seldom needs all three to meet, so few of the combinations are run each time. The default tests meet every
+family, and every format with every feature. The slow ones complete all pairs, and `-m release` runs the rest.
+"""
 
 import functools
+import itertools
 import json
 import math
 import re
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -18,23 +24,11 @@ from tests.generation.helpers import ENDLESS, QUESTION, finish_all
 from tests.gguf import helpers as gguf
 from tests.gguf.helpers import exported, logits
 from tests.models import new_families
-from tests.standins import write_tokenizer
 from tests.training.helpers import adapted, fit, load, write_mxfp4
 
-TEXT_FAMILIES = [*checkpoints.FAMILIES, *new_families.TINY]
-CASES = [(family, format) for family in TEXT_FAMILIES for format in ("dense", "int8", "int4", "gguf")]
-CASES += [("gpt_oss", "mxfp4"), ("gpt_oss", "mxfp4-gguf")]
-CASES += [(family, "dense") for family in ("gemma3", *new_families.WRAPPED)]  # in other formats, they are the above
-# These meet every format and every refusal. The other cases are slow.
-COVERING = [
-    ("llama", "gguf"),
-    ("qwen3_moe", "int4"),
-    ("gpt_oss", "mxfp4"),
-    ("qwen3_5_moe_text", "gguf"),
-    ("gemma4_unified", "dense"),
-    ("phi3:longrope", "int8"),
-    ("granite", "gguf"),
-]
+MODELS = list(itertools.product(checkpoints.EVERY_FAMILY, ("dense", "int8", "int4", "gguf")))
+MODELS += [("gpt_oss", "mxfp4"), ("gpt_oss", "mxfp4-gguf")]
+MODELS += [(family, "dense") for family in ("gemma3", *new_families.WRAPPED)]  # in other formats, they are the above
 NOT_IN_GGUF = "smollm3|olmo.|phi3.*|granite"
 # Patterns for the family, the format and the feature, and the line. The first row that matches counts.
 REFUSALS = [
@@ -54,10 +48,8 @@ def write_family(folder, family):
         return nested(gguf.write_model(folder, "gemma3_text"), family)
     if family in gguf.MODELS:
         return gguf.write_model(folder, family)
-    write_tokenizer(folder, "qwen3")
     window = {"sliding_window": 64} if family == "ministral" else {}  # in GGUF it becomes the context
-    new_families.write(folder, family, **window)
-    return folder
+    return checkpoints.write(folder, family, **window)
 
 
 def nested(folder, model_type):
@@ -200,36 +192,80 @@ def draft_model(case):
     assert checked_drafting(case, case.base).accepted > 0
 
 
-FEATURES = [sft, dpo, grpo, full_fine_tune, export_folder, export_gguf, serve, ngrams, draft_model]
+FEATURES = {
+    feature.__name__: feature
+    for feature in (sft, dpo, grpo, full_fine_tune, export_folder, export_gguf, serve, ngrams, draft_model)
+}
+
+
+class Combination(NamedTuple):
+    family: str
+    format: str
+    feature: str
+
+    @property
+    def refusal(self):
+        return next((line for *patterns, line in REFUSALS if all(map(re.fullmatch, patterns, self))), None)
+
+    def essentials(self):
+        return {self.family, (self.format, self.feature), self.refusal}
+
+    def pairs(self):
+        return set(itertools.combinations(self, 2))
+
+
+def cover(combinations, traits, chosen=()):
+    """`chosen`, and few enough others to show every trait. A refusal shows only what no working combination can."""
+    chosen = set(chosen)
+    for refused in (False, True):
+        shown = {trait for each in chosen if refused or not each.refusal for trait in traits(each)}
+        candidates = [each for each in combinations if bool(each.refusal) == refused]
+        for least_new in (3, 2, 1):
+            for each in candidates:
+                if len(traits(each) - shown) >= least_new:
+                    chosen.add(each)
+                    shown |= traits(each)
+    return chosen
+
+
+ALL = [Combination(*model, feature) for model in MODELS for feature in FEATURES]
+QUICK = cover(ALL, Combination.essentials)
+PAIRWISE = cover(ALL, Combination.pairs, QUICK)
+
+
+def marked(combination):
+    marks = () if combination in QUICK else pytest.mark.slow if combination in PAIRWISE else pytest.mark.release
+    return pytest.param(combination, id="-".join(combination), marks=marks)
 
 
 @pytest.fixture(scope="module")
-def dense_folder(tmp_path_factory):
-    return functools.cache(lambda family: write_family(tmp_path_factory.mktemp("dense"), family))
+def case_of(tmp_path_factory):
+    @functools.cache
+    def dense_folder(family):
+        return write_family(tmp_path_factory.mktemp("dense"), family)
+
+    @functools.cache
+    def case_of(family, format):
+        return Case(family, format, dense_folder(family), tmp_path_factory.mktemp("case"))
+
+    return case_of
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(each, id="-".join(each), marks=() if each in COVERING else pytest.mark.slow) for each in CASES
-    ],
-)
-def case(request, dense_folder, tmp_path_factory):
-    family, format = request.param
-    return Case(family, format, dense_folder(family), tmp_path_factory.mktemp("case"))
-
-
-@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
-def test_it_works_or_is_refused(case, feature):
-    names = case.family, case.format, feature.__name__
-    line = next((line for *patterns, line in REFUSALS if all(map(re.fullmatch, patterns, names))), None)
-    if line is None:
+@pytest.mark.parametrize("combination", [marked(each) for each in ALL])
+def test_it_works_or_is_refused(combination, case_of):
+    case, feature = case_of(combination.family, combination.format), FEATURES[combination.feature]
+    if combination.refusal is None:
         feature(case)
         return
-    with pytest.raises(ValueError, match=line) as refusal:
+    with pytest.raises(ValueError, match=combination.refusal) as refusal:
         feature(case)
     assert "\n" not in str(refusal.value)
 
 
-def test_every_model_type_is_crossed():
-    assert {family.partition(":")[0] for family, _ in CASES} == _FAMILIES.keys()
+def test_every_model_type_and_every_pair_that_works_is_run():
+    def working_pairs(combinations):
+        return {pair for each in combinations if not each.refusal for pair in each.pairs()}
+
+    assert {each.family.partition(":")[0] for each in QUICK} == _FAMILIES.keys()
+    assert working_pairs(PAIRWISE) == working_pairs(ALL)
+    assert len(PAIRWISE) < len(ALL) / 2
