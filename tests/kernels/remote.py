@@ -1,26 +1,40 @@
-"""A pytest plugin that sends every C launch to the driver named by KERNEL_DRIVER."""
+"""A pytest plugin that sends every C launch to the driver named by KERNEL_DRIVER, and lists them in KERNEL_REPORT."""
 
 import ctypes
+import json
 import os
 import shlex
 import struct
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 from fakmodels.ops.backends.cpu.launch import Kernels
 
 MOST_BYTES = 2**23
-launches = 0
+launched = {}  # for each kernel, the formats that it was given
+
+
+def formats_in(arguments):
+    for name, value in arguments.items():
+        if isinstance(value, dict):
+            yield from formats_in(value)
+        elif name == "format":
+            yield value
 
 
 def pytest_configure():
     command = shlex.split(os.environ["KERNEL_DRIVER"])
     driver = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
+    unlisted_launch = Kernels.launch
+
+    def launch(kernels, name, /, **arguments):
+        unlisted_launch(kernels, name, **arguments)
+        launched.setdefault(name, set()).update(formats_in(arguments))
+
     def submit(_, name, arguments):
-        global launches
-        launches += 1
         tensors = [value for value in arguments if isinstance(value, torch.Tensor) and value.data_ptr()]
         buffers = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
         if sum(buffers.values()) > MOST_BYTES:
@@ -44,10 +58,11 @@ def pytest_configure():
         for address, result in zip(buffers, results, strict=True):
             ctypes.memmove(address, result, len(result))
 
+    Kernels.launch = launch
     Kernels.submit = submit
     if os.environ["KERNEL_BUILD"] == "avx2":  # it emulates the products of bfloat16 pairs, so any machine tests those
         Kernels.has_bf16 = True
 
 
-def pytest_terminal_summary(terminalreporter):
-    terminalreporter.write_line(f"{launches} launches went to the driver")
+def pytest_sessionfinish():
+    Path(os.environ["KERNEL_REPORT"]).write_text(json.dumps(launched, default=sorted))

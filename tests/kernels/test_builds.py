@@ -1,5 +1,10 @@
-"""The ops' case list on the builds that this process does not load, and the choice of a build."""
+"""The ops' tests on the builds that this process does not load, and the choice of a build.
 
+Each build runs in a driver of its own, perhaps under an emulator, and remote.py sends it every launch that those tests
+make. The slow tests run COMPACT, which must reach every kernel and format. `-m release` runs all of them.
+"""
+
+import json
 import os
 import re
 import shlex
@@ -12,6 +17,7 @@ import pytest
 from fakmodels.ops.backends.cpu import build
 from fakmodels.ops.backends.cpu.launch import Kernels
 
+from fakmodels import ops
 from tests.kernels.platforms import ARM, LINUX, WINDOWS
 
 ROOT = Path(__file__).parents[2]
@@ -23,12 +29,42 @@ ON_AVX512 = pytest.mark.skipif(
 )
 ON_AVX_VNNI = pytest.mark.skipif("avx_vnni" not in CPU_FLAGS, reason="needs AVX-VNNI, which qemu does not emulate")
 NEOVERSE = ARM._replace(emulator=(*ARM.emulator, "-cpu", "neoverse-n1"))
+BUILDS = [
+    pytest.param("neon", NEOVERSE, [], id="neon"),
+    pytest.param("scalar", LINUX, [], id="scalar"),
+    pytest.param("avx2", LINUX, SANITIZERS, id="avx2 sanitised"),
+    pytest.param("avx-vnni", LINUX, [], id="avx-vnni", marks=ON_AVX_VNNI),
+    pytest.param("avx512bw", LINUX, [], id="avx512bw", marks=ON_AVX512),
+    pytest.param("avx512", LINUX, SANITIZERS, id="avx512 sanitised", marks=ON_AVX512),
+]
+# Parts of the tests' names, for pytest's -k.
+COMPACT = [
+    "test_outputs_and_gradients_equal_the_reference",  # every op and dtype, at small and awkward sizes
+    "x37-stored",  # each of GGUF's types, by one row, by a few, and by enough for a panel
+    "linear-3x1100x33",  # past the matmuls' tiles
+    "linear-17x1100x33",
+    "linear-3x96x1100",
+    "linear-70x96x1100",
+    "attention-129x16",
+    "gated_delta-130x16x16",
+    "test_every_matmul and not moe and not 300",
+    "test_no_integer_sum_overflows",
+    "test_gguf_types_are_read_exactly",
+    "test_cached_equals_uncached",
+    "test_chunks_and_steps_give_what_one_pass_does",
+    "test_rope_frequencies",
+    "test_quantising_is_no_worse_than_plain_rounding",
+    "test_the_gguf_package_reads_back_weights",
+    "test_one_adamw_step",
+]
 
 
 def driver(folder, name, target, flags=()):
     """The command that serves this build's library. That has no OpenMP, so it also runs the pool."""
     library = folder / "kernels.dll"
-    if target is WINDOWS:
+    if name == "scalar":
+        library = build.ensure_library(name)  # which every install has
+    elif target is WINDOWS:
         build.compile_library(library, name, target.compiler)
     else:
         build.compile_kernels(library, name, target.compiler, [*flags, "-shared", "-fPIC"])
@@ -41,32 +77,39 @@ def feature_printer(folder, target):
     return target.program(folder / "features", [main, build.SOURCES / "cpu_features.c"])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "target", "flags"),
-    [
-        pytest.param("neon", NEOVERSE, [], id="neon"),
-        pytest.param("scalar", LINUX, [], id="scalar"),
-        pytest.param("avx2", LINUX, SANITIZERS, id="avx2 sanitised"),
-        pytest.param("avx-vnni", LINUX, [], id="avx-vnni", marks=ON_AVX_VNNI),
-        pytest.param("avx512bw", LINUX, [], id="avx512bw", marks=ON_AVX512),
-        pytest.param("avx512", LINUX, SANITIZERS, id="avx512 sanitised", marks=ON_AVX512),
-        pytest.param("avx2", WINDOWS, [], id="windows avx2"),
-    ],
-)
-def test_the_case_list_passes(tmp_path, name, target, flags, environment):
-    command = shlex.join(driver(tmp_path, name, target, flags))
-    # Every build divides its work alike, and repeating the largest cases takes minutes under qemu.
-    chosen = "cpu and not any_number_of_threads" if target is NEOVERSE else "cpu"
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qxs", "-p", "tests.kernels.remote", "tests/ops", "-k", chosen],
-        env=environment | {"KERNEL_DRIVER": command, "KERNEL_BUILD": name, "ASAN_OPTIONS": "detect_leaks=0"},
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
+def check_build(folder, name, target, flags, environment, chosen):
+    """The chosen tests pass on this build, and between them launch every kernel and multiply every format."""
+    settings = {
+        "KERNEL_DRIVER": shlex.join(driver(folder, name, target, flags)),
+        "KERNEL_BUILD": name,
+        "KERNEL_REPORT": str(folder / "launched.json"),
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    tests = ["tests/ops", "tests/kernels/test_launch.py", "-k", f"(cpu or adamw) and ({chosen})"]
+    command = [sys.executable, "-m", "pytest", "-qxs", "-p", "tests.kernels.remote", *tests]
+    result = subprocess.run(command, env=environment | settings, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    assert int(re.search(r"(\d+) launches went", result.stdout)[1]) > 1000
+
+    launched = json.loads((folder / "launched.json").read_text())
+    sources = "".join(path.read_text(encoding="utf-8") for path in build.SOURCES.glob("*.c"))
+    unused = set(re.findall(r"^KERNEL\((\w+)", sources, re.MULTILINE)) - launched.keys()
+    assert {kernel for kernel in unused if name == "avx2" or "bf16" not in kernel} == set()
+    assert set(launched["integer_matmul"]) >= ops.formats.FORMATS.keys()
+    assert set(launched["float_matmul"]) >= {*ops.formats.FORMATS, "float32", "bfloat16", "float16"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "target", "flags"), BUILDS)
+def test_each_kernel_and_format_agrees_with_the_reference(tmp_path, name, target, flags, environment):
+    check_build(tmp_path, name, target, flags, environment, " or ".join(COMPACT))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("name", "target", "flags"), [*BUILDS, pytest.param("avx2", WINDOWS, [], id="windows avx2")])
+def test_all_the_ops_tests_pass(tmp_path, name, target, flags, environment):
+    # Every build divides its work alike, and repeating the largest cases takes minutes under qemu.
+    chosen = "not any_number_of_threads" if target is NEOVERSE else "test_"
+    check_build(tmp_path, name, target, flags, environment, chosen)
 
 
 @pytest.mark.slow
@@ -80,8 +123,9 @@ def test_the_vector_build_is_chosen_only_where_it_runs(tmp_path, target, without
     assert answers == [b"0", b"1"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("target", [LINUX, WINDOWS], ids=["linux", "windows"])
+@pytest.mark.parametrize(
+    "target", [pytest.param(LINUX, id="linux"), pytest.param(WINDOWS, id="windows", marks=pytest.mark.release)]
+)
 def test_the_features_found_are_those_that_linux_lists(tmp_path, target, environment):
     found = int(subprocess.check_output(feature_printer(tmp_path, target), env=environment))
     flags = ["avx2", "avx2 avx_vnni", "avx512bw", "avx512vbmi avx512_vnni", "avx512vbmi avx512_vnni avx512_bf16"]

@@ -16,7 +16,7 @@ REPORTS = {"counts": "5 threads, 0 wrong", "callers": "3 callers, 0 wrong", "for
     ("target", "ways"),
     [
         pytest.param(LINUX, ["counts", "callers", "forks"], id="linux"),
-        pytest.param(WINDOWS, ["counts", "callers"], id="windows", marks=pytest.mark.slow),
+        pytest.param(WINDOWS, ["counts", "callers"], id="windows", marks=pytest.mark.release),
     ],
 )
 def test_threads_last_through_other_counts_other_callers_and_forks(tmp_path, target, ways, environment):
