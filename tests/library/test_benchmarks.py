@@ -62,7 +62,7 @@ def test_the_peers_blocks_reach_our_kernels_without_loss(kind):
     assert torch.equal(ops.linear(torch.eye(96), from_gguf(matrix, kind)).T, torch.from_numpy(expected))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.usefixtures("smollm2")
 def test_quantising_moves_the_real_model_no_more_than_ggufs_quantisers():
     int8, int4 = against_gguf(rounds=1)

@@ -69,13 +69,29 @@ def test_the_pages_are_found():
     assert {page.name for page in PYTHON_PAGES} >= {*PRINTED, "models.md", "training.md"}
 
 
-@pytest.mark.parametrize("page", PYTHON_PAGES, ids=lambda page: page.name)
-def test_the_blocks_run(page, smollm2, tmp_path, monkeypatch, capsys):
-    """Those of one page run in order, and share their names."""
-    monkeypatch.chdir(tmp_path)
+def run_in_order(programs, page):
+    """The blocks of one page share their names."""
     names = {}
-    for block in blocks(page, "python"):
-        exec(compile(block, page.name, "exec"), names)
+    for program in programs:
+        exec(compile(program, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PYTHON_PAGES, ids=lambda page: page.name)
+def test_the_blocks_run_on_a_tiny_model(page, on_a_tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_in_order(map(on_a_tiny_model, blocks(page, "python")), page)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name in PRINTED else pytest.mark.release)
+        for page in PYTHON_PAGES
+    ],
+)
+def test_the_blocks_run_as_they_are_written(page, smollm2, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_in_order(blocks(page, "python"), page)
     assert PRINTED.get(page.name, "") in capsys.readouterr().out
 
 

@@ -35,6 +35,7 @@ def test_ops_in_your_model(output_of):
     assert last < 0.1 < 2 < first
 
 
+@pytest.mark.slow
 def test_own_training_loop(output_of, smollm2, tmp_path):
     assert output_of("own_training_loop", tmp_path) == "Seven green teapots.\n"
     assert (tmp_path / "adapter_model.safetensors").exists()

@@ -6,17 +6,25 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
+from fakmodels.ops.backends.cpu import build
 
 from tests.posix import needs_posix
 
 ROOT = Path(__file__).parents[2]
 CLEAN = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "FAKMODELS_BACKEND")}
 
-WAYS = ["wheel from the sdist", "editable", "git URL, no compiler"]
-WAYS += [pytest.param("compiler from ziglang", marks=needs_posix)]  # on Windows, so is every other
+WAYS = [
+    pytest.param("wheel from the sdist", marks=pytest.mark.slow),
+    pytest.param("editable", marks=pytest.mark.slow),
+    pytest.param("git URL, no compiler", marks=pytest.mark.slow),
+    pytest.param("wheel from the sdist, compiling every build", marks=pytest.mark.release),
+    pytest.param("compiler from ziglang", marks=[pytest.mark.release, needs_posix]),  # on Windows, so is every other
+]
 
 
 def run(*command, cwd=ROOT, **environment):
@@ -44,7 +52,31 @@ assert settings() == before and "transformers" not in sys.modules
     assert result.stdout + result.stderr == ""
 
 
-@pytest.mark.slow
+def lend_libraries(source):
+    """Spares compiling. The builds that this processor does not choose are never opened, so empty files serve."""
+    folder = source / "ops/backends/cpu"
+    for name in build.BUILDS:
+        (folder / build.library_path(name).name).touch()
+    for name in ("scalar", build.choose(build.processor_features())):
+        shutil.copy(build.ensure_library(name), folder)
+
+
+def wheel_from_the_sdist(source, compiling):
+    run(sys.executable, "-m", "build", "--sdist", source)
+    (sdist,) = (source / "dist").glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        archive.extractall(sdist.parent, filter="data")
+    unpacked = sdist.with_name(sdist.name.removesuffix(".tar.gz"))
+    if not compiling:
+        lend_libraries(unpacked)
+    run(sys.executable, "-m", "build", "--wheel", unpacked)
+    (wheel,) = (unpacked / "dist").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        carried = {Path(name).name for name in archive.namelist()}
+    assert carried >= {build.library_path(name).name for name in build.BUILDS}
+    return wheel
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_an_install_works_beside_a_users_own_ops_and_configs(tmp_path, checkpoint, way):
     source, project, environment = tmp_path / "source", tmp_path / "project", tmp_path / "environment"
@@ -57,16 +89,15 @@ def test_an_install_works_beside_a_users_own_ops_and_configs(tmp_path, checkpoin
     if way == "compiler from ziglang":
         (tmp_path / "cc").symlink_to(shutil.which("false"))
         compiler = {"CC": "", "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    if way == "wheel from the sdist":
-        run(sys.executable, "-m", "build", source)
-        target = list((source / "dist").glob("*.whl"))
+    if way.startswith("wheel"):
+        target = [wheel_from_the_sdist(source, compiling="compiling" in way)]
     elif way.startswith("git URL"):
         for words in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m source"):
             run("git", *words.split(), cwd=source)
         target = [f"git+{source.as_uri()}"]
     else:
-        for library in ROOT.glob("ops/backends/cpu/kernels-*"):
-            shutil.copy(library, source / "ops/backends/cpu")  # spares compiling a third time
+        if way == "editable":
+            lend_libraries(source)
         target = ["editables", "-e", source]
 
     # The dependencies come from this environment, after the new one's own packages.
