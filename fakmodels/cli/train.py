@@ -21,11 +21,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("fakmodels")
 _ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_fraction"))  # a flag of a pair drops both from a recipe file
-_ITEMS = {
-    "sft": ("example", "with what is learnt between [[ and ]]"),
-    "dpo": ("pair", "chosen and then rejected, with what is compared between [[ and ]]"),
-    "grpo": ("prompt", "as the model will read it"),
-}
 
 
 @dataclass(kw_only=True)
@@ -205,7 +200,7 @@ def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
     from .. import ops
     from ..data import labelled_tokens, sequences_of
     from ..training.distributed import Processes
-    from ..training.objectives import OBJECTIVES, Setup
+    from ..training.objectives import Setup, objective_of
     from ..training.run_settings import choose_precision
     from ..training.splits import prepare
     from ..training.train_step import held_out_figures
@@ -215,7 +210,7 @@ def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
     processes = Processes(recipe, source.device)
     model = source.load(source.device)
     with ops.precision(choose_precision(recipe)):
-        objective = OBJECTIVES["sft"](Setup(model, model, recipe, processes, source.tokenizer))
+        objective = objective_of(recipe)(Setup(model, model, recipe, processes, source.tokenizer))
         loss = held_out_figures(objective, scored)["loss"]
     if processes.is_first:
         print(
@@ -232,14 +227,15 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
     from ..checkpoint.building import meta_model
     from ..data import labelled_tokens, sequences_of, show, token_count
     from ..training.memory import estimate
+    from ..training.objectives import objective_of
     from ..training.order import Order
-    from ..training.run import reward_for
     from ..training.splits import prepare
     from ..training.trainable import mark_trainable, trained_parameters
     from ..utils.devices import free_memory, gibibytes
 
     examples, held_out, *_ = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
-    reward_for(recipe, examples + held_out)
+    objective = objective_of(recipe)
+    objective.find_reward(recipe, None, examples + held_out)
     dtype = options.dtype or ("float32" if _from_scratch(options) else None)
     model = meta_model(architecture, dtype, options.quantize)
     mark_trainable(model, recipe)
@@ -247,8 +243,8 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
     order = Order(examples, recipe, processes=1)
     device = source.device
 
-    noun, legend = _ITEMS[recipe.objective]
-    print(f"The first {noun}, {legend}:\n")
+    noun = objective.item.__name__.lower()
+    print(f"The first {noun}, {objective.legend}:\n")
     for sequence in examples[0].sequences:
         print(show(sequence, source.tokenizer()), end="\n\n")
     for title, part in (("Training", examples), ("Held out", held_out)):

@@ -9,7 +9,7 @@ from ..data import Item
 from ..decoder import Decoder
 from ..layers.matrices import mapped_tables
 from ..utils.devices import free_memory, gibibytes
-from .objectives import OBJECTIVES
+from .objectives import objective_of
 from .recipe import Recipe
 from .run_settings import choose_precision
 
@@ -44,7 +44,7 @@ class Estimate:
 def estimate(model: Decoder, examples: list[Item], recipe: Recipe, device: torch.device) -> Estimate:
     """The model may be on the meta device. What it will train must be marked already."""
     spec = model.spec
-    lengths = OBJECTIVES[recipe.objective].largest_pass(examples, recipe)
+    lengths = objective_of(recipe).largest_pass(examples, recipe)
     tokens = sum(lengths) if recipe.packing else max(lengths) * len(lengths)
 
     # Bytes a value. A CPU computes in float32, and in the fast precision saves bfloat16 around bfloat16 weights.
@@ -81,15 +81,14 @@ def _weight_bytes(model: Decoder, device: torch.device) -> int:
 
 def _training_bytes(model: Decoder, recipe: Recipe) -> int:
     total = 0
-    sums_passes = recipe.grad_accum > 1 or recipe.objective == "grpo"
-    copies_reference = recipe.objective == "grpo" and recipe.kl_weight > 0
+    objective = objective_of(recipe)
     for parameter in model.parameters():
         if parameter.requires_grad:
             size = parameter.element_size()
-            gradient = max(size, 4) if sums_passes else size
+            gradient = max(size, 4) if recipe.grad_accum > 1 else size
             moments = 2 * size
             low_half = 2 if parameter.dtype == torch.bfloat16 else 0
-            total += parameter.numel() * (gradient + moments + low_half + size * copies_reference)
+            total += parameter.numel() * (gradient + moments + low_half + objective.extra_bytes(parameter, recipe))
     if recipe.method == "full":  # the head's gradient is summed in float32, then scaled into a copy of its own dtype
         total += model.spec.vocab_size * model.spec.width * (4 + model.dtype.itemsize)
     return total

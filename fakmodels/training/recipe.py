@@ -12,12 +12,6 @@ Seed = Annotated[int, MustBe("at least 0 and a whole number below 2**63", ge=0, 
 Share = Annotated[float, MustBe("at least 0 and below 1", ge=0, lt=1)]
 Positive = Annotated[float, MustBe("above 0 and below 2**31", ge=1e-9, lt=2**31)]
 NonNegative = Annotated[float, MustBe("at least 0 and finite", ge=0, allow_inf_nan=False)]
-_ONLY_FOR = {
-    "router_loss_weight": ("sft",),
-    "completion_column": ("sft", "grpo"),
-    "beta": ("dpo", "grpo"),
-    **dict.fromkeys(("reward", "group_size", "max_new_tokens", "temperature"), ("grpo",)),
-}
 
 
 @dataclass(kw_only=True)
@@ -104,20 +98,6 @@ class Recipe:
             raise ValueError("give steps or epochs, not both")
         if self.shard and self.method != "full":
             raise ValueError("only full fine-tuning can be sharded")
-        if self.shard and self.objective == "grpo":
-            raise ValueError("grpo samples from whole weights, so it cannot be sharded: use replicas")
-        if self.objective == "dpo" and self.beta == 0:
-            raise ValueError("dpo needs a beta above 0")
-        for name, objectives in _ONLY_FOR.items():
-            if self.objective not in objectives and getattr(self, name) != getattr(Recipe, name):
-                raise ValueError(f"{name} is for the objective {' or '.join(objectives)}, and this is {self.objective}")
-
-    @property
-    def kl_weight(self) -> float:
-        """`beta`, or its default. It is 0 if the run has no reference."""
-        if self.beta is not None:
-            return self.beta
-        return 0.1 if self.objective == "dpo" else 0.0
 
 
 def rate_factor(recipe: Recipe, step: int, steps: int) -> float:

@@ -10,6 +10,7 @@ from ..checkpoint.fingerprint import first_values_fingerprint
 from ..checkpoint.packing import quantization
 from ..decoder import Decoder
 from .fingerprints import data_fingerprints, files_fingerprint, weights_fingerprint
+from .objectives import objective_of
 from .order import Order
 from .recipe import Recipe
 from .run_dir import StoppedRun
@@ -17,8 +18,7 @@ from .splits import Splits
 
 log = logging.getLogger("fakmodels")
 _LORA_SETTINGS = ("rank", "alpha", "targets", "dropout")
-_ADJUSTABLE_SETTINGS = ("warmup", "schedule", "weight_decay", "clip_norm", "router_loss_weight")
-_GRPO_SETTINGS = ("group_size", "max_new_tokens", "temperature")
+_ADJUSTABLE_SETTINGS = ("warmup", "schedule", "weight_decay", "clip_norm")
 # What a difference in each hash means.
 _HASHES = {
     **dict.fromkeys(("data", "prompt_text", "rows"), "its data has changed, or is read or tokenised in another way"),
@@ -49,6 +49,7 @@ def choose_precision(recipe: Recipe, default: ops.Precision = "fast") -> ops.Pre
 def settings_of(
     model: Decoder, splits: Splits, order: Order, recipe: Recipe, stopped: StoppedRun | None
 ) -> RunSettings:
+    objective = objective_of(recipe)
     is_lora = recipe.method == "lora"
     fixed = {
         "method": recipe.method,
@@ -62,15 +63,13 @@ def settings_of(
         # A full fine-tune's checkpoint replaces whatever weights are in memory.
         "base": weights_fingerprint(model, with_adapter=False) if is_lora else files_fingerprint(model),
     }
-    adjustable = {name: getattr(recipe, name) for name in _ADJUSTABLE_SETTINGS}
-    if recipe.objective != "sft":
-        adjustable["beta"] = recipe.kl_weight
-    if recipe.objective == "grpo":
-        adjustable |= {name: getattr(recipe, name) for name in _GRPO_SETTINGS}
-    if recipe.kl_weight:  # a resumed run makes its reference from the model that it is given
+    adjustable = {name: getattr(recipe, name) for name in (*_ADJUSTABLE_SETTINGS, *objective.resume_keys)}
+    adjustable["beta"] = objective.beta_of(recipe)
+    if adjustable["beta"]:  # a resumed run makes its reference from the model that it is given
         fixed["reference"] = weights_fingerprint(model, with_adapter=True)
     precision = choose_precision(recipe, stopped.settings["precision"]) if stopped else choose_precision(recipe)
-    return RunSettings(order.steps, _peak_rate(model, recipe), precision, fixed, adjustable)
+    lr = objective.default_rate(model, recipe) if recipe.lr is None else recipe.lr
+    return RunSettings(order.steps, lr, precision, fixed, adjustable)
 
 
 def check_same_run(model: Decoder, settings: RunSettings, stopped: StoppedRun, path: Path) -> None:
@@ -89,14 +88,3 @@ def check_same_run(model: Decoder, settings: RunSettings, stopped: StoppedRun, p
         log.warning("The run's %s, so it does not continue as it would have", change)
     if stopped.step > settings.steps:
         raise ValueError(f"the run in {path} is at step {stopped.step}, past {settings.steps}")
-
-
-def _peak_rate(model: Decoder, recipe: Recipe) -> float:
-    if recipe.lr is not None:
-        return recipe.lr
-    if recipe.objective != "sft":
-        return 5e-5 if recipe.method == "lora" else 1e-6
-    if recipe.method == "lora":
-        return 3e-4
-    is_pretrained = model.origin.source is not None
-    return 2e-5 if is_pretrained else 1e-3

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from ..data import Example, Item, labelled_tokens, sequences_of
+from ..data import Example, Item, Prompt, labelled_tokens, sequences_of
 from ..data.dataset import Dataset, Group, Reading, load_rows
 from ..data.example import check_vocabulary
 from ..data.readers import Place, Source
@@ -17,7 +17,7 @@ from ..ops import IGNORED
 from ..origin import Usage
 from ..spec import Spec
 from ..text import Tokenizer
-from .objectives import OBJECTIVES
+from .objectives import objective_of
 from .order import shuffled
 from .recipe import Recipe
 
@@ -81,20 +81,21 @@ def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callabl
     if isinstance(data, Iterator):
         data = list(data)
     if _is_tokenised(data):
-        if recipe.objective != "sft":
+        if objective_of(recipe).item is not Example:
             raise ValueError(f"{recipe.objective} takes rows, and not tokenised examples")
-        loaded = _Loaded([[_checked(example)] for example in cast(Sequence[Example], data)])
+        examples = cast(Sequence[Example], data)
+        if not labelled_tokens(examples):
+            raise ValueError("no example has a labelled token to learn from")
+        loaded = _Loaded([[_checked(example)] for example in examples])
     else:
         loaded = _read(title, cast(Source, data), recipe, spec, tokenizer())
-    examples = sequences_of(_flat(loaded.groups))
-    check_vocabulary((example.ids for example in examples), spec.vocab_size)
-    if recipe.objective != "grpo" and not labelled_tokens(examples):
-        raise ValueError("no example has a labelled token to learn from")
+    check_vocabulary((example.ids for example in sequences_of(_flat(loaded.groups))), spec.vocab_size)
     return loaded
 
 
 def _read(title: str, source: Source, recipe: Recipe, spec: Spec, tokenizer: Tokenizer) -> _Loaded:
-    columns = Columns(recipe.prompt_column, recipe.completion_column, needs_answer=recipe.objective != "grpo")
+    objective = objective_of(recipe)
+    columns = Columns(recipe.prompt_column, recipe.completion_column, needs_answer=objective.item is not Prompt)
     thinking = None if recipe.thinking is None else recipe.thinking == "on"
     max_length = recipe.max_length or default_max_length(spec)
     reading = Reading(tokenizer, max_length, columns, recipe.parse_special_tokens, thinking)
@@ -104,7 +105,7 @@ def _read(title: str, source: Source, recipe: Recipe, spec: Spec, tokenizer: Tok
     def add_row(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None:
         if is_dated:
             rows.update(json.dumps(row.cells, default=lambda _: None).encode())  # no prompt is made of other types
-        OBJECTIVES[recipe.objective].add_row(dataset, row, place, reading)
+        objective.add_row(dataset, row, place, reading)
 
     dataset = load_rows(source, reading, add_row)
     dataset.log_summary(title)

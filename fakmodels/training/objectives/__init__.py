@@ -1,10 +1,22 @@
 """What a run learns from: answers (sft), preferences between two answers (dpo), or rewards for its own (grpo)."""
 
+from ..recipe import Recipe
 from .dpo import Dpo
 from .grpo import Grpo
 from .objective import Objective, Setup, Tally
 from .sft import Sft
 
-__all__ = ["OBJECTIVES", "Objective", "Setup", "Tally"]
+__all__ = ["Objective", "Setup", "Tally", "objective_of"]
 
-OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
+_OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
+
+
+def objective_of(recipe: Recipe) -> type[Objective]:
+    """The recipe's, if it can follow the rest of the recipe."""
+    chosen = _OBJECTIVES[recipe.objective]
+    for option in (option for each in _OBJECTIVES.values() for option in each.options):
+        if option not in chosen.options and getattr(recipe, option) != getattr(Recipe, option):
+            takers = " or ".join(name for name, each in _OBJECTIVES.items() if option in each.options)
+            raise ValueError(f"{option} is for the objective {takers}, and this is {recipe.objective}")
+    chosen.check(recipe)
+    return chosen

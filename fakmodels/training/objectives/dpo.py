@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ...data import Pair, labelled_tokens, sequences_of, token_count
 from ...data.pairs import add_pair
+from ..recipe import Recipe
 from .objective import Objective, Setup, Tally
 from .reference import frozen_reference
 
@@ -20,6 +21,10 @@ log = logging.getLogger("fakmodels")
 
 class Dpo(Objective):
     add_row = add_pair
+    item = Pair
+    legend = "chosen and then rejected, with what is compared between [[ and ]]"
+    options = ("beta",)
+    default_beta = 0.1
     figures = ("accuracy", "margin", "chosen_reward", "rejected_reward", "chosen_length", "rejected_length")
     shown = ("loss", "accuracy", "margin")
 
@@ -28,6 +33,11 @@ class Dpo(Objective):
         # With LoRA the reference costs no memory. Without, its values are found beforehand, in place of a second model.
         self.reference = frozen_reference(setup.model) if setup.recipe.method == "lora" else None
         self.found: dict[int, Tensor] = {}  # by the id of each pair
+
+    @staticmethod
+    def check(recipe: Recipe) -> None:
+        if recipe.beta == 0:
+            raise ValueError("dpo needs a beta above 0")
 
     def begin(self, steps: Iterable[list[Pair]]) -> None:
         if self.reference is not None:
@@ -44,7 +54,7 @@ class Dpo(Objective):
 
     def loss(self, batch: list[Pair], tally: Tally) -> Tensor:
         reference = self._reference_logprobs(batch)
-        rewards = self.setup.recipe.kl_weight * (self._logprobs(self.setup.wrapped, batch) - reference)
+        rewards = self.beta * (self._logprobs(self.setup.wrapped, batch) - reference)
         chosen, rejected = rewards.unbind(dim=1)
         margins = chosen - rejected
         loss = -nn.functional.logsigmoid(margins).sum()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...data import Example, Prompt, labelled_tokens, token_count
 from ...data.prompts import add_prompt
-from ...data.rewards import RewardError
+from ...data.rewards import Reward, RewardError, RewardFunction, find_function
 from ..recipe import Recipe
 from ..rollouts import Answer, sample
 from .objective import Objective, Setup, Tally
@@ -34,13 +34,35 @@ class Group(NamedTuple):
 
 class Grpo(Objective):
     add_row = add_prompt
+    item = Prompt
+    legend = "as the model will read it"
+    resume_keys = ("group_size", "max_new_tokens", "temperature")
+    options = ("completion_column", "beta", "reward", *resume_keys)
     figures = ("reward", "reward_std", "length", "cut_off", "kl")
     shown = ("reward", "length")
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.reference = frozen_reference(setup.model) if setup.recipe.kl_weight else None
+        self.reference = frozen_reference(setup.model) if self.beta else None
         self.idle_groups = 0
+
+    @staticmethod
+    def check(recipe: Recipe) -> None:
+        if recipe.shard:
+            raise ValueError("grpo samples from whole weights, so it cannot be sharded: use replicas")
+
+    @staticmethod
+    def find_reward(recipe: Recipe, function: RewardFunction | None, items: list[Prompt]) -> Reward:
+        given = function or recipe.reward
+        if not given:
+            raise ValueError("grpo needs a reward function: give --reward FILE.py:NAME")
+        return Reward(find_function(given), items)
+
+    @staticmethod
+    def extra_bytes(weight: Tensor, recipe: Recipe) -> int:
+        reference = weight.element_size() if recipe.beta else 0
+        widening = 4 - weight.element_size() if recipe.grad_accum == 1 else 0  # groups' gradients add up in float32
+        return reference + widening
 
     @staticmethod
     def largest_pass(items: list[Prompt], recipe: Recipe) -> list[int]:
@@ -78,7 +100,7 @@ class Grpo(Objective):
                 reference = setup.logprobs(self.reference, examples, setup.recipe.temperature)
             difference = reference - logprobs  # 0 in the prompt, where both are
             kl = difference.exp() - difference - 1
-            losses = losses + setup.recipe.kl_weight * kl
+            losses = losses + self.beta * kl
             tally.add("kl", kl, labelled_tokens(examples))
         ratio = (logprobs - logprobs.detach()).exp()
         loss = (ratio * losses).sum()

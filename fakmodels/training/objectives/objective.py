@@ -1,4 +1,8 @@
-"""What the training loop asks of an objective."""
+"""What the rest of training asks of an objective.
+
+The class says how its rows are read, which options it takes, their defaults and its cost in memory, so no other file
+needs to know which objective a run has. An instance computes the losses of one run.
+"""
 
 import heapq
 from abc import ABC, abstractmethod
@@ -11,7 +15,7 @@ from torch import Tensor, nn
 from ...data import Example, Item, sequences_of, token_count
 from ...data.batches import collate, shard_batches
 from ...data.dataset import AddRow
-from ...data.rewards import Reward
+from ...data.rewards import Reward, RewardFunction
 from ...decoder import Decoder
 from ...text import Tokenizer
 from ..distributed import Processes
@@ -61,11 +65,41 @@ class Objective(ABC):
     """A step's loss is the sum over its passes, divided by the count that they tallied under "loss"."""
 
     add_row: ClassVar[AddRow]  # reads a row of the data
+    item: ClassVar[type[Item]]  # what a row becomes
+    legend: ClassVar[str]  # for the item that a dry run shows
+    options: ClassVar[tuple[str, ...]]  # the recipe's fields that it takes, of those that some objectives do not
+    resume_keys: ClassVar[tuple[str, ...]] = ()  # those that are stored, so that a resumed run can tell of a change
+    default_beta: ClassVar[float] = 0.0
     figures: ClassVar[tuple[str, ...]] = ()  # what it tallies beside the loss
     shown: ClassVar[tuple[str, ...]] = ("loss",)  # those that are printed; the first is charted too
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self.beta = self.beta_of(setup.recipe)
+
+    @staticmethod  # noqa: B027
+    def check(recipe: Recipe) -> None:
+        """Refuse what it cannot do."""
+
+    @classmethod
+    def beta_of(cls, recipe: Recipe) -> float:
+        """It is 0 if the run has no reference model."""
+        return cls.default_beta if recipe.beta is None else recipe.beta
+
+    @staticmethod
+    def default_rate(model: Decoder, recipe: Recipe) -> float:
+        return 5e-5 if recipe.method == "lora" else 1e-6
+
+    @staticmethod
+    def find_reward(recipe: Recipe, function: RewardFunction | None, items: list[Any]) -> Reward | None:
+        if function:
+            raise ValueError(f"the objective {recipe.objective} takes no reward")
+        return None
+
+    @staticmethod
+    def extra_bytes(weight: Tensor, recipe: Recipe) -> int:
+        """What it holds for each value of a trained weight, beyond the gradient and the optimiser's state."""
+        return 0
 
     @staticmethod
     def largest_pass(items: list[Any], recipe: Recipe) -> list[int]:

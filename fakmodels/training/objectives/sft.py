@@ -5,11 +5,24 @@ from torch import Tensor
 from ...data import Example, labelled_tokens, token_count
 from ...data.batches import collate
 from ...data.dataset import add_examples
+from ...decoder import Decoder
+from ..recipe import Recipe
 from .objective import Objective, Tally
 
 
 class Sft(Objective):
     add_row = add_examples
+    item = Example
+    legend = "with what is learnt between [[ and ]]"
+    options = ("completion_column", "router_loss_weight")
+    resume_keys = ("router_loss_weight",)
+
+    @staticmethod
+    def default_rate(model: Decoder, recipe: Recipe) -> float:
+        if recipe.method == "lora":
+            return 3e-4
+        is_pretrained = model.origin.source is not None
+        return 2e-5 if is_pretrained else 1e-3
 
     def loss(self, batch: list[Example], tally: Tally) -> Tensor:
         setup = self.setup
