@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from .ops import Activation, Rope
-from .utils.validation import MustBe, check_fields
+from .utils.validation import MustBe, Positive, check_fields
 
 __all__ = ["AttentionSpec", "FFNSpec", "LayerSpec", "MixerSpec", "MoESpec", "NormSpec", "Spec"]
 
@@ -21,10 +21,9 @@ def _up_to(most: int) -> MustBe:
     return MustBe(f"from 1 to {most:,}", ge=1, le=most)
 
 
-Count = Annotated[int, _up_to(4096)]  # of heads, of a head's channels, or of experts
+Size = Annotated[int, _up_to(4096)]  # of heads, of a head's channels, or of experts
 Width = Annotated[int, _up_to(2**20)]
 Length = Annotated[int, _up_to(2**40)]
-Positive = Annotated[float, MustBe("positive and finite", gt=0, lt=_MAX_FLOAT)]
 
 
 KINDS: dict[str, type["SpecPart"]] = {}  # by the names that saved specs have for them
@@ -75,9 +74,9 @@ class MixerSpec(SpecPart):
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(MixerSpec):
-    heads: Count
-    kv_heads: Count
-    head_dim: Count
+    heads: Size
+    kv_heads: Size
+    head_dim: Size
     rope: Rope | None = None  # it turns the first `rope.dim` channels of a head
     qkv_bias: bool = False
     out_bias: bool = False
@@ -121,8 +120,8 @@ class FFNSpec(SpecPart):
 @dataclass(frozen=True, kw_only=True)
 class MoESpec(SpecPart):
     expert: FFNSpec
-    experts: Count
-    k: Count  # experts per token
+    experts: Size
+    k: Size  # experts per token
     renormalize: bool
     router_bias: bool = False
     router_name: Literal["gate", "router"] = "gate"  # the router's name in checkpoints

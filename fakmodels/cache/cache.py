@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import ops
 from ..spec import MixerSpec
 from .keys import LayerState, Placement, Snapshot, new_state
-from .recurrent import History, RecurrentState
+from .recurrent import RecurrentState, RowHistory
 
 
 @dataclass
@@ -20,7 +20,7 @@ class _Row:
     length: int = 0
     written: int = 0  # the furthest that any pass has reached, even one that failed or was taken back
     ids: list[int] = field(default_factory=list)  # of its first tokens, as far as they are known
-    history: History = field(default_factory=History)
+    history: RowHistory = field(default_factory=RowHistory)
     is_long: bool = False  # its text passes LongRoPE's short context, so all its tokens get the long factors
 
 
@@ -250,10 +250,10 @@ class Cache:
         for state in self.states:
             state.copy_row(source, target, length, held.written)
         self._restore(target, held.history, length)
-        history = History(floor=length, snapshots=held.history.cut(length).snapshots)
+        history = RowHistory(floor=length, snapshots=held.history.cut(length).snapshots)
         self._rows[target] = _Row(length, held.written, held.ids[:length], history)
 
-    def _restore(self, row: int, history: History, length: int) -> None:
+    def _restore(self, row: int, history: RowHistory, length: int) -> None:
         """Put the recurrent states after `length` tokens back, if the rings no longer hold them."""
         if not 0 < length < history.floor:
             return

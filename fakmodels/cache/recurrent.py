@@ -55,7 +55,7 @@ class RecurrentState:
         self.slots = _SLOTS_FOR_DRAFTS
 
     def can_resume(self, length: int, written: int) -> bool:
-        return True  # as far as these two tell: the row's `History` knows more
+        return True  # as far as these two tell: the row's `RowHistory` knows more
 
     def copy_row(self, source: int, target: int, length: int, written: int) -> None:
         for old, new in zip(self._after(source, length), self._after(target, length), strict=True):
@@ -90,7 +90,7 @@ class RecurrentState:
 
 
 @dataclass
-class History:
+class RowHistory:
     """The lengths that the recurrent states of one row can go back to. With no such states, that is all of them."""
 
     floor: int = 0  # the rings hold every length from this one to the row's own
@@ -102,10 +102,10 @@ class History:
             return length
         return max((snapshot.length for snapshot in self.snapshots if snapshot.length <= length), default=0)
 
-    def cut(self, length: int) -> "History":
+    def cut(self, length: int) -> "RowHistory":
         """What is left of it for the first `length` tokens."""
         kept = [snapshot for snapshot in self.snapshots if snapshot.length <= length]
-        return History(min(self.floor, length), kept, self.wanted)
+        return RowHistory(min(self.floor, length), kept, self.wanted)
 
     def plan(self, held: int, shared: int, prompt: int) -> None:
         """For a prompt of which the row holds a start, and of which `shared` tokens were in an earlier text."""

@@ -21,10 +21,9 @@ from ..decoder import Decoder
 from ..layers.lora import LoRA
 from ..lora import has_adapter
 from ..text import Tokenizer
-from ..training.recipe import Count
 from ..training.splits import default_max_length
 from ..utils.files import written_aside
-from ..utils.validation import MustBe, validated
+from ..utils.validation import Count, MustBe, validated
 from .questions import WHOLE, Question, read_questions, with_recorded_columns
 from .scorer import Figures, Scorer
 

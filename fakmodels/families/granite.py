@@ -10,7 +10,8 @@ from ..layers import Block
 from ..layers.hooks import built_in
 from ..layers.registry import implements
 from ..layers.trunk import Trunk
-from ..spec import FFNSpec, LayerSpec, NormSpec, Positive, Spec
+from ..spec import FFNSpec, LayerSpec, NormSpec, Spec
+from ..utils.validation import Positive
 from .config import Config
 from .family import Family
 from .llama import LLAMA_DEFAULTS

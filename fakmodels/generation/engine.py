@@ -4,14 +4,14 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Annotated, Self, Unpack
+from typing import Self, Unpack
 
 from .. import ops
 from ..cache import Cache
 from ..decoder import Decoder
 from ..text import Tokenizer
 from ..text.messages import Messages, Tools
-from ..utils.validation import MustBe, validated
+from ..utils.validation import Count, validated
 from . import runner
 from .prompts import ChatOptions, RequestMaker, RequestOptions, TextOptions
 from .request import Event, Request
@@ -19,7 +19,6 @@ from .runner import Runner
 from .scheduler import Scheduler
 from .speculation import Draft, Speculation, check_draft
 
-Positive = Annotated[int, MustBe("1 or more", ge=1)]
 _SHORT_PROMPT = 48  # unread tokens. So few join the others' replayed steps, where a pass of their own would run Python.
 _STEP_WITH_PROMPTS = 32  # tokens, up to which short prompts fill a shared pass
 
@@ -65,10 +64,10 @@ class Engine(RequestMaker):
         cache: Cache | None = None,
         exclusive: bool = False,
     ) -> None:
-        self.max_batch: int = validated(Positive, max_batch, "max_batch")
+        self.max_batch: int = validated(Count, max_batch, "max_batch")
         precision = precision or ops.current_precision("fast")
         self.precision: ops.Precision = validated(ops.Precision, precision, "precision")
-        cache_bytes = validated(Positive | None, cache_bytes, "cache_bytes")
+        cache_bytes = validated(Count | None, cache_bytes, "cache_bytes")
         check_draft(model, draft)
         if cache is not None:
             if cache.rows != 1:

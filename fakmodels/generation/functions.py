@@ -12,8 +12,8 @@ from ..cache import Cache
 from ..decoder import Decoder
 from ..text import Piece, Reply, Tokenizer
 from ..text.messages import Messages, Tools
-from ..utils.validation import validated
-from .engine import Engine, Positive
+from ..utils.validation import Count, validated
+from .engine import Engine
 from .prompts import ChatOptions, TextOptions
 from .request import Event, Request
 from .settings import SamplingOptions, refuse_unknown_options
@@ -151,7 +151,7 @@ def _start(
     exclusive: bool,
 ) -> tuple[Engine, list[Request]]:
     """An engine with a request for each prompt. Prompt i has the seed plus i."""
-    batch_size = validated(Positive | None, options.get("batch_size"), "batch_size") or 16
+    batch_size = validated(Count | None, options.get("batch_size"), "batch_size") or 16
     seed = validated(int | None, options.get("seed"), "seed")
     cache = options.get("cache")
     if cache is not None and len(prompts) != 1:

@@ -10,7 +10,7 @@ import torch
 
 from ..decoder import Decoder
 from ..families import Config
-from ..utils.validation import MustBe, check_fields
+from ..utils.validation import MustBe, WholeNumber, check_fields
 
 log = logging.getLogger("fakmodels")
 MOST_LOGPROBS = 100
@@ -38,7 +38,6 @@ _UNIMPLEMENTED = {
     "watermarking_config": None,
 }
 
-Count = Annotated[int, MustBe("a whole number, 0 or more", ge=0)]
 Share = Annotated[float, MustBe("from 0 to 1", ge=0, le=1)]
 Offset = Annotated[float, MustBe("a number from -1e30 to 1e30", ge=-1e30, le=1e30)]
 
@@ -68,10 +67,10 @@ class SettingsOptions(SamplingOptions, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    max_new_tokens: Count | None = None
-    min_tokens: Count = 0
+    max_new_tokens: WholeNumber | None = None
+    min_tokens: WholeNumber = 0
     temperature: Annotated[float, MustBe("0 or more", ge=0, allow_inf_nan=False)]
-    top_k: Count
+    top_k: WholeNumber
     top_p: Share
     min_p: Share
     repetition_penalty: Annotated[float, MustBe("above 0", gt=0, allow_inf_nan=False)]

@@ -4,13 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ..utils.validation import MustBe, as_targets, check_fields
+from ..utils.validation import Count, MustBe, Positive, WholeNumber, as_targets, check_fields
 
-Count = Annotated[int, MustBe("at least 1 and a whole number below 2**31", ge=1, lt=2**31)]
 Length = Annotated[int, MustBe("at least 2 and a whole number below 2**31", ge=2, lt=2**31)]
-Seed = Annotated[int, MustBe("at least 0 and a whole number below 2**63", ge=0, lt=2**63)]
 Share = Annotated[float, MustBe("at least 0 and below 1", ge=0, lt=1)]
-Positive = Annotated[float, MustBe("above 0 and below 2**31", ge=1e-9, lt=2**31)]
 NonNegative = Annotated[float, MustBe("at least 0 and finite", ge=0, allow_inf_nan=False)]
 
 
@@ -88,7 +85,7 @@ class Recipe:
     """Steps between checkpoints. By default one is written every five minutes."""
     trackers: tuple[str, ...] = ()
     """accelerate's trackers to log to, such as tensorboard or wandb."""
-    seed: Seed = 0
+    seed: WholeNumber = 0
     """Seeds the new weights, the held-out part, the order of the data and dropout."""
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from .validation import MustBe, validated
+from .validation import Count, MustBe, validated
 
 REQUIRED: Any = object()
 # JSON has one kind of number, so 64.0 is an int and 64 a float. A string or a boolean is neither.
@@ -16,7 +16,6 @@ _KINDS = {
     list: Annotated[list, MustBe("of type list")],
     dict: Annotated[dict, MustBe("of type dict")],
 }
-_Positive = Annotated[int, MustBe("positive", ge=1)]
 
 
 class ConfigReader:
@@ -42,7 +41,7 @@ class ConfigReader:
     def size(self, key: str, default: Any = REQUIRED) -> Any:
         """A positive whole number."""
         value = self.get(key, int, default)
-        return None if value is None else validated(_Positive, value, self.within + key)
+        return None if value is None else validated(Count, value, self.within + key)
 
     def table(self, key: str) -> "ConfigReader":
         """The settings nested under a key, which may be absent."""

@@ -30,6 +30,11 @@ class MustBe:
         return core_schema.custom_error_schema(bounded, "must_be", custom_error_message=f"must be {self.words}")
 
 
+Count = Annotated[int, MustBe("1 or more, and a whole number below 2**63", ge=1, lt=2**63)]
+WholeNumber = Annotated[int, MustBe("a whole number, 0 or more, and below 2**63", ge=0, lt=2**63)]
+Positive = Annotated[float, MustBe("positive and finite", gt=0, lt=3.4e38)]  # in float32
+
+
 def validated(kind: Any, value: Any, name: str, *, strict: bool = False) -> Any:
     """The value as a `kind`. Unless `strict`, whatever converts without loss is taken, such as a list for a tuple."""
     import pydantic  # slow to import, and `--help` does not need it

@@ -127,7 +127,7 @@ def test_the_estimate_of_activations_is_near_what_autograd_saves(checkpoint, fam
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--rank 0", "rank must be at least 1"),
+        ("--rank 0", "rank must be 1 or more"),
         ("--rank 100000", "rank 100,000 is more than"),
         ("--lr nan", "lr must be"),
         ("--steps 3 --epochs 2", "steps or epochs"),

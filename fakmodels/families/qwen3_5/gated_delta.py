@@ -16,7 +16,7 @@ from ...layers.hooks import built_in
 from ...layers.linear import allows_rounding, project
 from ...layers.registry import implements
 from ...ops import reference
-from ...spec import Count, MixerSpec, NormSpec
+from ...spec import MixerSpec, NormSpec, Size
 from ...utils.validation import MustBe
 from ..reference import ReferenceModel, reference_for
 
@@ -27,10 +27,10 @@ _CHUNK = 64  # tokens, for each of which the backward pass needs one state
 class GatedDeltaSpec(MixerSpec):
     module_name: ClassVar[str] = "linear_attn"
 
-    key_heads: Count
-    value_heads: Count
-    key_dim: Count
-    value_dim: Count
+    key_heads: Size
+    value_heads: Size
+    key_dim: Size
+    value_dim: Size
     taps: Annotated[int, MustBe("from 2 to 16", ge=2, le=16)]  # of the convolution over q, k and v
     norm: NormSpec  # on each head's output
 
