@@ -13,8 +13,6 @@ from ..utils.validation import refuse_unknown, validated
 from .options import ModelOptions, parse_options, set_threads
 
 if TYPE_CHECKING:
-    import torch
-
     from ..checkpoint.architecture import Architecture
     from ..decoder import Decoder
     from ..training.run import ModelSource
@@ -105,6 +103,7 @@ def run(options: Options) -> None:
 
     from ..training.distributed import leave_process_group
     from ..training.run import run_training
+    from ..training.run_dir import RunFolder
 
     if os.environ.get("RANK", "0") != "0":  # under `accelerate launch`, the first process speaks for all
         log.setLevel(logging.ERROR)
@@ -119,15 +118,8 @@ def run(options: Options) -> None:
     elif options.eval_only:
         _show_loss(options, recipe, source)
     else:
-        run_training(
-            source,
-            options.data,
-            options.output,
-            recipe,
-            eval_data=options.eval_data,
-            resume=options.resume,
-            overwrite=options.overwrite,
-        )
+        folder = RunFolder(str(options.output), options.resume, options.overwrite)
+        run_training(source, options.data, options.eval_data, recipe, folder)
     leave_process_group()
 
 
@@ -161,6 +153,9 @@ def _from_scratch(options: Options) -> bool:
 
 def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSource"]:
     """All that can be known of the model without its weights."""
+    import torch
+
+    from ..checkpoint.building import random_model
     from ..checkpoint.loading import find_architecture
     from ..training import init_model
     from ..training.distributed import process_device
@@ -180,9 +175,10 @@ def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSour
         log.info("Starting from random weights, and training all of them")
         architecture = init_model.fitted_to(tokenizer, architecture)
 
-    def load(device: "torch.device") -> "Decoder":
+    def load(device: torch.device) -> "Decoder":
         if from_scratch:
-            return init_model.random_model(architecture, seed, device, options.dtype)
+            torch.manual_seed(seed)
+            return random_model(architecture, dtype=options.dtype).to(device)
         return replace(options, device=str(device)).load()
 
     config_folder = Path(options.model).parent if options.model.lower().endswith(".json") else None
@@ -191,8 +187,8 @@ def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSour
         device=device,
         folders=[options.model, options.adapter, options.tokenizer, config_folder],
         load=load,
-        own_tokenizer=lambda: tokenizer,
-        given_tokenizer=tokenizer if options.tokenizer or from_scratch else None,  # random weights have none
+        tokenizer=tokenizer,
+        is_own_tokenizer=not options.tokenizer and not from_scratch,  # random weights have none
     )
 
 
@@ -245,8 +241,9 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
 
     noun = objective.item.__name__.lower()
     print(f"The first {noun}, {objective.legend}:\n")
+    assert source.tokenizer is not None
     for sequence in examples[0].sequences:
-        print(show(sequence, source.tokenizer()), end="\n\n")
+        print(show(sequence, source.tokenizer), end="\n\n")
     for title, part in (("Training", examples), ("Held out", held_out)):
         sequences = sequences_of(part)
         tokens = f"{token_count(sequences):,} tokens ({labelled_tokens(sequences):,} labelled)"

@@ -36,15 +36,10 @@ class Checkpointer:
     """With no folder it saves nothing. Every process of a run must make the same calls."""
 
     def __init__(
-        self,
-        folder: RunFolder | None,
-        model: Decoder,
-        train_step: TrainStep,
-        settings: RunSettings,
-        tokenizer: Tokenizer | None,
+        self, folder: RunFolder | None, train_step: TrainStep, settings: RunSettings, tokenizer: Tokenizer | None
     ) -> None:
         self.folder = folder
-        self.model = model
+        self.model = train_step.objective.setup.model
         self.train_step = train_step
         self.settings = settings
         self.tokenizer = tokenizer  # if it is not the model's own

@@ -1,15 +1,11 @@
-"""A model to train from scratch: an architecture that fits the tokenizer, with random weights."""
+"""A model to train from scratch: whether a source asks for one, and its architecture."""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from ..checkpoint import building
 from ..checkpoint.architecture import Architecture
 from ..checkpoint.sources.catalog import config_file, read_entry
-from ..decoder import Decoder
 from ..text import Tokenizer
 
 log = logging.getLogger("fakmodels")
@@ -32,8 +28,3 @@ def fitted_to(tokenizer: Tokenizer, architecture: Architecture) -> Architecture:
     return architecture._replace(
         spec=replace(architecture.spec, vocab_size=size), config=architecture.config and architecture.config | changes
     )
-
-
-def random_model(architecture: Architecture, seed: int, device: torch.device, dtype: str | None) -> Decoder:
-    torch.manual_seed(seed)
-    return building.random_model(architecture, dtype=dtype).to(device)

@@ -23,13 +23,7 @@ class Point(NamedTuple):
     value: float
 
 
-class Series(NamedTuple):
-    name: str
-    colour: str
-    points: list[Point]
-
-
-def loss_curve(history: History, figure: str = "loss") -> str:
+def loss_curve(history: History, figure: str) -> str:
     training = _averaged([Point(line["step"], line[figure]) for line in history.metrics])
     held_out = [Point(line["step"], line[figure]) for line in history.held_out]
     last_step = max([1, *(point.step for point in training + held_out)])
@@ -50,11 +44,11 @@ def loss_curve(history: History, figure: str = "loss") -> str:
         parts.append(f'<path d="M{_LEFT} {y(value)}H{_RIGHT}" stroke="#ddd"/>')
         parts.append(f'<text x="{x(step)}" y="340">{step}</text>')
         parts.append(f'<text x="32" y="{y(value) + 4}">{value:.3g}</text>')
-    both = [Series("training", "#2166ac", training), Series("held out", "#d6600d", held_out)]
-    for index, series in enumerate(each for each in both if each.points):
-        path = " ".join(f"{x(point.step)},{y(point.value)}" for point in series.points)
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{series.colour}" stroke-width="2"/>')
-        parts.append(f'<text x="{260 + 130 * index}" y="24" fill="{series.colour}">{series.name} {figure}</text>')
+    for name, colour, left, points in (("training", "#2166ac", 260, training), ("held out", "#d6600d", 390, held_out)):
+        if points:
+            path = " ".join(f"{x(point.step)},{y(point.value)}" for point in points)
+            parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
+            parts.append(f'<text x="{left}" y="24" fill="{colour}">{name} {figure}</text>')
     return "\n".join([*parts, "</svg>\n"])
 
 

@@ -14,13 +14,12 @@ import filelock
 import torch
 from torch import Tensor
 
-from ..checkpoint.output_dir import check_output, remove_model
+from ..checkpoint.output_dir import LOCK, check_output, remove_model
 from ..checkpoint.peft.config import ADAPTER_CONFIG
 from ..checkpoint.safetensors.reading import open_file, write_tensors
 from ..utils.files import read_settings, write_json, written_aside
-from ..utils.validation import validated
+from ..utils.validation import as_targets, validated
 from .distributed import assign
-from .recipe import as_targets
 from .sharded_files import Listing, list_sharded, read_sharded
 
 log = logging.getLogger("fakmodels")
@@ -31,7 +30,6 @@ CHECKPOINT = "checkpoint.safetensors"
 CURVE = "loss.svg"
 METRICS = "metrics.jsonl"
 HELD_OUT = "held_out.jsonl"
-LOCK = ".lock"
 JOINED = "checkpoint-joined.shards"  # holds a sharded model while it is being saved
 _HEADER = "header"  # the checkpoint's own JSON, as a tensor of bytes
 # What a run had if its run.json does not say.
@@ -51,22 +49,21 @@ class StoppedRun(NamedTuple):
 class RunFolder:
     """Every process of a run reads it. One is its writer, and locks it against other runs until `close`."""
 
-    def __init__(self, path: Path, resume: bool, overwrite: bool, is_writer: bool) -> None:
+    def __init__(self, path: str | Path, resume: bool, overwrite: bool) -> None:
         if resume and overwrite:
             raise ValueError("give --resume or --overwrite, not both")
-        self.path = path
+        self.path = Path(path).expanduser()
         self.resume = resume
         self.overwrite = overwrite
-        self.is_writer = is_writer
         self.stopped: StoppedRun | None = None  # the run to resume
         self._lock: filelock.BaseFileLock | None = None
         self._unwritten = {METRICS: bytearray(), HELD_OUT: bytearray()}  # lines that a full disk has not taken yet
 
-    def open(self, inputs: Iterable[str | Path | None]) -> None:
+    def open(self, inputs: Iterable[str | Path | None], is_writer: bool) -> None:
         """Refuse a folder that this run may not use, and find what it resumes. `inputs` are the folders it reads."""
         self.check_not_among(inputs)
         has_run = (self.path / RUN).is_file()
-        if has_run and self.is_writer:
+        if has_run and is_writer:
             self._take_lock()
         resuming = self.resume and has_run
         check_output(self.path, self.overwrite or resuming, (), "--resume or " if has_run else "")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -42,9 +42,8 @@ class _Loaded(NamedTuple):
 
 
 def prepare(
-    data: Data | None, eval_data: Data | None, recipe: Recipe, spec: Spec, tokenizer: Callable[[], Tokenizer]
+    data: Data | None, eval_data: Data | None, recipe: Recipe, spec: Spec, tokenizer: Tokenizer | None
 ) -> Splits:
-    """The tokenizer is asked for only if there are rows to read."""
     if eval_data is not None and recipe.eval_fraction is not None:
         raise ValueError("give eval_data or eval_fraction, not both")
     if (recipe.max_length or 0) > spec.context:
@@ -77,7 +76,7 @@ def _held_out_count(total: int, fraction: float | None) -> int:
     return count
 
 
-def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callable[[], Tokenizer]) -> _Loaded:
+def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Tokenizer | None) -> _Loaded:
     if isinstance(data, Iterator):
         data = list(data)
     if _is_tokenised(data):
@@ -87,8 +86,10 @@ def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Callabl
         if not labelled_tokens(examples):
             raise ValueError("no example has a labelled token to learn from")
         loaded = _Loaded([[_checked(example)] for example in examples])
+    elif tokenizer is None:
+        raise ValueError("this model came with no tokenizer: pass one")
     else:
-        loaded = _read(title, cast(Source, data), recipe, spec, tokenizer())
+        loaded = _read(title, cast(Source, data), recipe, spec, tokenizer)
     check_vocabulary((example.ids for example in sequences_of(_flat(loaded.groups))), spec.vocab_size)
     return loaded
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from ..data import Item
 from ..data.rewards import RewardError
@@ -17,31 +18,26 @@ from .run_settings import RunSettings
 from .train_step import TrainStep, held_out_figures
 
 
+@dataclass
 class Trainer:
     """It knows nothing of the loss, which is `train_step`'s, nor of files, which are `checkpointer`'s."""
 
-    def __init__(
-        self,
-        train_step: TrainStep,
-        order: Order,
-        held_out: list[Item],
-        settings: RunSettings,
-        checkpointer: Checkpointer,
-        metrics: MetricsLog,
-        progress: bool,
-    ) -> None:
-        self.train_step = train_step
-        self.order = order
-        self.held_out = held_out
-        self.settings = settings
-        self.checkpointer = checkpointer
-        self.metrics = metrics
-        self.recipe = train_step.recipe
-        self.processes = train_step.processes
-        self.eval_every = self.recipe.eval_every or max(math.ceil(settings.steps / 4), 10)
+    train_step: TrainStep
+    order: Order
+    held_out: list[Item]
+    settings: RunSettings
+    checkpointer: Checkpointer
+    metrics: MetricsLog
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self.recipe = self.train_step.recipe
+        self.processes = self.train_step.processes
+        self.eval_every = self.recipe.eval_every or max(math.ceil(self.settings.steps / 4), 10)
         self.interrupts = Interrupts(impatient=self.processes.count == 1)
-        is_shown = progress and self.processes.is_first
-        self.display = Display(settings.steps, train_step.objective.shown, is_shown, self.interrupts.note_closed_stream)
+        is_shown = self.progress and self.processes.is_first
+        figures = self.train_step.objective.shown
+        self.display = Display(self.settings.steps, figures, is_shown, self.interrupts.note_closed_stream)
 
     @property
     def step(self) -> int:

@@ -8,7 +8,6 @@ import torch
 import fakmodels
 from fakmodels.checkpoint.loading import find_architecture
 from fakmodels.data.batches import rows_of
-from fakmodels.training import train_step
 from fakmodels.training.memory import estimate
 from tests.training.helpers import examples, load
 
@@ -30,15 +29,6 @@ def test_their_padding_changes_neither_the_loss_nor_the_routers(checkpoint, pack
         batch = {name: torch.tensor(rows) for name, rows in rows_of(examples(9, 2, 14), packing, few_lengths).items()}
         losses.append(model(**batch, router_loss_weight=0.5).item())
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
-
-
-def test_the_cache_is_given_back_every_few_steps(monkeypatch):
-    calls = []
-    monkeypatch.setattr(torch.mps, "empty_cache", lambda: calls.append(None))
-    for step in range(1, 25):
-        for device in ("mps", "cpu"):
-            train_step.give_back_cache(torch.device(device), step)
-    assert len(calls) == 3
 
 
 def test_a_gpus_estimate_holds_a_chunk_of_logits():

@@ -99,7 +99,7 @@ def test_dpos_loss_and_gradients_equal_trls(checkpoint, tmp_path, monkeypatch, g
     settings = {"objective": "dpo", "method": method, "beta": 0.3, "packing": packing, "clip_norm": 0}
     (line,) = fit(model, PAIRS, steps=1, batch_size=5, grad_accum=2, **settings).metrics
 
-    pairs, *_ = prepare(PAIRS, None, fakmodels.Recipe(**settings), model.spec, lambda: fakmodels.load_tokenizer(base))
+    pairs, *_ = prepare(PAIRS, None, fakmodels.Recipe(**settings), model.spec, fakmodels.load_tokenizer(base))
     rows = []
     for pair in pairs:
         (chosen,), (rejected,) = pair.chosen, pair.rejected
@@ -223,9 +223,7 @@ def reply(text):
 )
 def test_pairs_are_read_as_other_tools_write_them(checkpoint, row):
     tokenizer = fakmodels.load_tokenizer(checkpoint("qwen2"))
-    (pair,), *_ = prepare(
-        [row], None, fakmodels.Recipe(objective="dpo"), load(checkpoint("qwen2")).spec, lambda: tokenizer
-    )
+    (pair,), *_ = prepare([row], None, fakmodels.Recipe(objective="dpo"), load(checkpoint("qwen2")).spec, tokenizer)
     prompt = tokenizer.render_chat([user("Hi")])
     assert [show(each, tokenizer) for each in pair.sequences] == [
         f"{prompt}[[{text}<|im_end|>]]\n" for text in ("Yes", "No")
@@ -253,9 +251,7 @@ def test_two_whole_texts_share_their_prompt_and_useless_pairs_are_counted(checkp
         {"chosen": [user("Cats?"), reply("Yes")], "rejected": [user("Dogs?"), reply("No")]},
         {"prompt": "Hi " * 600, "chosen": "Yes", "rejected": "No"},
     ]
-    (pair,), *_ = prepare(
-        rows, None, fakmodels.Recipe(objective="dpo"), load(checkpoint("qwen2")).spec, lambda: tokenizer
-    )
+    (pair,), *_ = prepare(rows, None, fakmodels.Recipe(objective="dpo"), load(checkpoint("qwen2")).spec, tokenizer)
     shown = [show(each, tokenizer) for each in pair.sequences]
     assert all(text.startswith("The sky is") and "[[" in text[10:] for text in shown)
     for cause in (
@@ -274,7 +270,7 @@ def test_a_table_may_hold_its_messages_as_json(checkpoint, tmp_path):
         csv.writer(file).writerows(
             [row, [each if isinstance(each, str) else json.dumps(each) for each in row.values()]]
         )
-    spec, tokenizer = load(checkpoint("qwen2")).spec, lambda: fakmodels.load_tokenizer(checkpoint("qwen2"))
+    spec, tokenizer = load(checkpoint("qwen2")).spec, fakmodels.load_tokenizer(checkpoint("qwen2"))
     read = [
         prepare(data, None, fakmodels.Recipe(objective="dpo"), spec, tokenizer)
         for data in ([row], tmp_path / "rows.csv")

@@ -122,10 +122,10 @@ class Grpo(Objective):
     ) -> list[tuple[list[Answer], list[float]]]:
         """For each of this process's prompts, an answer for each of its seeds, and their rewards."""
         setup = self.setup
-        assert setup.reward is not None
+        assert setup.reward is not None and setup.tokenizer is not None
         prompts = [prompt for batch in setup.own_batches(items) for prompt in batch]
         own_seeds = [seeds[id(prompt)] for prompt in prompts]
-        groups = sample(setup.model, setup.tokenizer(), prompts, own_seeds, temperature, setup.recipe)
+        groups = sample(setup.model, setup.tokenizer, prompts, own_seeds, temperature, setup.recipe)
         rewarded = []
         with setup.processes.failing_together(RewardError):
             for prompt, answers in zip(prompts, groups, strict=True):

@@ -6,7 +6,7 @@ needs to know which objective a run has. An instance computes the losses of one 
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -28,7 +28,7 @@ class Setup:
     wrapped: nn.Module  # what to call for a loss: the model, or its replica or shard among several processes
     recipe: Recipe
     processes: Processes
-    tokenizer: Callable[[], Tokenizer]
+    tokenizer: Tokenizer | None
     reward: Reward | None = None
 
     def own_batches(self, items: list[Any]) -> list[list[Any]]:
