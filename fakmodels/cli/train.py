@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -34,7 +33,7 @@ class Job:
     from_scratch: bool = False
     """Train every weight, from random ones. A config file that names no weights implies it."""
     eval_only: bool = False
-    """Print the loss on the held-out part of --data, or on all of --eval-data, and train nothing."""
+    """Print the loss or reward on the held-out part of --data, or on all of --eval-data, and train nothing."""
     dry_run: bool = False
     """Show an example, the token counts and a memory estimate, and load no weights."""
     resume: bool = False
@@ -105,7 +104,7 @@ def run(options: Options) -> None:
     from ..training.run import run_training
     from ..training.run_dir import RunFolder
 
-    if os.environ.get("RANK", "0") != "0":  # under `accelerate launch`, the first process speaks for all
+    if not _is_first_process():
         log.setLevel(logging.ERROR)
     set_threads(options.threads)
     architecture, source = _find_model(options, recipe.seed)
@@ -116,11 +115,16 @@ def run(options: Options) -> None:
     if options.dry_run:
         _show_plan(options, recipe, architecture, source)
     elif options.eval_only:
-        _show_loss(options, recipe, source)
+        _show_held_out(options, recipe, source)
     else:
         folder = RunFolder(str(options.output), options.resume, options.overwrite)
         run_training(source, options.data, options.eval_data, recipe, folder)
     leave_process_group()
+
+
+def _is_first_process() -> bool:
+    """Under `accelerate launch`, it speaks for all."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _check_flags(options: Options) -> None:
@@ -134,8 +138,6 @@ def _check_flags(options: Options) -> None:
         raise ValueError(f"give {' and '.join(missing)}; --help lists the options")
     if options.eval_only and options.dry_run:
         raise ValueError("give --eval-only or --dry-run, not both")
-    if options.eval_only and options.objective != "sft":
-        raise ValueError("--eval-only gives sft's loss: `fakmodels eval` scores preferences and rewards")
 
 
 def _recipe_of(options: Options) -> Recipe:
@@ -192,31 +194,15 @@ def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSour
     )
 
 
-def _show_loss(options: Options, recipe: Recipe, source: "ModelSource") -> None:
-    from .. import ops
-    from ..data import labelled_tokens, sequences_of
-    from ..training.distributed import Processes
-    from ..training.objectives import Setup, objective_of
-    from ..training.run_settings import choose_precision
-    from ..training.splits import prepare
-    from ..training.train_step import held_out_figures
+def _show_held_out(options: Options, recipe: Recipe, source: "ModelSource") -> None:
+    """A run of no steps. An adapter of the least rank costs next to nothing, and changes no answer."""
+    from ..training.objectives import objective_of
+    from ..training.run import run_training
 
-    examples, held_out, *_ = prepare(options.data, options.eval_data, recipe, source.spec, source.tokenizer)
-    scored = held_out or examples
-    processes = Processes(recipe, source.device)
-    model = source.load(source.device)
-    with ops.precision(choose_precision(recipe)):
-        objective = objective_of(recipe)(Setup(model, model, recipe, processes, source.tokenizer))
-        loss = held_out_figures(objective, scored)["loss"]
-    if processes.is_first:
-        print(
-            f"held-out loss {loss:.4f} on {labelled_tokens(sequences_of(scored)):,} tokens of {len(scored):,} examples"
-        )
-        if held_out and options.eval_data is None:
-            print(
-                f"That is {len(held_out):,} of the {len(examples) + len(held_out):,} examples in the data: those that "
-                f"training holds out. --eval-data {shlex.quote(str(options.data))} scores them all."
-            )
+    recipe = replace(recipe, steps=0, epochs=None, method="lora", rank=1, targets=(), shard=False, trackers=())
+    (line,) = run_training(source, options.data, options.eval_data, recipe, None, progress=False).held_out
+    if _is_first_process():
+        print("held-out", ", ".join(f"{name} {line[name]:.4f}" for name in objective_of(recipe).shown))
 
 
 def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", source: "ModelSource") -> None:

@@ -18,7 +18,8 @@ class Order:
         self.seed = recipe.seed
         self.per_step = recipe.batch_size * recipe.grad_accum * processes
         self.per_epoch = math.ceil(len(examples) / self.per_step)
-        self.steps = recipe.steps or math.ceil((recipe.epochs or _DEFAULT_EPOCHS) * self.per_epoch)
+        epochs = recipe.epochs or _DEFAULT_EPOCHS
+        self.steps = math.ceil(epochs * self.per_epoch) if recipe.steps is None else recipe.steps
         self._epoch: int | None = None
         self._permutation: list[int] = []  # of that epoch
 

@@ -29,7 +29,7 @@ class Recipe:
     """Dropout on LoRA's inputs."""
     lr: NonNegative | None = None
     """The peak learning rate. By default 3e-4 for LoRA and 2e-5 for full; with dpo and grpo, 5e-5 and 1e-6."""
-    steps: Count | None = None
+    steps: WholeNumber | None = None
     """Optimiser steps, in place of epochs."""
     epochs: Positive | None = None
     """Passes over the data. By default 3."""

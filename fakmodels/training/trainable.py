@@ -20,9 +20,12 @@ log = logging.getLogger("fakmodels")
 def make_ready(
     model: Decoder, examples: list[Item], recipe: Recipe, settings: RunSettings, processes: Processes
 ) -> None:
-    if recipe.method == "lora" and has_adapter(model):
-        log.info("Training the model's adapter further, with its own rank, alpha, targets and dropout")
+    had_adapter = has_adapter(model)
     mark_trainable(model, recipe)
+    if settings.steps == 0:
+        return
+    if had_adapter:
+        log.info("Training the model's adapter further, with its own rank, alpha, targets and dropout")
     if recipe.method == "full":
         model.retrained = True
 

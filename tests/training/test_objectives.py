@@ -334,6 +334,9 @@ def test_a_run_resumes_exactly(checkpoint, tmp_path, rewards, objective, method,
     run_here(*flags, "--steps", 2, "--output", tmp_path / "out")
     run_here(*flags, "--steps", 4, "--output", tmp_path / "out", "--resume")
     assert_identical(tmp_path / "out", tmp_path / "whole")
+    if objective == "grpo":
+        run_here(*flags, "--model", tmp_path / "out", "--eval-only")
+        assert f"reward {read_lines(tmp_path / 'out/held_out.jsonl')[-1]['reward']:.4f}" in capsys.readouterr().out
     figures = {"margin", "chosen_reward", "chosen_length"} if objective == "dpo" else {"reward", "length"}
     for name in ("metrics.jsonl", "held_out.jsonl"):
         assert figures <= read_lines(tmp_path / "out" / name)[-1].keys()
@@ -425,6 +428,7 @@ def test_a_reward_of_the_wrong_shape_is_refused_with_its_row(checkpoint, result)
     [
         ("--objective dpo", "expected the keys chosen and rejected, but found prompt, letter"),
         ("--objective dpo --beta 0", "beta above 0"),
+        ("--objective dpo --eval-only", "ln 2 for any model"),
         ("--beta 0.1", "beta is for the objective dpo or grpo"),
         ("--objective grpo", "needs a reward function"),
         ("--objective grpo --reward REWARDS", "FILE.py:NAME"),

@@ -69,23 +69,22 @@ def test_the_defaults_leave_an_adapter_metrics_and_a_curve(command, tmp_path):
     lines = ElementTree.parse(out / "loss.svg").findall("{*}polyline")
     assert [len(line.get("points").split()) for line in lines] == [15, 3]
     for flags, line in (((), held_out[0]), (("--adapter", out), held_out[-1]), (("--model", out), held_out[-1])):
-        assert f"held-out loss {line['loss']:.4f} " in command("--eval-only", *flags).out
+        assert f"held-out loss {line['loss']:.4f}\n" == command("--eval-only", *flags).out
 
 
 def test_eval_only_gives_transformers_loss(command, checkpoint, tmp_path):
     rows, tokenizer = write_rows(tmp_path / "held.jsonl", 1), fakmodels.load_tokenizer(checkpoint("qwen3"))
     (example,) = load_examples(rows, tokenizer, max_length=512).examples
     expected = oracle(checkpoint("qwen3"))(torch.tensor([example.ids]), labels=torch.tensor([example.labels])).loss
-    assert float(command("--eval-only", "--eval-data", rows).out.split()[2]) == pytest.approx(expected.item(), abs=2e-4)
+    printed = command("--eval-only", "--eval-data", rows, "--data", "None").out
+    assert float(printed.split()[2]) == pytest.approx(expected.item(), abs=2e-4)
     assert not (tmp_path / "out").exists()
 
 
 def test_eval_only_says_when_it_scored_part_of_the_data(command, tmp_path):
-    part = command("--eval-only").out
-    assert "2 of the 22 examples" in part
-    assert f"--eval-data {tmp_path / 'rows.jsonl'} scores them all" in part
-    for flags in (("--eval-data", tmp_path / "rows.jsonl"), ("--eval-fraction", 0)):
-        assert command("--eval-only", *flags).out.endswith(" tokens of 22 examples\n")
+    part, whole = command("--eval-only"), command("--eval-only", "--eval-fraction", 0)
+    assert "2 of the 22 examples" in part.err
+    assert part.out != whole.out == command("--eval-only", "--eval-data", tmp_path / "rows.jsonl").out
 
 
 def test_held_out_examples_are_never_trained_on(checkpoint):

@@ -38,6 +38,8 @@ class Dpo(Objective):
     def check(recipe: Recipe) -> None:
         if recipe.beta == 0:
             raise ValueError("dpo needs a beta above 0")
+        if recipe.steps == 0:
+            raise ValueError("until a step is taken, dpo's loss is ln 2 for any model: `fakmodels eval` scores pairs")
 
     def begin(self, steps: Iterable[list[Pair]]) -> None:
         if self.reference is not None:
