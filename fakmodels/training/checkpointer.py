@@ -40,7 +40,8 @@ class Checkpointer:
     ) -> None:
         self.folder = folder
         self.model = train_step.objective.setup.model
-        self.train_step = train_step
+        self.optimizer = train_step.optimizer
+        self.figure = train_step.objective.shown[0]  # which is charted
         self.settings = settings
         self.tokenizer = tokenizer  # if it is not the model's own
         self.recipe = train_step.recipe
@@ -57,9 +58,9 @@ class Checkpointer:
         if self.processes.any(folder.room() + replaced < self._result_bytes()):
             raise OSError(f"the disk of {folder.path} has no room for the result, of {gibibytes(self._result_bytes())}")
         if folder.stopped:
-            folder.restore(self.train_step.state())
+            folder.restore(self.optimizer.state)
             self.saved_step = folder.stopped.step
-            self.train_step.optimizer.steps_taken = self.saved_step
+            self.optimizer.steps_taken = self.saved_step
             log.info("Resuming after step %d", self.saved_step)
         history = History(folder.lines(METRICS), folder.lines(HELD_OUT))
         self.processes.wait_for_all()
@@ -79,7 +80,7 @@ class Checkpointer:
         if self.folder is None or step == self.saved_step:
             return
         self._check_finite()
-        state = self.train_step.state()
+        state = self.optimizer.state
         needed = sum(tensor.numel() * tensor.element_size() for tensor in state.values())
         if not is_last and not self.saved_step:  # a later one gives back the room of the one that it replaces
             needed += self._result_bytes()
@@ -116,20 +117,19 @@ class Checkpointer:
         finally:
             self.save(step, is_last=True)
         if self.processes.is_first:
-            figure = self.train_step.objective.shown[0]
             with written_aside(path / CURVE) as aside:
-                aside.write_text(loss_curve(history, figure), encoding="utf-8")
+                aside.write_text(loss_curve(history, self.figure), encoding="utf-8")
             result = "model" if self.recipe.method == "full" else "adapter"
-            log.info("Saved the %s to %s, with its %s curve in %s", result, path, figure, CURVE)
+            log.info("Saved the %s to %s, with its %s curve in %s", result, path, self.figure, CURVE)
         self.processes.wait_for_all()
 
     def _check_finite(self) -> None:
-        weights = self.train_step.optimizer.parameters.values()
+        weights = self.optimizer.parameters.values()
         if self.processes.any(not all(map(_is_finite, weights))):
             raise FloatingPointError("the weights are not finite")
 
     def _result_bytes(self) -> int:
-        count = sum(weight.numel() for weight in self.train_step.optimizer.parameters.values())
+        count = sum(weight.numel() for weight in self.optimizer.parameters.values())
         dtype: torch.dtype = getattr(torch, self.settings.fixed["dtype"] if self.recipe.method == "full" else "float32")
         copies = 2 if self.processes.sharded else 1  # shards are joined on the disk
         return count * dtype.itemsize * copies

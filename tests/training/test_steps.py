@@ -64,7 +64,7 @@ def one_step(monkeypatch):
     def run(model, data, **settings):
         grads = {}
 
-        def note(self, grad_scale):
+        def note(self, lr, grad_scale):
             grads.update({name: each.grad.float() * grad_scale for name, each in self.parameters.items()})
             self.steps_taken += 1
 
@@ -165,19 +165,19 @@ def test_lora_reaches_the_experts_and_the_base_stays_as_stored(checkpoint, tmp_p
 
 def test_bfloat16_adamw_keeps_small_updates():
     weight = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
-    optimizer = AdamW({"weight": weight}, lr=1e-5)
+    optimizer = AdamW({"weight": weight}, weight_decay=0.0)
     for _ in range(1000):
         weight.grad = torch.ones_like(weight)
-        optimizer.step()
+        optimizer.step(1e-5, grad_scale=1.0)
     assert torch.equal(weight, torch.full_like(weight, 0.99))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_adamw_moves_each_element_of_a_transposed_weight_against_its_own_gradient(dtype, backend):
     weight = torch.nn.Parameter(torch.zeros(8, 4, dtype=dtype).T)
-    optimizer = AdamW({"weight": weight}, lr=0.5)
+    optimizer = AdamW({"weight": weight}, weight_decay=0.0)
     weight.grad = torch.randn(4, 8).to(dtype)
-    optimizer.step()
+    optimizer.step(0.5, grad_scale=1.0)
     torch.testing.assert_close(weight.data, -0.5 * weight.grad.sign())
 
 
@@ -186,36 +186,13 @@ def test_bfloat16_adamw_follows_float32_as_gradients_shrink(backend, monkeypatch
     monkeypatch.setattr("fakmodels.ops.backends.portable.adamw._CPU_CHUNK", 100)
     start = torch.randn(16, 16).bfloat16()
     ours, theirs = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float())
-    optimizer, reference = AdamW({"weight": ours}, 1e-3, 0.1), torch.optim.AdamW([theirs], 1e-3, weight_decay=0.1)
+    optimizer, reference = AdamW({"weight": ours}, 0.1), torch.optim.AdamW([theirs], 1e-3, weight_decay=0.1)
     for step in range(1, 1501):
         ours.grad = ((torch.randn(16, 16) + 1) * (1 if step < 200 else 0.2)).bfloat16()
         theirs.grad = ours.grad.float() / 3
-        optimizer.step(grad_scale=1 / 3)
+        optimizer.step(1e-3, grad_scale=1 / 3)
         reference.step()
     assert relative_error(ours.float() - start, theirs - start) < 0.03
-
-
-def test_adamw_works_with_torchs_schedulers_and_state_dicts():
-    torch.manual_seed(0)
-    start, grads = torch.randn(8, 8).bfloat16(), torch.randn(6, 8, 8).bfloat16()
-
-    def take_steps(weight, optimizer, grads):
-        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-        for grad in grads:
-            weight.grad = grad.to(weight.dtype)
-            optimizer.step()
-            schedule.step()
-
-    ours, theirs = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float())
-    optimizer = AdamW({"weight": ours}, lr=1.0)
-    take_steps(ours, optimizer, grads)
-    take_steps(theirs, torch.optim.AdamW([theirs], 1.0, weight_decay=0.0), grads)
-    assert relative_error(ours.float(), theirs) < 0.01
-
-    restored = AdamW({"weight": torch.nn.Parameter(ours.detach().clone())})
-    restored.load_state_dict(optimizer.state_dict())
-    assert restored.steps_taken == 6
-    torch.testing.assert_close(restored.stored_state(), optimizer.stored_state(), rtol=0, atol=0)
 
 
 def test_the_rate_warms_up_and_decays():
