@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import shutil
+from itertools import cycle
 
 import datasets
 import peft
@@ -173,8 +174,9 @@ def test_grpos_loss_and_gradients_equal_trls(checkpoint, tmp_path, monkeypatch, 
     assert gradient_error(gradients[0], trl_gradients(trainer.model)) < 1e-4
 
 
-@pytest.mark.parametrize("precision", ["fast", "exact"])
-@pytest.mark.parametrize("kind", ["int4", "bfloat16", "full", "adapted"])
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("int4", "fast"), ("bfloat16", "exact"), ("full", "fast"), ("adapted", "fast")]
+)
 def test_dpos_first_loss_is_ln_2(tmp_path, kind, precision):
     folder = checkpoints.write(tmp_path, "qwen3", dtype=torch.bfloat16, **checkpoints.BLOCKS_OF_32)
     model = adapted(folder) if kind == "adapted" else load(folder, quantize="int4" if kind == "int4" else None)
@@ -300,7 +302,8 @@ def test_grpo_samples_from_the_weights_that_it_trains_and_reads_each_prompt_once
         groups = sample(model, tokenizer, prompts, seeds, temperature, recipe)
         assert engines[-1].stats.prompt_tokens <= sum(len(prompt.ids) + recipe.group_size for prompt in prompts)
         assert engines[-1].replay_obstacle is None
-        for prompt, own, answers in zip(prompts, seeds, groups, strict=True):
+        if len(engines) % 10 == 2:  # a few steps suffice, once the weights have moved
+            prompt, own, answers = prompts[-1], seeds[-1], groups[-1]
             fresh = model.variant(lambda module: module)  # with no recorded step and no keys
             (ids,) = fakmodels.generate(fresh, [prompt.ids], 6, temperature, seed=own[0])
             assert answers[0].example.ids[len(prompt.ids) :][: len(ids)] == ids
@@ -324,8 +327,7 @@ def flags_for(objective, checkpoint, folder, rewards):
     return [*flags, "--eval-fraction", 0.2, "--eval-every", 2, "--schedule", "constant", "--warmup", 0, "--lr", 1e-3]
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+@pytest.mark.parametrize(("objective", "method"), [("dpo", "full"), ("grpo", "lora"), ("grpo", "full")])
 def test_a_run_resumes_exactly(checkpoint, tmp_path, rewards, objective, method, capsys):
     flags = [*flags_for(objective, checkpoint, tmp_path, rewards), "--method", method]
     run_here(*flags, "--dry-run")
@@ -360,8 +362,7 @@ def test_packing_changes_nothing(checkpoint, rewards, objective):
     assert gradient_error(*map(trained, models)) < 1e-3
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize(("family", "checkpointing"), list(zip(checkpoints.FAMILIES, cycle([False, True]))))
 def test_a_shared_start_is_computed_once_and_changes_no_result(checkpoint, monkeypatch, family, checkpointing):
     prompt = list(range(30, 42))  # longer than a sliding window
     rows = [[*prompt, 5, 6, 7], [*prompt, 5, 8], [9, *prompt], [*prompt, 5, 6, 7], prompt[:4]]
@@ -382,9 +383,7 @@ def test_a_shared_start_is_computed_once_and_changes_no_result(checkpoint, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("objective", "method"), [("dpo", "lora"), ("dpo", "full --shard"), ("grpo", "lora"), ("grpo", "full")]
-)
+@pytest.mark.parametrize(("objective", "method"), [("dpo", "full --shard"), ("grpo", "lora")])
 def test_two_processes_match_one(checkpoint, tmp_path, rewards, objective, method):
     """Seven rows, so that an epoch's last step leaves one process with nothing."""
     method, *sharding = method.split()

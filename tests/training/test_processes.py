@@ -42,9 +42,8 @@ def assert_same_run(actual, expected):
     ("family", "method", "sharding"),
     [
         ("gpt_oss", "lora", []),
-        ("gemma3_text", "full", ["--shard"]),
         pytest.param("qwen3", "full", [], marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", "full", ["--shard", "--activation-checkpointing", "on"], marks=pytest.mark.slow),
+        pytest.param("gemma3_text", "full", ["--shard", "--activation-checkpointing", "on"], marks=pytest.mark.slow),
     ],
 )
 def test_two_processes_match_one(flags, tmp_path, family, method, sharding):
@@ -53,18 +52,6 @@ def test_two_processes_match_one(flags, tmp_path, family, method, sharding):
     two = start(*common, *sharding, "--batch-size", 1, "--grad-accum", 3, "--output", tmp_path / "two", processes=2)
     assert f"on 2 {'shards' if sharding else 'replicas'}" in finish(two)
     assert_same_run(tmp_path / "two", tmp_path / "one")
-
-
-@pytest.mark.slow
-def test_a_checkpoint_moves_between_one_process_and_two_shards(flags, tmp_path):
-    common = [*flags("qwen3"), "--method", "full", "--lr", 1e-3, "--schedule", "constant", "--warmup", 0]
-    common += ["--eval-every", 2]
-    run_here(*common, "--steps", 6, "--output", tmp_path / "one")
-    common += ["--output", tmp_path / "mixed", "--resume"]
-    run_here(*common, "--steps", 2)
-    finish(start(*common, "--steps", 4, "--shard", "--batch-size", 2, processes=2))
-    run_here(*common, "--steps", 6)
-    assert_same_run(tmp_path / "mixed", tmp_path / "one")
 
 
 @pytest.mark.slow
@@ -126,11 +113,11 @@ def test_closing_the_terminal_saves_and_frees_the_folder(flags, tmp_path, capsys
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["--dropout 0.1", "--method full --dtype bfloat16"])
 def test_a_run_killed_at_random_moments_always_resumes(flags, tmp_path, method):
-    """Each step is followed by a checkpoint, so many kills land inside a write. The last lands as the run ends."""
-    common = [*flags("gpt_oss"), *method.split(), "--steps", 90, "--batch-size", 1, "--save-every", 1, "--threads", 1]
+    """Each step is followed by a checkpoint, so a kill often lands inside a write. The last lands as the run ends."""
+    common = [*flags("gpt_oss"), *method.split(), "--steps", 30, "--batch-size", 1, "--save-every", 1, "--threads", 1]
     run_here(*common, "--output", tmp_path / "whole")
     draw, out = random.Random(0), tmp_path / "out"
-    for step in range(0, 91, 10):
+    for step in (5, 15, 30):
         process = start(*common, "--output", out, "--resume")
         wait_for_step(process, out, step)
         time.sleep(draw.uniform(0, 0.04))

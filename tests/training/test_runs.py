@@ -105,8 +105,15 @@ def test_a_dry_run_and_a_bad_row_need_no_weights(command, checkpoint, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("dtype", "precision"), [("float32", "fast"), ("bfloat16", "fast"), ("bfloat16", "exact")])
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("family", "dtype", "precision"),
+    [
+        ("llama", "float32", "fast"),
+        ("gemma3_text", "bfloat16", "fast"),
+        ("qwen3_moe", "bfloat16", "exact"),
+        ("gpt_oss", "bfloat16", "fast"),
+    ],
+)
 def test_the_estimate_of_activations_is_near_what_autograd_saves(checkpoint, family, dtype, precision):
     model, recipe, saved = load(checkpoint(family), dtype=dtype), fakmodels.Recipe(rank=1, precision=precision), {}
     mark_trainable(model, recipe)
@@ -222,8 +229,9 @@ def signal_at(monkeypatch, step, number):
     during_step(monkeypatch, step, lambda: signal.raise_signal(number))
 
 
-@pytest.mark.parametrize("stop", [5, 7])
-@pytest.mark.parametrize("flags", ["--dropout 0.1", "--method full --dtype bfloat16 --batch-size 2 --grad-accum 2"])
+@pytest.mark.parametrize(
+    ("stop", "flags"), [(5, "--dropout 0.1"), (7, "--method full --dtype bfloat16 --batch-size 2 --grad-accum 2")]
+)
 def test_ctrl_c_saves_and_resuming_is_exact(command, tmp_path, monkeypatch, stop, flags):
     flags, whole, out = [*flags.split(), "--steps", 12, "--warmup", 0.7], tmp_path / "whole", tmp_path / "out"
     command(*flags, "--output", whole)

@@ -18,11 +18,13 @@ def test_each_process_saves_its_own_part_and_any_number_resumes(checkpoint, tmp_
     flags += ["--schedule", "constant", "--warmup", 0, "--eval-every", 2]
 
     def alone(folder, *more):
-        return main(["train", *map(str, [*flags, "--batch-size", 6, "--steps", 6, "--output", folder, *more])])
+        return main(["train", *map(str, [*flags, "--batch-size", 6, "--steps", 8, "--output", folder, *more])])
 
     assert alone(tmp_path / "one") == 0
     out = tmp_path / "out"
-    finish(start(*flags, "--shard", "--batch-size", 3, "--steps", 2, "--save-every", 1, "--output", out, processes=2))
+    assert alone(out, "--steps", 2) == 0
+    sharded = [*flags, "--shard", "--output", out, "--resume"]
+    finish(start(*sharded, "--batch-size", 3, "--steps", 4, "--save-every", 1, processes=2))
     (shards,) = out.glob("*.shards")
     assert list(load_file(out / "checkpoint.safetensors")) == ["header"]
     whole = (tmp_path / "one/checkpoint.safetensors").stat().st_size
@@ -34,7 +36,7 @@ def test_each_process_saves_its_own_part_and_any_number_resumes(checkpoint, tmp_
     assert alone(damaged, "--resume") == 1
     assert "does not fit this run" in capsys.readouterr().err
 
-    finish(start(*flags, "--shard", "--batch-size", 2, "--steps", 4, "--output", out, "--resume", processes=3))
+    finish(start(*sharded, "--batch-size", 2, "--steps", 6, processes=3))
     assert alone(out, "--resume") == 0
     assert not list(out.glob("*.shards"))
     assert_same_run(out, tmp_path / "one")
