@@ -14,6 +14,7 @@ from .options import ModelOptions, parse_options, set_threads
 if TYPE_CHECKING:
     from ..checkpoint.architecture import Architecture
     from ..decoder import Decoder
+    from ..origin import Usage
     from ..training.run import ModelSource
 
 log = logging.getLogger("fakmodels")
@@ -199,10 +200,28 @@ def _show_held_out(options: Options, recipe: Recipe, source: "ModelSource") -> N
     from ..training.objectives import objective_of
     from ..training.run import run_training
 
+    model = source.load(source.device)
+    source = replace(source, load=lambda device: model)
+    recipe = _as_trained(recipe, model.origin.usage, str(options.eval_data or options.data))
     recipe = replace(recipe, steps=0, epochs=None, method="lora", rank=1, targets=(), shard=False, trackers=())
     (line,) = run_training(source, options.data, options.eval_data, recipe, None, progress=False).held_out
     if _is_first_process():
         print("held-out", ", ".join(f"{name} {line[name]:.4f}" for name in objective_of(recipe).shown))
+
+
+def _as_trained(recipe: Recipe, usage: "Usage", data: str) -> Recipe:
+    """The run that made the model says how the data is read, where no flag does."""
+    from ..data.shapes import Columns
+    from ..evaluation.questions import with_recorded_columns
+
+    given = Columns(recipe.prompt_column, recipe.completion_column)
+    columns = with_recorded_columns(given, usage, data, has_reward=bool(recipe.reward))
+    if recipe.thinking is None and usage.thinking is not None:
+        recipe = replace(recipe, thinking="on" if usage.thinking else "off")
+    parses = recipe.parse_special_tokens or bool(usage.parse_special_tokens)
+    return replace(
+        recipe, prompt_column=columns.prompt, completion_column=columns.completion, parse_special_tokens=parses
+    )
 
 
 def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", source: "ModelSource") -> None:

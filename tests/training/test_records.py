@@ -89,6 +89,9 @@ def test_eval_reads_as_the_run_did_unless_told_otherwise(checkpoint, tmp_path, c
     assert scores("--completion-column", "other")["tokens"] < scores()["tokens"]
     assert scores("--no-parse-special-tokens")["tokens"] > scores("--parse-special-tokens")["tokens"]
 
+    assert main(["train", "--model", str(tmp_path / "run"), "--data", str(data), "--eval-only"]) == 0
+    assert float(capsys.readouterr().out.split()[2]) == pytest.approx(scores()["loss"], abs=2e-4)
+
     def reward(completions):
         return [1.0]
 
