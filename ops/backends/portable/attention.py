@@ -9,6 +9,7 @@ from ...attention.scoring import Scoring
 from ...attention.softmax import in_view, tile_backward, tile_weights
 from ...core.dtypes import wide_dtype, widen
 from . import fused
+from .matmul import product
 
 _CPU_TILE = 128  # queries
 _GPU_TILE = 512  # queries
@@ -41,7 +42,7 @@ def _tiles(
 
 def _per_group(a: Tensor, b: Tensor) -> Tensor:
     """a [batch, heads, n, m] @ b [batch, kv_heads, m, d], without repeating b for each query head."""
-    return (stacked(a, b.shape[1]) @ b).view(*a.shape[:3], b.shape[3])
+    return product(stacked(a, b.shape[1]), b).view(*a.shape[:3], b.shape[3])
 
 
 def stacked(a: Tensor, kv_heads: int) -> Tensor:
@@ -69,8 +70,9 @@ def _attend_backward(
     grad, q, k, v = [widen(x) for x in (grad, q, k, v)]
     delta = (grad * out).sum(dim=3)
     weights, dproducts = tile_backward(_per_group(q, k.mT), visible, lse, _per_group(grad, v.mT), delta, scoring)
-    dk = stacked(dproducts, kv_heads).mT @ stacked(q, kv_heads)
-    return _per_group(dproducts, k), dk, stacked(weights, kv_heads).mT @ stacked(grad, kv_heads)
+    dk = product(stacked(dproducts, kv_heads).mT, stacked(q, kv_heads))
+    dv = product(stacked(weights, kv_heads).mT, stacked(grad, kv_heads))
+    return _per_group(dproducts, k), dk, dv
 
 
 def _is_flash(q: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring) -> bool:

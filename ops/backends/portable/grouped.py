@@ -20,7 +20,7 @@ from torch import Tensor
 from ...core.dtypes import wide_dtype, widen
 from ...core.precision import Rounding
 from ...quant.packed import Matrix, Packed
-from .matmul import dense, piece_elements
+from .matmul import dense, piece_elements, product
 
 _FEW_ROWS = 256  # whose matmul with a matrix takes less time than unpacking it
 
@@ -59,10 +59,10 @@ def matmul(
         owners = _owners(offsets, rows)
         step = _matrices_in_a_piece(x, stack.shape)
         pieces = zip(x.unsqueeze(1).split(step), owners.split(step), strict=True)
-        y = _joined([part @ stack[experts].to(x.dtype).mT for part, experts in pieces]).squeeze(1).detach()
+        y = _joined([product(part, stack[experts].to(x.dtype).mT) for part, experts in pieces]).squeeze(1).detach()
     else:
         tiles = _Tiles.of(offsets, rows)
-        products = [x[held] @ stack[experts].to(x.dtype).mT for experts, held, _ in tiles.pieces(stack.shape)]
+        products = [product(x[held], stack[experts].to(x.dtype).mT) for experts, held, _ in tiles.pieces(stack.shape)]
         y = _joined(products).flatten(0, 1)[tiles.places]
     y = y if scale == 1 else y * scale
     return y if bias is None else y + bias.to(x.dtype)[_owners(offsets, rows) if owners is None else owners]
@@ -79,7 +79,7 @@ def _unpacking_the_busiest(x: Tensor, stack: Packed, offsets: Tensor, owners: Te
         owners = (owners[:, None] == busiest).byte().argmax(dim=1)
     else:
         pieces = (stack[start : start + step] for start in range(0, count, step))
-    products = _joined([x @ piece.unpack(x.dtype).mT for piece in pieces])  # [experts, rows, out]
+    products = _joined([product(x, piece.unpack(x.dtype).mT) for piece in pieces])  # [experts, rows, out]
     return products[owners, torch.arange(rows, device=x.device)]
 
 
@@ -87,7 +87,7 @@ def _unpacking_in_turn(x: Tensor, stack: Packed, offsets: list[int]) -> Tensor:
     products = []
     for first, stop in _busy_runs(offsets, _matrices_in_a_piece(x, stack.shape)):
         for expert, matrix in enumerate(stack[first:stop].unpack(x.dtype), first):
-            products.append(x[offsets[expert] : offsets[expert + 1]] @ matrix.mT)
+            products.append(product(x[offsets[expert] : offsets[expert + 1]], matrix.mT))
     return torch.cat(products)
 
 
@@ -110,10 +110,10 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 def outer(grad: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
     if reads_offsets(x) or 0 in (*x.shape, *grad.shape):
-        return torch.stack([grad[start:stop].mT @ x[start:stop] for start, stop in pairwise(offsets.tolist())])
+        return torch.stack([product(grad[a:b].mT, x[a:b]) for a, b in pairwise(offsets.tolist())])
     total = x.new_zeros(offsets.shape[0] - 1, grad.shape[1], x.shape[1], dtype=wide_dtype(x.dtype))
     for experts, rows, filler in _Tiles.of(offsets, x.shape[0]).pieces(total.shape):
-        add_rows(total, experts, grad[rows].masked_fill(filler, 0).mT @ x[rows].masked_fill(filler, 0))
+        add_rows(total, experts, product(grad[rows].masked_fill(filler, 0).mT, x[rows].masked_fill(filler, 0)))
     return total
 
 

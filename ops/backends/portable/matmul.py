@@ -1,10 +1,12 @@
 """Matmuls with matrices of any stored format, in torch. A matrix is converted a piece at a time."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.dtypes import wide_dtype
+from ...core.dtypes import wide_dtype, widen
 from ...core.precision import Rounding
 from ...quant.packed import Matrix, Packed
 
@@ -18,14 +20,36 @@ def piece_elements(x: Tensor) -> int:
     return 2**22 if x.is_cpu else 2**25
 
 
+def most_terms(x: Tensor) -> int | None:
+    """That one of torch's matmuls may sum on x's device. On MPS, a sum of 32,767 or more reads past its operands."""
+    return 2**14 if x.is_mps else None
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, batched or not. Every matmul whose sum runs over tokens, keys or a matrix's rows must come here."""
+    step = most_terms(a)
+    if step is None or a.shape[-1] <= step:
+        return a @ b
+    pieces = zip(a.split(step, dim=-1), b.split(step, dim=-2), strict=True)
+    return functools.reduce(torch.add, [widen(left @ right) for left, right in pieces]).to(a.dtype)
+
+
+def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ matrix.T + bias, in one call where the sum is short enough."""
+    if x.shape[1] <= (most_terms(x) or x.shape[1]):
+        return F.linear(x, matrix, bias)
+    y = product(x, matrix.mT)
+    return y if bias is None else y + bias
+
+
 def dense(x: Tensor, matrix: Matrix, bias: Tensor | None, scale: float, rounding: Rounding = "none") -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
     if rounding == "fast" and isinstance(matrix, Tensor) and _suits_bfloat16(x, matrix):
         y = F.linear(x.bfloat16(), matrix).float()
     elif isinstance(matrix, Tensor) and (matrix.dtype == x.dtype or matrix.numel() <= piece_elements(x)):
         if scale == 1:
-            return F.linear(x, matrix.to(x.dtype), bias)
-        y = F.linear(x, matrix.to(x.dtype))
+            return linear(x, matrix.to(x.dtype), bias)
+        y = linear(x, matrix.to(x.dtype))
     else:
         y = _piecewise(x, matrix)
     y = y if scale == 1 else y * scale
@@ -49,13 +73,13 @@ def _piecewise(x: Tensor, matrix: Matrix) -> Tensor:
         step = max(1, piece_elements(x) // max(outputs, 1))
         total = x.new_zeros(x.shape[0], outputs, dtype=wide_dtype(x.dtype))
         for start in range(0, inputs, step):
-            total += F.linear(x[:, start : start + step], matrix[start : start + step].unpack(x.dtype))
+            total += linear(x[:, start : start + step], matrix[start : start + step].unpack(x.dtype))
         return total.to(x.dtype)
     step = max(1, piece_elements(x) // max(inputs, 1))
     y = x.new_empty(x.shape[0], outputs)
     for start in range(0, outputs, step):
         piece = matrix[start : start + step]
-        y[:, start : start + step] = F.linear(
+        y[:, start : start + step] = linear(
             x, piece.unpack(x.dtype) if isinstance(piece, Packed) else piece.to(x.dtype)
         )
     return y
