@@ -12,7 +12,9 @@ from torch import nn
 import fakmodels
 from fakmodels.layers import Attention, GatedFFN, MoE, RMSNorm
 from fakmodels.spec import AttentionSpec, FFNSpec, MoESpec
-from tests.checkpoints import oracle, relative_error
+from tests.checkpoints import FAMILIES, oracle, relative_error
+from tests.devices.cases import tiny
+from tests.models import new_families
 
 IDS = torch.randint(1, 300, (2, 11), generator=torch.Generator().manual_seed(0))
 KINDS = ["qwen3", "gemma3_text", "gpt_oss"]
@@ -65,16 +67,29 @@ def test_copies_are_independent_and_the_file_is_never_changed(checkpoint, family
     assert not torch.equal(model(IDS), expected)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text"])
+@pytest.mark.parametrize("family", [*FAMILIES, *new_families.TINY])
+@torch.no_grad()
 def test_a_hook_on_any_module_is_called_alone_and_obeyed(checkpoint, family):
-    model = fakmodels.load(checkpoint(family), "cpu")
+    model = fakmodels.load(checkpoint(family), "cpu") if family in FAMILIES else tiny(family)
     plain = model(IDS, labels=IDS)
     for name, module in model.named_modules():
         if not isinstance(module, nn.ModuleList):
             with module.register_forward_hook(lambda *_: None):
                 assert relative_error(model(IDS, labels=IDS), plain) < 1e-6, name
-            with module.register_forward_hook(lambda _, inputs, output: -output):
-                assert relative_error(model(IDS, labels=IDS), plain) > 1e-5, name
+            with module.register_forward_hook(lambda _, inputs, output: output * torch.nan):
+                assert model(IDS, labels=IDS).isnan(), name
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *new_families.TINY])
+@torch.no_grad()
+def test_hooks_are_called_through_a_cache_too(checkpoint, family):
+    model = fakmodels.load(checkpoint(family), "cpu") if family in FAMILIES else tiny(family)
+    names = {module: name for name, module in model.named_modules() if not isinstance(module, nn.ModuleList)}
+    called = set()
+    for module in names:
+        module.register_forward_pre_hook(lambda module, _: called.add(module))
+    model(IDS, cache=model.new_cache(2))
+    assert [name for module, name in names.items() if module not in called] == []
 
 
 def test_hidden_states_and_inputs_embeds_equal_transformers(checkpoint):

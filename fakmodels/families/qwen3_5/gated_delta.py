@@ -1,5 +1,6 @@
 """The gated delta layer. In place of keys and values, each head keeps one matrix, which every token corrects."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -60,8 +61,8 @@ def _state(spec: GatedDeltaSpec, rows: int, device: torch.device, dtype: torch.d
 
 
 @built_in
-class Taps(nn.Module):
-    """A depthwise convolution's weight [channels, 1, taps], which the layer hands to its ops."""
+class CausalConv(nn.Module):
+    """A causal depthwise convolution and then SiLU. Its weight is [channels, 1, taps], as in `nn.Conv1d`."""
 
     def __init__(self, channels: int, taps: int) -> None:
         super().__init__()
@@ -72,6 +73,11 @@ class Taps(nn.Module):
         bound = self.weight.shape[2] ** -0.5
         if not self.weight.is_meta:
             nn.init.uniform_(self.weight, -bound, bound)
+
+    def forward(self, x: Tensor, *state: Any, **options: Any) -> Tensor:
+        """[batch, length, channels] to the same. With a cache's `state`, it goes on from there."""
+        convolve: Callable[..., Tensor] = ops.cached_causal_conv if state else ops.causal_conv
+        return convolve(x, self.weight[:, 0], *state, **options)
 
 
 @built_in
@@ -85,7 +91,7 @@ class GatedDelta(nn.Module):
         self.in_proj_z = Linear(width, values, bias=False)  # the output's gate
         self.in_proj_a = Linear(width, spec.value_heads, bias=False)  # how much is forgotten
         self.in_proj_b = Linear(width, spec.value_heads, bias=False)  # how much is written
-        self.conv1d = Taps(sum(spec.widths), spec.taps)
+        self.conv1d = CausalConv(sum(spec.widths), spec.taps)
         self.A_log = nn.Parameter(torch.empty(spec.value_heads))
         self.dt_bias = nn.Parameter(torch.empty(spec.value_heads))
         self.norm = RMSNorm(spec.value_dim, **vars(spec.norm))
@@ -115,13 +121,13 @@ class GatedDelta(nn.Module):
         """[batch, length, value_heads, value_dim], from states of zero."""
         coarse = allows_rounding(self.out_proj)
         options: dict[str, Any] = {"mask": context.mask, "segments": context.segments, "allow_rounding": coarse}
-        qkv = ops.causal_conv(qkv, self.conv1d.weight[:, 0], **options)
+        qkv = self.conv1d(qkv, **options)
         return ops.gated_delta(*self._by_head(qkv, decay, beta), normalize=True, **options).transpose(1, 2)
 
     def _cached(self, rings: list[Tensor], placement: Placement, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         last_inputs, matrices = rings
         positions = placement.positions
-        qkv = ops.cached_causal_conv(qkv, self.conv1d.weight[:, 0], last_inputs, positions, rows=placement.rows)
+        qkv = self.conv1d(qkv, last_inputs, positions, rows=placement.rows)
         heads = self._by_head(qkv, decay, beta)
         return ops.cached_gated_delta(*heads, matrices, positions, rows=placement.rows, normalize=True).transpose(1, 2)
 
