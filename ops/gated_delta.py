@@ -12,7 +12,7 @@ from .core.dtypes import widen
 from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from .core.precision import resolve_rounding, saved_dtype
 from .core.recurrence import check_ring
-from .core.segments import Segments, checked_starts
+from .core.segments import Segments, checked_starts, quarantined
 
 
 def gated_delta(
@@ -130,7 +130,9 @@ class GatedDelta(Op):
         ctx.backend = backend
         ctx.normalize = normalize
         ctx.save_for_backward(*[backend.cast(x, saved_as) for x in (q, k, v)], g, beta, starts, mask)
-        return backend.gated_delta(DeltaInputs(q, k, v, g, beta, normalize), starts, mask)
+        (k, v, g, beta), is_spoilt = quarantined((k, v, g, beta), q.shape[2], starts, mask)
+        out = backend.gated_delta(DeltaInputs(q, k, v, g, beta, normalize), starts, mask)
+        return out if is_spoilt is None else out.masked_fill_(is_spoilt, torch.nan)
 
     @staticmethod
     @manual_backward

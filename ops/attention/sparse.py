@@ -60,9 +60,9 @@ def _tiles(
             listed, positions[queries, None], None if starts is None else starts[:, None, queries, None], scoring
         )
         visible &= listed > torch.nn.functional.pad(listed[..., :-1], (1, 0), value=-1)  # neither -1 nor a repeat
-        listed = listed * visible  # so that nothing is read from the future
         if mask is not None:
-            visible &= mask.gather(1, listed.flatten(1)).view_as(listed)
+            visible &= mask.gather(1, listed.clamp(min=0).flatten(1)).view_as(listed)
+        listed = listed.where(visible, positions[queries, None])  # so that no hidden token's NaN is read
         yield _Tile(queries, first_rows + listed, visible)
 
 

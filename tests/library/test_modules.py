@@ -67,6 +67,12 @@ def test_copies_are_independent_and_the_file_is_never_changed(checkpoint, family
     assert not torch.equal(model(IDS), expected)
 
 
+def spoilt(output):
+    if isinstance(output, tuple):
+        return tuple(map(spoilt, output))
+    return output * torch.nan if output.is_floating_point() else output
+
+
 @pytest.mark.parametrize("family", [*FAMILIES, *new_families.TINY])
 @torch.no_grad()
 def test_a_hook_on_any_module_is_called_alone_and_obeyed(checkpoint, family):
@@ -76,7 +82,7 @@ def test_a_hook_on_any_module_is_called_alone_and_obeyed(checkpoint, family):
         if not isinstance(module, nn.ModuleList):
             with module.register_forward_hook(lambda *_: None):
                 assert relative_error(model(IDS, labels=IDS), plain) < 1e-6, name
-            with module.register_forward_hook(lambda _, inputs, output: output * torch.nan):
+            with module.register_forward_hook(lambda _, inputs, output: spoilt(output)):
                 assert model(IDS, labels=IDS).isnan(), name
 
 
