@@ -111,6 +111,7 @@ def test_the_loss_over_several_tiles(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "format"), [("tiny-gemma", None), ("tiny-gpt-oss", "int4")])
+@ops.precision("exact")
 def test_a_model_has_the_same_gradients(family, format, device):
     model = pack_and_adapt(tiny(family, device), format) if format else tiny(family, device)
     ids, positions = torch.randint(512, (1, 12), device=device), torch.arange(12, device=device)[None] % 9
