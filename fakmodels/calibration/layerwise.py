@@ -1,11 +1,11 @@
 """Calibration: every text passes through one layer, whose matrices are then packed, and on to the next."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from huggingface_hub.utils import tqdm
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from .. import ops
 from ..checkpoint.safetensors.names import HEAD, TABLE
 from ..decoder import Decoder
-from ..layers.matrices import named_matrices
+from ..layers.matrices import Matrices, named_matrices
 from .moments import Moments
 from .texts import Text, batches, count_tokens
-from .watching import Target, Watcher, dense
+from .watching import Target, Watcher
 
 log = logging.getLogger("fakmodels")
 
@@ -35,12 +35,19 @@ class _Batch:
 
 
 @torch.no_grad()
-def calibrate(model: Decoder, texts: Sequence[Text], formats: Mapping[str, str]) -> dict[str, ops.Packed]:
+def calibrate(
+    model: Decoder, texts: Sequence[Text] | None, formats: Mapping[str, str], *, weights: Decoder | None = None
+) -> dict[str, ops.Packed]:
     """Pack each matrix that `formats` names, so as to keep its output on these texts. The model is left as it is.
 
-    Names are those of `model.named_parameters()`, so a tied head goes by that of the embeddings.
+    Names are those of `model.named_parameters()`, so a tied head goes by that of the embeddings. With no texts,
+    the matrices are simply rounded. `weights` is the model that this one is a 16-bit merge of: its float32 sums are
+    packed instead.
     """
-    waiting = _targets(model, formats)
+    waiting = _targets(model, formats, weights or model)
+    if texts is None:
+        bar = tqdm(waiting.items(), desc="Quantising", unit="matrix", leave=False, disable=None)
+        return _pack(Watcher(), bar, model.device)
     _warn_if_few(count_tokens(texts), waiting)
     packed: dict[str, ops.Packed] = {}
     with ops.precision("fast"):
@@ -56,10 +63,10 @@ def calibrate(model: Decoder, texts: Sequence[Text], formats: Mapping[str, str])
         if head in waiting:
             with _naming(head):
                 packed[head] = _calibrate_head(model, passing, waiting.pop(head))
-        return packed | _pack(watcher, waiting)
+        return packed | _pack(watcher, waiting.items(), model.device)
 
 
-def _targets(model: Decoder, formats: Mapping[str, str]) -> dict[str, Target]:
+def _targets(model: Decoder, formats: Mapping[str, str], weights: Decoder) -> dict[str, Target]:
     """Checked now, since the work is long."""
     matrices = {f"{path}.{name}": (module, name) for path, module, name in named_matrices(model)}
     if any(module.adapter(name) for module, name in matrices.values()):
@@ -73,12 +80,14 @@ def _targets(model: Decoder, formats: Mapping[str, str]) -> dict[str, Target]:
         module, name = matrices[full_name]
         with _naming(full_name):
             ops.quantize(torch.empty(module.matrix(name).shape, device="meta"), format)
-        targets[full_name] = Target(module, name, format)
+        targets[full_name] = Target(
+            module, name, format, cast(Matrices, weights.get_submodule(full_name.rpartition(".")[0]))
+        )
     return targets
 
 
 def _warn_if_few(tokens: int, targets: dict[str, Target]) -> None:
-    widest = max((module.matrix(name).shape[-1] for module, name, _ in targets.values()), default=0)
+    widest = max((each.module.matrix(each.name).shape[-1] for each in targets.values()), default=0)
     if 0 < tokens < widest:
         log.warning(
             "Calibrating on only %s tokens: %s or more would keep more of the model", f"{tokens:,}", f"{widest:,}"
@@ -125,7 +134,7 @@ def _calibrate_layer(layer: nn.Module, passing: list[_Batch], targets: dict[str,
     with watcher.watching({target.module for target in targets.values()}):
         for batch in passing:
             batch.pass_through(layer)
-    return _pack(watcher, targets)
+    return _pack(watcher, targets.items(), passing[0].x.device)
 
 
 def _calibrate_head(model: Decoder, passing: list[_Batch], target: Target) -> ops.Packed:
@@ -133,14 +142,14 @@ def _calibrate_head(model: Decoder, passing: list[_Batch], target: Target) -> op
     moments = Moments(model.spec.width, model.device)
     for batch in passing:
         moments.add(model.model.norm(batch.x))
-    return ops.quantize(dense(target.module.matrix()), target.format, hessian=moments.hessian())
+    return target.pack(model.device, lambda _: moments.hessian())
 
 
-def _pack(watcher: Watcher, targets: dict[str, Target]) -> dict[str, ops.Packed]:
+def _pack(watcher: Watcher, targets: Iterable[tuple[str, Target]], device: torch.device) -> dict[str, ops.Packed]:
     packed = {}
-    for name, target in targets.items():
+    for name, target in targets:
         with _naming(name):
-            packed[name] = watcher.pack(target)
+            packed[name] = watcher.pack(target, device)
     return packed
 
 

@@ -1,6 +1,6 @@
 """Hooks that see the inputs of matrices, and the packed matrices that come of what they saw."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +21,16 @@ class Target(NamedTuple):
     module: Matrices
     name: str
     format: str
+    weights: Matrices  # whose matrix, with any adapter merged in, is packed in the place of the module's
+
+    def pack(
+        self, device: torch.device, hessian_of: Callable[[int], Tensor | None] = lambda expert: None
+    ) -> ops.Packed:
+        parts = [
+            ops.quantize(part.to(device), self.format, hessian=hessian_of(expert))
+            for expert, part in enumerate(self.weights.merged(self.name))
+        ]
+        return ops.Packed.stack(parts) if len(self.module.matrix(self.name).shape) == 3 else parts[0]
 
 
 class Routed(NamedTuple):
@@ -63,21 +73,13 @@ class Watcher:
         self.moments[module].add(x)
         self._latest = x, self.moments[module]
 
-    def pack(self, target: Target) -> ops.Packed:
+    def pack(self, target: Target, device: torch.device) -> ops.Packed:
         """A matrix that was given no input, such as a table of embeddings, is simply rounded."""
-        matrix = target.module.matrix(target.name)
         if isinstance(target.module, Experts) and target.module in self.routed:
             routed = Routed(*map(torch.cat, zip(*self.routed[target.module], strict=True)))
-            hessian_of = partial(_expert_hessian, target.module, target.name, routed)
-            experts = range(matrix.shape[0])
-            parts = [ops.quantize(dense(matrix[each]), target.format, hessian=hessian_of(each)) for each in experts]
-            return ops.Packed.stack(parts)
-        hessian = self.moments[target.module].hessian() if target.module in self.moments else None
-        return ops.quantize(dense(matrix), target.format, hessian=hessian)
-
-
-def dense(matrix: Tensor | ops.Packed) -> Tensor:
-    return matrix.unpack() if isinstance(matrix, ops.Packed) else matrix
+            return target.pack(device, partial(_expert_hessian, target.module, target.name, routed))
+        moments = self.moments.get(target.module)
+        return target.pack(device, lambda _: moments.hessian() if moments else None)
 
 
 def _expert_hessian(module: Experts, name: str, routed: Routed, expert: int) -> Tensor | None:

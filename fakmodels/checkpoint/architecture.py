@@ -124,13 +124,13 @@ def saved_spec(model: Decoder) -> Spec:
     return dataclasses.replace(model.spec, tied=False) if model.lm_head.adapter() else model.spec
 
 
-def config_to_save(model: Decoder, packed_formats: set[str]) -> Mapping[str, Any]:
+def config_to_save(model: Decoder, packed_formats: set[str], dtype: torch.dtype | None = None) -> Mapping[str, Any]:
     """The published config if it describes this model, and otherwise one of our own."""
     spec = saved_spec(model)
     published = None
     if model.origin.config is not None:
-        dtype = str(model.dtype).removeprefix("torch.")
-        published = dict(model.origin.config, dtype=dtype, torch_dtype=dtype, tie_word_embeddings=spec.tied)
+        name = str(dtype or model.dtype).removeprefix("torch.")
+        published = dict(model.origin.config, dtype=name, torch_dtype=name, tie_word_embeddings=spec.tied)
         if "mxfp4" in packed_formats:
             published.setdefault("quantization_config", _MXFP4)
         else:

@@ -12,6 +12,7 @@ from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, mapped_tables
 from ..utils.devices import check_fits
 from .packing import adopt_stored_formats, report_awkward, to_quantize
+from .rounding import round_unbiased
 from .safetensors.names import match_tensors
 from .safetensors.reading import FLOATS, Stored, pieces
 
@@ -72,7 +73,7 @@ def fill(
         else:
             _assign(model, name, _converted(parts, like, dtype if like.is_floating_point() else like.dtype, device))
     for name, tensor in replacements.items():
-        _assign(model, name, tensor.to(device, dtype, copy=True))
+        _assign(model, name, round_unbiased(tensor, dtype, name).to(device, copy=True))
     for name, stored in whole.items():
         _pack_whole(model, name, stored, device)
     for embedding in model.modules():

@@ -21,6 +21,7 @@ from .architecture import CONFIG, OWN_TYPE, config_to_save, saved_spec
 from .gguf.mxfp4 import for_safetensors
 from .notes import MODEL_NOTES, notes_of
 from .peft.config import ADAPTER_CONFIG
+from .rounding import round_unbiased
 from .safetensors.names import HEAD, TABLE, per_expert_names
 from .safetensors.writing import write_shards
 from .sources.source import GENERATION_CONFIG
@@ -30,28 +31,32 @@ log = logging.getLogger("fakmodels")
 SHARD_BYTES = 2**31  # a shard is held in memory while it is written
 
 
-def save(model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = None) -> None:
+def save(
+    model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = None, dtype: torch.dtype | None = None
+) -> None:
     """Write the weights, with any LoRA merged in, the configs and the tokenizer (by default the model's own).
 
     A packed matrix with an adapter is written dense, since packing it again could erase the adapter. So is one from
-    a GGUF file, whose types safetensors cannot name.
+    a GGUF file, whose types safetensors cannot name. Dense weights are rounded without bias to `dtype`, which is
+    the model's by default.
     """
+    dtype = dtype or model.dtype
     folder = Path(folder).expanduser()
     if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it on top of the merged weights
         raise FileExistsError(f"{folder} holds an adapter: save the whole model to a folder of its own")
     unpacked = _matrices_to_unpack(model)
     _check_ours(model)
     if unpacked:
-        size = sum(torch.Size(module.matrix(name).shape).numel() for module, name in unpacked) * model.dtype.itemsize
+        size = sum(torch.Size(module.matrix(name).shape).numel() for module, name in unpacked) * dtype.itemsize
         cause = "Leaving GGUF" if model.origin.file else "Merging the adapter"
         log.warning("%s unpacks %d matrices, to %s on disk", cause, len(unpacked), gibibytes(size))
     matrices = [module.matrix(name) for _, module, name in named_matrices(model) if (module, name) not in unpacked]
     formats = {matrix.format.removesuffix("_gguf") for matrix in matrices if isinstance(matrix, ops.Packed)}
-    config = config_to_save(model, formats)
+    config = config_to_save(model, formats, dtype)
     tokenizer = tokenizer or own_tokenizer(model)
 
     folder.mkdir(parents=True, exist_ok=True)
-    write_shards(folder, _tensors(model, unpacked, published=config["model_type"] != OWN_TYPE), SHARD_BYTES)
+    write_shards(folder, _tensors(model, unpacked, dtype, published=config["model_type"] != OWN_TYPE), SHARD_BYTES)
     if tokenizer is not None:
         tokenizer.save(folder)
     _write_or_remove(folder / GENERATION_CONFIG, _generation_config(model, tokenizer))
@@ -115,7 +120,9 @@ def _matrices_to_unpack(model: Decoder) -> set[tuple[Matrices, str]]:
     return unpacked | mxfp4 if unpacked & mxfp4 else unpacked
 
 
-def _tensors(model: Decoder, unpacked: set[tuple[Matrices, str]], published: bool) -> Iterator[tuple[str, Tensor]]:
+def _tensors(
+    model: Decoder, unpacked: set[tuple[Matrices, str]], dtype: torch.dtype, published: bool
+) -> Iterator[tuple[str, Tensor]]:
     """In the published layout, each expert's matrices are stored apart, unless the family keeps the stacks."""
     tied = saved_spec(model).tied
     for path, module in model.named_modules():
@@ -126,10 +133,12 @@ def _tensors(model: Decoder, unpacked: set[tuple[Matrices, str]], published: boo
             del tensors["gate_proj_bias"], tensors["up_proj_bias"]
             tensors["gate_up_proj_bias"] = bias
         if isinstance(module, Matrices):
-            tensors |= _merged_and_packed(module, unpacked, model.dtype)
+            tensors |= _merged_and_packed(path, module, unpacked, dtype)
         else:
             tensors |= dict(module.named_buffers(recurse=False))
         for name, tensor in tensors.items():
+            if tensor.is_floating_point():
+                tensor = round_unbiased(tensor, dtype, f"{path}.{name}")
             if published and isinstance(module, Experts) and not module.saved_stacked and name in module.matrix_names:
                 names = per_expert_names(path, module, name)
                 yield from zip(names, tensor.detach().flatten(0, 1).chunk(len(names)), strict=True)
@@ -137,12 +146,14 @@ def _tensors(model: Decoder, unpacked: set[tuple[Matrices, str]], published: boo
                 yield f"{path}.{name}", tensor.detach()
 
 
-def _merged_and_packed(module: Matrices, unpacked: set[tuple[Matrices, str]], dtype: torch.dtype) -> dict[str, Tensor]:
+def _merged_and_packed(
+    path: str, module: Matrices, unpacked: set[tuple[Matrices, str]], dtype: torch.dtype
+) -> dict[str, Tensor]:
     tensors = {}
     for name in module.matrix_names:
         matrix = module.matrix(name)
         if module.adapter(name) or (module, name) in unpacked:
-            tensors[name] = _merged(module, name, dtype)
+            tensors[name] = _merged(path, module, name, dtype)
         elif isinstance(matrix, ops.Packed):
             matrix = for_safetensors(matrix)
             assert matrix.scales is not None
@@ -151,15 +162,9 @@ def _merged_and_packed(module: Matrices, unpacked: set[tuple[Matrices, str]], dt
     return tensors
 
 
-@torch.no_grad()
-def _merged(module: Matrices, name: str, dtype: torch.dtype) -> Tensor:
+def _merged(path: str, module: Matrices, name: str, dtype: torch.dtype) -> Tensor:
     """The dense matrix with its adapter in it, laid out as stored. One expert at a time is held in float32."""
-    matrix = module.matrix(name)
-    lora = module.adapter(name)
-    result = torch.empty(matrix.shape, dtype=dtype, device="cpu")
-    is_stack = len(matrix.shape) == 3
-    for index in range(matrix.shape[0]) if is_stack else [slice(None)]:
-        part = matrix[index]
-        dense = part.unpack() if isinstance(part, ops.Packed) else part.to(torch.promote_types(dtype, torch.float32))
-        result[index] = dense if lora is None else dense + lora.scale * lora.b[index] @ lora.a[index]
+    result = torch.empty(module.matrix(name).shape, dtype=dtype, device="cpu")
+    for index, part in enumerate(module.merged(name)):
+        result.view(-1, *part.shape)[index] = round_unbiased(part, dtype, f"{path}.{name}.{index}")
     return result.mT if module.inputs_first else result

@@ -4,19 +4,18 @@ import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from huggingface_hub.utils import tqdm
-from torch import Tensor
 
-from .. import calibration, ops
+from .. import calibration
 from ..checkpoint import load, own_tokenizer, save
 from ..checkpoint.packing import quantization
 from ..checkpoint.sources.source import find_model
 from ..decoder import Decoder
-from ..layers.matrices import Matrices, named_matrices
+from ..layers.matrices import Matrices
 from ..text import Tokenizer
+from ..utils.devices import DTYPES
 from .checks import Probe, report
 from .targets import FileTarget, FolderTarget, target_for
 
@@ -41,7 +40,7 @@ def export(
 ) -> None:
     """Write a folder, or a file if `output` ends in .gguf. Nothing reaches it before it has passed the check.
 
-    An adapter goes into the original weights, and only the sum is quantised. `calibrate` is training data, and
+    An adapter goes into the original weights, and only the float32 sum is quantised. `calibrate` is training data, and
     `calibration_options` go with it to `split_texts`.
     """
     if calibrate and not quantize:
@@ -51,14 +50,17 @@ def export(
     inputs = (source, adapter, base.location)
     target.check_free(inputs)
 
-    job = _Job(
-        partial(load, source, device, dtype, "none", adapter=adapter, revision=revision), device, tokenizer, target
+    # Loading would round to the nearest, so the source is narrowed to 16 bits only as it is written.
+    narrow = DTYPES[dtype] if dtype in ("bfloat16", "float16") else None
+    load_source = partial(
+        load, source, dtype=None if narrow else dtype, quantize="none", adapter=adapter, revision=revision
     )
+    job = _Job(load_source, device, tokenizer, target)
     if calibrate:
         job.choose_texts(calibrate, calibration_options or {})
     with target.scratch(inputs) as scratch:
-        if adapter_source or base.is_gguf:
-            job.merge_and_unpack(scratch / "merged")
+        if adapter_source or base.is_gguf or narrow not in (None, job.model.dtype):
+            job.merge_and_unpack(scratch / "merged", narrow)
         if quantize:
             job.quantize()
         job.write(scratch)
@@ -67,17 +69,18 @@ def export(
 
 
 class _Job:
-    """The steps of one export. Each model is dropped before the next is loaded, and only the KL needs two at once."""
+    """The steps of one export. Only quantising a merge and measuring the KL need two models at once."""
 
     def __init__(
         self,
-        load_source: Callable[[], Decoder],
+        load_source: Callable[..., Decoder],
         device: str | None,
         tokenizer: Tokenizer | None,
         target: FolderTarget | FileTarget,
     ) -> None:
-        self.model = load_source()
-        self.load_unpacked = load_source  # the model as it is before `quantize`
+        self.model = load_source(device=device)
+        self.load_source = load_source
+        self.load_unpacked = partial(load_source, device=device)  # the model as it is before `quantize`
         self.device = device
         self.tokenizer = tokenizer or own_tokenizer(self.model)
         self.target = target
@@ -95,11 +98,11 @@ class _Job:
             raise ValueError(f"this model is already {self.source_format}: calibrate the original weights")
         self.texts, self.held_back = calibration.split_texts(data, self.tokenizer, self.model.spec, **options)
 
-    def merge_and_unpack(self, folder: Path) -> None:
+    def merge_and_unpack(self, folder: Path, dtype: torch.dtype | None) -> None:
         """Through a folder of dense weights, which then need no memory of their own."""
-        save(self.model, folder, tokenizer=self.tokenizer)
+        save(self.model, folder, tokenizer=self.tokenizer, dtype=dtype)
         del self.model
-        self.load_unpacked = partial(load, folder, self.device)
+        self.load_unpacked = partial(load, folder, self.device, dtype)
         self.model = self.load_unpacked()
         self.probe.check_merged(self.model)
         self.written = folder
@@ -109,7 +112,8 @@ class _Job:
         if formats and self.source_format:
             log.warning("These weights were quantised before, so their errors add up. The original's would be better")
         if formats:
-            _pack(self.model, formats, self.texts)
+            unrounded = self.load_source(device="cpu") if self.written else self.model
+            _pack(self.model, unrounded, formats, self.texts)
             self.written = None
             self.has_packed = True
 
@@ -137,25 +141,10 @@ class _Job:
             log.info("Its KL from the %s model is %.4f, on %s tokens %s", source, kl, f"{count:,}", text)
 
 
-@torch.no_grad()
-def _pack(model: Decoder, formats: dict[str, str], texts: list[list[int]] | None) -> None:
-    places = {f"{path}.{name}": (module, name) for path, module, name in named_matrices(model)}
-    if texts:
-        packed = calibration.calibrate(model, texts, formats)
-    else:
-        keys = tqdm(formats, desc="Quantising", unit="matrix", leave=False, disable=None)
-        packed = {key: _quantized(key, *places[key], formats[key]) for key in keys}
+def _pack(model: Decoder, unrounded: Decoder, formats: dict[str, str], texts: list[list[int]] | None) -> None:
+    packed = calibration.calibrate(model, texts, formats, weights=unrounded)
     for key, matrix in packed.items():
-        module, name = places[key]
-        module.pack(name, matrix)
+        path, _, name = key.rpartition(".")
+        cast(Matrices, model.get_submodule(path)).pack(name, matrix)
     if model.spec.tied:
         model.tie_weights()
-
-
-def _quantized(key: str, module: Matrices, name: str, format: str) -> ops.Packed:
-    matrix = module.matrix(name)
-    assert isinstance(matrix, Tensor)
-    try:
-        return ops.quantize(matrix, format)
-    except ValueError as error:
-        raise ValueError(f"{key}: {error}") from None

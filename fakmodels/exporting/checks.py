@@ -21,7 +21,7 @@ _PROBE = (
 # Rounding a merged weight moves the logits by less than this share of their size. A fault moves them by most of it.
 _TOLERANCE = {torch.bfloat16: 0.2, torch.float16: 0.05}
 _EXACT = 1e-3
-_SWAMPED = 0.5  # the share of the adapter's effect from which an error is reported as erasing it
+_SWAMPED = 0.5  # the share of the adapter's effect from which quantising's error is reported
 
 
 class Probe:
@@ -32,7 +32,7 @@ class Probe:
         self.ids = torch.tensor([ids[: min(64, most_tokens)]]) % model.spec.vocab_size
         self._expected = self.logits(model)
         self._sums = sample_sums(model)
-        self._rounding = _TOLERANCE.get(model.dtype, _EXACT)
+        self._dtype = model.dtype
         self.effect = _distance(self._logits_without_adapter(model), self._expected) if self._sums else None
 
     def logits(self, model: Decoder) -> Tensor:
@@ -46,11 +46,16 @@ class Probe:
 
     def check_merged(self, model: Decoder) -> None:
         check_merged(model, self._sums)
-        _check(self.error(model), self._rounding)
+        _check(self.error(model), self._rounding(model))
 
     def check_reloaded(self, model: Decoder, in_memory: Tensor) -> None:
         """`in_memory` are the logits of the very weights that were written."""
-        _check(_distance(self.logits(model), in_memory), _EXACT if model.device.type == "cpu" else self._rounding)
+        _check(
+            _distance(self.logits(model), in_memory), _EXACT if model.device.type == "cpu" else self._rounding(model)
+        )
+
+    def _rounding(self, model: Decoder) -> float:
+        return max(_TOLERANCE.get(dtype, _EXACT) for dtype in (self._dtype, model.dtype))
 
     def _logits_without_adapter(self, model: Decoder) -> Tensor:
         scales = {module: module.scale for module in model.modules() if isinstance(module, LoRA)}
@@ -94,13 +99,12 @@ def report(output: Path, error: float, effect: float | None, quantize: str | Non
     log.info("%s moves the logits by %.2f%%, and the adapter by %.2f%%", cause, 100 * error, 100 * effect)
     if not effect:
         log.warning("The adapter has no effect on the logits")
-    elif error > _SWAMPED * effect:
+    elif quantize and error > _SWAMPED * effect:
         eight_bits = "q8_0" if output.suffix.lower() == ".gguf" else "int8"
-        finer = {eight_bits: "without --quantize", None: "with --dtype float32"}.get(quantize)
         log.warning(
-            "%s may have erased the adapter's effect: its error is %.1f times as large. "
+            "%s may drown the adapter's effect: its error is %.1f times as large. "
             "Export %s, or keep the adapter apart and pass --adapter",
             cause,
             error / effect,
-            finer or f"with --quantize {eight_bits}",
+            "without --quantize" if quantize == eight_bits else f"with --quantize {eight_bits}",
         )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from .. import ops
@@ -29,6 +30,16 @@ class Matrices(nn.Module):
             format = self.packed_formats.get(name, "")
             return ops.Packed(getattr(self, f"{name}_blocks"), getattr(self, f"{name}_scales"), format=format)
         return getattr(self, name).mT if self.inputs_first else getattr(self, name)
+
+    @torch.no_grad()
+    def merged(self, name: str = "weight") -> Iterator[Tensor]:
+        """The dense [out, in] with any adapter added in float32; for a stack, each expert's in turn."""
+        matrix = self.matrix(name)
+        lora = self.adapter(name)
+        for index in range(matrix.shape[0]) if len(matrix.shape) == 3 else [slice(None)]:
+            part = matrix[index]
+            dense = part.unpack() if isinstance(part, ops.Packed) else part
+            yield dense if lora is None else dense + lora.scale * lora.b[index].float() @ lora.a[index].float()
 
     def pack(self, name: str, packed: ops.Packed) -> None:
         if name in self._parameters:

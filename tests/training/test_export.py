@@ -10,13 +10,15 @@ import pytest
 import torch
 
 import fakmodels
+from fakmodels import exporting
 from fakmodels.checkpoint import saving
+from fakmodels.checkpoint.rounding import round_unbiased
 from fakmodels.cli import main
 from fakmodels.exporting import checks
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, oracle, relative_error
 from tests.flags import overridden
-from tests.training.helpers import IDS, adapted, edit_json, load, train_once, write_mxfp4
+from tests.training.helpers import IDS, adapted, edit_json, examples, fit, load, train_once, write_mxfp4
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def packable(tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_merged_model_is_base_plus_adapter_in_transformers(export, checkpoint, tmp_path, family):
-    assert "erased" not in export(model=adapted(checkpoint(family), std=0.02))
+    assert "no effect" not in export(model=adapted(checkpoint(family), std=0.02))
     merged = oracle(tmp_path / "out")(IDS).logits
     assert relative_error(merged, oracle(checkpoint(family))(IDS).logits) > 0.01
     expected = peft.PeftModel.from_pretrained(oracle(checkpoint(family)), tmp_path / "adapter")(input_ids=IDS).logits
@@ -93,28 +95,85 @@ def test_a_quantised_export_is_the_model_as_it_loads_quantised(export, packable,
     assert torch.equal(load(tmp_path / "out")(IDS), load(packable, quantize=format)(IDS))
 
 
-def test_the_adapter_is_merged_before_quantising(export, packable, tmp_path):
-    model = adapted(packable)
-    assert "erased" not in export("--quantize", "int8", model=model)
-    fakmodels.save(model, tmp_path / "merged")
-    assert torch.equal(load(tmp_path / "out")(IDS), load(tmp_path / "merged", quantize="int8")(IDS))
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_float32_merge_is_what_is_quantised(export, tmp_path, family):
+    sizes = checkpoints.BLOCKS_OF_32 | ({"moe_intermediate_size": 64} if family == "qwen3_moe" else {})
+    base = checkpoints.write(tmp_path / "base", family, dtype=torch.bfloat16, **sizes)
+    assert "drown" not in export("--quantize", "int8", model=adapted(base))
+    fakmodels.save(load(tmp_path / "adapter", dtype="float32"), tmp_path / "merged")
+    expected = dict(load(tmp_path / "merged", quantize="int8").named_buffers())
+    torch.testing.assert_close(dict(load(tmp_path / "out").named_buffers()), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("stored", [None, "int4"])
-def test_it_says_when_quantising_erases_an_adapter(export, packable, tmp_path, stored):
+def test_it_says_when_quantising_drowns_an_adapter(export, packable, tmp_path, stored):
     fakmodels.save(load(packable, quantize=stored), tmp_path / "base")
     errors = export("--quantize", "int4", model=adapted(tmp_path / "base", std=1e-5))
-    assert "Quantising to int4 may have erased the adapter's effect" in errors
+    assert "Quantising to int4 may drown the adapter's effect" in errors
 
 
-def test_it_says_when_rounding_erases_an_adapter(export, tmp_path):
-    model = adapted(checkpoints.write(tmp_path / "base", "qwen3", dtype=torch.bfloat16), std=1e-5)
-    assert "Rounding the merged weights may have erased" in export(model=model)
-    assert "erased" not in export("--dtype", "float32", "--overwrite", model=model)
+def share_kept(saved, base, trained):
+    """How far the saved weights went along the update. Each argument is a state dict."""
+    kept = whole = 0.0
+    for name, before in base.items():
+        update = trained[name].double() - before.double()
+        kept += ((saved[name].double() - before.double()) * update).sum()
+        whole += update.square().sum()
+    return float(kept / whole)
+
+
+@pytest.fixture
+def gentle(tmp_path):
+    """A 16-bit base, and an adapter that rounding to the nearest would mostly erase, with their float32 sum."""
+
+    def make(dtype):
+        base = checkpoints.write(tmp_path / "base", "qwen3", dtype=dtype, **checkpoints.BLOCKS_OF_32)
+        fakmodels.save_adapter(adapted(base, std=torch.finfo(dtype).eps / 400), tmp_path / "adapter")
+        fakmodels.save(load(tmp_path / "adapter", dtype="float32"), tmp_path / "sum")
+        before, after = load(base).state_dict(), load(tmp_path / "sum").state_dict()
+        assert share_kept({name: each.to(dtype) for name, each in after.items()}, before, after) < 0.5
+        return before, after
+
+    return make
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(("source", "output"), [("adapter", "out"), ("adapter", "a.gguf"), ("sum", "a.gguf")])
+def test_a_gentle_update_survives_16_bits(gentle, tmp_path, source, output, dtype):
+    before, after = gentle(getattr(torch, dtype))
+    exporting.export(tmp_path / source, tmp_path / output, device="cpu", dtype=dtype if source == "sum" else None)
+    saved = load(tmp_path / output)
+    assert saved.dtype == getattr(torch, dtype)
+    assert share_kept(saved.state_dict(), before, after) == pytest.approx(1, abs=0.06)
+
+
+def test_rounding_is_seeded_and_moves_nothing_exact():
+    values = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    state = torch.get_rng_state()
+    assert round_unbiased(values, torch.bfloat16, "a").equal(round_unbiased(values, torch.bfloat16, "a"))
+    assert torch.get_rng_state().equal(state)
+    exact = torch.cat([values, torch.tensor([0.0, -torch.inf, torch.inf])]).bfloat16()
+    assert round_unbiased(exact.float(), torch.bfloat16, "a").equal(exact)
+
+
+def test_the_check_refuses_rounding_to_the_nearest(export, gentle, tmp_path, monkeypatch):
+    gentle(torch.bfloat16)
+    monkeypatch.setattr(saving, "round_unbiased", lambda exact, dtype, name: exact.to(dtype))
+    assert "on average" in export("--model", tmp_path / "adapter", status=1)
+
+
+def test_a_full_fine_tune_keeps_updates_below_bfloat16s_gaps(tmp_path):
+    base = checkpoints.write(tmp_path / "base", "qwen3", dtype=torch.bfloat16, **checkpoints.BLOCKS_OF_32)
+    narrow, wide = load(base), load(base, dtype="float32")
+    for model, output in ((narrow, tmp_path / "run"), (wide, None)):
+        fit(model, examples(12, 12), output, method="full", steps=1, lr=3e-5, warmup=0.0, precision="exact")
+    saved = load(tmp_path / "run").state_dict()
+    torch.testing.assert_close(saved, narrow.state_dict(), rtol=0, atol=0)
+    assert share_kept(saved, load(base).state_dict(), wide.state_dict()) == pytest.approx(1, abs=0.06)
 
 
 def test_a_wrong_merge_is_caught_and_nothing_is_written(export, packable, tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "_merged", lambda module, name, dtype: module.matrix(name))
+    monkeypatch.setattr(saving, "_merged", lambda path, module, name, dtype: module.matrix(name))
     assert "nothing was exported" in export(model=adapted(packable), status=1)
     assert not list((tmp_path / "out").iterdir())
 
@@ -140,9 +199,9 @@ def test_a_wrong_merge_of_a_gentle_adapter_is_caught_in_16_bits(export, tmp_path
     export(model=model)
     merged = saving._merged
 
-    def merged_too_weakly(module, name, dtype):
+    def merged_too_weakly(path, module, name, dtype):
         module.adapter(name).scale *= share
-        return merged(module, name, dtype)
+        return merged(path, module, name, dtype)
 
     monkeypatch.setattr(saving, "_merged", merged_too_weakly)
     assert "is not the base's plus the adapter's" in export("--overwrite", model=model, status=1)
