@@ -1,7 +1,6 @@
 """`save`: a complete model folder, in the layout that transformers reads wherever it can."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,9 @@ from .architecture import CONFIG, OWN_TYPE, config_to_save, saved_spec
 from .gguf.mxfp4 import for_safetensors
 from .notes import MODEL_NOTES, notes_of
 from .peft.config import ADAPTER_CONFIG
+from .replaced import check_matches_spec
 from .rounding import round_unbiased
-from .safetensors.names import HEAD, TABLE, per_expert_names
+from .safetensors.names import per_expert_names
 from .safetensors.writing import write_shards
 from .sources.source import GENERATION_CONFIG
 from .sources.tokenizer_choice import own_tokenizer
@@ -44,8 +44,8 @@ def save(
     folder = Path(folder).expanduser()
     if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it on top of the merged weights
         raise FileExistsError(f"{folder} holds an adapter: save the whole model to a folder of its own")
+    check_matches_spec(model)
     unpacked = _matrices_to_unpack(model)
-    _check_ours(model)
     if unpacked:
         size = sum(torch.Size(module.matrix(name).shape).numel() for module, name in unpacked) * dtype.itemsize
         cause = "Leaving GGUF" if model.origin.file else "Merging the adapter"
@@ -83,24 +83,6 @@ def _generation_config(model: Decoder, tokenizer: Tokenizer | None) -> Mapping[s
     if not turn_ends or stated is None or tokenizer.eos_id not in stop_ids:  # other ids are someone's choice
         return origin.generation_config
     return {**origin.generation_config, "eos_token_id": [*stop_ids, *turn_ends]}
-
-
-def _check_ours(model: Decoder) -> None:
-    """A wrapped or replaced module would be saved under names that nothing loads."""
-    with torch.device("meta"):
-        expected = {name: tensor.shape for name, tensor in Decoder(model.spec).state_dict().items()}
-    state = model.state_dict(keep_vars=True)
-    missing = set(expected)
-    for name, tensor in state.items():
-        dense_name = re.sub(r"_(blocks|scales|lora\.[ab])$", "", name)
-        dense_name = re.sub(r"(?<=\.experts\.)(gate|up)_proj", "gate_up_proj", dense_name)  # held apart
-        missing.discard(dense_name)
-        if dense_name not in expected or (name == dense_name and tensor.shape != expected[name]):
-            raise ValueError(f"{name} is not as the model's spec has it: merge or remove wrappers before saving")
-    if missing:
-        raise ValueError(f"the model lacks {min(missing)}, which its spec has")
-    if model.spec.tied and HEAD in state and state[HEAD] is not state[TABLE] and not state[HEAD].equal(state[TABLE]):
-        raise ValueError("the spec ties the head to the embedding, but they differ: the head would be lost")
 
 
 def _matrices_to_unpack(model: Decoder) -> set[tuple[Matrices, str]]:

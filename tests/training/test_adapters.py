@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from dataclasses import replace
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fakmodels
+from fakmodels.layers.feed_forward import GatedFFN
 from fakmodels.layers.matrices import named_matrices
 from tests import checkpoints
 from tests.checkpoints import FAMILIES, oracle, relative_error
@@ -241,3 +243,41 @@ def test_an_adapter_says_when_its_base_is_gone_or_differs(tmp_path, caplog):
     fakmodels.save_adapter(fakmodels.add_lora(fakmodels.build("tiny-llama")), tmp_path / "of-built")
     with pytest.raises(ValueError, match="does not name its base"):
         load(tmp_path / "of-built")
+
+
+@pytest.mark.parametrize("family", ["qwen2", "llama"])
+def test_weights_that_train_beside_an_adapter_are_saved_with_it(checkpoint, tmp_path, family):
+    model = adapted(checkpoint(family), targets=["down_proj"])
+    layer = model.model.layers[0]
+    for weight in (model.model.embed_tokens.weight, model.model.norm.weight, layer.self_attn.q_proj.weight):
+        weight.requires_grad_(True).data.mul_(1.3)
+    fakmodels.save_adapter(model, tmp_path)
+    assert load(tmp_path)(IDS).equal(model(IDS))
+    in_peft = peft.PeftModel.from_pretrained(oracle(checkpoint(family)), tmp_path)
+    assert relative_error(in_peft(input_ids=IDS).logits, model(IDS)) < CLOSE
+    layer.mlp.down_proj.weight.requires_grad_(True)
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.down_proj has trainable weights beside adapted"):
+        fakmodels.save_adapter(model, tmp_path)
+
+
+class Doubled(GatedFFN):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+CHANGES = {
+    "another class": lambda layer: setattr(layer.mlp, "__class__", Doubled),
+    "another forward": lambda layer: setattr(layer.mlp, "forward", torch.tanh),
+    "another spec": lambda layer: setattr(layer.mlp, "spec", replace(layer.mlp.spec, activation="gelu_erf")),
+    "another epsilon": lambda layer: setattr(layer.input_layernorm, "eps", 0.1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("save", [fakmodels.save, fakmodels.save_adapter])
+def test_a_model_with_a_replaced_module_is_not_saved_as_stock(checkpoint, tmp_path, save, change):
+    model = adapted(checkpoint("llama"))
+    CHANGES[change](model.model.layers[1])
+    with pytest.raises(ValueError, match=r"model\.layers\.1\.\w+ is not the module that the model's spec describes"):
+        save(model, tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -14,10 +14,12 @@ from ...families import Family
 from ...layers.feed_forward import Experts
 from ...layers.lora import LoRA
 from ...layers.matrices import Matrices, named_matrices
+from ...lora import has_adapter
 from ...utils.files import read_settings, write_json
 from ..architecture import CONFIG, read_config_file
 from ..notes import ADAPTER_NOTES, notes_of
 from ..packing import quantization
+from ..replaced import check_matches_spec
 from ..safetensors.names import HEAD, TABLE
 from ..safetensors.reading import write_tensors
 from .config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX
@@ -35,10 +37,13 @@ class _Size(NamedTuple):
 
 
 def save_adapter(model: Decoder, folder: str | Path) -> None:
-    """Write the adapter alone. The folder names the base that the model was loaded from, so `load` takes it."""
+    """Write the adapter, and any other weights that are trainable. The folder names the base, so `load` takes it."""
     folder = Path(folder).expanduser()
     if (folder / CONFIG).exists():
         raise FileExistsError(f"{folder} holds a whole model: save the adapter to a folder of its own")
+    if not has_adapter(model):
+        raise ValueError("this model has no adapter: add one with add_lora")
+    check_matches_spec(model)
     trunk = _trunk_name(model)
     tensors, modules_to_save = _whole_tensors(model, trunk)
     targets: dict[str, LoRA | None] = {}  # every matrix, by PEFT's name
@@ -50,8 +55,6 @@ def save_adapter(model: Decoder, folder: str | Path) -> None:
         targets[f"{path}.{name}" if is_parameter else path] = lora
         if lora is not None:
             tensors |= _pair_tensors(path, module, name, lora)
-    if not any(targets.values()):
-        raise ValueError("this model has no adapter: add one with add_lora")
 
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none"} | _base(model)
     config |= _lora_settings(targets, short_names=trunk == "model.")
@@ -76,21 +79,29 @@ def _pair_tensors(path: str, module: Matrices, name: str, lora: LoRA) -> dict[st
 
 
 def _whole_tensors(model: Decoder, trunk: str) -> tuple[dict[str, Tensor], list[str]]:
-    """Those that came with the model's adapter, and the modules_to_save that hold them."""
-    names = list(model.origin.adapter_tensors)
+    """Those that are trainable or came with the model's adapter, and the modules_to_save that hold them.
+
+    PEFT keeps a module either whole or adapted. Only the head may be both.
+    """
+    names = [name for name, each in model.named_parameters() if each.requires_grad and "_lora." not in name]
+    names += model.origin.adapter_tensors
     if model.spec.tied and TABLE in names:
         names.append(HEAD)
+    paths = {name.rpartition(".")[0] for name in names}
+    outermost = sorted(path for path in paths if not any(path.startswith(f"{other}.") for other in paths))
     tensors = {}
-    modules = set()
-    for name in names:
-        tensor = model.get_parameter(name).detach().clone()  # safetensors takes no two that share memory
-        if name == HEAD and model.lm_head.adapter():
-            tensors["lm_head.base_layer.weight"] = tensor
-        else:
-            tensors[_peft_name(name, trunk)] = tensor
-            modules.add(_peft_name(name, trunk).rpartition(".")[0])
-    outermost = [module for module in modules if not any(module.startswith(f"{other}.") for other in modules)]
-    return tensors, sorted(outermost)
+    if "lm_head" in outermost and model.lm_head.adapter():
+        outermost.remove("lm_head")
+        tensors["lm_head.base_layer.weight"] = model.lm_head.weight.detach().clone()
+    for path in outermost:
+        for name, tensor in model.get_submodule(path).state_dict(prefix=f"{path}.").items():
+            if "_lora." in name or name.endswith("_blocks"):
+                raise ValueError(
+                    f"{path} has trainable weights beside adapted or quantised ones, which an adapter cannot hold: "
+                    "write the whole model with fakmodels.save"
+                )
+            tensors[_peft_name(name, trunk)] = tensor.clone()  # safetensors takes no two that share memory
+    return tensors, [_peft_name(path, trunk) for path in outermost]
 
 
 def _lora_settings(targets: dict[str, LoRA | None], short_names: bool) -> dict[str, Any]:
