@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from .. import ops
 from ..cache import Cache
 from ..checkpoint import save, save_adapter
 from ..checkpoint.safetensors.names import HEAD, TABLE, per_expert_names
+from ..checkpoint.safetensors.reading import SINGLE, write_tensors
 from ..decoder import Decoder
 from ..generation.settings import notice_once
 from ..layers.feed_forward import Experts
@@ -182,6 +184,9 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
             return
         if has_adapter(self.decoder):
             save_adapter(self.decoder, save_directory)
+            # Trainer reads an adapter back only for PEFT's models. For any other, it looks for this file.
+            if re.fullmatch(r"checkpoint-\d+", Path(save_directory).name):
+                write_tensors(Path(save_directory) / SINGLE, self._trainable())
             return
         model = self.decoder.variant(lambda module: module)
         model.origin = origin_to_save(self, model.origin)
@@ -196,7 +201,13 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
             parts = per_expert_names(path, module, name) if isinstance(module, Experts) else []
             if parts and all(part in tensors for part in parts):
                 tensors[f"{path}.{name}"] = torch.cat(list(map(tensors.pop, parts))).view(module.matrix(name).shape)
-        return self.decoder.load_state_dict(tensors, strict, assign)
+        result = self.decoder.load_state_dict(tensors, strict, assign)
+        if has_adapter(self.decoder) and self._trainable().keys() <= tensors.keys():
+            result.missing_keys.clear()  # the frozen base, which Trainer would list in a warning
+        return result
+
+    def _trainable(self) -> dict[str, Tensor]:
+        return {name: each.detach() for name, each in self.named_parameters() if each.requires_grad}
 
     # Modes
 
@@ -208,6 +219,13 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
         """The decoder's own keeps the head tied."""
         self.decoder._apply(fn, recurse)  # noqa: SLF001
         return self
+
+    def _replicate_for_data_parallel(self) -> Self:
+        """Trainer's default on several GPUs. Each replica would run the first GPU's weights."""
+        raise ValueError(
+            "a model of fakmodels cannot run under nn.DataParallel: start the script with `accelerate launch`, "
+            "or keep to one GPU with CUDA_VISIBLE_DEVICES=0"
+        )
 
     def _set_gradient_checkpointing(self, enable: bool = True, *arguments: Any, **options: Any) -> None:
         self.decoder.checkpoint_activations(enable)

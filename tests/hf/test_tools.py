@@ -61,6 +61,30 @@ def test_trainer_trains_evaluates_saves_and_resumes(both, tokenizer, tmp_path, f
     assert curve(resumed, resume_from_checkpoint=tmp_path / "ours/checkpoint-2") == pytest.approx(expected, rel=1e-3)
 
 
+def test_trainer_reads_our_adapter_back(checkpoint, tokenizer, tmp_path):
+    rows = [tokenizer(question) for question in QUESTIONS]
+
+    def trainer(name, **options):
+        torch.manual_seed(0)
+        model = fakmodels.hf.wrap(fakmodels.add_lora(fakmodels.load(checkpoint("qwen2"), "cpu"), rank=2))
+        arguments = settings(tmp_path / name, save_strategy="steps", save_steps=1, eval_strategy="steps", **options)
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        return transformers.Trainer(model, transformers.TrainingArguments(**arguments), collator, rows, rows)
+
+    first = trainer("first", load_best_model_at_end=True, greater_is_better=True)  # the worst loss is the first step's
+    expected = curve(first)
+    assert first.state.best_model_checkpoint.endswith("checkpoint-1")
+    best = fakmodels.load(first.state.best_model_checkpoint, "cpu")
+    torch.testing.assert_close(first.model.state_dict(), best.state_dict(), rtol=0, atol=0)
+    resumed = curve(trainer("resumed"), resume_from_checkpoint=tmp_path / "first/checkpoint-1")
+    assert resumed == pytest.approx(expected, rel=1e-4)
+
+
+def test_data_parallel_is_refused(both):
+    with pytest.raises(ValueError, match="accelerate launch"):
+        both("qwen2")[0]._replicate_for_data_parallel()
+
+
 @pytest.mark.parametrize(("family", "adapter", "packing"), [("qwen2", True, False), ("gemma2", False, True)])
 def test_trls_sft_trainer(both, tokenizer, tmp_path, family, adapter, packing):
     rows = datasets.Dataset.from_dict({"prompt": PROMPTS, "completion": replies("It is even")})
