@@ -16,7 +16,6 @@ class Family(Decoder):
 
     model_types: ClassVar[tuple[str, ...]] = ()
     old_rope_keys: ClassVar[bool] = True  # respell `rope_parameters` for transformers 4, which knows these types
-    opened_whole: ClassVar[bool] = True  # AutoModelForCausalLM keeps an image-text checkpoint's nesting
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

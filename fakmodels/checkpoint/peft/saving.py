@@ -10,7 +10,6 @@ from einops import rearrange
 from torch import Tensor
 
 from ...decoder import Decoder
-from ...families import Family
 from ...layers.feed_forward import Experts
 from ...layers.lora import LoRA
 from ...layers.matrices import Matrices, named_matrices
@@ -144,9 +143,7 @@ def _base_config(model: Decoder) -> Path | None:
 
 
 def _trunk_name(model: Decoder) -> str:
-    """transformers opens most image-text bases whole, with the text model one level down."""
-    if isinstance(model, Family) and not model.opened_whole:
-        return "model."
+    """The class that an image-text base's config names, and that vLLM builds, has the text model one level down."""
     if model.origin.file:
         return "model.language_model." if _was_published_nested(model) else "model."
     config = _base_config(model)
@@ -157,7 +154,7 @@ def _was_published_nested(model: Decoder) -> bool:
     """A GGUF file holds the text model alone. Only Mistral's image-text models are read from one as `mistral`."""
     model_type = (model.origin.config or {}).get("model_type")
     is_large_gemma3 = model_type == "gemma3_text" and len(model.spec.layers) > 26  # the 1B's
-    return is_large_gemma3 or model_type in ("gemma4_text", "ministral3", "mistral")
+    return is_large_gemma3 or model_type in ("gemma4_text", "ministral3", "mistral", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def _peft_name(name: str, trunk: str) -> str:

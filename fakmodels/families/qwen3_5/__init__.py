@@ -44,7 +44,6 @@ _TEXT_CLASSES = {"qwen3_5": "Qwen3_5ForCausalLM", "qwen3_5_moe": "Qwen3_5MoeForC
 
 class Qwen35(Family):
     model_types = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-    opened_whole = False
 
     @classmethod
     def read_config(cls, config: Config) -> Spec:
