@@ -144,8 +144,17 @@ def test_a_tag_downloads_only_its_files_and_only_once(hub, file_of, tmp_path):  
         load(f"{REPOSITORY}:Q4_K_M")
     with pytest.raises(ValueError, match="is not a GGUF file"):
         load(f"{REPOSITORY}:tiny-Q4_K_M.gguf")
-    with pytest.raises(ValueError, match=f"holds GGUF files. Give {REPOSITORY}:TAG"):
+
+
+def test_tags_are_found_as_llama_cpp_finds_them(hub, file_of):  # noqa: F811
+    beside = ["mtp-tiny-Q8_0.gguf", "eagle3-tiny-Q8_0.gguf", "imatrix_tiny.gguf"]
+    hub.files = dict.fromkeys(beside, b"other") | {"tiny-Q8_0-imat.gguf": file_of("qwen2").read_bytes()}
+    assert load(f"hf.co/{REPOSITORY}:Q8_0").origin.file.name == "tiny-Q8_0-imat.gguf"
+    with pytest.raises(ValueError, match=f"holds GGUF files. Give {REPOSITORY}:TAG, with one of Q8_0$"):
         load(REPOSITORY)
+    hub.commit = "d1" * 20
+    hub.files["tiny-Q4_K_M.gguf"] = file_of("qwen3").read_bytes()
+    assert load(REPOSITORY, revision="main").origin.source == f"{REPOSITORY}:Q4_K_M"
 
 
 def test_an_unknown_pre_tokenizer_is_refused_unless_one_is_named(file_of, folder_of, tmp_path, capsys):

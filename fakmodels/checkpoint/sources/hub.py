@@ -21,6 +21,9 @@ from ..safetensors.reading import INDEX, SINGLE, has_weights, weight_files
 
 log = logging.getLogger("fakmodels")
 _FAILURES = (OSError, RuntimeError, errors.HTTPError, errors.XetDownloadError)  # Xet's own are RuntimeError
+_TYPE = re.compile(r"\b(?:[IT]?Q\d|B?F\d|MXFP\d)\w*", re.IGNORECASE)
+# Image towers, draft heads and calibration data lie beside a model, with tags of the same form.
+_BESIDE_MODEL = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash)-|(^|/)imatrix[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 _DISK_FAULTS = (errno.ENOSPC, errno.EACCES, errno.EROFS)
 
 
@@ -81,7 +84,7 @@ class Repository:
         """The GGUF file that a tag such as Q4_K_M names, with its other parts. `check` is given their bytes first."""
         cached = self._cached_snapshot()
         held = [path.relative_to(cached).as_posix() for path in cached.rglob("*")] if cached else []
-        names = _tagged(tag, [*held, *self.listing(cached)] if cached else [])
+        names = tagged(tag, [*held, *self.listing(cached)] if cached else [])
         usable = cached / names[0] if cached and _is_one_model(names) and set(names) <= set(held) else None
         if usable and self.revision is None:
             return usable
@@ -94,7 +97,7 @@ class Repository:
                 return usable
             snapshot = self._look_up(self.revision)
         listing = self.listing(snapshot)
-        names = _tagged(tag, listing)
+        names = tagged(tag, listing)
         if not names:
             raise FileNotFoundError(f"{self.name} has no GGUF file tagged {tag}. {gguf_advice(self.name, listing)}")
         if not _is_one_model(names):
@@ -183,23 +186,22 @@ class Repository:
 
 def gguf_advice(repository: str, files: Iterable[str]) -> str:
     stems = {PART.sub("", name).removesuffix(".gguf") for name in _gguf_models(files)}
-    tags = sorted({re.split(r"[-./]", stem)[-1] for stem in stems})
+    tags = sorted({(_TYPE.findall(stem) or re.split(r"[-./]", stem))[-1] for stem in stems})
     return f"Give {repository}:TAG, with one of {', '.join(tags):.400}" if tags else "It has none at all"
 
 
 def _gguf_models(files: Iterable[str]) -> list[str]:
-    """An image tower lies beside its model, with a tag of the same form."""
-    return sorted({name for name in files if name.lower().endswith(".gguf") and "mmproj" not in name.lower()})
+    return sorted({name for name in files if name.lower().endswith(".gguf") and not _BESIDE_MODEL.search(name)})
 
 
-def _tagged(tag: str, files: Iterable[str]) -> list[str]:
-    """The files whose names end with the tag, which may be all of one."""
-    ending = re.escape(PART.sub("", tag).lower().removesuffix(".gguf"))
-    found = {
-        name: re.fullmatch(rf"(.*[-./])?{ending}\.gguf", PART.sub("", name).lower()) for name in _gguf_models(files)
-    }
-    whole = [name for name, match in found.items() if match and not match[1]]
-    return whole or [name for name, match in found.items() if match]
+def tagged(tag: str, files: Iterable[str]) -> list[str]:
+    """The files whose name is the tag, or else those whose names end with it, or else those that hold it."""
+    word = re.escape(PART.sub("", tag).lower().removesuffix(".gguf"))
+    for pattern in (word, rf".*[-./]{word}", rf"(.*[-./])?{word}[-.].*"):
+        names = [name for name in _gguf_models(files) if re.fullmatch(rf"{pattern}\.gguf", PART.sub("", name).lower())]
+        if names:
+            break
+    return names
 
 
 def _is_one_model(names: list[str]) -> bool:

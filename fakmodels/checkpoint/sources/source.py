@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from .hub import Repository
 
 GENERATION_CONFIG = "generation_config.json"
+_HUB_ID = re.compile(r"(hf\.co/)?(?P<id>\w[\w.-]*/\w[\w.-]*(?P<tag>:\w[\w./+-]*)?)")  # Ollama writes the prefix
+_USUAL_TAG = "Q4_K_M"  # as in llama.cpp and Ollama
 
 
 @dataclass(frozen=True)
@@ -79,8 +81,9 @@ def find_model(source: str | Path, adapter: str | Path | None = None, revision: 
         return ModelSources(found, given)
     folder = found.fetch(CONFIG, ADAPTER_CONFIG)
     names = found.file_names(folder)
-    if not names & {SINGLE, INDEX, ADAPTER_CONFIG}:
-        _refuse_unchosen_gguf(found, names)
+    files = sorted(name for name in names if name.lower().endswith(".gguf"))
+    if files and not names & {SINGLE, INDEX, ADAPTER_CONFIG}:
+        return ModelSources(_usual_gguf(found, files), given)
     if ADAPTER_CONFIG not in names:
         return ModelSources(found, given)
     if CONFIG in names and names & {SINGLE, INDEX}:  # transformers, too, applies the adapter to the weights beside it
@@ -111,22 +114,22 @@ def find_source(source: str | Path, revision: str | None = None) -> Source:
         return Source(str(folder.parent.resolve() / folder.name))  # a link's own name leads to a split file's parts
     if folder.is_file():
         raise NotADirectoryError(f"{source} is a file: give the folder that holds config.json and the safetensors")
-    hub_id = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?P<tag>:\w[\w./+-]*)?", source)
+    hub_id = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
     if folder.suffix.lower() == ".gguf" and not (hub_id and hub_id["tag"]) and (not hub_id or folder.parent.is_dir()):
         raise FileNotFoundError(f"{source} is missing")
     if hub_id:
-        return Source(str(source), revision)
+        return Source(hub_id["id"], revision)
     raise unknown_model(source)
 
 
-def _refuse_unchosen_gguf(source: Source, names: set[str]) -> None:
-    files = sorted(name for name in names if name.lower().endswith(".gguf"))
-    if files and os.path.isabs(source.location):
+def _usual_gguf(source: Source, files: list[str]) -> Source:
+    if os.path.isabs(source.location):
         raise ValueError(f"{source.location} holds GGUF files: give one of them, such as {files[0]}")
-    if files:
-        from .hub import gguf_advice
+    from .hub import gguf_advice, tagged
 
+    if not tagged(_USUAL_TAG, files):
         raise ValueError(f"{source.location} holds GGUF files. {gguf_advice(source.location, files)}")
+    return Source(f"{source.location}:{_USUAL_TAG}", source.revision)
 
 
 def _adapters_base(folder: Path) -> Source:
