@@ -119,7 +119,7 @@ def _tensors(
         else:
             tensors |= dict(module.named_buffers(recurse=False))
         for name, tensor in tensors.items():
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() and dtype != model.dtype:
                 tensor = round_unbiased(tensor, dtype, f"{path}.{name}")
             if published and isinstance(module, Experts) and not module.saved_stacked and name in module.matrix_names:
                 names = per_expert_names(path, module, name)
