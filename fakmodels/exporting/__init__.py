@@ -65,7 +65,8 @@ def export(
             job.quantize()
         job.write(scratch)
         job.finish()
-    target.say_what_is_next()
+    if isinstance(target, FileTarget):
+        log.info("%s", target.advice)
 
 
 class _Job:

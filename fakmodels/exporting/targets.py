@@ -1,8 +1,5 @@
 """What an export can be: a model folder, or a GGUF file with a Modelfile."""
 
-import logging
-import re
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,9 +18,8 @@ from ..text import Tokenizer
 from ..text.gguf_vocabulary import read_vocabulary
 from ..utils.files import check_replaceable
 from .checks import check_tokenizer
-from .modelfile import modelfile, modelfile_path
+from .modelfile import modelfile, modelfile_path, ollama_advice
 
-log = logging.getLogger("fakmodels")
 Inputs = Sequence[str | Path | None]  # what is being read
 _OTHER_FORMATS = (".onnx", ".safetensors")
 
@@ -77,15 +73,13 @@ class FolderTarget:
     def put_in_place(self, written: Path) -> None:
         move_model(written, self.path)
 
-    def say_what_is_next(self) -> None:
-        pass
-
 
 @dataclass
 class FileTarget:
     path: Path
     quantize: str | None
     overwrite: bool
+    advice: str = ""  # what to do with it, once it is written
 
     def check_free(self, inputs: Inputs) -> None:
         if self.path.is_dir():
@@ -131,15 +125,11 @@ class FileTarget:
         assert tokenizer is not None
         written = scratch / self.path.name
         writing.write_gguf(model, tokenizer, written, self.quantize)
-        text = modelfile(self.path, tokenizer, writing.stop_ids(model, tokenizer), writing.sampling(model))
-        written.with_name("Modelfile").write_bytes(text.encode())
+        written.with_name("Modelfile").write_bytes(modelfile(self.path, model, tokenizer))
+        self.advice = ollama_advice(self.path, model, tokenizer)
         return written
 
     def put_in_place(self, written: Path) -> None:
         check_replaceable([written, self.path])
         written.replace(self.path)
         written.with_name("Modelfile").replace(modelfile_path(self.path))
-
-    def say_what_is_next(self) -> None:
-        name = re.sub(r"[^a-z0-9_.]+", "-", self.path.stem.lower()).strip("-.") or "model"
-        log.info("For Ollama: ollama create %s -f %s", name, shlex.quote(str(modelfile_path(self.path))))

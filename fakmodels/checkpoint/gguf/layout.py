@@ -45,7 +45,6 @@ class Layout:
     rows: Mapping[str, Order] = field(default_factory=dict)
     columns: Mapping[str, Order] = field(default_factory=dict)
     implied: Callable[[Contents], dict[str, Any]] = lambda contents: {}  # the config that no one key gives
-    respelt: Callable[[dict[str, Any]], dict[str, Any]] = dict  # another converter's keys, as llama.cpp's has them
     has_windows: bool = False
     has_still_pairs: bool = False  # rope_freqs says only which of RoPE's pairs turn, and is always there
     lists_merges: bool = False  # of its SentencePiece vocabulary

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...families.qwen3_5.gated_delta import GatedDeltaSpec
 from ...spec import AttentionSpec, Spec
-from ...utils.config_reader import REQUIRED, ConfigReader
+from ...utils.config_reader import REQUIRED
 from .layout import (
     COMMON,
     DENSE,
@@ -238,17 +238,6 @@ def _query_scalar(contents: Contents, layers_of_27b: int) -> dict[str, Any]:
     return {"query_pre_attn_scalar": per_head if is_27b else keys.size("attention.key_length", per_head)}
 
 
-def _gemma3_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    """Ollama's own files name RoPE's bases in another way, and leave out what all the published models share."""
-    bases = {"rope.global.freq_base": "rope.freq_base", "rope.local.freq_base": "rope.freq_base_swa"}
-    epsilon = "attention.layer_norm_rms_epsilon"
-    is_ollamas = epsilon not in keys or keys.keys() & {*bases, "mm.tokens_per_image"}
-    defaults: dict[str, Any] = {"rope.freq_base": 1e6, epsilon: 1e-6}
-    if is_ollamas and ConfigReader(keys).size("context_length") >= 131072:
-        defaults |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
-    return defaults | {bases.get(key, key): value for key, value in keys.items()}
-
-
 _SANDWICH = TENSORS | {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
@@ -286,7 +275,6 @@ GEMMA3 = Layout(
     keys=(*DENSE, WINDOW, _pattern_unless(6), LOGIT_CAP, LOCAL_ROPE._replace(config="rope_local_base_freq")),
     tensors=_SANDWICH,
     implied=lambda contents: _layer_types(contents, 6) | _query_scalar(contents, 62),
-    respelt=_gemma3_keys,
     has_windows=True,
 )
 

@@ -23,8 +23,9 @@ from ..architecture import Architecture
 from ..fingerprint import source_fingerprint
 from ..notes import GGUF_NOTES, usage_in
 from ..safetensors.reading import Stored
+from . import ollama
 from .container import GgufFile, GgufTensor, block_sizes
-from .layout import Contents
+from .layout import Contents, Layout
 from .settings import layout_named, read_settings
 from .slots import Slot, block_order, slots
 
@@ -43,7 +44,7 @@ _FUSED = {
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
 }
-_OTHER_MEDIA = ("v.", "a.", "mm.", "mtp.")
+_OTHER_MEDIA = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 
 
 class GgufCheckpoint:
@@ -53,27 +54,29 @@ class GgufCheckpoint:
         self.path = path
         self._file = GgufFile(path)
         self._metadata = ConfigReader(self._file.metadata)
+        self._name = str(self._file.metadata.get("general.architecture"))
+        self._tensors = ollama.respell_tensors(self._name, self._file.tensors)
 
     def architecture(self) -> Architecture:
         with self._named_in_errors():
             metadata = self._file.metadata
-            layout = layout_named(metadata.get("general.architecture"))
+            layout = self._layout()
             if metadata.get("general.type", "model") != "model":
                 raise ValueError(f"its type is {metadata['general.type']!r:.40}, and only a model can be read")
-            prefix = f"{layout.name}."
+            prefix = f"{self._name}."
             keys = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
             if "rope.scale_linear" in keys:  # its older name
                 keys.setdefault("rope.scaling.factor", keys.pop("rope.scale_linear"))
-            keys = layout.respelt(keys)
-            shapes = {name: tensor.shape for name, tensor in self._file.tensors.items()}
+            keys = ollama.respell_keys(self._name, keys, self._tensors)
+            shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
             return read_settings(layout, Contents(ConfigReader(keys, prefix), shapes, self._rope_divisors()))
 
     def tensors(self, architecture: Architecture) -> dict[str, Stored]:
         """Every tensor of the file is accounted for, and each has the shape that the architecture implies."""
         model = architecture.on_meta()
-        layout = layout_named(self._file.metadata["general.architecture"])
+        layout = self._layout()
         wanted = list(slots(model, layout))
-        unmatched = {name: tensor for name, tensor in self._file.tensors.items() if name != ROPE_FREQS}
+        unmatched = {name: tensor for name, tensor in self._tensors.items() if name != ROPE_FREQS}
         with self._named_in_errors():
             _split_fused(unmatched, {name: slot for slot in wanted for name in slot.names})
             tensors = {slot.name: _take(unmatched, slot) for slot in wanted}
@@ -105,18 +108,20 @@ class GgufCheckpoint:
 
     def fingerprint(self) -> str:
         metadata = self._file.metadata
-        prefix = f"{metadata['general.architecture']}."
         return source_fingerprint(
-            {key: metadata[key] for key in metadata if key.startswith(prefix)}, self._file.tensors
+            {key: metadata[key] for key in metadata if key.startswith(f"{self._name}.")}, self._file.tensors
         )
 
     def tokenizer(self, pre_tokenizer: str | None = None) -> Tokenizer | None:
         with self._named_in_errors():
-            published = read_vocabulary(self._file.metadata, pre_tokenizer)
+            published = read_vocabulary(ollama.respell_vocabulary(self._name, self._file.metadata), pre_tokenizer)
         table = self._file.tensors.get("token_embd.weight")
         if published and table and (count := published.backend.get_vocab_size()) > table.shape[0]:
             log.warning("%s lists %d tokens, of which the model can read only %d", self.path, count, table.shape[0])
         return published and Tokenizer.from_parts(published, self.path)
+
+    def _layout(self) -> Layout:
+        return layout_named(ollama.ARCHITECTURES.get(self._name, self._name))
 
     def _rope_divisors(self) -> list[float] | None:
         tensor = self._file.tensors.get(ROPE_FREQS)

@@ -20,13 +20,14 @@ _OTHER_MEDIA = ("vision.", "audio.", "mm.")  # Ollama keeps these towers' keys w
 _HARMLESS = ("rope.scaling.finetuned", "pooling_type")
 _NEUTRAL = {  # settings that we do not implement, with the values at which they do nothing
     "rope.scaling.attn_factor": (1.0,),
+    "rope.scaling.mscale": (1.0,),
     "rope.scaling.yarn_ext_factor": (-1.0, 1.0),
     "rope.scaling.yarn_log_multiplier": (0.0,),
 }
 
 
-def layout_named(name: object) -> Layout:
-    if not isinstance(name, str) or name not in BY_NAME:
+def layout_named(name: str) -> Layout:
+    if name not in BY_NAME:
         raise ValueError(f"unsupported GGUF architecture {name!r:.60}: supported are {', '.join(BY_NAME)}")
     return BY_NAME[name]
 

@@ -22,7 +22,7 @@ from ...utils.config_reader import ConfigReader
 from ..architecture import Architecture, saved_spec
 from ..notes import GGUF_NOTES, notes_of
 from .container import FORMAT_OF, block_sizes
-from .layout import Contents, Layout
+from .layout import Contents, Layout, rope
 from .mxfp4 import for_gguf
 from .reading import ROPE_FREQS, SAMPLING
 from .settings import difference, layout_for, read_settings, rope_divisors, write_settings
@@ -96,6 +96,7 @@ def write_gguf(model: Decoder, tokenizer: Tokenizer, path: Path, mix: str | None
     keys = describe(model)
     if (context := keys[f"{layout.name}.context_length"]) < model.spec.context:
         log.warning("llama.cpp has no sliding window for this model, so the file's context is %d tokens", context)
+    _report_other_yarn(layout, rope(model.spec))
     keys |= {f"general.sampling.{SAMPLING[name][0]}": value for name, value in sampling(model).items()}
     keys |= vocabulary_keys(model, tokenizer)
     if model.origin.usage != Usage():
@@ -111,6 +112,17 @@ def write_gguf(model: Decoder, tokenizer: Tokenizer, path: Path, mix: str | None
         _write_tensors(writer, model, layout)
     finally:
         writer.close()
+
+
+def _report_other_yarn(layout: Layout, ours: ops.Rope) -> None:
+    """llama.cpp rounds the ramp's ends to whole channels, and reads them only for Mistral. No key can prevent it."""
+    theirs = replace(ours, truncate=True)
+    if layout.name != "mistral3":
+        theirs = replace(theirs, slow_turns=1.0, fast_turns=32.0)
+    if ours.scaling == "yarn" and difference(ours, theirs, "rope"):
+        log.warning(
+            "llama.cpp and Ollama put the ends of YaRN's ramp elsewhere than this model, so their logits differ"
+        )
 
 
 def _file_type(model: Decoder, layout: Layout, mix: str | None) -> str:
