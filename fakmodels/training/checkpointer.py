@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import adapters_tokenizer, save, save_adapter
+from ..checkpoint.replaced import check_matches_spec
 from ..checkpoint.safetensors.names import HEAD, TABLE
 from ..checkpoint.safetensors.reading import open_file
 from ..decoder import Decoder
@@ -54,6 +55,7 @@ class Checkpointer:
         folder = self.folder
         if folder is None:
             return History()
+        check_matches_spec(self.model)  # or the result would be refused once the work is done
         replaced = sum(path.stat().st_size for path in folder.path.glob("*.safetensors")) if folder.overwrite else 0
         if self.processes.any(folder.room() + replaced < self._result_bytes()):
             raise OSError(f"the disk of {folder.path} has no room for the result, of {gibibytes(self._result_bytes())}")
@@ -148,14 +150,10 @@ class Checkpointer:
         save_adapter(self.model, path)
 
     def _save_model(self, path: Path) -> None:
-        if self.processes.count == 1:
-            save(self.model, path, tokenizer=self.tokenizer)
-            return
         # Several processes hold float32 weights, perhaps in shards. What is saved is whole, and of the first dtype.
         dtype = getattr(torch, self.settings.fixed["dtype"])
-        weights = {name: weight.to(dtype) for name, weight in self.model.state_dict().items()}
-        if self.model.spec.tied:
-            del weights[HEAD]
+        weights = {name: self.optimizer.rounded(name, dtype) for name in self.optimizer.parameters}
+        weights |= {name: buffer.to(dtype) for name, buffer in self.model.named_buffers()}
         if not self.processes.sharded:
             if self.processes.is_first:
                 self._save_as_model(weights, path)

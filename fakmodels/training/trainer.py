@@ -54,6 +54,7 @@ class Trainer:
                         self._take_step()
                         self._evaluate_if_due()
             self.checkpointer.finish(self.step, self.metrics.history)
+            self.train_step.optimizer.settle()
 
     def _take_step(self) -> None:
         started = time.perf_counter()

@@ -281,3 +281,11 @@ def test_a_model_with_a_replaced_module_is_not_saved_as_stock(checkpoint, tmp_pa
     with pytest.raises(ValueError, match=r"model\.layers\.1\.\w+ is not the module that the model's spec describes"):
         save(model, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_that_could_not_be_saved_does_not_start(checkpoint, tmp_path):
+    model = load(checkpoint("qwen3"))
+    CHANGES["another class"](model.model.layers[0])
+    with pytest.raises(ValueError, match="is not the module"):
+        train_once(model, tmp_path)
+    assert not list(tmp_path.glob("*.json*"))
