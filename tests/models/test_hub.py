@@ -28,6 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append(name)
         if REPOSITORY not in path:
             self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
+        elif "/revision/" in path and len(name) == len(COMMIT):
+            self.answer(200, json.dumps({"id": REPOSITORY, "sha": name}).encode())
         elif "/revision/" in path and name != "main":
             self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif "/tree/" in path:
@@ -117,6 +119,19 @@ def test_an_interrupted_download_is_reported_and_then_finished(part, hub, sharde
     assert_loads(sharded)
 
 
+def test_a_client_that_keeps_no_listing_finishes_a_download_and_then_asks_nothing(hub, sharded, monkeypatch):
+    monkeypatch.setattr("fakmodels.checkpoint.sources.hub._CLIENT_KEEPS_LISTINGS", False)
+    hub.breaks_off = "generation_config.json"
+    with pytest.raises(ConnectionError):
+        assert_loads(sharded)
+    hub.breaks_off = None
+    assert_loads(sharded)
+    hub.requests.clear()
+    assert_loads(sharded)
+    assert hub.requests == []
+    assert huggingface_hub.scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
+
+
 def test_a_gated_repository(hub):
     hub.gated = True
     with pytest.raises(PermissionError, match=r"is gated.*hf auth login"):
@@ -169,6 +184,7 @@ def test_a_cache_that_lacks_optional_files_works_without_the_hub(filled_by, offl
     assert_loads(sharded)
 
 
+@pytest.mark.skipif(not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="this client keeps no listing")
 def test_a_file_that_the_cache_lacks_is_named_when_the_hub_is_away(hub, monkeypatch, caplog):
     huggingface_hub.snapshot_download(REPOSITORY, ignore_patterns=["generation_config.json"])
     cut_off(hub, monkeypatch, offline=True)

@@ -16,6 +16,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import tqdm
 
 from ...utils.devices import gibibytes
+from ...utils.files import read_settings, write_json
 from ..gguf.container import PART
 from ..safetensors.reading import INDEX, SINGLE, has_weights, weight_files
 
@@ -25,6 +26,7 @@ _TYPE = re.compile(r"\b(?:[IT]?Q\d|B?F\d|MXFP\d)\w*", re.IGNORECASE)
 # Image towers, draft heads and calibration data lie beside a model, with tags of the same form.
 _BESIDE_MODEL = re.compile(r"mmproj|(^|/)(mtp|eagle3|dflash)-|(^|/)imatrix[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 _DISK_FAULTS = (errno.ENOSPC, errno.EACCES, errno.EROFS)
+_CLIENT_KEEPS_LISTINGS = hasattr(huggingface_hub, "get_cached_repo_tree")  # Kaggle's is too old to
 
 
 class Repository:
@@ -110,6 +112,8 @@ class Repository:
 
     def listing(self, snapshot: Path) -> dict[str, int]:
         """The size of each file of the commit. It is empty for a snapshot that was downloaded file by file."""
+        if not _CLIENT_KEEPS_LISTINGS:
+            return read_settings(_listing_file(snapshot)) if _listing_file(snapshot).exists() else {}
         try:
             files = huggingface_hub.get_cached_repo_tree(self.name, revision=snapshot.name)
         except errors.CachedRepoTreeNotFoundError:
@@ -138,7 +142,12 @@ class Repository:
         folder = huggingface_hub.snapshot_download(
             self.name, revision=revision, allow_patterns=[], local_files_only=offline, tqdm_class=_Hidden
         )
-        return Path(folder)
+        snapshot = Path(folder)
+        if not offline and not _CLIENT_KEEPS_LISTINGS:
+            tree = huggingface_hub.HfApi().list_repo_tree(self.name, revision=snapshot.name, recursive=True)
+            sizes = {file.path: file.size for file in tree if isinstance(file, huggingface_hub.RepoFile)}
+            write_json(_listing_file(snapshot), sizes)
+        return snapshot
 
     def _download(self, snapshot: Path, patterns: Sequence[str]) -> None:
         lacking = self._lacks(snapshot, patterns)
@@ -182,6 +191,11 @@ class Repository:
             ) from None
         finally:
             client_log.setLevel(level)
+
+
+def _listing_file(snapshot: Path) -> Path:
+    """In the repository's folder of the cache, so that it is deleted with the rest."""
+    return snapshot.parents[1] / f"listing-{snapshot.name}.json"
 
 
 def gguf_advice(repository: str, files: Iterable[str]) -> str:
