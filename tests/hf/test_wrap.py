@@ -57,7 +57,7 @@ def test_it_shares_the_models_modules_and_leaves_it_as_it_was(checkpoint):
     assert model(IDS).equal(before)
     wrapped.config.use_cache = False
     assert wrapped.config.use_cache is False
-    wrapped.activation_checkpointing_enable()
+    getattr(wrapped, "activation_checkpointing_enable", wrapped.gradient_checkpointing_enable)()  # or its older name
     assert model.model.checkpointing and wrapped.is_activation_checkpointing
     twin = copy.deepcopy(wrapped).double()
     assert twin.lm_head.weight is twin.decoder.model.embed_tokens.weight

@@ -7,11 +7,13 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 from fakmodels.ops.backends.cpu import build
+from packaging.requirements import Requirement
 
 from tests.posix import needs_posix
 
@@ -50,6 +52,34 @@ assert settings() == before and "transformers" not in sys.modules
 """
     result = run(sys.executable, "-c", program)
     assert result.stdout + result.stderr == ""
+
+
+@pytest.mark.parametrize(
+    "installed",
+    [
+        "torch 2.10.0+cu128",
+        "torch 2.10.0a0+b4e4ee81d3.nv25.12",
+        "huggingface_hub 1.5.0",
+        "huggingface_hub 1.27.0",
+        "accelerate 1.12.0",
+        "transformers 5.15.0",
+        "tokenizers 0.22.2",
+        "datasets 4.0.0",
+        "fastapi 0.133.0",
+        "numpy 2.0.2",
+        "psutil 5.9.5",
+        "pydantic 2.12.3",
+        "rich 13.9.4",
+        "safetensors 0.7.0",
+    ],
+)
+def test_what_notebooks_and_containers_come_with_is_kept(installed):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    name, version = installed.split()
+    requirements = map(Requirement, project["dependencies"] + extras["hf"] + extras["datasets"])
+    (requirement,) = [each for each in requirements if each.name == name]
+    assert version in requirement.specifier
 
 
 def lend_libraries(source):
