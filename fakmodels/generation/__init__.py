@@ -3,7 +3,7 @@
 functions    generate, complete, chat and stream_chat, as loops over an engine
 engine       one step for all requests
 prompts      ids, texts and chats into requests, with `settings`
-request      one answer being written, with `sampling` and any `constraint`
+request      one answer being written, with `sampling` and any `constraint` from a `grammar` and its `schemas`
 scheduler    rows, shared prefixes and memory
 speculation  how many tokens to draft, from `drafters`
 runner       the model's passes, through `replay` where it can

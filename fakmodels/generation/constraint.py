@@ -1,38 +1,53 @@
-"""Holding a reply to a JSON schema, or to a call of a tool, token by token. llguidance follows the grammar."""
+"""Holding a reply to a JSON schema, or to a call of a tool, token by token.
+
+`schemas` turns each schema into a rule, and `grammar` sets the rules in the markup of the model's replies. llguidance
+compiles that grammar into a matcher, which says at each step which tokens may come next. A matcher is large, so all the
+requests with one grammar share it until they begin to answer, and only then does each take a copy.
+"""
 
 import copy
+import functools
+import re
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from ..text import Tokenizer
-from ..text.messages import Tools
-from .grammar import PROSE, Schema, is_marker, json_rule, reply_grammar
+from ..text.messages import Tools, normalize_tools
+from .grammar import PROSE, is_marker, reply_grammar
+from .schemas import arguments_rule
+from .trial_compile import first_failure
 
 if TYPE_CHECKING:
-    import llguidance
+    from llguidance import LLMatcher
 
-MAX_SCHEMA_CHARACTERS = 128 * 1024
+MAX_SCHEMA_CHARACTERS = 2**20
+MAX_FORCED_BYTES = 8192  # text that a grammar leaves no choice about is tokenised again at every step
+_MOST_ALTERNATIVES = 20_000  # at one place in a reply. Each optional property counts four times.
 
 
 class Constraint:
-    """Which tokens may come next in one reply. A stop id is allowed once the reply is complete."""
+    """Which tokens may come next in one reply. A stop id is allowed once the reply is complete.
+
+    Whatever part of `grammar` came from a client must have passed `first_failure`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, grammar: str, stop_ids: Collection[int]) -> None:
         if not stop_ids:
             raise ValueError("a constrained reply must end with a stop token, and there is none")
         self._tokenizer = tokenizer
-        self._matcher = _compile(tokenizer, grammar)
+        self._matcher = _compiler(tokenizer)(grammar)
+        self._is_shared = True  # then the matcher is only ever copied
         self._stop_ids = list(stop_ids)
         self._raise_any_error()
 
     @classmethod
-    def for_schema(
+    def for_reply(
         cls,
         tokenizer: Tokenizer,
-        schema: Schema,
+        answer: str | None,
         prompt_ids: Sequence[int],
         stop_ids: Collection[int],
         *,
@@ -40,33 +55,26 @@ class Constraint:
         tools: Tools | None = None,
         parallel: bool = True,
     ) -> Self:
-        """JSON that fits the schema, after any reasoning; or, if `raw`, at once. A call of a tool may stand for it."""
-        if raw:
-            return cls(tokenizer, f"start: {json_rule(schema)}", stop_ids)
-        return cls(tokenizer, reply_grammar(tokenizer, prompt_ids, json_rule(schema), tools, parallel), stop_ids)
+        """Any reasoning, and then an answer that fits this rule or a call of a tool. If `raw`, the answer alone.
 
-    @classmethod
-    def for_call(
-        cls,
-        tokenizer: Tokenizer,
-        tools: Tools,
-        prompt_ids: Sequence[int],
-        stop_ids: Collection[int],
-        *,
-        parallel: bool = True,
-        required: bool = True,
-    ) -> Self:
-        """A call of one of the tools, after any reasoning; or, unless `required`, a free answer.
-
-        With `parallel` there may be several calls, where the markup has a way to write them.
+        The rule PROSE leaves the answer free, and None requires a call. With `parallel` there may be several calls,
+        where the markup has a way to write them.
         """
-        if not tools:
-            raise ValueError("tool_choice asks for a call, and there are no tools")
-        answer = None if required else PROSE
-        return cls(tokenizer, reply_grammar(tokenizer, prompt_ids, answer, tools, parallel), stop_ids)
+        functions = [] if raw else [tool["function"] for tool in normalize_tools(tools) or []]
+        arguments = {function["name"]: arguments_rule(function) for function in functions}
+        rules = {f"the schema of the tool {name!r:.60}": rule for name, rule in arguments.items()}
+        if answer and answer != PROSE:
+            rules["the schema"] = answer
+        _check_rules(rules)
+        if raw:
+            return cls(tokenizer, f"start: {answer}", stop_ids)
+        return cls(tokenizer, reply_grammar(tokenizer, prompt_ids, answer, tools, arguments, parallel), stop_ids)
 
     def mask(self, logits: np.ndarray) -> np.ndarray:
         """A copy of the logits [vocabulary], with -inf at each token that cannot come next."""
+        self._own_matcher()
+        if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            raise ValueError(f"the schema fixes a run of text that is past the limit of {MAX_FORCED_BYTES:,} bytes")
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._raise_any_error()
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
@@ -77,33 +85,56 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         """Move past a token of the reply. The stop id is not one."""
+        self._own_matcher()
         self._matcher.consume_token(token)
         self._raise_any_error()
 
     def copy(self) -> Self:
         """One that goes on from here by itself, without compiling the grammar again."""
         twin: Self = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
+        if not self._is_shared:
+            twin._matcher = self._matcher.deep_copy()
         return twin
+
+    def _own_matcher(self) -> None:
+        if self._is_shared:
+            self._matcher = self._matcher.deep_copy()
+            self._is_shared = False
 
     def _raise_any_error(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0].rpartition("compile JSON schema: ")[2]
-            raise ValueError(f"the schema cannot be followed: {cause:.300}")
+            raise ValueError(f"the schema cannot be followed: {_cause(self._matcher.get_error())}")
 
 
-def _compile(tokenizer: Tokenizer, grammar: str) -> "llguidance.LLMatcher":
+def _check_rules(rules: Mapping[str, str]) -> None:
+    """Each rule is under the name that an error has for it."""
+    size = sum(map(len, rules.values()))
+    if size > MAX_SCHEMA_CHARACTERS:
+        raise ValueError(f"the schemas have {size:,} characters, past the limit of {MAX_SCHEMA_CHARACTERS:,}")
+    if failure := first_failure(*rules.values()):
+        index, error = failure
+        raise ValueError(f"{list(rules)[index]} cannot be followed: {_cause(error)}")
+
+
+def _cause(error: str) -> str:
+    """llguidance's message on one line, without its quotation of our grammar."""
+    message = re.split(r"\n +\d+ \| |\n<non-verbose/>", error)[0].rpartition("compile JSON schema: ")[2]
+    return " ".join(line.strip()[:200] for line in message.splitlines() if line.strip(" ^"))[:400]
+
+
+_COMPILERS: "weakref.WeakKeyDictionary[Tokenizer, Callable[[str], LLMatcher]]" = weakref.WeakKeyDictionary()
+
+
+def _compiler(tokenizer: Tokenizer) -> "Callable[[str], LLMatcher]":
+    """A function from a grammar to its matcher, which remembers the last few."""
     import llguidance
 
-    if len(grammar) > MAX_SCHEMA_CHARACTERS:
-        raise ValueError(f"the schema has {len(grammar):,} characters, past the limit of {MAX_SCHEMA_CHARACTERS:,}")
-    if tokenizer not in _VOCABULARIES:
-        _VOCABULARIES[tokenizer] = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    return llguidance.LLMatcher(_VOCABULARIES[tokenizer], grammar, log_level=0, limits=limits)
-
-
-_VOCABULARIES: "weakref.WeakKeyDictionary[Tokenizer, llguidance.LLTokenizer]" = weakref.WeakKeyDictionary()
+    if tokenizer not in _COMPILERS:
+        vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
+        limits = llguidance.LLParserLimits(max_items_in_row=_MOST_ALTERNATIVES, verbose_errors=False)
+        new_matcher = functools.partial(llguidance.LLMatcher, vocabulary, log_level=0, limits=limits)
+        _COMPILERS[tokenizer] = functools.lru_cache(maxsize=4)(new_matcher)
+    return _COMPILERS[tokenizer]
 
 
 class _Vocabulary:

@@ -3,29 +3,15 @@
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ..text import Tokenizer, reply_markup
 from ..text.markup import Markup, has_channels
-from ..text.messages import Tools, normalize_tools
+from ..text.messages import Tools
 from ..text.reasoning import REASONING_TOKENS
-
-Schema = Mapping[str, Any]
 
 PROSE = "PROSE"  # the rule of an answer that is left free
 _ANY_TEXT = "/(?s:.*)/"
-# White space is bounded, or a model that is unsure writes nothing else. An answer may still be indented: a model that
-# is refused the line break after a number goes on with digits. A call's arguments are on one line, as in templates.
-_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 _TAGS = [tag.encode() for tag in (*REASONING_TOKENS, "<tool_call>", "</tool_call>")]
-
-
-def json_rule(schema: Schema, layout: Mapping[str, Any] = _INDENTED) -> str:
-    if not isinstance(schema, Mapping):
-        raise ValueError(f"a schema must be a JSON object, not {schema!r:.60}")
-    return "%json " + json.dumps({**schema, "x-guidance": layout})
 
 
 def is_marker(tokenizer: Tokenizer, token: int) -> bool:
@@ -34,19 +20,22 @@ def is_marker(tokenizer: Tokenizer, token: int) -> bool:
 
 
 def reply_grammar(
-    tokenizer: Tokenizer, prompt_ids: Sequence[int], answer: str | None, tools: Tools | None, parallel: bool
+    tokenizer: Tokenizer,
+    prompt_ids: Sequence[int],
+    answer: str | None,
+    tools: Tools | None,
+    arguments: Mapping[str, str],
+    parallel: bool,
 ) -> str:
-    """`answer` is a `json_rule` or PROSE; without one, the reply must call a tool."""
+    """`answer` is a rule or PROSE; without one, the reply must call a tool. `arguments` has a rule for each tool."""
     markup = reply_markup(tokenizer, prompt_ids, tools)
-    functions = [tool["function"] for tool in normalize_tools(tools) or []]
-    arguments = {function["name"]: json_rule(_parameters(function), _ONE_LINE) for function in functions}
     if has_channels(tokenizer):
         return _harmony_grammar(tokenizer, markup, answer, arguments)
     return _tagged_grammar(tokenizer, markup, answer, arguments, parallel)
 
 
 def _tagged_grammar(
-    tokenizer: Tokenizer, markup: Markup, answer: str | None, arguments: dict[str, str], parallel: bool
+    tokenizer: Tokenizer, markup: Markup, answer: str | None, arguments: Mapping[str, str], parallel: bool
 ) -> str:
     """Reasoning lies between tags, and a call is written as the chat template writes one."""
     rules = [f"thought[lazy]: {_ANY_TEXT} {_literal(markup.reasoning_end)}", r"GAP: /\n{1,2}/"]
@@ -77,7 +66,7 @@ def _tagged_grammar(
     return "\n".join([f"start: {reasoning} ({' | '.join(endings)})", *rules])
 
 
-def _harmony_grammar(tokenizer: Tokenizer, markup: Markup, answer: str | None, arguments: dict[str, str]) -> str:
+def _harmony_grammar(tokenizer: Tokenizer, markup: Markup, answer: str | None, arguments: Mapping[str, str]) -> str:
     """gpt-oss writes messages to channels: reasoning to "analysis", a call to "commentary", the answer to "final"."""
     prose = f"{PROSE}: {_ANY_TEXT}"
     if not markup.answer_start:  # the prompt has opened the answer
@@ -94,11 +83,6 @@ def _harmony_grammar(tokenizer: Tokenizer, markup: Markup, answer: str | None, a
     thought = f"{PROSE} {_marked(tokenizer, markup.reasoning_end)}"
     reasoning = thought if markup.in_reasoning else f"({_marked(tokenizer, markup.reasoning_start)} {thought})?"
     return f"start: {reasoning} ({' | '.join(endings)})\n{prose}"
-
-
-def _parameters(function: Mapping[str, Any]) -> Any:
-    parameters = function.get("parameters") or _NO_PARAMETERS
-    return {"type": "object", **parameters} if isinstance(parameters, Mapping) else parameters
 
 
 def _literal(text: str) -> str:

@@ -2,17 +2,23 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
 from ..decoder import Decoder
 from ..text import ReplyReader, Tokenizer
 from ..text.messages import Messages, Tools, normalize_messages, normalize_tools
-from .constraint import Constraint, Schema
+from .constraint import Constraint
+from .grammar import PROSE
 from .request import Request
+from .schemas import Schema, json_rule, regex_rule
 from .settings import SettingsOptions, refuse_unknown_options, settings_for
 
-_MOST_CHARACTERS_PER_TOKEN = 64  # text longer than this times the context is refused without being tokenised
-# "auto", "none", "required" or a tool: by its name, or as {"type": "function", "function": {"name": ...}}
+# Tokenising takes some 300 bytes of memory for each character, so a text that cannot fit is refused before that.
+_MOST_CHARACTERS_PER_TOKEN = 16
+_MOST_DROPPED = 4  # a chat may be this many times as long as its prompt, as templates drop earlier reasoning
+_PIECE = 2**16  # characters. A longer text is first counted in such pieces.
+# "auto", "none", "required", a tool's name, or one of OpenAI's objects of the types "function" and "allowed_tools"
 ToolChoice = str | Mapping[str, Any]
 
 
@@ -24,14 +30,17 @@ class RequestOptions(SettingsOptions, total=False):
 class TextOptions(RequestOptions, total=False):
     stop: str | Sequence[str] | None  # the answer ends before the first of these
     schema: Schema | None  # the answer is JSON that fits it
+    strict: bool  # False leaves out the schema's keywords that cannot be enforced, where True refuses them
+    regex: str | None  # the whole answer matches it
 
 
 class _TemplateOptions(TypedDict, total=False):
     thinking: bool | None
     reasoning_effort: str | None
     variables: Mapping[str, Any] | None  # more variables for the template
+    add_generation_prompt: bool  # False leaves out the header of the assistant's turn
     continue_final_message: bool  # the last message is the start of the assistant's reply
-    parse_special_tokens: bool
+    parse_special_tokens: bool | None
 
 
 class ChatOptions(TextOptions, _TemplateOptions, total=False):
@@ -62,75 +71,107 @@ class RequestMaker:
     def reply_request(self, prompt: Sequence[int], tools: Tools | None, **options: Unpack[TextOptions]) -> Request:
         """For the reply to a chat that is encoded already."""
         refuse_unknown_options(options, TextOptions.__optional_keys__)
-        return self._read_as_text(prompt, options, tools=tools, raw=not self._required_tokenizer().has_chat_template)
+        raw = not self._required_tokenizer().has_chat_template
+        return self._samples(1, prompt, options, tools=tools, raw=raw)[0]
 
     def text_request(self, prompt: str | Sequence[int], **options: Unpack[TextOptions]) -> Request:
         """For the text that follows a plain text, or its ids."""
-        refuse_unknown_options(options, TextOptions.__optional_keys__)
-        if isinstance(prompt, str):
-            self._check_characters(prompt)
-            prompt = self._required_tokenizer().encode(prompt)
-        return self._read_as_text(prompt, options, raw=True)
+        return self.text_requests(1, prompt, **options)[0]
 
     def chat_request(self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatOptions]) -> Request:
         """For the assistant's next reply."""
+        return self.chat_requests(1, messages, tools, **options)[0]
+
+    def text_requests(self, count: int, prompt: str | Sequence[int], **options: Unpack[TextOptions]) -> list[Request]:
+        """`count` samples of one text, which is prepared once. Sample i has the seed plus i."""
+        refuse_unknown_options(options, TextOptions.__optional_keys__)
+        if isinstance(prompt, str):
+            self._check_text(prompt)
+            prompt = self._required_tokenizer().encode(prompt)
+        return self._samples(count, prompt, options, raw=True)
+
+    def chat_requests(
+        self, count: int, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatOptions]
+    ) -> list[Request]:
+        """`count` samples of one chat, which is prepared once. Sample i has the seed plus i."""
         refuse_unknown_options(options, ChatOptions.__optional_keys__)
-        given: Mapping[str, Any] = options
-        choice = given.get("tool_choice") or "auto"
+        choice = options.get("tool_choice") or "auto"
         if choice == "none":
             tools = None
-        required = None if choice in ("auto", "none") else _chosen_tools(tools, choice)
-        template_options = {key: given[key] for key in _TemplateOptions.__optional_keys__ if given.get(key) is not None}
-        self._check_characters(messages)
-        prompt = self._required_tokenizer().encode_chat(messages, tools=tools, **template_options)
-        begun = ""
-        if given.get("continue_final_message"):
-            if required or given.get("schema") is not None:
-                raise ValueError("continue_final_message cannot go with a schema or a required tool call")
-            begun = normalize_messages(messages)[-1]["content"]
-        return self._read_as_text(prompt, options, tools=tools, required=required, begun=begun)
+        prompt = self._encode_chat(messages, tools, options)
+        begun = normalize_messages(messages)[-1]["content"] if options.get("continue_final_message") else ""
+        return self._samples(count, prompt, options, tools=tools, begun=begun)
 
-    def _read_as_text(
+    def _encode_chat(self, messages: Messages, tools: Tools | None, options: Mapping[str, Any]) -> list[int]:
+        tokenizer = self._required_tokenizer()
+        template = {key: options[key] for key in _TemplateOptions.__optional_keys__ if options.get(key) is not None}
+        usage = self.model.origin.usage  # a fine-tune is prompted as it was in training, unless the caller says how
+        if not {"thinking", "reasoning_effort", "enable_thinking"} & {*template, *template.get("variables", ())}:
+            template["thinking"] = usage.thinking
+        parses = template.pop("parse_special_tokens", bool(usage.parse_special_tokens))
+
+        size = len(str((messages, tools, template)))
+        self._check_characters(size, _MOST_DROPPED * _MOST_CHARACTERS_PER_TOKEN)
+        if size > _PIECE:
+            self._check_text(tokenizer.render_chat(messages, tools=tools, **template))
+        return tokenizer.encode_chat(messages, tools=tools, parse_special_tokens=parses, **template)
+
+    def _samples(
         self,
+        count: int,
         prompt: Sequence[int],
         options: Mapping[str, Any],
         *,
         raw: bool = False,
         tools: Tools | None = None,
-        required: Tools | None = None,
         begun: str = "",
-    ) -> Request:
+    ) -> list[Request]:
+        """Requests whose answers are read as text."""
         tokenizer = self._required_tokenizer()
         ids = self._checked(prompt)
         settings = settings_for(self.model, options, tokenizer.end_of_turn_ids)
-        reader = ReplyReader(tokenizer, ids, stop=options.get("stop"), raw=raw, tools=tools or None, begun=begun)
         constraint = options.get("constraint")
-        schema = options.get("schema")
-        parallel = options.get("parallel_tool_calls", True)
-        if constraint is not None and (required or schema is not None):
-            raise ValueError("constraint cannot go with a schema or a required tool call")
-        if required:
-            constraint = Constraint.for_call(tokenizer, required, ids, settings.stop_ids, parallel=parallel)
-        elif schema is not None:
-            constraint = Constraint.for_schema(
-                tokenizer, schema, ids, settings.stop_ids, raw=raw, tools=tools, parallel=parallel
+        answer, callable_tools = _reply_form(options, tools)
+        holds_calls = callable_tools != normalize_tools(tools) or _any_is_strict(callable_tools)
+        if answer != PROSE or (holds_calls and constraint is None and not begun):
+            for option in ("constraint", "continue_final_message", "min_tokens"):
+                if options.get(option):
+                    raise ValueError(f"{option} cannot go with a schema, a strict tool or a required tool call")
+            parallel = options.get("parallel_tool_calls", True)
+            constraint = Constraint.for_reply(
+                tokenizer, answer, ids, settings.stop_ids, raw=raw, tools=callable_tools, parallel=parallel
             )
-        elif constraint is None and tools and _any_is_strict(tools) and not begun:
-            constraint = Constraint.for_call(
-                tokenizer, tools, ids, settings.stop_ids, parallel=parallel, required=False
+        return [
+            Request(
+                ids,
+                replace(settings, seed=settings.seed + index) if index else settings,
+                self.context,
+                tokenizer=tokenizer,
+                reader=ReplyReader(tokenizer, ids, stop=options.get("stop"), raw=raw, tools=tools or None, begun=begun),
+                constraint=constraint,
+                tag=options.get("tag"),
             )
-        tag = options.get("tag")
-        return Request(ids, settings, self.context, tokenizer=tokenizer, reader=reader, constraint=constraint, tag=tag)
+            for index in range(count)
+        ]
 
     def _required_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise ValueError("text needs a tokenizer: make the engine as Engine(model, tokenizer)")
         return self.tokenizer
 
-    def _check_characters(self, prompt: str | Messages) -> None:
-        size = len(str(prompt))
-        if size > 4096 + _MOST_CHARACTERS_PER_TOKEN * self.context:
+    def _check_characters(self, size: int, most_per_token: int) -> None:
+        if size > _PIECE + most_per_token * self.context:
             raise ValueError(f"the prompt has {size:,} characters, past the context of {self.context:,} tokens")
+
+    def _check_text(self, text: str) -> None:
+        """Refuse a text that is far too long, in little memory. `_checked` has the exact count."""
+        self._check_characters(len(text), _MOST_CHARACTERS_PER_TOKEN)
+        tokens = 0
+        for end in range(_PIECE, len(text), _PIECE):
+            piece = self._required_tokenizer().encode(text[end - _PIECE : end], add_special_tokens=False)
+            tokens += len(piece) - 64  # a cut through a word adds a few
+            if tokens > self.context:
+                raise ValueError(f"the prompt has over {tokens:,} tokens, past the context of {self.context:,}")
 
     def _checked(self, prompt: Any) -> list[int]:
         spec = self.model.spec
@@ -152,23 +193,48 @@ class RequestMaker:
         return ids
 
 
-def _any_is_strict(tools: Tools) -> bool:
+def _any_is_strict(tools: Tools | None) -> bool:
     """OpenAI's `strict` asks that any call fit its schema."""
-    return any(tool["function"].get("strict") for tool in normalize_tools(tools) or [])
+    return any(tool["function"].get("strict") for tool in tools or [])
 
 
-def _chosen_tools(tools: Tools | None, choice: ToolChoice) -> Tools:
-    name = _tool_name(choice)
-    offered = normalize_tools(tools) or []
-    chosen = [tool for tool in offered if choice == "required" or tool["function"]["name"] == name]
-    if not chosen:
-        names = ", ".join(tool["function"]["name"] for tool in offered) or "none were given"
-        raise ValueError(f"tool_choice is {name!r:.60}, but there is no such tool: {names}")
-    return chosen
+def _reply_form(options: Mapping[str, Any], tools: Tools | None) -> tuple[str | None, Tools | None]:
+    """The rule for the answer, which is None if a call must come in its place; and the tools that may be called."""
+    offered = normalize_tools(tools)
+    match options.get("tool_choice") or "auto":
+        case "auto" | "none":
+            return _answer_rule(options), offered
+        case "required":
+            if not offered:
+                raise ValueError("tool_choice is 'required', but no tools were given")
+            return None, offered
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}}:
+            return (_answer_rule(options) if mode == "auto" else None), _chosen_tools(offered, allowed)
+        case one:
+            return None, _chosen_tools(offered, [one])
 
 
-def _tool_name(choice: ToolChoice) -> object:
+def _answer_rule(options: Mapping[str, Any]) -> str:
+    schema, regex = options.get("schema"), options.get("regex")
+    if schema is not None and regex is not None:
+        raise ValueError("regex cannot go with a schema")
+    if schema is not None:
+        return json_rule(schema, options.get("strict", True))
+    return PROSE if regex is None else regex_rule(regex)
+
+
+def _chosen_tools(offered: Tools | None, choices: Sequence[Any]) -> Tools:
+    by_name = {tool["function"]["name"]: tool for tool in offered or []}
+    names = [_tool_name(choice) for choice in choices]
+    for name in names:
+        if not isinstance(name, str) or name not in by_name:
+            known = ", ".join(by_name) or "none were given"
+            raise ValueError(f"tool_choice is {name!r:.60}, but there is no such tool: {known:.300}")
+    return [by_name[name] for name in dict.fromkeys(names)]
+
+
+def _tool_name(choice: Any) -> Any:
     match choice:
-        case {"function": {"name": name}}:
+        case {"function": {"name": name}} | {"name": name}:
             return name
     return choice

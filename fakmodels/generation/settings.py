@@ -105,7 +105,7 @@ def settings_for(model: Decoder, options: Mapping[str, Any], more_stop_ids: Coll
         "min_p": config.get("min_p", float, 0.0),
         "repetition_penalty": config.get("repetition_penalty", float, 1.0),
         "suppress_tokens": config.get("suppress_tokens", list, []),
-        "stop_ids": {*_stop_ids(published), *_stop_ids(model.origin.config or {}), *more_stop_ids},
+        "stop_ids": {*model_stop_ids(model), *more_stop_ids},
     }
     if "temperature" not in given:
         given["temperature"] = config.get("temperature", float, 1.0) if samples else 0.0
@@ -117,6 +117,10 @@ def settings_for(model: Decoder, options: Mapping[str, Any], more_stop_ids: Coll
         if not 0 <= token < model.spec.vocab_size:
             raise ValueError(f"logit_bias has the id {token}, outside the vocabulary of {model.spec.vocab_size:,}")
     return settings
+
+
+def model_stop_ids(model: Decoder) -> set[int]:
+    return {*_stop_ids(model.origin.generation_config), *_stop_ids(model.origin.config or {})}
 
 
 def unimplemented(generation_config: Mapping[str, Any]) -> list[str]:

@@ -5,6 +5,10 @@ import copy
 import numpy as np
 import torch
 
+from fakmodels.generation.constraint import Constraint
+from fakmodels.generation.grammar import PROSE
+from fakmodels.generation.schemas import json_rule
+
 ENDLESS = {"stop_ids": (), "temperature": 0.0}
 QUESTION = [{"role": "user", "content": "Hello there"}]
 
@@ -25,6 +29,14 @@ def assert_greedy(model, request):
     """One pass with no cache: if its best token at each place is ours, it would have written the same."""
     logits = model(torch.tensor([request.tokens]))[0, len(request.prompt) - 1 : -1]
     assert logits.argmax(dim=1).tolist() == request.ids
+
+
+def for_schema(tokenizer, schema, prompt_ids, stop_ids, strict=True, **options):
+    return Constraint.for_reply(tokenizer, json_rule(schema, strict), prompt_ids, stop_ids, **options)
+
+
+def for_call(tokenizer, tools, prompt_ids, stop_ids, required=True, **options):
+    return Constraint.for_reply(tokenizer, None if required else PROSE, prompt_ids, stop_ids, tools=tools, **options)
 
 
 def allows(constraint, token):

@@ -1,6 +1,8 @@
 """Whatever the model would like to say, a constrained reply reads back as JSON that fits. pydantic is the oracle."""
 
 import json
+import sys
+from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
@@ -8,9 +10,9 @@ import pydantic
 import pytest
 
 import fakmodels
-from fakmodels.generation.constraint import MAX_SCHEMA_CHARACTERS, Constraint
+from fakmodels.generation.constraint import MAX_SCHEMA_CHARACTERS
 from fakmodels.text import ReplyReader
-from tests.generation.helpers import allows, allows_reply
+from tests.generation.helpers import allows, allows_reply, for_call, for_schema
 from tests.standins import STYLES
 
 PADDED = 448  # a model's vocabulary is often larger than its tokenizer's
@@ -33,6 +35,19 @@ TOOLS = [
 CHAT = [{"role": "user", "content": "Plan it."}]
 
 
+# Each of the ways to choose has its own copy of a long constant.
+WIDE = {"properties": {"text": {"const": "x" * 400_000}}, "anyOf": [{"required": [f"a{n}"]} for n in range(1000)]}
+
+
+def chain(length):
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
+    return {"$defs": links | {str(length): {"type": "integer"}}, "$ref": "#/$defs/0"}
+
+
+def fits(tokenizer, constraint, text):
+    return allows_reply(constraint.copy(), tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_id)
+
+
 def babble(tokenizer, constraint, prompt, seed, tools=None):
     """The reply of a model with random logits, which likes markup so that its reasoning ends."""
     random = np.random.default_rng(seed)
@@ -53,7 +68,7 @@ def babble(tokenizer, constraint, prompt, seed, tools=None):
 def test_a_reply_fits_its_schema(tokenizers, style):
     tokenizer = tokenizers[style]
     prompt = tokenizer.encode_chat(CHAT)
-    constraint = Constraint.for_schema(tokenizer, Trip.model_json_schema(), prompt, tokenizer.end_of_turn_ids)
+    constraint = for_schema(tokenizer, Trip.model_json_schema(), prompt, tokenizer.end_of_turn_ids)
     replies = [babble(tokenizer, constraint.copy(), prompt, seed) for seed in range(20)]
     trips = [Trip.model_validate_json(reply) for reply in replies]
     assert len({trip.by for trip in trips}) == 3
@@ -65,7 +80,7 @@ def test_a_reply_fits_its_schema(tokenizers, style):
 def test_a_required_call_is_made_and_fits_its_tool(tokenizers, style, parallel):
     tokenizer = tokenizers[style]
     prompt = tokenizer.encode_chat(CHAT, tools=TOOLS)
-    constraint = Constraint.for_call(tokenizer, TOOLS, prompt, tokenizer.end_of_turn_ids, parallel=parallel)
+    constraint = for_call(tokenizer, TOOLS, prompt, tokenizer.end_of_turn_ids, parallel=parallel)
     replies = [babble(tokenizer, constraint.copy(), prompt, seed, TOOLS) for seed in range(30)]
     assert all(reply.tool_calls and not reply.text for reply in replies)
     assert any(len(reply.tool_calls) > 1 for reply in replies) == (parallel and style not in ("llama3", "gpt-oss"))
@@ -78,7 +93,7 @@ def test_a_required_call_is_made_and_fits_its_tool(tokenizers, style, parallel):
 def test_with_tools_and_a_schema_either_may_come(tokenizers):
     tokenizer = tokenizers["qwen2.5"]
     prompt = tokenizer.encode_chat(CHAT, tools=TOOLS)
-    constraint = Constraint.for_schema(tokenizer, {"enum": [1, 2]}, prompt, tokenizer.end_of_turn_ids, tools=TOOLS)
+    constraint = for_schema(tokenizer, {"enum": [1, 2]}, prompt, tokenizer.end_of_turn_ids, tools=TOOLS)
     replies = [babble(tokenizer, constraint.copy(), prompt, seed, TOOLS) for seed in range(20)]
     assert {"call" if reply.tool_calls else reply.text for reply in replies} == {"1", "2", "call"}
 
@@ -104,7 +119,7 @@ def test_an_optional_call_leaves_prose_free_and_holds_the_call(tokenizers, style
     prompt = tokenizer.encode_chat(CHAT, tools=TOOLS)
 
     def is_allowed(text):
-        constraint = Constraint.for_call(tokenizer, TOOLS, prompt, [tokenizer.eos_id], required=False)
+        constraint = for_call(tokenizer, TOOLS, prompt, [tokenizer.eos_id], required=False)
         return allows_reply(constraint, tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_id)
 
     assert is_allowed(prose)
@@ -117,7 +132,7 @@ def test_an_optional_call_leaves_prose_free_and_holds_the_call(tokenizers, style
 def test_the_prompt_may_have_opened_or_closed_the_reasoning(tokenizers, prompt_end, reasons):
     tokenizer = tokenizers["qwen3"]
     prompt = tokenizer.encode_chat(CHAT) + tokenizer.encode(prompt_end)
-    constraint = Constraint.for_schema(tokenizer, {"type": "boolean"}, prompt, tokenizer.end_of_turn_ids)
+    constraint = for_schema(tokenizer, {"type": "boolean"}, prompt, tokenizer.end_of_turn_ids)
     assert allows(constraint, tokenizer.token_id("x")) == allows(constraint, tokenizer.token_id("<think>")) == reasons
     assert json.loads(babble(tokenizer, constraint, prompt, 0)) in (True, False)
 
@@ -125,7 +140,7 @@ def test_the_prompt_may_have_opened_or_closed_the_reasoning(tokenizers, prompt_e
 def test_requests_that_are_given_one_constraint_each_follow_it_from_its_start(checkpoint):
     model = fakmodels.load(checkpoint("llama"), "cpu")
     tokenizer = fakmodels.load_tokenizer(checkpoint("llama"))
-    constraint = Constraint.for_schema(tokenizer, {"const": [1, 2, 3]}, [], tokenizer.end_of_turn_ids, raw=True)
+    constraint = for_schema(tokenizer, {"const": [1, 2, 3]}, [], tokenizer.end_of_turn_ids, raw=True)
     replies = fakmodels.complete(model, tokenizer, ["One", "Two"], constraint=constraint, max_new_tokens=60)
     assert [json.loads(reply.text) for reply in replies] == [[1, 2, 3]] * 2
 
@@ -134,7 +149,7 @@ def test_requests_that_are_given_one_constraint_each_follow_it_from_its_start(ch
 def test_an_answer_may_be_indented_but_its_white_space_is_bounded(tokenizers, raw):
     tokenizer = tokenizers["llama3"]
     stop = tokenizer.eos_id
-    constraint = Constraint.for_schema(tokenizer, {"type": "object"}, tokenizer.encode_chat(CHAT), [stop], raw=raw)
+    constraint = for_schema(tokenizer, {"type": "object"}, tokenizer.encode_chat(CHAT), [stop], raw=raw)
 
     def is_allowed(text):
         return allows_reply(constraint.copy(), tokenizer.encode(text, add_special_tokens=False), stop)
@@ -150,7 +165,7 @@ def test_the_stop_id_is_allowed_at_the_end_alone_and_a_copy_leaves_its_original_
     tokenizer = tokenizers["llama3"]
     stop = tokenizer.eos_id
     logits = np.zeros(PADDED, np.float32)
-    original = Constraint.for_schema(tokenizer, {"type": "array"}, [], [stop], raw=True)
+    original = for_schema(tokenizer, {"type": "array"}, [], [stop], raw=True)
     first_mask = original.mask(logits)
     constraint = original.copy()
     for token in tokenizer.encode('[1, "a"]', add_special_tokens=False):
@@ -170,9 +185,67 @@ def test_the_stop_id_is_allowed_at_the_end_alone_and_a_copy_leaves_its_original_
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"$ref": "other.json"}, "other.json"),
         ({"description": "x" * MAX_SCHEMA_CHARACTERS}, "past the limit"),
+        ({"type": "string", "pattern": "^(?!a)"}, "look-around"),
+        (chain(3500), "1 MiB of stack"),
+        ({"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]}, "too large"),
+        pytest.param(WIDE, "256 MiB", marks=pytest.mark.skipif(sys.platform != "linux", reason="no cap on memory")),
     ],
 )
 def test_a_schema_that_cannot_be_kept_is_refused_in_one_line(tokenizers, schema, cause):
     with pytest.raises(ValueError, match=cause) as refusal:
-        Constraint.for_schema(tokenizers["qwen3"], schema, [], [0])
+        for_schema(tokenizers["qwen3"], schema, [], [0], raw=True)
     assert "\n" not in str(refusal.value)
+
+
+def test_large_schemas_that_users_bring_are_followed(tokenizers):
+    tokenizer = tokenizers["llama3"]
+    optional = {"properties": {f"p{n}": {"type": "integer"} for n in range(1000)}, "additionalProperties": False}
+    for schema, text in [(optional, '{"p3": 1, "p999": 2}'), (chain(100), "7"), ({"enum": [*range(10_000)]}, "9999")]:
+        assert fits(tokenizer, for_schema(tokenizer, schema, [], [tokenizer.eos_id], raw=True), text)
+
+
+def test_a_schema_that_fixes_a_long_text_fails_at_its_first_token(tokenizers):
+    constraint = for_schema(tokenizers["llama3"], {"const": "ab" * 5000}, [], [0], raw=True)
+    with pytest.raises(ValueError, match="8,192 bytes"):
+        allows(constraint, 1)
+
+
+def test_any_character_may_be_written_as_an_escape(tokenizers):
+    tokenizer = tokenizers["llama3"]
+    place = json.dumps({"city": "é日😀", "floor": 1})
+    assert fits(tokenizer, for_schema(tokenizer, Place.model_json_schema(), [], [tokenizer.eos_id], raw=True), place)
+    tools = [{"name": "go", "parameters": Place.model_json_schema()}]
+    call = for_call(tokenizer, tools, tokenizer.encode_chat(CHAT, tools=tools), [tokenizer.eos_id])
+    assert fits(tokenizer, call, f'{{"name": "go", "parameters": {place}}}')
+
+
+def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(tokenizers):
+    class Upload(pydantic.BaseModel, extra="forbid", regex_engine="python-re"):
+        pattern: set[int]
+        path: Path
+        name: Annotated[str, pydantic.Field(pattern="^(?!_)")]
+        code: Annotated[str, pydantic.Field(pattern="^[A-Z]$")]
+        size: Annotated[int, pydantic.Field(ge=0, le=2**63 - 1)]
+
+    tokenizer = tokenizers["llama3"]
+    schema = Upload.model_json_schema() | {"$schema": "http://json-schema.org/schema#"}
+    constraint = for_schema(tokenizer, schema, [], [tokenizer.eos_id], strict=False, raw=True)
+    good = {"pattern": [1], "path": "a/b", "name": "n", "code": "Z", "size": 3}
+    assert fits(tokenizer, constraint, json.dumps(good))
+    for change in ({"pattern": ["a"]}, {"code": "z"}, {"size": -1}, {"other": 1}):
+        assert not fits(tokenizer, constraint, json.dumps(good | change))
+
+    tools = [{"name": "now", "strict": True}, {"name": "upload", "parameters": schema}]
+    prompt = tokenizer.encode_chat(CHAT, tools=tools)
+    call = json.dumps({"name": "upload", "parameters": good})
+    assert fits(tokenizer, for_call(tokenizer, tools, prompt, [tokenizer.eos_id]), call)
+    with pytest.raises(ValueError, match="the schema of the tool 'upload'"):
+        for_call(tokenizer, [tools[0], tools[1] | {"strict": True}], prompt, [tokenizer.eos_id])
+
+
+def test_requests_share_one_matcher_until_they_begin(tokenizers):
+    tokenizer = tokenizers["llama3"]
+    first, second = (for_schema(tokenizer, {"const": 12}, [], [tokenizer.eos_id], raw=True) for _ in range(2))
+    assert first._matcher is second.copy()._matcher
+    first.accept(tokenizer.token_id("1"))
+    assert fits(tokenizer, first, "2") and fits(tokenizer, first, "2") and fits(tokenizer, second, "12")

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fakmodels.generation.constraint import Constraint
 from fakmodels.text import ReplyReader, label_chat
-from tests.generation.helpers import allows_reply
+from tests.generation.helpers import allows_reply, for_call, for_schema
 from tests.text.own_markup import OWN_MARKUP
 from tests.text.test_labels import TOOLS
 from tests.text.test_reader import read
@@ -145,11 +144,11 @@ def test_a_constraint_allows_the_models_own_reasoning_and_calls(tokenizers, styl
     def allows(constraint, text):
         return allows_reply(constraint, tokenizer.encode(text), stops[0])
 
-    number = Constraint.for_schema(tokenizer, {"type": "integer"}, prompt, stops)
+    number = for_schema(tokenizer, {"type": "integer"}, prompt, stops)
     assert allows(number.copy(), thought + "7") and allows(number.copy(), "7")
     assert not allows(number, thought + "seven")
-    assert allows(Constraint.for_call(tokenizer, TOOLS, prompt, stops), thought + 2 * call)
-    assert not allows(Constraint.for_call(tokenizer, TOOLS, prompt, stops, parallel=False), 2 * call)
+    assert allows(for_call(tokenizer, TOOLS, prompt, stops), thought + 2 * call)
+    assert not allows(for_call(tokenizer, TOOLS, prompt, stops, parallel=False), 2 * call)
     assert len(read(tokenizer, thought + 2 * call, tools=TOOLS).tool_calls) == 2
 
 
