@@ -25,19 +25,19 @@ class Options(EngineOptions):
     prompts_file: Path | None = None
     """One prompt a line, or rows as in a training file, whose answers are held back. Answers come as JSON lines."""
     prompt_column: str | None = None
-    """The column of that file that holds the prompt."""
+    """The column of that file that holds the prompt. By default the one that the model was trained on."""
     completion_column: str | None = None
-    """The column of that file that holds the expected answer."""
+    """The column of that file that holds the expected answer. By default the one that the model was trained on."""
     system: DisallowNone[str | None] = None
     """A system prompt."""
     raw: FlagCreatePairsOff[bool] = False
     """Continue the prompt as plain text, without the chat template."""
     thinking: Literal["on", "off"] | None = None
-    """For models that can think before they answer."""
-    reasoning_effort: Literal["low", "medium", "high", "xhigh"] | None = None
-    """For gpt-oss and Qwen3.8."""
-    parse_special_tokens: FlagCreatePairsOff[bool] = False
-    """Read a special token's string in a message as that token, for a model that was trained so."""
+    """For models that can think before they answer. By default as in the run that trained the model."""
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    """The nearest effort that the model has. For one with only a switch, any but none turns thinking on."""
+    parse_special_tokens: DisallowNone[bool | None] = None
+    """Read a special token's string in a message as that token. By default as in the run that trained the model."""
     schema: Path | None = None
     """A file with a JSON schema. The answer, after any reasoning, is JSON that fits it."""
     max_new_tokens: int | None = None
@@ -69,21 +69,21 @@ class Options(EngineOptions):
 
 
 def run(options: Options) -> None:
-    """Inputs are read first, so that a mistake in one does not wait for the model."""
+    """Inputs are looked for first, so that a mistyped name does not wait for the model."""
     _check_flags(options)
     schema = _read_schema(options.schema) if options.schema else None
-    rows = None
     prompt = options.prompt
     if options.prompts_file:
-        rows = read_prompts(options.prompts_file, options.prompt_column, options.completion_column)
+        options.prompts_file.stat()
     elif prompt is None and not (sys.stdin and sys.stdin.isatty()):
         prompt = _piped_prompt()
 
     from .chat_session import ChatSession
 
     session = ChatSession(options, schema)
-    if rows is not None:
-        session.answer_all(rows)
+    if options.prompts_file:
+        usage = session.model.origin.usage
+        session.answer_all(read_prompts(options.prompts_file, options.prompt_column, options.completion_column, usage))
     elif prompt is not None:
         session.answer(prompt)
     else:

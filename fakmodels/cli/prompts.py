@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..data.shapes import Columns
+    from ..origin import Usage
 
 Prompt = str | list[Any]  # a user's message, or a whole chat
 
@@ -30,13 +31,16 @@ class PromptRow:
 
 
 def read_prompts(
-    path: Path, prompt_column: str | None = None, completion_column: str | None = None
+    path: Path, prompt_column: str | None = None, completion_column: str | None = None, usage: "Usage | None" = None
 ) -> dict[str, PromptRow]:
     """The prompts by where they stand, as "file:line". Blank lines are skipped."""
     from ..data.shapes import Columns  # the package imports torch, which `--help` must not wait for
+    from ..evaluation.questions import with_recorded_columns
 
     columns = Columns(prompt_column, completion_column, needs_answer=False)
     if path.suffix.lower() in _ROW_FILES:
+        if usage:
+            columns = with_recorded_columns(columns, usage, path, has_reward=False)
         prompts = _from_rows(path, columns)
     elif columns.named:
         raise ValueError(f"{path} is read as one prompt a line, so it has no columns")

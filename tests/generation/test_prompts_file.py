@@ -6,6 +6,7 @@ import pytest
 
 from fakmodels.cli import main
 from fakmodels.cli.prompts import PromptRow, read_prompts
+from fakmodels.origin import Usage
 
 HI = {"role": "user", "content": "Hi"}
 AHOY = {"role": "assistant", "content": "Ahoy"}
@@ -82,3 +83,11 @@ def test_the_answer_is_held_back_and_returned(checkpoint, tmp_path, capsys):
     assert main(["generate", *map(str, flags), "--max-new-tokens", "8", "--temperature", "0"]) == 0
     alone, answered = map(json.loads, capsys.readouterr().out.split("\n")[:-1])
     assert answered == alone | {"expected": "Ahoy", "row": {"id": 7, "text": "mine"}}
+
+
+def test_the_columns_of_the_run_are_the_default(read):
+    usage = Usage(prompt_column="Body", completion_column="Queue")
+    assert read("p.csv", "text,Body,Queue\nOld,Hi,Ahoy\n", None, None, usage) == [
+        PromptRow("Hi", "Ahoy", {"text": "Old"})
+    ]
+    assert read("p.csv", "Body\nHi\n", None, None, usage) == read("p.csv", "prompt\nHi\n", None, None, usage)
