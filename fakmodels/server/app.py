@@ -5,7 +5,7 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 
 import fastapi
 import prometheus_client
@@ -17,16 +17,20 @@ from starlette.requests import ClientDisconnect
 from ..generation import Engine, Event
 from ..text import Tokenizer
 from .access import Access
-from .errors import ApiError, internal_error
+from .errors import ApiError, internal_error, queue_full
 from .metrics import Metrics
 from .protocol import Body, ChatBody, CompletionBody
-from .responses import ChatWriter, CompletionWriter, Json, Writer
+from .responses import ChatWriter, CompletionWriter, Writer
+from .spellings import Json
 from .worker import Job, Worker
 
 log = logging.getLogger("fakmodels")
 
 MAX_BODY_BYTES = 8 * 2**20
 BODY_SECONDS = 60  # or a client that stalls would hold up the shutdown for ever
+MAX_BYTES_ARRIVING = 256 * 2**20  # of all the bodies that are being read. Past it, only small ones are taken.
+_SMALL_BODY_BYTES = 2**18
+KEEP_ALIVE_SECONDS = 5  # clients and proxies drop a stream that is silent for long
 
 
 def create_app(engine: Engine, tokenizer: Tokenizer, *, name: str, access: Access, capacity: int) -> fastapi.FastAPI:
@@ -62,6 +66,7 @@ class _Service:
         self.metrics = Metrics(engine)
         self.worker = Worker(engine, self.metrics, capacity)
         self.watchers: set[asyncio.Task[None]] = set()  # the event loop does not keep its tasks alive
+        self.bytes_arriving = 0
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _: fastapi.FastAPI) -> AsyncIterator[None]:
@@ -108,33 +113,67 @@ class _Service:
             raise ApiError(404, f"the model here is {self.name!r}, not {name!r:.100}", "model", "model_not_found")
 
     async def _answer(self, request: fastapi.Request, body_type: type[Body], writer_type: type[Writer]) -> Response:
-        body = await asyncio.to_thread(body_type.parse, await _read(request))
+        body = await self._read(request, body_type)
         self._check_model(body.model)
+        submitted = asyncio.create_task(self._submit(request, body))
+        if body.stream:
+            await asyncio.wait([submitted], timeout=KEEP_ALIVE_SECONDS)
+            if submitted.done():
+                submitted.result()  # a refusal gets its own status, unless the stream has had to begin
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx would hold the chunks back
+            stream = _kept_alive(self._stream(submitted, body, writer_type))
+            return StreamingResponse(stream, headers=headers, media_type="text/event-stream")
+        job = await submitted
+        async for events in job.events():
+            for _, event in events:
+                _raise_any_failure(event, body)
+        writer = writer_type(body, job.requests, self.name, self.tokenizer)
+        return Response(await asyncio.to_thread(writer.whole), media_type="application/json")
+
+    async def _read(self, request: fastapi.Request, body_type: type[Body]) -> Body:
+        too_large = ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
+        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        content = bytearray()
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    content += chunk
+                    self.bytes_arriving += len(chunk)
+                    if len(content) > MAX_BODY_BYTES:
+                        raise too_large
+                    if len(content) > _SMALL_BODY_BYTES and self.bytes_arriving > MAX_BYTES_ARRIVING:
+                        raise queue_full()
+            return await asyncio.to_thread(body_type.parse, bytes(content))
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+        except ClientDisconnect:
+            raise _client_left() from None
+        finally:
+            self.bytes_arriving -= len(content)
+
+    async def _submit(self, request: fastapi.Request, body: Body) -> Job:
         job = await self.worker.submit(body)
         watcher = asyncio.create_task(self._cancel_once_unwanted(request, job))
         self.watchers.add(watcher)
         watcher.add_done_callback(self.watchers.discard)
+        return job
 
-        writer = writer_type(body, job.requests, self.name, self.tokenizer)
-        if body.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx would hold the chunks back
-            return StreamingResponse(self._stream(job, body, writer), headers=headers, media_type="text/event-stream")
-        async for _, event in job.events():
-            _raise_any_failure(event, body)
-        return _respond(writer.whole())
-
-    async def _stream(self, job: Job, body: Body, writer: Writer) -> AsyncIterator[str]:
+    async def _stream(self, submitted: Awaitable[Job], body: Body, writer_type: type[Writer]) -> AsyncIterator[str]:
         try:
-            async for index, event in job.events():
-                _raise_any_failure(event, body)
-                for chunk in writer.chunks(index, event):
-                    yield _server_sent(chunk)
+            job = await submitted
+            writer = writer_type(body, job.requests, self.name, self.tokenizer)
+            async for events in job.events():
+                if chunks := [chunk for index, event in events for chunk in writer.chunks(index, event)]:
+                    yield _server_sent(*chunks)
+                for _, event in events:
+                    _raise_any_failure(event, body)
             if body.stream_options.include_usage:
                 yield _server_sent(writer.usage_chunk())
         except ApiError as error:
             self.metrics.errors.labels(error.status).inc()
-            yield _server_sent(error.body())
-        yield "data: [DONE]\n\n"
+            yield _server_sent(json.dumps(error.body()))
+        yield _server_sent("[DONE]")
 
     async def _cancel_once_unwanted(self, request: fastapi.Request, job: Job) -> None:
         """ASGI reports a disconnection when the client leaves, and also when the response has ended, in any way."""
@@ -143,22 +182,21 @@ class _Service:
         self.worker.cancel(job, _client_left())
 
 
-async def _read(request: fastapi.Request) -> bytes:
-    too_large = ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    content = bytearray()
+async def _kept_alive(stream: AsyncIterator[str]) -> AsyncIterator[str]:
+    """The stream, with a comment in each pause: in the queue, during a long prompt, or while a call is gathered."""
+    coming = asyncio.ensure_future(anext(stream, None))
     try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                content += chunk
-                if len(content) > MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
-    except ClientDisconnect:
-        raise _client_left() from None
-    return bytes(content)
+        while True:
+            await asyncio.wait([coming], timeout=KEEP_ALIVE_SECONDS)
+            if not coming.done():
+                yield ": keep-alive\n\n"
+            elif text := coming.result():
+                yield text
+                coming = asyncio.ensure_future(anext(stream, None))
+            else:
+                return
+    finally:
+        coming.cancel()
 
 
 def _raise_any_failure(event: Event, body: Body) -> None:
@@ -179,5 +217,5 @@ def _respond(content: Json) -> Response:
     return Response(json.dumps(content), media_type="application/json")
 
 
-def _server_sent(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"  # in ASCII: some clients take U+2028 for the end of a line
+def _server_sent(*events: str) -> str:
+    return "".join(f"data: {event}\n\n" for event in events)

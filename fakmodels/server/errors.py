@@ -30,3 +30,7 @@ class ApiError(Exception):
 
 def internal_error() -> ApiError:
     return ApiError(500, "the server failed on this request; its log has the cause")
+
+
+def queue_full() -> ApiError:
+    return ApiError(429, "the queue is full: try again later", code="queue_full", headers={"Retry-After": "1"})

@@ -1,5 +1,6 @@
 """The socket, and uvicorn on it."""
 
+import gc
 import logging
 import os
 import signal
@@ -33,6 +34,7 @@ def bind(host: str, port: int) -> socket.socket:
 def run(app: FastAPI, listener: socket.socket) -> None:
     """Serve until SIGTERM or Ctrl-C, and then until the answers that were begun are finished."""
     host, port = listener.getsockname()[:2]
+    gc.freeze()  # or each full collection would stop every client, to look through the objects of torch and the model
     listener.listen()
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", proxy_headers=False))
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again when done, which would kill us

@@ -4,13 +4,12 @@ import json
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ..generation import Event, Request, TokenLogprob
 from ..text import Tokenizer
 from .protocol import Body, ChatBody
+from .spellings import Json
 
-Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no -inf
 
 
@@ -26,24 +25,39 @@ class Writer:
         self.requests = requests
         self.tokenizer = tokenizer
         self.head = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._streamed_tokens = 0
 
-    def whole(self) -> Json:
+    def whole(self) -> bytes:
+        """This may take seconds, so call it in a thread."""
         choices = [{"index": index, **self._choice(index)} for index in range(len(self.requests))]
-        return self.head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
+        usage = self._usage(sum(len(request.ids) for request in self.requests))
+        return self._encode({"object": self.WHOLE, "choices": choices, "usage": usage}).encode()
 
-    def chunks(self, index: int, event: Event) -> Iterator[Json]:
+    def chunks(self, index: int, event: Event) -> Iterator[str]:
+        if event.finish == "error":
+            return
+        self._streamed_tokens += event.token is not None
         for change in self._changes(index, event):
-            choice = {"index": index, "logprobs": None, "finish_reason": None} | change
-            yield self.head | {"object": self.CHUNK, "choices": [choice]}
+            chunk: Json = {"choices": [{"index": index, "logprobs": None, "finish_reason": None} | change]}
+            if self.body.stream_options.continuous_usage_stats:
+                chunk["usage"] = self._usage(self._streamed_tokens)
+            yield self._encode({"object": self.CHUNK, **chunk})
 
-    def usage_chunk(self) -> Json:
-        return self.head | {"object": self.CHUNK, "choices": [], "usage": self._usage()}
+    def usage_chunk(self) -> str:
+        return self._encode({"object": self.CHUNK, "choices": [], "usage": self._usage(self._streamed_tokens)})
 
-    def _usage(self) -> Json:
+    def _encode(self, content: Json) -> str:
+        """In ASCII, as some clients take U+2028 for the end of a line.
+
+        A token's logprobs get their shape only as they are written. So they take little memory, and other threads
+        run between tokens, where the encoder alone would hold the interpreter's lock to the end.
+        """
+        return json.dumps(self.head | content, default=self._with_alternatives)
+
+    def _usage(self, completion: int) -> Json:
         """A prompt counts once, however many samples it has."""
         firsts = self.requests[:: self.body.n]
         prompt = sum(len(request.prompt) for request in firsts)
-        completion = sum(len(request.ids) for request in self.requests)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -58,6 +72,9 @@ class Writer:
         raise NotImplementedError
 
     def _changes(self, index: int, event: Event) -> Iterator[Json]:
+        raise NotImplementedError
+
+    def _with_alternatives(self, token: TokenLogprob) -> Json:
         raise NotImplementedError
 
 
@@ -75,8 +92,7 @@ class ChatWriter(Writer):
     def _choice(self, index: int) -> Json:
         request = self.requests[index]
         message: Json = {"role": "assistant", "content": request.reply.text, "refusal": None}
-        if request.reply.reasoning:
-            message["reasoning_content"] = request.reply.reasoning
+        message |= self._reasoning(request.reply.reasoning)
         if calls := self._calls(index):
             message |= {"content": request.reply.text or None, "tool_calls": calls}
         logprobs = self._logprobs(request.logprobs) if self.body.logprobs else None
@@ -86,10 +102,9 @@ class ChatWriter(Writer):
         if index not in self._opened:
             self._opened.add(index)
             yield {"delta": {"role": "assistant", "content": ""}}
-        delta = {}
-        for field, kind in (("reasoning_content", "reasoning"), ("content", "answer")):
-            if text := "".join(piece.text for piece in event.pieces if piece.kind == kind):
-                delta[field] = text
+        delta = self._reasoning("".join(piece.text for piece in event.pieces if piece.kind == "reasoning"))
+        if answer := "".join(piece.text for piece in event.pieces if piece.kind == "answer"):
+            delta["content"] = answer
         if event.logprob:
             yield {"delta": delta, "logprobs": self._logprobs([event.logprob])}
         elif delta:
@@ -103,6 +118,10 @@ class ChatWriter(Writer):
         reason = super()._finish_reason(index)
         return "tool_calls" if reason == "stop" and self.requests[index].reply.tool_calls else reason
 
+    def _reasoning(self, text: str) -> Json:
+        """Under llama.cpp's name and under vLLM's."""
+        return {"reasoning_content": text, "reasoning": text} if text and self.body.include_reasoning else {}
+
     def _calls(self, index: int) -> list[Json]:
         calls = []
         for call in self.requests[index].reply.tool_calls:
@@ -112,8 +131,10 @@ class ChatWriter(Writer):
         return calls if self.body.parallel_tool_calls else calls[:1]
 
     def _logprobs(self, tokens: Sequence[TokenLogprob]) -> Json:
-        content = [self._token(token) | {"top_logprobs": list(map(self._token, token.top))} for token in tokens]
-        return {"content": content, "refusal": None}
+        return {"content": tokens, "refusal": None}
+
+    def _with_alternatives(self, token: TokenLogprob) -> Json:
+        return self._token(token) | {"top_logprobs": [self._token(other) for other in token.top]}
 
     def _token(self, token: TokenLogprob) -> Json:
         return {"token": token.text, "logprob": _finite(token), "bytes": list(self.tokenizer.token_bytes(token.id))}
@@ -150,17 +171,16 @@ class CompletionWriter(Writer):
         return {
             "tokens": [token.text for token in tokens],
             "token_logprobs": [_finite(token) for token in tokens],
-            "top_logprobs": [_by_text([*token.top, token]) for token in tokens],
+            "top_logprobs": tokens,
             "text_offset": offsets,
         }
 
-
-def _by_text(tokens: Sequence[TokenLogprob]) -> dict[str, float]:
-    """Parts of characters all read alike. Of such tokens, the first is kept."""
-    logprobs: dict[str, float] = {}
-    for token in tokens:
-        logprobs.setdefault(token.text, _finite(token))
-    return logprobs
+    def _with_alternatives(self, token: TokenLogprob) -> Json:
+        """Parts of characters all read alike. Of such tokens, the first is kept."""
+        logprobs: Json = {}
+        for each in (*token.top, token):
+            logprobs.setdefault(each.text, _finite(each))
+        return logprobs
 
 
 def _finite(token: TokenLogprob) -> float:

@@ -8,11 +8,13 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from ..generation import Engine, Event, Request
-from .errors import ApiError
+from .errors import ApiError, queue_full
 from .metrics import Metrics
 from .protocol import MAX_CHOICES, Body
 
 log = logging.getLogger("fakmodels")
+
+_MOST_EVENTS = 64  # that a stream writes before others have their turn on the event loop
 
 
 class Job:
@@ -24,16 +26,17 @@ class Job:
         self.unstarted = set(requests)
         self.inbox: asyncio.Queue[Event | ApiError] = asyncio.Queue()
 
-    async def events(self) -> AsyncIterator[tuple[int, Event]]:
-        """Each event with the index of its choice, until all have finished."""
+    async def events(self) -> AsyncIterator[list[tuple[int, Event]]]:
+        """The events that are waiting, each with the index of its choice, until all choices have finished."""
         unfinished = len(self.requests)
         while unfinished:
-            event = await self.inbox.get()
-            if isinstance(event, ApiError):
-                raise event
-            if event.finish:
-                unfinished -= 1
-            yield self.requests.index(event.request), event
+            waiting = [await self.inbox.get()]
+            waiting += [self.inbox.get_nowait() for _ in range(min(self.inbox.qsize(), _MOST_EVENTS))]
+            events = [event for event in waiting if isinstance(event, Event)]
+            unfinished -= sum(event.finish is not None for event in events)
+            yield [(self.requests.index(event.request), event) for event in events]
+            if isinstance(waiting[-1], ApiError):  # nothing follows one
+                raise waiting[-1]
 
 
 class Worker:
@@ -46,7 +49,7 @@ class Worker:
         self._jobs: dict[Request, Job] = {}  # of each request that has not finished
         self._preparing = 0  # choices that have a place, and are being tokenised
         # Few threads: each takes time from the engine's, and keeps the memory of the longest prompt that it has seen.
-        self._tokenisers = ThreadPoolExecutor(2, "tokeniser")
+        self._tokenisers = ThreadPoolExecutor(4, "tokeniser")
         self._has_work = threading.Event()
         self.is_open = False
 
@@ -96,7 +99,7 @@ class Worker:
         if choices > limit:
             raise ApiError(400, f"the request asks for {choices:,} choices, past the limit of {limit}", "n")
         if len(self._jobs) + self._preparing + choices > self._capacity:
-            raise ApiError(429, "the queue is full: try again later", code="queue_full", headers={"Retry-After": "1"})
+            raise queue_full()
 
     def _step_while_open(self, loop: asyncio.AbstractEventLoop) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from typing import Literal
 
 import pydantic
@@ -13,6 +14,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import fakmodels
 from fakmodels.cli import main
+from fakmodels.server import Access, create_app
 from tests.training.helpers import adapted
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Où est 日本?"}]
@@ -120,11 +122,47 @@ def test_reasoning_comes_apart_from_the_answer(chat, tokenizer):
     message = chat(**options).choices[0].message
     assert message.content == "42"
     assert message.reasoning_content.startswith("<think><think>")
+    assert message.reasoning == message.reasoning_content
+    assert "reasoning" not in chat(**options, extra_body={"reasoning": {"exclude": True}}).choices[0].message.to_dict()
     deltas = [chunk.choices[0].delta.to_dict() for chunk in chat(**options, stream=True)]
     assert "".join(delta.get("reasoning_content", "") for delta in deltas) == message.reasoning_content
     assert "".join(delta.get("content", "") for delta in deltas) == "42"
-    for off in ({"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}):
-        assert "reasoning_content" not in chat(**options, extra_body=off).choices[0].message.to_dict()
+    assert "reasoning_content" not in chat(**options, reasoning_effort="none").choices[0].message.to_dict()
+
+
+@pytest.mark.parametrize("form", [{"guided_choice": ["a.b/c", "é (x)"]}, {"guided_regex": r"a\.b/c|é \(x\)"}])
+def test_an_answer_is_one_of_the_choices(chat, form):
+    choices = chat(n=8, temperature=9, seed=0, reasoning_effort="none", max_tokens=20, extra_body=form).choices
+    assert {choice.message.content for choice in choices} == {"a.b/c", "é (x)"}
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_an_allowed_tool_is_called_though_all_are_in_the_prompt(chat, tokenizer, mode):
+    options = {"tools": TOOLS, "reasoning_effort": "none", "max_tokens": 80, "parallel_tool_calls": False}
+    options |= {"n": 4, "temperature": 2, "seed": 0, "logit_bias": {tokenizer.token_id("<tool_call>"): 100}}
+    allowed = {"mode": mode, "tools": TOOLS[1:]}
+    response = chat(**options, tool_choice={"type": "allowed_tools", "allowed_tools": allowed})
+    assert {choice.message.tool_calls[0].function.name for choice in response.choices} == {"now"}
+    assert response.usage.prompt_tokens == len(tokenizer.encode_chat(CHAT, tools=TOOLS, thinking=False))
+
+
+def test_usage_may_come_with_every_chunk(chat):
+    chunks = chat(stream=True, logprobs=True, max_tokens=3, stream_options={"continuous_usage_stats": True})
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts) and set(counts) == {1, 2, 3}
+
+
+@pytest.mark.parametrize("slow", ["text_requests", "step"])
+def test_a_stream_that_has_nothing_to_say_sends_comments(model, tokenizer, monkeypatch, slow):
+    monkeypatch.setattr("fakmodels.server.app.KEEP_ALIVE_SECONDS", 0.01)
+    engine = fakmodels.Engine(model, tokenizer)
+    work = getattr(engine, slow)
+    monkeypatch.setattr(engine, slow, lambda *given, **options: time.sleep(0.3) or work(*given, **options))
+    app = create_app(engine, tokenizer, name="tiny", access=Access(), capacity=1)
+    with TestClient(app, base_url="http://127.0.0.1") as client:
+        text = client.post("/v1/completions", json={"prompt": "On", "max_tokens": 1, "stream": True}).text
+    assert text.startswith(": keep-alive\n\n")
+    assert '"finish_reason": "length"' in text
 
 
 def test_the_client_parses_a_structured_answer(server):

@@ -23,6 +23,7 @@ from fakmodels.server.errors import ApiError
 from fakmodels.server.metrics import Metrics
 from fakmodels.server.protocol import ChatBody, CompletionBody
 from fakmodels.server.worker import Worker
+from tests.generation.test_constraint import chain
 from tests.posix import needs_posix
 from tests.server.conftest import CONTEXT, MAX_BATCH, MAX_QUEUE, PAGE, wait_until
 
@@ -72,15 +73,29 @@ BAD_FIELDS = [
     ({"tool_choice": {"type": "function", "function": {"name": ""}}, "tools": [TOOL]}, "tool_choice"),
     ({"tool_choice": "required", "tools": [{"function": {"name": "x", "parameters": {"type": 3}}}]}, "tools"),
     ({"response_format": {"type": "json_schema"}}, "response_format"),
-    ({"response_format": {"type": "json_schema", "schema": {}}}, "response_format"),
+    ({"response_format": {"schema": {}}}, "response_format"),
+    ({"guided_regex": "("}, "structured_outputs"),
+    ({"guided_regex": "a", "json_schema": {}}, "guided_regex"),
+    ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
+    (schema({"type": "null"}) | {"min_tokens": 2}, "min_tokens"),
+    (schema({"type": "null"}) | {"ignore_eos": True}, "ignore_eos"),
+    (schema(chain(3500)), "response_format"),
+    ({"stop_token_ids": [999_999]}, "stop_token_ids"),
+    ({"mirostat": 2}, "mirostat"),
+    ({"think": True, "thinking": {"type": "disabled"}}, "thinking"),
+    ({"reasoning": 3}, "thinking"),
+    ({"messages": GOOD["messages"] * 4097}, "messages"),
+    ({"logit_bias": dict.fromkeys(range(4097), 0)}, "logit_bias"),
+    ({"n": 8, "logprobs": True, "top_logprobs": 20, "max_tokens": CONTEXT}, "max_tokens"),
     (schema({"$ref": "schema.json"}), "response_format"),
-    (schema({"description": "x" * 200_000}), "response_format"),
+    (schema({"description": "x" * 2**20}), "response_format"),
     ({"chat_template_kwargs": {"colour": 1}}, "chat_template_kwargs"),
     ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     ({"reasoning_effort": "hihg"}, "reasoning_effort"),
     ({"continue_final_message": True}, "continue_final_message"),
 ]
 BAD_BODIES = [b"", b"{", b"[]", b"\xff\xfe", b'{"top_p": NaN}', b'{"user": "\\ud800"}', b"[" * 100_000]
+BAD_BODIES += [json.dumps(body).encode() for body in ({"metadata": [[]] * 500_000}, dict.fromkeys(range(257)))]
 
 
 @pytest.mark.parametrize(("change", "field"), BAD_FIELDS, ids=[field for _, field in BAD_FIELDS])
@@ -129,6 +144,38 @@ def test_every_option_of_the_client_is_known_or_refused_as_unsupported(body_type
 def test_a_large_body_is_refused_by_its_header_or_as_it_comes(server):
     assert refusal(server.fetch(CHAT, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})) == (413, None)
     assert refusal(server.fetch(CHAT, iter([b" " * MAX_BODY_BYTES, b"{}"]))) == (413, None)
+
+
+@pytest.mark.parametrize("characters", [300_000, 3_000_000])
+@pytest.mark.parametrize("place", ["messages", "tools"])
+def test_a_text_that_cannot_fit_is_never_tokenised_whole(model, tokenizer, monkeypatch, place, characters):
+    spy = MagicMock(wraps=tokenizer.vocabulary.encode)
+    monkeypatch.setattr(tokenizer.vocabulary, "encode", spy)
+    text = "a b" * (characters // 3)
+    long = {"messages": [{"role": "user", "content": text}], "tools": [{"name": "f", "description": text}]}
+    with pytest.raises(ApiError) as caught:
+        ChatBody(**GOOD | {place: long[place]}).requests(fakmodels.Engine(model, tokenizer))
+    assert caught.value.code == "context_length_exceeded"
+    assert sum(len(call.args[0]) for call in spy.call_args_list) < 2**18
+
+
+def test_choices_are_prepared_once_and_their_logprobs_are_bounded(model, tokenizer, monkeypatch):
+    spy = MagicMock(wraps=tokenizer.encode_chat)
+    monkeypatch.setattr(tokenizer, "encode_chat", spy)
+    body = ChatBody(messages=GOOD["messages"], n=64, seed=5, logprobs=True, top_logprobs=15)
+    requests = body.requests(fakmodels.Engine(model, tokenizer))
+    assert spy.call_count == 1
+    assert [request.settings.seed for request in requests] == list(range(5, 69))
+    assert {request.settings.max_new_tokens for request in requests} == {4096}
+
+
+def test_while_many_bytes_are_arriving_only_small_bodies_are_taken(model, tokenizer, monkeypatch):
+    monkeypatch.setattr("fakmodels.server.app.MAX_BYTES_ARRIVING", 2**19)
+    engine = fakmodels.Engine(model, tokenizer)
+    app = serving.create_app(engine, tokenizer, name="tiny", access=serving.Access(), capacity=4)
+    with TestClient(app, base_url="http://127.0.0.1") as client:
+        statuses = [client.post(CHAT, json=GOOD | {"user": "u" * size}).status_code for size in (2**19, 2**18, 2**18)]
+    assert statuses == [429, 200, 200]
 
 
 def test_a_body_that_trickles_is_given_up(model, tokenizer, monkeypatch):
