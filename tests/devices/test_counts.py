@@ -89,9 +89,13 @@ def their_step(config, device, dtype):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
-def test_a_decode_step_makes_no_more_calls_than_transformers_and_waits_once(name):
-    theirs = their_step(find_architecture(name).config, "meta", torch.bfloat16)
-    model = built(name)
+def test_a_decode_step_makes_no_more_calls_than_transformers_and_waits_once(name, tmp_path):
+    config = find_architecture(name).config
+    changes = {"num_hidden_layers": 6}  # which hold a layer of each kind
+    if config.get("num_kv_shared_layers"):
+        changes = {"num_hidden_layers": 10, "num_kv_shared_layers": 5, "layer_types": config["layer_types"][:10]}
+    theirs = their_step(config | changes, "meta", torch.bfloat16)
+    model = built(name, tmp_path, **changes)
     for device in ("cuda", "mps"):
         ours = our_step(model, device)
         print(f"{name} on {device}: {ours.calls.total()} calls, and transformers {theirs.calls.total()}")
