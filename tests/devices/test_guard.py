@@ -1,5 +1,7 @@
 """The guard passes right kernels and turns off wrong ones: in Triton's interpreter, or for real with --device cuda."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from fakmodels.ops.backends.guard import Guard, mismatch
@@ -132,3 +134,22 @@ def test_a_kernel_that_fails_later_is_turned_off_but_not_for_lack_of_memory(capl
     errors += [RuntimeError("no registers")] * 2
     assert run() == run() == [[2, 2]] and len(errors) == 1
     assert caplog.text.count("RuntimeError: no registers") == 1
+
+
+@pytest.mark.parametrize(
+    ("capability", "starts", "expected"),
+    [((8, 0), True, "triton"), ((7, 5), True, "portable"), ((9, 0), False, "portable")],
+)
+def test_a_gpu_gets_guarded_triton_by_its_capability(capability, starts, expected, monkeypatch, caplog):
+    def target():
+        if not starts:
+            raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=SimpleNamespace(get_current_target=target)))
+    unused = torch.device("cuda", sum(capability) + 100)  # each device's back end is chosen once
+    backend = ops.backends.running(unused, torch.bfloat16)
+    assert backend is ops.backends.running(unused, torch.float32) and isinstance(backend, ops.backends.Graphed)
+    assert backend.name == expected and (expected != "triton" or backend.run == backend.guard.run)
+    assert caplog.text.count("Failed to find C compiler") == len(caplog.messages) == (not starts)

@@ -39,6 +39,7 @@ def on_both(compute):
         return actual, compute()
 
 
+@ops.precision("exact")
 def check(call, arguments, device, dtype=torch.float32):
     """Against float32 on the same rounded inputs. 16-bit results may be off by a few roundings."""
     arguments = [x.to(dtype) if x.is_floating_point() else x for x in arguments]
