@@ -6,36 +6,20 @@ import json
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import ops
 from ..generation import Request, Stats
 from ..text import Piece, Reply
+from .answer_options import AnswerOptions, Sampling
 from .prompts import Prompt, PromptRow
 from .terminal import escaped, note
-
-if TYPE_CHECKING:
-    from .generate import Options
-
-_REQUEST_OPTIONS = (  # flags that go to each request under the same name
-    "max_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "logit_bias",
-    "logprobs",
-    "stop",
-)
 
 
 class ChatSession:
     """One engine serves every prompt, so a beginning that it has read before is not read again."""
 
-    def __init__(self, options: "Options", schema: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, options: AnswerOptions, schema: Mapping[str, Any] | None, max_batch: int) -> None:
         self.options = options
         self.model = options.load()
         tokenizer = options.load_tokenizer()
@@ -44,8 +28,9 @@ class ChatSession:
             raise ValueError("--system, --thinking and --reasoning-effort need a chat template, and none is in use")
         if self.raw and not options.raw:
             note("This model has no chat template, so it continues the prompt as plain text.")
-        self.settings: dict[str, Any] = {name: getattr(options, name) for name in _REQUEST_OPTIONS} | {"schema": schema}
-        self.engine = options.start_engine(self.model, tokenizer, options.batch_size if options.prompts_file else 1)
+        self.settings = {flag.name: getattr(options, flag.name) for flag in dataclasses.fields(Sampling)}
+        self.settings["schema"] = schema
+        self.engine = options.start_engine(self.model, tokenizer, max_batch)
 
     def answer(self, prompt: Prompt) -> Reply:
         """Stream one reply: its reasoning to stderr, and its answer to stdout."""
@@ -80,21 +65,20 @@ class ChatSession:
     def _add(self, prompt: Prompt, index: int = 0) -> Request:
         """Queue a prompt. `index` is its place in a file of prompts, which gives each a seed of its own."""
         options = self.options
-        seed = None if options.seed is None else options.seed + index
+        settings = self.settings if options.seed is None else self.settings | {"seed": options.seed + index}
         if self.raw:
             if not isinstance(prompt, str):
                 raise ValueError("messages need a chat template, and none is in use")
-            return self.engine.add_text(prompt, seed=seed, **self.settings)
+            return self.engine.add_text(prompt, **settings)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if options.system is not None:
             messages = [{"role": "system", "content": options.system}, *messages]
         return self.engine.add_chat(
             messages,
-            seed=seed,
             thinking=None if options.thinking is None else options.thinking == "on",
             reasoning_effort=options.reasoning_effort,
             parse_special_tokens=options.parse_special_tokens,
-            **self.settings,
+            **settings,
         )
 
     def _pieces(self) -> Iterator[Piece]:

@@ -1,15 +1,14 @@
 """`fakmodels generate`. The answer goes to stdout, and everything else to stderr."""
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from tyro.conf import DisallowNone, FlagCreatePairsOff, UseAppendAction
+from tyro.conf import DisallowNone
 
 from ..utils.files import read_settings
-from .engine_options import EngineOptions
-from .prompts import read_prompts
+from .answer_options import AnswerOptions
 from .terminal import note
 
 BUILT_IN_PROMPT = "Explain in two sentences why the sky is blue."
@@ -17,7 +16,7 @@ _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "on
 
 
 @dataclass(kw_only=True)
-class Options(EngineOptions):
+class Options(AnswerOptions):
     """Answer a prompt. With none: chat on a terminal, or else read it from stdin."""
 
     prompt: DisallowNone[str | None] = None
@@ -28,42 +27,8 @@ class Options(EngineOptions):
     """The column of that file that holds the prompt. By default the one that the model was trained on."""
     completion_column: str | None = None
     """The column of that file that holds the expected answer. By default the one that the model was trained on."""
-    system: DisallowNone[str | None] = None
-    """A system prompt."""
-    raw: FlagCreatePairsOff[bool] = False
-    """Continue the prompt as plain text, without the chat template."""
-    thinking: Literal["on", "off"] | None = None
-    """For models that can think before they answer. By default as in the run that trained the model."""
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    """The nearest effort that the model has. For one with only a switch, any but none turns thinking on."""
-    parse_special_tokens: DisallowNone[bool | None] = None
-    """Read a special token's string in a message as that token. By default as in the run that trained the model."""
     schema: Path | None = None
     """A file with a JSON schema. The answer, after any reasoning, is JSON that fits it."""
-    max_new_tokens: int | None = None
-    """By default, up to a stop token or a full context."""
-    temperature: float | None = None
-    """0 is greedy. This and the next four default to the model's own settings."""
-    top_k: int | None = None
-    """Keep the k likeliest tokens; 0 is off."""
-    top_p: float | None = None
-    """Keep the likeliest tokens that together reach this probability."""
-    min_p: float | None = None
-    """Drop tokens less likely than this share of the likeliest."""
-    repetition_penalty: float | None = None
-    """Above 1, tokens already in the text become less likely."""
-    presence_penalty: float | None = None
-    """Taken from the logit of each token that the answer already has."""
-    frequency_penalty: float | None = None
-    """The same, once for each time that the answer has it."""
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    """Pairs of a token's id and what is added to its logit."""
-    seed: int | None = None
-    """One seed gives one text."""
-    stop: UseAppendAction[list[str]] = field(default_factory=list)
-    """End the answer before this text. May be given more than once."""
-    logprobs: int | None = None
-    """With --prompts-file: write each token's log-probability, with this many of the likeliest tokens."""
     batch_size: int = 16
     """How many prompts of the file are decoded together."""
 
@@ -79,8 +44,9 @@ def run(options: Options) -> None:
         prompt = _piped_prompt()
 
     from .chat_session import ChatSession
+    from .prompts import read_prompts
 
-    session = ChatSession(options, schema)
+    session = ChatSession(options, schema, options.batch_size if options.prompts_file else 1)
     if options.prompts_file:
         usage = session.model.origin.usage
         session.answer_all(read_prompts(options.prompts_file, options.prompt_column, options.completion_column, usage))

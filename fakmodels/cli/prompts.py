@@ -3,11 +3,15 @@
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from ..data.shapes import Columns
-    from ..origin import Usage
+from ..data.formats import VERDICT_KEYS, read_chat
+from ..data.readers import read_rows
+from ..data.row import Row
+from ..data.shapes import CHAT_KEYS, Columns
+from ..data.text_files import read_lines
+from ..evaluation.questions import with_recorded_columns
+from ..origin import Usage
 
 Prompt = str | list[Any]  # a user's message, or a whole chat
 
@@ -31,12 +35,9 @@ class PromptRow:
 
 
 def read_prompts(
-    path: Path, prompt_column: str | None = None, completion_column: str | None = None, usage: "Usage | None" = None
+    path: Path, prompt_column: str | None = None, completion_column: str | None = None, usage: Usage | None = None
 ) -> dict[str, PromptRow]:
     """The prompts by where they stand, as "file:line". Blank lines are skipped."""
-    from ..data.shapes import Columns  # the package imports torch, which `--help` must not wait for
-    from ..evaluation.questions import with_recorded_columns
-
     columns = Columns(prompt_column, completion_column, needs_answer=False)
     if path.suffix.lower() in _ROW_FILES:
         if usage:
@@ -52,15 +53,11 @@ def read_prompts(
 
 
 def _from_lines(path: Path) -> dict[str, PromptRow]:
-    from ..data.text_files import read_lines
-
     lines = enumerate(read_lines(path), 1)
     return {f"{path}:{number}": PromptRow(line.removesuffix("\n")) for number, line in lines if line.strip()}
 
 
-def _from_rows(path: Path, columns: "Columns") -> dict[str, PromptRow]:
-    from ..data.readers import read_rows
-
+def _from_rows(path: Path, columns: Columns) -> dict[str, PromptRow]:
     prompts: dict[str, PromptRow] = {}
     for place, cells in read_rows(path, columns):
         where = f"{path}:{place.number}"
@@ -73,12 +70,8 @@ def _from_rows(path: Path, columns: "Columns") -> dict[str, PromptRow]:
     return prompts
 
 
-def _from_cells(cells: object, columns: "Columns") -> PromptRow:
+def _from_cells(cells: object, columns: Columns) -> PromptRow:
     """The prompt is the one that training would make of the row."""
-    from ..data.formats import VERDICT_KEYS, read_chat
-    from ..data.row import Row
-    from ..data.shapes import CHAT_KEYS
-
     row = Row(cells)
     shape = columns.shape_of(row)
     chat = read_chat(row, shape, columns)
