@@ -1,17 +1,12 @@
 """The commands. Each module has an `Options` dataclass and a `run`, and imports torch only once it runs."""
 
-import contextlib
-import dataclasses
-import difflib
 import importlib
 import importlib.metadata
-import io
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from types import ModuleType
+from collections.abc import Sequence
 
-from .options import parse_options
+from .options import parse_options, suggestion
 from .terminal import note, note_error, show_notices
 
 COMMANDS = {
@@ -36,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(_usage())
         return 0
     if command not in COMMANDS:
-        note_error(f"unknown command {command!r}{_suggestion(command, [*COMMANDS, '--help', '--version'])}")
+        note_error(f"unknown command {command!r}{suggestion(command, [*COMMANDS, '--help', '--version'])}")
         note(_usage())
         return 2
 
@@ -45,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        return module.run(_parse(module, command, rest)) or 0
+        options = module.parse(rest) if hasattr(module, "parse") else parse_options(module.Options, command, rest)
+        return module.run(options) or 0
     except KeyboardInterrupt:
         note("\nInterrupted.")
         return 130
@@ -69,39 +65,3 @@ def _version() -> str:
         return importlib.metadata.version("fakmodels")
     except importlib.metadata.PackageNotFoundError:
         return "(a checkout that is not installed)"
-
-
-def _parse(module: ModuleType, command: str, arguments: list[str]) -> object:
-    """The command's options. A mistyped flag is named in one line, in place of the parser's complaint."""
-    complaint = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(complaint):
-            if hasattr(module, "parse"):
-                return module.parse(arguments)
-            return parse_options(module.Options, command, arguments)
-    except SystemExit as refusal:
-        if refusal.code and (mistake := _mistyped_flag(module.Options, arguments)):
-            note_error(mistake)
-        else:
-            sys.stderr.write(complaint.getvalue())
-        raise
-
-
-def _mistyped_flag(options: type, arguments: list[str]) -> str | None:
-    flags = ["--help", *(f"--{field.name}".replace("_", "-") for field in dataclasses.fields(options))]
-    for argument in arguments:
-        given = argument.partition("=")[0]
-        spelt = given.replace("_", "-")
-        is_unknown = given.startswith("--") and spelt not in flags and spelt.replace("--no-", "--") not in flags
-        if is_unknown and (suggestion := _suggestion(spelt, flags)):
-            return f"unknown flag {given}{suggestion}"
-    return None
-
-
-def _suggestion(given: str, known: Iterable[str]) -> str:
-    """The end of a sentence that names what was probably meant; or nothing."""
-    names = {name.lstrip("-"): name for name in known}
-    word = given.lstrip("-").lower()
-    longer = [name for name in names if word and name.startswith(word)]
-    nearest = longer or difflib.get_close_matches(word, names, n=1)
-    return f": did you mean {names[nearest[0]]}?" if nearest else ""

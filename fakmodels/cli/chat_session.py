@@ -30,7 +30,7 @@ class ChatSession:
             note("This model has no chat template, so it continues the prompt as plain text.")
         self.settings = {flag.name: getattr(options, flag.name) for flag in dataclasses.fields(Sampling)}
         self.settings["schema"] = schema
-        self.engine = options.start_engine(self.model, tokenizer, max_batch)
+        self.engine = options.start_engine(self.model, tokenizer, max_batch=max_batch)
 
     def answer(self, prompt: Prompt) -> Reply:
         """Stream one reply: its reasoning to stderr, and its answer to stdout."""

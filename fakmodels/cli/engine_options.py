@@ -1,14 +1,13 @@
 """The flags of the commands that generate."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal
 
 from .options import ModelOptions
 
 if TYPE_CHECKING:
     from ..decoder import Decoder
     from ..generation import Engine
-    from ..generation.speculation import Draft
     from ..text import Tokenizer
 
 
@@ -30,24 +29,11 @@ class EngineOptions(ModelOptions):
             raise ValueError("--draft-quantize needs a model as --draft")
         return super().load()
 
-    def start_engine(
-        self, model: "Decoder", tokenizer: "Tokenizer", max_batch: int, cache_bytes: int | None = None
-    ) -> "Engine":
+    def start_engine(self, model: "Decoder", tokenizer: "Tokenizer", **limits: Any) -> "Engine":
+        from ..checkpoint import load
         from ..generation import Engine
 
-        return Engine(
-            model,
-            tokenizer,
-            max_batch=max_batch,
-            cache_bytes=cache_bytes,
-            draft=self._load_draft(model),
-            precision=self.precision,
-            exclusive=True,
-        )
-
-    def _load_draft(self, model: "Decoder") -> "Draft":
-        from ..checkpoint import load
-
-        if self.draft_model is None:
-            return cast("Draft", self.draft)
-        return load(self.draft_model, model.device, quantize=self.draft_quantize)
+        draft: Any = self.draft
+        if self.draft_model:
+            draft = load(self.draft_model, model.device, quantize=self.draft_quantize)
+        return Engine(model, tokenizer, **limits, draft=draft, precision=self.precision, exclusive=True)

@@ -1,13 +1,17 @@
 """The flags of every command that loads a model."""
 
+import difflib
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import tyro
+
+from .terminal import note_error
 
 if TYPE_CHECKING:
     from ..decoder import Decoder
@@ -17,20 +21,35 @@ T = TypeVar("T")
 
 
 def parse_options(options: type[T], command: str, arguments: Sequence[str], **more: Any) -> T:
-    _refuse_repeats(options, arguments)
+    if mistake := _flag_mistake(options, arguments):
+        note_error(mistake)
+        raise SystemExit(2)  # as the parser does
     wants_help = not {"-h", "--help"}.isdisjoint(arguments)
     markers = (tyro.conf.DisallowNone,) if wants_help else ()  # `--flag None` works, but clutters each line of help
     return tyro.cli(options, prog=f"fakmodels {command}", args=arguments, config=markers, **more)
 
 
-def _refuse_repeats(options: Any, arguments: Sequence[str]) -> None:
-    """The parser would keep only the last value, unless the flag is one that gathers them."""
-    flags = [argument.partition("=")[0].replace("_", "-") for argument in arguments if argument.startswith("--")]
-    for field in fields(options):
-        name = field.name.replace("_", "-")
-        gathers = tyro.conf.UseAppendAction in getattr(field.type, "__metadata__", ())
-        if not gathers and flags.count(f"--{name}") + flags.count(f"--no-{name}") > 1:
-            raise ValueError(f"--{name} can be given only once")
+def _flag_mistake(options: Any, arguments: Sequence[str]) -> str | None:
+    """The parser would keep only the last value of a repeated flag, and has a long complaint for a mistyped one."""
+    kinds = {f"--{field.name}".replace("_", "-"): field.type for field in fields(options)} | {"--help": bool}
+    seen = set()
+    for given in filter(re.compile(r"--[\w-]+").fullmatch, (argument.partition("=")[0] for argument in arguments)):
+        flag = given.replace("_", "-").replace("--no-", "--")
+        if flag not in kinds:
+            return f"unknown flag {given}{suggestion(flag, kinds)}"
+        if flag in seen and tyro.conf.UseAppendAction not in getattr(kinds[flag], "__metadata__", ()):
+            return f"{flag} can be given only once"
+        seen.add(flag)
+    return None
+
+
+def suggestion(given: str, known: Iterable[str]) -> str:
+    """The end of a sentence that names what was probably meant; or nothing."""
+    names = {name.lstrip("-"): name for name in known}
+    word = given.lstrip("-").lower()
+    longer = [name for name in names if word and name.startswith(word)]
+    nearest = longer or difflib.get_close_matches(word, names, n=1)
+    return f": did you mean {names[nearest[0]]}?" if nearest else ""
 
 
 @dataclass(kw_only=True)

@@ -56,7 +56,7 @@ def run(options: Options) -> None:
         model = options.load()
         tokenizer = options.load_tokenizer()
         cache_bytes = free_memory(model.device) // 2 if options.cache_gib is None else int(options.cache_gib * 2**30)
-        engine = options.start_engine(model, tokenizer, options.max_batch, cache_bytes)
+        engine = options.start_engine(model, tokenizer, max_batch=options.max_batch, cache_bytes=cache_bytes)
         name = options.name or options.model
         log.info(
             "Serving %s on %s, with a context of %s tokens and at most %s of cache",

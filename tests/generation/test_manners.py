@@ -53,7 +53,8 @@ def test_other_mistakes_in_flags_and_commands_are_named(capsys):
     ],
 )
 def test_a_flag_that_takes_one_value_is_refused_the_second_time(line, flag, capsys):
-    assert main(line.split()) == 1
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
     assert capsys.readouterr().err == f"error: {flag} can be given only once\n"
 
 
