@@ -52,7 +52,7 @@ def generate(
     """
     refuse_unknown_options(options, _GenerateOptions.__optional_keys__)
     all_options = {**options, "max_new_tokens": max_new_tokens, "temperature": temperature}
-    return [request.ids for request in _answered(model, None, Engine.add, list(prompts), all_options)]
+    return [request.ids for request in _answered(*_start(model, None, Engine.add, list(prompts), all_options))]
 
 
 @overload
@@ -67,7 +67,7 @@ def complete(model: Decoder, tokenizer: Tokenizer, prompt: str | list[str], **op
     prompts = [prompt] if isinstance(prompt, str) else list(prompt)
     if not all(isinstance(text, str) for text in prompts):
         raise TypeError("complete takes a text or a list of texts; `chat` takes messages, and `generate` takes ids")
-    replies = [request.reply for request in _answered(model, tokenizer, Engine.add_text, prompts, options)]
+    replies = [request.reply for request in _answered(*_start(model, tokenizer, Engine.add_text, prompts, options))]
     return replies[0] if isinstance(prompt, str) else replies
 
 
@@ -93,7 +93,7 @@ def chat(model: Decoder, tokenizer: Tokenizer, messages: Any, tools: Tools | Non
     batched = bool(messages) and isinstance(messages, list | tuple) and isinstance(messages[0], list | tuple)
     add = partial(Engine.add_chat, tools=tools)
     chats = messages if batched else [messages]
-    replies = [request.reply for request in _answered(model, tokenizer, add, chats, options)]
+    replies = [request.reply for request in _answered(*_start(model, tokenizer, add, chats, options))]
     return replies if batched else replies[0]
 
 
@@ -129,14 +129,7 @@ class Stream(Iterator[Piece]):
         return self._request.reply
 
 
-def _answered(
-    model: Decoder,
-    tokenizer: Tokenizer | None,
-    add: Callable[..., Request],
-    prompts: Sequence[Any],
-    options: Mapping[str, Any],
-) -> list[Request]:
-    engine, requests = _start(model, tokenizer, add, prompts, options, exclusive=True)
+def _answered(engine: Engine, requests: list[Request]) -> list[Request]:
     for _ in events_until_idle(engine):
         pass
     return requests
@@ -148,7 +141,7 @@ def _start(
     add: Callable[..., Request],
     prompts: Sequence[Any],
     options: Mapping[str, Any],
-    exclusive: bool,
+    exclusive: bool = True,
 ) -> tuple[Engine, list[Request]]:
     """An engine with a request for each prompt. Prompt i has the seed plus i."""
     batch_size = validated(Count | None, options.get("batch_size"), "batch_size") or 16

@@ -23,7 +23,6 @@ ToolChoice = str | Mapping[str, Any]
 
 
 class RequestOptions(SettingsOptions, total=False):
-    constraint: Constraint | None
     tag: Any  # comes back as `request.tag`
 
 
@@ -59,14 +58,9 @@ class RequestMaker:
     def request(self, prompt: Sequence[int], **options: Unpack[RequestOptions]) -> Request:
         """For the ids that follow these."""
         refuse_unknown_options(options, RequestOptions.__optional_keys__)
-        return Request(
-            self._checked(prompt),
-            settings_for(self.model, options),
-            self.context,
-            tokenizer=self.tokenizer,
-            constraint=options.get("constraint"),
-            tag=options.get("tag"),
-        )
+        ids = self._checked(prompt)
+        settings = settings_for(self.model, options)
+        return Request(ids, settings, self.context, tokenizer=self.tokenizer, tag=options.get("tag"))
 
     def reply_request(self, prompt: Sequence[int], tools: Tools | None, **options: Unpack[TextOptions]) -> Request:
         """For the reply to a chat that is encoded already."""
@@ -130,11 +124,11 @@ class RequestMaker:
         tokenizer = self._required_tokenizer()
         ids = self._checked(prompt)
         settings = settings_for(self.model, options, tokenizer.end_of_turn_ids)
-        constraint = options.get("constraint")
+        constraint = None
         answer, callable_tools = _reply_form(options, tools)
         holds_calls = callable_tools != normalize_tools(tools) or _any_is_strict(callable_tools)
-        if answer != PROSE or (holds_calls and constraint is None and not begun):
-            for option in ("constraint", "continue_final_message", "min_tokens"):
+        if answer != PROSE or (holds_calls and not begun):
+            for option in ("continue_final_message", "min_tokens"):
                 if options.get(option):
                     raise ValueError(f"{option} cannot go with a schema, a strict tool or a required tool call")
             parallel = options.get("parallel_tool_calls", True)

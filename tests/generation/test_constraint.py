@@ -137,11 +137,10 @@ def test_the_prompt_may_have_opened_or_closed_the_reasoning(tokenizers, prompt_e
     assert json.loads(babble(tokenizer, constraint, prompt, 0)) in (True, False)
 
 
-def test_requests_that_are_given_one_constraint_each_follow_it_from_its_start(checkpoint):
+def test_requests_with_one_schema_each_follow_it_from_its_start(checkpoint):
     model = fakmodels.load(checkpoint("llama"), "cpu")
     tokenizer = fakmodels.load_tokenizer(checkpoint("llama"))
-    constraint = for_schema(tokenizer, {"const": [1, 2, 3]}, [], tokenizer.end_of_turn_ids, raw=True)
-    replies = fakmodels.complete(model, tokenizer, ["One", "Two"], constraint=constraint, max_new_tokens=60)
+    replies = fakmodels.complete(model, tokenizer, ["One", "Two"], schema={"const": [1, 2, 3]}, max_new_tokens=60)
     assert [json.loads(reply.text) for reply in replies] == [[1, 2, 3]] * 2
 
 
