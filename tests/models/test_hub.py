@@ -239,16 +239,18 @@ def test_so_is_one_that_the_disk_has_no_room_for(hub, monkeypatch):
     assert not weights_asked_for(hub)
 
 
-def test_one_bar_names_the_model_and_its_size(hub, sharded, monkeypatch):
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_download_is_announced_and_has_bars_on_a_terminal(is_terminal, hub, sharded, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "fakmodels")
     terminal = io.StringIO()
-    terminal.isatty = lambda: True
+    terminal.isatty = lambda: is_terminal
     monkeypatch.setattr("sys.stderr", terminal)
     huggingface_hub.utils.enable_progress_bars()  # `verify` turns them off for the whole process
     monkeypatch.setattr("fakmodels.checkpoint.sources.hub.gibibytes", lambda size: f"{size} bytes")
     assert_loads(sharded)
     size = sum(path.stat().st_size for path in sharded.glob("*.safetensors"))
-    [line] = terminal.getvalue().rstrip("\n").split("\n")
-    assert line.split("\r")[-1].startswith(f"Downloading {REPOSITORY} ({size} bytes): 100%")
+    assert caplog.messages == [f"Downloading {REPOSITORY} ({size} bytes)"]
+    assert ("100%" in terminal.getvalue()) == is_terminal
 
 
 @pytest.mark.parametrize("beside", ["config", "weights"])

@@ -1,11 +1,17 @@
-"""Files from the Hugging Face hub, through the cache that transformers uses too."""
+"""Files from the Hugging Face hub, through the cache that transformers uses too.
+
+A snapshot is the cache's folder for one commit, and its listing has the size of every file of that commit. With the
+listing, a cached model is known to be whole without the network, and a download is checked before it starts.
+"""
 
 import errno
 import logging
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from glob import escape
 from pathlib import Path
@@ -29,12 +35,10 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EACCES, errno.EROFS)
 _CLIENT_KEEPS_LISTINGS = hasattr(huggingface_hub, "get_cached_repo_tree")  # Kaggle's is too old to
 
 
+@dataclass
 class Repository:
-    """A snapshot is the cache's folder for one commit, and has that commit's hash as its name."""
-
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name = name
-        self.revision = revision
+    name: str
+    revision: str | None
 
     def fetch(self, names: Sequence[str], optional: Sequence[str] = ()) -> Path:
         """A snapshot with the files that match these patterns. It is of use if it has any of `names`.
@@ -47,20 +51,13 @@ class Repository:
         usable = cached if cached and any((cached / name).exists() for name in names) else None
         if cached and self.revision is None and (usable or self.listing(cached)) and not self._lacks(cached, patterns):
             return cached
-        with self._one_line_errors():
-            try:
-                self._check_access()
-            except _FAILURES as error:
-                if not usable or isinstance(error, errors.RevisionNotFoundError):
-                    raise
-                if lacking := self._lacks(usable, patterns):
-                    log.warning("%s is used from the cache, which lacks %s", self.name, ", ".join(lacking))
-                return usable
-            # Moving on to a later commit would leave behind the weights that are already here.
-            keep_commit = cached and self.revision is None and has_weights(cached)
-            snapshot = self._look_up(cached.name if cached and keep_commit else self.revision)
-            self._download(snapshot, patterns)
-        return snapshot
+        if usable and self._is_away():
+            if lacking := self._lacks(usable, patterns):
+                log.warning("%s is used from the cache, which lacks %s", self.name, ", ".join(lacking))
+            return usable
+        # Moving on to a later commit would leave behind the weights that are already here.
+        commit = cached.name if cached and self.revision is None and has_weights(cached) else self.revision
+        return self._download(self._look_up(commit), patterns)
 
     def fetch_weights(self, beside: Sequence[str], check: Callable[[Path, int], None]) -> Path:
         """A snapshot with the weights and the files `beside` them, all of one commit.
@@ -70,16 +67,12 @@ class Repository:
         snapshot = self.fetch(beside[:1], optional=[*beside[1:], INDEX])
         if has_weights(snapshot):
             return snapshot
-        with self._one_line_errors():
-            self._check_access()
-            snapshot = self._look_up(self.revision)
-            self._download(snapshot, [*beside, INDEX])
+        snapshot = self._download(self._look_up(self.revision), [*beside, INDEX])
         listing = self.listing(snapshot)
         names = [SINGLE] if SINGLE in listing else weight_files(snapshot)  # a repository may hold its weights twice
         if all(name in listing for name in names):  # or else opening them names the one that is missing
             check(snapshot, sum(listing[name] for name in names))
-            with self._one_line_errors():
-                self._download(snapshot, names)
+            self._download(snapshot, names)
         return snapshot
 
     def fetch_gguf(self, tag: str, check: Callable[[int], None]) -> Path:
@@ -87,28 +80,17 @@ class Repository:
         cached = self._cached_snapshot()
         held = [path.relative_to(cached).as_posix() for path in cached.rglob("*")] if cached else []
         names = tagged(tag, [*held, *self.listing(cached)] if cached else [])
-        usable = cached / names[0] if cached and _is_one_model(names) and set(names) <= set(held) else None
-        if usable and self.revision is None:
-            return usable
-        with self._one_line_errors():
-            try:
-                self._check_access()
-            except _FAILURES as error:
-                if not usable or isinstance(error, errors.RevisionNotFoundError):
-                    raise
-                return usable
-            snapshot = self._look_up(self.revision)
+        if cached and _is_one_model(names) and set(names) <= set(held) and (self.revision is None or self._is_away()):
+            return cached / names[0]
+        snapshot = self._look_up(self.revision)
         listing = self.listing(snapshot)
         names = tagged(tag, listing)
         if not names:
             raise FileNotFoundError(f"{self.name} has no GGUF file tagged {tag}. {gguf_advice(self.name, listing)}")
         if not _is_one_model(names):
             raise ValueError(f"{self.name}:{tag} could be {' or '.join(names):.300}: give the file's name as the tag")
-        if lacking := self._lacks(snapshot, list(map(escape, names))):
-            check(sum(listing[name] for name in names))
-            with self._one_line_errors():
-                self._download(snapshot, list(map(escape, lacking)))
-        return snapshot / names[0]
+        check(sum(listing[name] for name in names))
+        return self._download(snapshot, list(map(escape, names))) / names[0]
 
     def listing(self, snapshot: Path) -> dict[str, int]:
         """The size of each file of the commit. It is empty for a snapshot that was downloaded file by file."""
@@ -129,38 +111,51 @@ class Repository:
 
     def _cached_snapshot(self) -> Path | None:
         try:
-            return self._look_up(self.revision, offline=True)
+            return self._snapshot(self.revision, [], local_files_only=True)
         except errors.LocalEntryNotFoundError:
             return None
+
+    def _is_away(self) -> bool:
+        try:
+            self._check_access()
+        except _FAILURES as error:
+            return not isinstance(error, errors.RevisionNotFoundError)
+        return False
 
     def _check_access(self) -> None:
         """Fail at once if the hub is out of reach. A download would first retry for half a minute."""
         huggingface_hub.HfApi().repo_info(self.name, revision=self.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
 
-    def _look_up(self, revision: str | None, offline: bool = False) -> Path:
+    def _look_up(self, revision: str | None) -> Path:
         """The revision's snapshot. No file is downloaded, but the cache keeps the commit's listing."""
-        folder = huggingface_hub.snapshot_download(
-            self.name, revision=revision, allow_patterns=[], local_files_only=offline, tqdm_class=_Hidden
-        )
-        snapshot = Path(folder)
-        if not offline and not _CLIENT_KEEPS_LISTINGS:
-            tree = huggingface_hub.HfApi().list_repo_tree(self.name, revision=snapshot.name, recursive=True)
-            sizes = {file.path: file.size for file in tree if isinstance(file, huggingface_hub.RepoFile)}
-            write_json(_listing_file(snapshot), sizes)
+        with self._one_line_errors():
+            self._check_access()
+            snapshot = self._snapshot(revision, [])
+            snapshot.mkdir(parents=True, exist_ok=True)
+            if not _CLIENT_KEEPS_LISTINGS:
+                tree = huggingface_hub.HfApi().list_repo_tree(self.name, revision=snapshot.name, recursive=True)
+                sizes = {file.path: file.size for file in tree if isinstance(file, huggingface_hub.RepoFile)}
+                write_json(_listing_file(snapshot), sizes)
         return snapshot
 
-    def _download(self, snapshot: Path, patterns: Sequence[str]) -> None:
+    def _download(self, snapshot: Path, patterns: Sequence[str]) -> Path:
         lacking = self._lacks(snapshot, patterns)
         size = sum(lacking.values())
-        snapshot.mkdir(parents=True, exist_ok=True)
         free = shutil.disk_usage(snapshot).free
         if size > free:
             reason = f"{self.name} needs {gibibytes(size)} on disk, but the cache has {gibibytes(free)} free"
             raise OSError(errno.ENOSPC, f"{reason}: make room, or set HF_HOME")
         has_tensors = any(name.endswith((".safetensors", ".gguf")) for name in lacking)
-        with _progress(f"Downloading {self.name} ({gibibytes(size)})", size, shown=has_tensors) as file_bar:
-            for name in lacking:
-                huggingface_hub.hf_hub_download(self.name, name, revision=snapshot.name, tqdm_class=file_bar)
+        if has_tensors:
+            log.info("Downloading %s (%s)", self.name, gibibytes(size))
+        with self._one_line_errors():
+            return self._snapshot(snapshot.name, list(map(escape, lacking)), bars=has_tensors and sys.stderr.isatty())
+
+    def _snapshot(self, revision: str | None, patterns: list[str], bars: bool = False, **options: Any) -> Path:
+        folder = huggingface_hub.snapshot_download(
+            self.name, revision=revision, allow_patterns=patterns, tqdm_class=None if bars else _Hidden, **options
+        )
+        return Path(str(folder))
 
     @contextmanager
     def _one_line_errors(self) -> Iterator[None]:
@@ -227,26 +222,3 @@ class _Hidden(tqdm):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})
-
-    # Xet reports the network's bytes apart from the file's, to a bar that has these.
-    def update_transfer(self, count: int) -> None:
-        pass
-
-    def set_transfer_postfix_str(self, text: str, refresh: bool = False) -> None:
-        pass
-
-
-@contextmanager
-def _progress(title: str, size: int, shown: bool) -> Iterator[type[tqdm]]:
-    """One bar on a terminal, and elsewhere one line of the log. It yields the class for each file's own bar."""
-    with tqdm(
-        desc=title, total=size, unit="B", unit_scale=True, unit_divisor=1024, disable=None if shown else True
-    ) as bar:
-        if shown and bar.disable:
-            log.info(title)
-
-        class FileBar(_Hidden):
-            def update(self, n: float | None = 1) -> None:
-                bar.update(n)
-
-        yield FileBar
