@@ -1,5 +1,6 @@
 """transformers' config objects for a model of ours, and what was changed in them on the way back."""
 
+import copy
 import json
 from dataclasses import replace
 
@@ -25,7 +26,7 @@ def config_of(model: Decoder) -> transformers.PreTrainedConfig:
             **dict.fromkeys(_TOKEN_IDS),
         )
     else:
-        published = json.loads(json.dumps(model.origin.config))  # a copy that may be changed
+        published = copy.deepcopy(dict(model.origin.config))
         published.pop("quantization_config", None)  # transformers would take the model for one of its quantisers'
         config = transformers.AutoConfig.for_model(**published).get_text_config()
     config.vocab_size = spec.vocab_size
@@ -40,7 +41,7 @@ def config_of(model: Decoder) -> transformers.PreTrainedConfig:
 
 def generation_config_of(model: Decoder, config: transformers.PreTrainedConfig) -> transformers.GenerationConfig:
     ids = {name: getattr(config, name, None) for name in _TOKEN_IDS}
-    return transformers.GenerationConfig(**ids | json.loads(json.dumps(model.origin.generation_config)))
+    return transformers.GenerationConfig(**ids | copy.deepcopy(dict(model.origin.generation_config)))
 
 
 def origin_to_save(model: transformers.PreTrainedModel, origin: Origin) -> Origin:

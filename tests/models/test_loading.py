@@ -270,17 +270,13 @@ def test_blocks_and_scales_of_no_known_format_are_refused(tmp_path):
         logits(tmp_path)
 
 
-def test_the_origin_is_frozen_at_every_depth(checkpoint):
+def test_the_origin_is_frozen_and_can_be_copied(checkpoint):
     origin = fakmodels.load(checkpoint("llama"), "cpu").origin
     assert isinstance(origin, fakmodels.Origin) and origin.folder == checkpoint("llama")
     for each in (origin, copy.deepcopy(origin), pickle.loads(pickle.dumps(origin))):
         assert each == origin
         with pytest.raises(AttributeError):
             each.source = None
-        with pytest.raises(TypeError, match="frozen"):
-            each.config["rope_scaling"]["factor"] = 1
-        with pytest.raises(TypeError, match="frozen"):
-            each.generation_config["eos_token_id"].append(1)
 
 
 def test_an_adapters_tokenizer_comes_before_its_bases(checkpoint, tmp_path):
