@@ -1,12 +1,10 @@
 """Export: merge, quantise, write, and check what was written against the model that it came from."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
-
-import torch
 
 from .. import calibration
 from ..checkpoint import load, own_tokenizer, save
@@ -17,7 +15,7 @@ from ..layers.matrices import Matrices
 from ..text import Tokenizer
 from ..utils.devices import DTYPES
 from .checks import Probe, report
-from .targets import FileTarget, FolderTarget, target_for
+from .targets import FileTarget, target_for
 
 __all__ = ["export"]
 
@@ -55,91 +53,63 @@ def export(
     load_source = partial(
         load, source, dtype=None if narrow else dtype, quantize="none", adapter=adapter, revision=revision
     )
-    job = _Job(load_source, device, tokenizer, target)
+    load_unpacked = partial(load_source, device=device)  # the model as it is before quantising
+    model = load_unpacked()
+    tokenizer = tokenizer or own_tokenizer(model)
+    probe = Probe(model, tokenizer, most_tokens=target.check_model(model, tokenizer))
+    source_format = quantization(model)
+    texts, held_back = None, probe.ids.tolist()
     if calibrate:
-        job.choose_texts(calibrate, calibration_options or {})
+        texts, held_back = _calibration_texts(model, tokenizer, calibrate, calibration_options or {})
+
+    # Each model is dropped before the next is loaded. Only quantising a merge and the KL need two at once.
     with target.scratch(inputs) as scratch:
-        if adapter_source or base.is_gguf or narrow not in (None, job.model.dtype):
-            job.merge_and_unpack(scratch / "merged", narrow)
-        if quantize:
-            job.quantize()
-        job.write(scratch)
-        job.finish()
+        written = scratch / "merged"  # a folder of dense weights, which then need no memory of their own
+        merges = adapter_source or base.is_gguf or narrow not in (None, model.dtype)
+        if merges:
+            save(model, written, tokenizer=tokenizer, dtype=narrow)
+            del model
+            load_unpacked = partial(load, written, device, narrow)
+            model = load_unpacked()
+            probe.check_merged(model)
+
+        formats = target.formats(model) if quantize else {}
+        if formats and source_format:
+            log.warning("These weights were quantised before, so their errors add up. The original's would be better")
+        if formats:
+            _pack(model, load_source(device="cpu") if merges else model, formats, texts)
+
+        if formats or not merges or isinstance(target, FileTarget):
+            in_memory = probe.logits(model)
+            reload = partial(load, device=device, dtype=model.dtype)
+            written = target.write(model, tokenizer, scratch)
+            del model
+            model = reload(written)
+            probe.check_reloaded(model, in_memory)
+
+        error = probe.error(model)
+        kl = calibration.divergence(load_unpacked(), model, held_back) if formats else None
+        del model  # Windows moves no file that is mapped
+        target.put_in_place(written)
+
+    report(target.path, error, probe.effect, quantize)
+    if kl is not None:
+        reference = "source" if source_format else "unquantised"
+        count = sum(map(len, held_back))
+        text = "held back from calibration" if texts else "of a built-in text"
+        log.info("Its KL from the %s model is %.4f, on %s tokens %s", reference, kl, f"{count:,}", text)
     if isinstance(target, FileTarget):
         log.info("%s", target.advice)
 
 
-class _Job:
-    """The steps of one export. Only quantising a merge and measuring the KL need two models at once."""
-
-    def __init__(
-        self,
-        load_source: Callable[..., Decoder],
-        device: str | None,
-        tokenizer: Tokenizer | None,
-        target: FolderTarget | FileTarget,
-    ) -> None:
-        self.model = load_source(device=device)
-        self.load_source = load_source
-        self.load_unpacked = partial(load_source, device=device)  # the model as it is before `quantize`
-        self.device = device
-        self.tokenizer = tokenizer or own_tokenizer(self.model)
-        self.target = target
-        self.probe = Probe(self.model, self.tokenizer, most_tokens=target.check_model(self.model, self.tokenizer))
-        self.source_format = quantization(self.model)
-        self.texts: list[list[int]] | None = None  # to calibrate on
-        self.held_back: list[list[int]] = self.probe.ids.tolist()
-        self.written: Path | None = None  # where the model is stored, as it is now
-        self.has_packed = False
-
-    def choose_texts(self, data: str | Path, options: Mapping[str, Any]) -> None:
-        if self.tokenizer is None:
-            raise ValueError("--calibrate needs a tokenizer, and this model has none: give --tokenizer")
-        if self.source_format in ("int8", "int4"):
-            raise ValueError(f"this model is already {self.source_format}: calibrate the original weights")
-        self.texts, self.held_back = calibration.split_texts(data, self.tokenizer, self.model.spec, **options)
-
-    def merge_and_unpack(self, folder: Path, dtype: torch.dtype | None) -> None:
-        """Through a folder of dense weights, which then need no memory of their own."""
-        save(self.model, folder, tokenizer=self.tokenizer, dtype=dtype)
-        del self.model
-        self.load_unpacked = partial(load, folder, self.device, dtype)
-        self.model = self.load_unpacked()
-        self.probe.check_merged(self.model)
-        self.written = folder
-
-    def quantize(self) -> None:
-        formats = self.target.formats(self.model)
-        if formats and self.source_format:
-            log.warning("These weights were quantised before, so their errors add up. The original's would be better")
-        if formats:
-            unrounded = self.load_source(device="cpu") if self.written else self.model
-            _pack(self.model, unrounded, formats, self.texts)
-            self.written = None
-            self.has_packed = True
-
-    def write(self, scratch: Path) -> None:
-        if self.written and isinstance(self.target, FolderTarget):
-            return
-        in_memory = self.probe.logits(self.model)
-        dtype = self.model.dtype
-        self.written = self.target.write(self.model, self.tokenizer, scratch)
-        del self.model
-        self.model = load(self.written, self.device, dtype)
-        self.probe.check_reloaded(self.model, in_memory)
-
-    def finish(self) -> None:
-        error = self.probe.error(self.model)
-        kl = calibration.divergence(self.load_unpacked(), self.model, self.held_back) if self.has_packed else None
-        del self.model  # Windows moves no file that is mapped
-        assert self.written is not None
-        self.target.put_in_place(self.written)
-        report(self.target.path, error, self.probe.effect, self.target.quantize)
-        if kl is not None:
-            source = "source" if self.source_format else "unquantised"
-            count = sum(map(len, self.held_back))
-            text = "held back from calibration" if self.texts else "of a built-in text"
-            log.info("Its KL from the %s model is %.4f, on %s tokens %s", source, kl, f"{count:,}", text)
+def _calibration_texts(
+    model: Decoder, tokenizer: Tokenizer | None, data: str | Path, options: Mapping[str, Any]
+) -> tuple[list[list[int]], list[list[int]]]:
+    if tokenizer is None:
+        raise ValueError("--calibrate needs a tokenizer, and this model has none: give --tokenizer")
+    if quantization(model) in ("int8", "int4"):
+        raise ValueError(f"this model is already {quantization(model)}: calibrate the original weights")
+    return calibration.split_texts(data, tokenizer, model.spec, **options)
 
 
 def _pack(model: Decoder, unrounded: Decoder, formats: dict[str, str], texts: list[list[int]] | None) -> None:
