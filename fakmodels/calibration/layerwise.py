@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -15,6 +14,7 @@ from .. import ops
 from ..checkpoint.safetensors.names import HEAD, TABLE
 from ..decoder import Decoder
 from ..layers.matrices import Matrices, named_matrices
+from ..utils.errors import errors_in
 from .moments import Moments
 from .texts import Text, batches, count_tokens
 from .watching import Target, Watcher
@@ -61,7 +61,7 @@ def calibrate(
 
         head = TABLE if model.spec.tied else HEAD
         if head in waiting:
-            with _naming(head):
+            with errors_in(f"cannot quantise {head}"):
                 packed[head] = _calibrate_head(model, passing, waiting.pop(head))
         return packed | _pack(watcher, waiting.items(), model.device)
 
@@ -78,7 +78,7 @@ def _targets(model: Decoder, formats: Mapping[str, str], weights: Decoder) -> di
         if full_name not in matrices:
             raise ValueError(f"the model has no matrix {full_name} of its own")
         module, name = matrices[full_name]
-        with _naming(full_name):
+        with errors_in(f"cannot quantise {full_name}"):
             ops.quantize(torch.empty(module.matrix(name).shape, device="meta"), format)
         targets[full_name] = Target(
             module, name, format, cast(Matrices, weights.get_submodule(full_name.rpartition(".")[0]))
@@ -148,14 +148,6 @@ def _calibrate_head(model: Decoder, passing: list[_Batch], target: Target) -> op
 def _pack(watcher: Watcher, targets: Iterable[tuple[str, Target]], device: torch.device) -> dict[str, ops.Packed]:
     packed = {}
     for name, target in targets:
-        with _naming(name):
+        with errors_in(f"cannot quantise {name}"):
             packed[name] = watcher.pack(target, device)
     return packed
-
-
-@contextmanager
-def _naming(matrix: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"cannot quantise {matrix}: {error}") from None

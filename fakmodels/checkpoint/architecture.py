@@ -14,6 +14,7 @@ from ..origin import Origin
 from ..spec import MAX_LAYERS, Spec
 from ..utils.config_reader import ConfigReader
 from ..utils.devices import DTYPES
+from ..utils.errors import errors_in
 from ..utils.files import read_settings
 from ..utils.validation import refuse_unknown
 from .saved_spec import spec_from_json, spec_to_json
@@ -75,10 +76,8 @@ class Architecture(NamedTuple):
 
 def read_config_file(path: Path) -> Architecture:
     config = read_settings(path)
-    try:
+    with errors_in(path):
         return read_architecture(config)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error!s:.250}") from None
 
 
 def read_architecture(config: dict[str, Any], *, strict: bool = False) -> Architecture:

@@ -11,6 +11,7 @@ from ..layers import Embedding
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, mapped_tables
 from ..utils.devices import check_fits
+from ..utils.errors import errors_in
 from .packing import adopt_stored_formats, report_awkward, to_quantize
 from .rounding import round_unbiased
 from .safetensors.names import match_tensors
@@ -127,10 +128,8 @@ def _quantized(
     start = 0
     for piece in pieces(*parts):
         matrix = piece.mT if inputs_first else piece
-        try:
+        with errors_in(name):
             packed = ops.quantize(matrix.to(device), format)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
         assert packed.scales is not None
         stop = start + packed.scales.numel()
         blocks[start:stop] = packed.blocks.flatten(0, -2)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ... import ops
 from ...utils.config_reader import ConfigReader
+from ...utils.errors import errors_in
 from ..mapped_file import MappedFile
 from ..safetensors.reading import Stored
 
@@ -109,11 +110,10 @@ class _Part:
                 raise ValueError(f"{path} is not a GGUF file")
             cursor = _Cursor(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), len(MAGIC))
         try:
-            self._read(cursor)
+            with errors_in(path):
+                self._read(cursor)
         except EOFError:
             raise ValueError(f"{path} is cut off or damaged; fetch it again") from None
-        except ValueError as error:
-            raise ValueError(f"{path}: {error!s:.400}") from None
         self.split: ConfigReader = ConfigReader(self.metadata, f"{path}: ")
 
     def _read(self, cursor: "_Cursor") -> None:

@@ -5,7 +5,6 @@ import logging
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from ...origin import Usage
 from ...text import Tokenizer
 from ...text.gguf_vocabulary import read_token_settings, read_vocabulary
 from ...utils.config_reader import ConfigReader
+from ...utils.errors import errors_in
 from ...utils.validation import validated
 from ..architecture import Architecture
 from ..fingerprint import source_fingerprint
@@ -58,7 +58,7 @@ class GgufCheckpoint:
         self._tensors = ollama.respell_tensors(self._name, self._file.tensors)
 
     def architecture(self) -> Architecture:
-        with self._named_in_errors():
+        with errors_in(self.path):
             metadata = self._file.metadata
             layout = self._layout()
             if metadata.get("general.type", "model") != "model":
@@ -77,7 +77,7 @@ class GgufCheckpoint:
         layout = self._layout()
         wanted = list(slots(model, layout))
         unmatched = {name: tensor for name, tensor in self._tensors.items() if name != ROPE_FREQS}
-        with self._named_in_errors():
+        with errors_in(self.path):
             _split_fused(unmatched, {name: slot for slot in wanted for name in slot.names})
             tensors = {slot.name: _take(unmatched, slot) for slot in wanted}
             ours = {theirs: name for name, theirs in layout.tensors.items()}
@@ -91,7 +91,7 @@ class GgufCheckpoint:
         return tensors
 
     def generation_config(self) -> dict[str, Any]:
-        with self._named_in_errors():
+        with errors_in(self.path):
             stated = {
                 ours: self._metadata.get(f"general.sampling.{key}", kind, None)
                 for ours, (key, kind) in SAMPLING.items()
@@ -102,7 +102,7 @@ class GgufCheckpoint:
             return config | read_token_settings(self._file.metadata)
 
     def usage(self) -> Usage:
-        with self._named_in_errors():
+        with errors_in(self.path):
             notes = json.loads(self._metadata.get(GGUF_NOTES, str, "{}"))
             return usage_in(validated(dict, notes, GGUF_NOTES))
 
@@ -113,7 +113,7 @@ class GgufCheckpoint:
         )
 
     def tokenizer(self, pre_tokenizer: str | None = None) -> Tokenizer | None:
-        with self._named_in_errors():
+        with errors_in(self.path):
             published = read_vocabulary(ollama.respell_vocabulary(self._name, self._file.metadata), pre_tokenizer)
         table = self._file.tensors.get("token_embd.weight")
         if published and table and (count := published.backend.get_vocab_size()) > table.shape[0]:
@@ -128,13 +128,6 @@ class GgufCheckpoint:
         if tensor and (tensor.packed_as or len(tensor.shape) != 1 or tensor.shape[0] > 4096):
             raise ValueError(f"{ROPE_FREQS} is not a number for each pair of a head's channels")
         return tensor.read().tolist() if tensor else None
-
-    @contextmanager
-    def _named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{self.path}: {error!s:.400}") from None
 
 
 def natural_dtype(tensors: dict[str, Stored]) -> torch.dtype:

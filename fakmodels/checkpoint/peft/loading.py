@@ -3,8 +3,6 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from ...decoder import Decoder
 from ...utils.config_reader import ConfigReader
+from ...utils.errors import errors_in
 from ..architecture import Architecture
 from ..fingerprint import first_values_fingerprint
 from ..notes import ADAPTER_NOTES, read_optional, usage_in
@@ -34,11 +33,12 @@ class Adapter:
 
     def __init__(self, folder: Path, cls: type[Decoder]) -> None:
         self.folder = folder
+        self._place = f"the adapter in {folder}"
         # All three are by our names.
         self._pairs: dict[str, Pair] = {}
         self._saved: dict[str, Tensor] = {}  # of modules_to_save: trained copies, which share nothing with the base
         self._base: dict[str, Tensor] = {}  # the base's own embedding and head, as they were in training
-        with self._named_in_errors():
+        with errors_in(self._place):
             self._config = PeftConfig(folder)
             self._notes = read_optional(folder / ADAPTER_NOTES)
             self.usage = usage_in(self._notes)
@@ -48,7 +48,7 @@ class Adapter:
         """With the vocabulary that the adapter was trained with, to which tokens may have been added."""
         whole = self._base | self._saved
         rows = [len(whole[name]) for name in (TABLE, HEAD) if name in whole]
-        with self._named_in_errors():
+        with errors_in(self._place):
             return architecture.with_vocabulary(rows[0]) if rows else architecture
 
     def replace_tensors(
@@ -56,7 +56,7 @@ class Adapter:
     ) -> tuple[Architecture, dict[str, Tensor]]:
         """The adapted architecture, and the tensors that the adapter brings. Those they replace leave `tensors`."""
         architecture = self.resized(architecture)
-        with self._named_in_errors():
+        with errors_in(self._place):
             self._check_modules_to_save(architecture)
             new = self._changed_tensors(architecture.spec.tied, tensors)
             if architecture.spec.tied and _head_differs(new):
@@ -73,7 +73,7 @@ class Adapter:
     def attach(self, model: Decoder) -> None:
         """Give the model the LoRA pairs, in float32, and freeze everything else."""
         pairs = {name: pair for name, pair in self._pairs.items() if name != _EMBEDDING}
-        with self._named_in_errors():
+        with errors_in(self._place):
             placed = place_pairs(model, self._config, pairs)
         model.requires_grad_(False)
         for (module, name), lora in placed.items():
@@ -88,7 +88,7 @@ class Adapter:
         if not is_same:
             base = model.origin.source
             raise ValueError(
-                f"{base} has changed since the adapter in {self.folder} was trained on it: "
+                f"{base} has changed since {self._place} was trained on it: "
                 "give the base that you mean as the model, and this as adapter"
             )
 
@@ -190,13 +190,6 @@ class Adapter:
             pair.check_shapes(rank, outputs=width, inputs=vocabulary)
             new[TABLE] = torch.addmm(table, pair.a.T, pair.b.T, alpha=scale)
         return new
-
-    @contextmanager
-    def _named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"the adapter in {self.folder}: {error}") from None
 
 
 def _for_both(whole: dict[str, Tensor]) -> dict[str, Tensor]:

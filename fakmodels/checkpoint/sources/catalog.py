@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, get_args
 from ... import ops
 from ...spec import AttentionSpec, FFNSpec, LayerSpec, MoESpec, Residual
 from ...utils.config_reader import ConfigReader
+from ...utils.errors import errors_in
 from ...utils.files import read_settings
 from ...utils.validation import refuse_unknown
 from ..architecture import Architecture, read_architecture
@@ -42,7 +43,7 @@ def unknown_model(source: str | Path) -> FileNotFoundError:
 
 def read_entry(path: Path) -> Entry:
     settings = read_settings(path)
-    try:
+    with errors_in(path):
         refuse_unknown(settings, ("repository", "architecture", "changes"))
         reader = ConfigReader(settings)
         architecture = read_architecture(reader.get("architecture", dict), strict=True)
@@ -50,8 +51,6 @@ def read_entry(path: Path) -> Entry:
         spec = replace(architecture.spec, layers=tuple(_changed(layer, changes) for layer in architecture.spec.layers))
         repository = reader.get("repository", str, None)
         return Entry(architecture._replace(spec=spec), repository, changed=spec != architecture.spec)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 def _read_changes(table: ConfigReader) -> dict[str, Any]:
