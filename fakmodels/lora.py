@@ -78,7 +78,7 @@ def has_adapter(model: Decoder) -> bool:
 def _candidates(model: Decoder) -> Iterator[Candidate]:
     for path, module, name in named_matrices(model):
         if isinstance(module, Experts):
-            parts = (name, "gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
+            parts = (name, *module.projections[name])
             owners = (path, path.removesuffix(".experts"))  # "mlp.down_proj" reaches the experts too
             names = [f"{owner}.{part}" for owner in owners for part in parts]
             yield Candidate(module, name, names, projection=True)

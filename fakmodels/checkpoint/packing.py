@@ -7,7 +7,6 @@ import torch
 from .. import ops
 from ..decoder import Decoder
 from ..layers.feed_forward import Experts
-from ..layers.linear import Linear
 from ..layers.matrices import Matrices, named_matrices
 from .safetensors.names import HEAD
 from .safetensors.reading import Stored
@@ -74,13 +73,12 @@ def to_quantize(model: Decoder) -> tuple[dict[str, Matrices], list[str]]:
 
     Routers stay, as their errors change what runs. So does what an adapter brought, whose training would be lost.
     """
-    routers = {module for module in model.modules() if isinstance(module, Linear) and module.is_router}
     dense = {name for name, _ in model.named_parameters() if not (model.spec.tied and name == HEAD)}
     dense -= set(model.origin.adapter_tensors)
     chosen: dict[str, Matrices] = {}
     awkward: list[str] = []
     for path, module, name in named_matrices(model):
-        if f"{path}.{name}" not in dense or module in routers or module.stays_mapped:
+        if f"{path}.{name}" not in dense or module.is_router or module.stays_mapped:
             continue
         if is_packable(module, name):
             chosen[f"{path}.{name}"] = module

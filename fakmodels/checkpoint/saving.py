@@ -22,7 +22,6 @@ from .notes import MODEL_NOTES, notes_of
 from .peft.config import ADAPTER_CONFIG
 from .replaced import check_matches_spec
 from .rounding import round_unbiased
-from .safetensors.names import per_expert_names
 from .safetensors.writing import write_shards
 from .sources.source import GENERATION_CONFIG
 from .sources.tokenizer_choice import own_tokenizer
@@ -121,8 +120,12 @@ def _tensors(
         for name, tensor in tensors.items():
             if tensor.is_floating_point() and dtype != model.dtype:
                 tensor = round_unbiased(tensor, dtype, f"{path}.{name}")
-            if published and isinstance(module, Experts) and not module.saved_stacked and name in module.matrix_names:
-                names = per_expert_names(path, module, name)
+            if (
+                published
+                and isinstance(module, Experts)
+                and not module.saved_stacked
+                and (names := module.expert_tensors(path, name))
+            ):
                 yield from zip(names, tensor.detach().flatten(0, 1).chunk(len(names)), strict=True)
             else:
                 yield f"{path}.{name}", tensor.detach()

@@ -17,11 +17,10 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from .. import ops
 from ..cache import Cache
 from ..checkpoint import save, save_adapter
-from ..checkpoint.safetensors.names import HEAD, TABLE, per_expert_names
+from ..checkpoint.safetensors.names import HEAD, TABLE
 from ..checkpoint.safetensors.reading import SINGLE, write_tensors
 from ..decoder import Decoder
 from ..generation.settings import notice_once
-from ..layers.feed_forward import Experts
 from ..layers.linear import Linear
 from ..layers.matrices import named_matrices
 from ..layers.routing import balancing_loss
@@ -198,7 +197,7 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
         """`Trainer` resumes from a saved file, which may hold each expert's matrices apart."""
         tensors = dict(state_dict)
         for path, module, name in named_matrices(self.decoder):
-            parts = per_expert_names(path, module, name) if isinstance(module, Experts) else []
+            parts = module.expert_tensors(path, name)
             if parts and all(part in tensors for part in parts):
                 tensors[f"{path}.{name}"] = torch.cat(list(map(tensors.pop, parts))).view(module.matrix(name).shape)
         result = self.decoder.load_state_dict(tensors, strict, assign)

@@ -1,5 +1,6 @@
 """The gated feed-forward block, dense or as a mixture of experts."""
 
+from types import MappingProxyType
 from typing import Any, cast
 
 import torch
@@ -47,12 +48,13 @@ class Experts(Matrices):
     """Every expert's matrices in two stacks, laid out as in transformers."""
 
     matrix_names = ("gate_up_proj", "down_proj")
+    projections = MappingProxyType({"gate_up_proj": _HALVES, "down_proj": ("down_proj",)})  # of one expert, in each
 
     def __init__(self, width: int, spec: MoESpec) -> None:
         super().__init__()
         self.spec = spec
         self.inputs_first = spec.interleaved
-        self.saved_stacked = spec.interleaved  # or else each expert's matrices are saved apart
+        self.saved_stacked = spec.interleaved  # or else as its `expert_tensors`
         inner = spec.expert.inner
         for name, outputs, inputs in (("gate_up_proj", 2 * inner, width), ("down_proj", width, inner)):
             shape = (inputs, outputs) if self.inputs_first else (outputs, inputs)
@@ -93,6 +95,10 @@ class Experts(Matrices):
             gate, up = (cast(ops.Packed, self.matrix(half)) for half in _HALVES)
             return Joined(gate, up, self.spec.interleaved)
         return super().matrix(name)
+
+    def expert_tensors(self, path: str, name: str) -> list[str]:
+        parts = () if self.inputs_first else self.projections.get(name, ())
+        return [f"{path}.{expert}.{part}.weight" for expert in range(self.spec.experts) for part in parts]
 
     def bias_of(self, name: str = "weight") -> Tensor | None:
         if not self.spec.expert.bias:

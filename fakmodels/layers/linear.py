@@ -14,8 +14,6 @@ from .peft_lora import plain_lora
 class Linear(Matrices, nn.Linear):
     """An `nn.Linear` on `ops.linear`."""
 
-    is_router = False  # a router is never quantised, as its errors change what runs, and adapted only when named
-
     def forward(self, input: Tensor) -> Tensor:  # nn.Linear's name for it
         lora = self.adapter()
         if lora is None or not self.drops_inputs:

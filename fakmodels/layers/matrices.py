@@ -21,6 +21,7 @@ class Matrices(nn.Module):
 
     matrix_names: ClassVar[tuple[str, ...]] = ("weight",)
     inputs_first = False  # dense matrices are stored [..., in, out]
+    is_router = False  # a router is never quantised, as its errors change what runs, and adapted only when named
     stays_mapped = False  # a table of which a pass reads a few rows: loading neither quantises nor converts it
     packed_formats: Mapping[str, str] = {}  # by the matrix's name
 
@@ -47,6 +48,10 @@ class Matrices(nn.Module):
         self.register_buffer(f"{name}_blocks", packed.blocks)
         self.register_buffer(f"{name}_scales", packed.scales)
         self.packed_formats = {**self.packed_formats, name: packed.format}
+
+    def expert_tensors(self, path: str, name: str) -> list[str]:
+        """The tensors that make up a stack, in order, where a checkpoint may keep each expert's apart."""
+        return []
 
     def bias_of(self, name: str = "weight") -> Tensor | None:
         return getattr(self, "bias", None)

@@ -40,7 +40,7 @@ def _kind(slot: Slot) -> str:
 
 
 def _is_quantised(slot: Slot) -> bool:
-    if not slot.is_matrix or getattr(slot.module, "is_router", False) or _kind(slot) == "per_layer_model_proj":
+    if not slot.is_matrix or slot.module.is_router or _kind(slot) == "per_layer_model_proj":
         return False
     return not (isinstance(slot.value, ops.Packed) and slot.value.format.startswith("mxfp4"))
 

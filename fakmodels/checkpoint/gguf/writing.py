@@ -170,7 +170,7 @@ def _type_of(slot: Slot) -> str:
     value = slot.value
     if isinstance(value, ops.Packed):
         return _TYPE_OF[value.format]
-    return DENSE_TYPE_OF[value.dtype] if slot.is_matrix and not getattr(slot.module, "is_router", False) else "F32"
+    return DENSE_TYPE_OF[value.dtype] if slot.is_matrix and not slot.module.is_router else "F32"
 
 
 @torch.no_grad()

@@ -11,7 +11,6 @@ from ...layers.feed_forward import Experts
 from ...layers.linear import Linear
 from ...layers.lora import LoRA
 from ...layers.matrices import Matrices, named_matrices
-from ..safetensors.names import expert_projections
 from .config import PeftConfig
 
 
@@ -82,7 +81,7 @@ def _per_expert(config: PeftConfig, pairs: dict[str, Pair], path: str, experts: 
     if experts.inputs_first:
         return None
     count, outputs, inputs = experts.matrix(name).shape
-    projections = expert_projections(name)
+    projections = experts.projections[name]
     found = {}
     for expert in range(count):
         for part, projection in enumerate(projections):

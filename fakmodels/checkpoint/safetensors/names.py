@@ -4,7 +4,7 @@ import torch
 
 from ...decoder import Decoder
 from ...families import Family
-from ...layers.feed_forward import Experts
+from ...layers.matrices import Matrices
 from .reading import FLOATS, Stored, pieces
 
 HEAD = "lm_head.weight"
@@ -42,17 +42,6 @@ def drop_repeated_head(tensors: dict[str, Stored]) -> bool:
     return True
 
 
-def expert_projections(name: str) -> tuple[str, ...]:
-    """The matrices of one expert that make up its part of the stack `name`, where experts are stored one by one."""
-    return ("gate_proj", "up_proj") if name == "gate_up_proj" else ("down_proj",)
-
-
-def per_expert_names(path: str, experts: Experts, name: str) -> list[str]:
-    """The tensors of a checkpoint that keeps each expert apart, in the order in which they make up the stack."""
-    parts = expert_projections(name)
-    return [f"{path}.{expert}.{part}.weight" for expert in range(experts.spec.experts) for part in parts]
-
-
 def match_tensors(model: Decoder, tensors: dict[str, Stored], skip: set[str]) -> dict[str, list[Stored]]:
     """For each of the model's tensors but those in `skip`, the stored ones that make it up."""
     unmatched = {name: stored for name, stored in tensors.items() if not model.ignores_tensor(name)}
@@ -62,14 +51,13 @@ def match_tensors(model: Decoder, tensors: dict[str, Stored], skip: set[str]) ->
             continue
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
-        parts = [name]
+        parts = module.expert_tensors(path, leaf) if isinstance(module, Matrices) and name not in tensors else []
         shape = tuple(like.shape)
-        if isinstance(module, Experts) and leaf in module.matrix_names and not (module.inputs_first or name in tensors):
-            parts = per_expert_names(path, module, leaf)
+        if parts:
             count, outputs, inputs = shape
             shape = (count * outputs // len(parts), inputs)
         dtypes = FLOATS if like.is_floating_point() else (like.dtype,)
-        sources[name] = [_take(unmatched, part, shape, dtypes) for part in parts]
+        sources[name] = [_take(unmatched, part, shape, dtypes) for part in parts or [name]]
     if unmatched:
         more = f" and {len(unmatched) - 1} more" if len(unmatched) > 1 else ""
         raise ValueError(f"the checkpoint holds {min(unmatched)}{more}, which this architecture does not have")
