@@ -34,7 +34,7 @@ Order = Callable[[Any, Tensor], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class GgufLayout:
     """How one of GGUF's architectures stores a family."""
 
     name: str

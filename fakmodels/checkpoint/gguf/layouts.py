@@ -18,8 +18,8 @@ from .layout import (
     TENSORS,
     WINDOW,
     Contents,
+    GgufLayout,
     Key,
-    Layout,
     attention,
     ffn,
     rope,
@@ -51,7 +51,7 @@ def _mistral3(contents: Contents) -> dict[str, Any]:
     return {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": None}
 
 
-LLAMA = Layout(
+LLAMA = GgufLayout(
     name="llama",
     model_types=("llama", "mistral", "ministral"),
     model_class="LlamaForCausalLM",
@@ -60,7 +60,7 @@ LLAMA = Layout(
     rows=dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj"), _rope_pairs_adjacent),
     implied=_llama,
 )
-MISTRAL3 = Layout(
+MISTRAL3 = GgufLayout(
     name="mistral3",
     model_types=("ministral3",),
     model_class="Ministral3ForCausalLM",
@@ -82,9 +82,9 @@ _EXPERTS = (
     Key("expert_used_count", int, "num_experts_per_tok", lambda spec: ffn(spec).k, REQUIRED),
     Key("expert_feed_forward_length", int, "moe_intermediate_size", lambda spec: ffn(spec).expert.inner, REQUIRED),
 )
-QWEN2 = Layout(name="qwen2", model_types=("qwen2",), model_class="Qwen2ForCausalLM", keys=DENSE, tensors=TENSORS)
-QWEN3 = Layout(name="qwen3", model_types=("qwen3",), model_class="Qwen3ForCausalLM", keys=DENSE, tensors=TENSORS)
-QWEN3_MOE = Layout(
+QWEN2 = GgufLayout(name="qwen2", model_types=("qwen2",), model_class="Qwen2ForCausalLM", keys=DENSE, tensors=TENSORS)
+QWEN3 = GgufLayout(name="qwen3", model_types=("qwen3",), model_class="Qwen3ForCausalLM", keys=DENSE, tensors=TENSORS)
+QWEN3_MOE = GgufLayout(
     name="qwen3moe",
     model_types=("qwen3_moe",),
     model_class="Qwen3MoeForCausalLM",
@@ -159,7 +159,7 @@ _DELTA_TENSORS = TENSORS | {
     "mlp.shared_expert.down_proj": "ffn_down_shexp",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
 }
-QWEN35 = Layout(
+QWEN35 = GgufLayout(
     name="qwen35",
     model_types=("qwen3_5_text",),
     model_class="Qwen3_5ForCausalLM",
@@ -177,7 +177,7 @@ QWEN35 = Layout(
     columns={"linear_attn.out_proj": _value_heads_tiled},
     implied=_qwen35,
 )
-QWEN35_MOE = Layout(
+QWEN35_MOE = GgufLayout(
     name="qwen35moe",
     model_types=("qwen3_5_moe_text",),
     model_class="Qwen3_5MoeForCausalLM",
@@ -244,7 +244,7 @@ _SANDWICH = TENSORS | {
     "post_feedforward_layernorm": "post_ffw_norm",
 }
 _TIED = {"tie_word_embeddings": True}  # llama.cpp reads no head of theirs
-GEMMA = Layout(
+GEMMA = GgufLayout(
     name="gemma",
     model_types=("gemma",),
     model_class="GemmaForCausalLM",
@@ -252,7 +252,7 @@ GEMMA = Layout(
     tensors=TENSORS,
     implied=lambda contents: _TIED,
 )
-GEMMA2 = Layout(
+GEMMA2 = GgufLayout(
     name="gemma2",
     model_types=("gemma2",),
     model_class="Gemma2ForCausalLM",
@@ -268,7 +268,7 @@ GEMMA2 = Layout(
     implied=lambda contents: _TIED | _layer_types(contents, 2) | _query_scalar(contents, 46),
     has_windows=True,
 )
-GEMMA3 = Layout(
+GEMMA3 = GgufLayout(
     name="gemma3",
     model_types=("gemma3_text",),
     model_class="Gemma3ForCausalLM",
@@ -324,7 +324,7 @@ def _of_mixture(value: Any) -> Any:
     return lambda spec: spec.layers[0].mixture and value(spec.layers[0].mixture)
 
 
-GEMMA4 = Layout(
+GEMMA4 = GgufLayout(
     name="gemma4",
     model_types=("gemma4_text", "gemma4_unified_text"),
     model_class="Gemma4ForCausalLM",
@@ -385,7 +385,7 @@ GEMMA4 = Layout(
 
 # gpt-oss
 
-GPT_OSS = Layout(
+GPT_OSS = GgufLayout(
     name="gpt-oss",
     model_types=("gpt_oss",),
     model_class="GptOssForCausalLM",

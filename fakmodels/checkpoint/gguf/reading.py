@@ -25,7 +25,7 @@ from ..notes import GGUF_NOTES, usage_in
 from ..safetensors.reading import Stored
 from . import ollama
 from .container import GgufFile, GgufTensor, block_sizes
-from .layout import Contents, Layout
+from .layout import Contents, GgufLayout
 from .settings import layout_named, read_settings
 from .slots import Slot, block_order, slots
 
@@ -120,7 +120,7 @@ class GgufCheckpoint:
             log.warning("%s lists %d tokens, of which the model can read only %d", self.path, count, table.shape[0])
         return published and Tokenizer.from_parts(published, self.path)
 
-    def _layout(self) -> Layout:
+    def _layout(self) -> GgufLayout:
         return layout_named(ollama.ARCHITECTURES.get(self._name, self._name))
 
     def _rope_divisors(self) -> list[float] | None:

@@ -11,7 +11,7 @@ from ...ops import Rope
 from ...spec import MAX_LAYERS, Spec
 from ...utils.config_reader import ConfigReader
 from ..architecture import Architecture, read_architecture
-from .layout import Contents, Layout, rope
+from .layout import Contents, GgufLayout, rope
 from .layouts import BY_MODEL_TYPE, BY_NAME
 
 _STILL = 1e30  # the divisor of a pair of channels that RoPE does not turn
@@ -26,20 +26,20 @@ _NEUTRAL = {  # settings that we do not implement, with the values at which they
 }
 
 
-def layout_named(name: str) -> Layout:
+def layout_named(name: str) -> GgufLayout:
     if name not in BY_NAME:
         raise ValueError(f"unsupported GGUF architecture {name!r:.60}: supported are {', '.join(BY_NAME)}")
     return BY_NAME[name]
 
 
-def layout_for(config: Mapping[str, Any] | None) -> Layout:
+def layout_for(config: Mapping[str, Any] | None) -> GgufLayout:
     model_type = (config or {}).get("model_type")
     if model_type not in BY_MODEL_TYPE:
         raise ValueError(f"{model_type or 'custom'} models cannot be written as GGUF, only {', '.join(BY_MODEL_TYPE)}")
     return BY_MODEL_TYPE[model_type]
 
 
-def read_settings(layout: Layout, contents: Contents) -> Architecture:
+def read_settings(layout: GgufLayout, contents: Contents) -> Architecture:
     keys, shapes, divisors = contents
     if "token_embd.weight" not in shapes:
         raise ValueError("it holds no model: token_embd.weight is missing")
@@ -90,7 +90,7 @@ def _scaling(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _check_derived(layout: Layout, keys: ConfigReader, spec: Spec) -> None:
+def _check_derived(layout: GgufLayout, keys: ConfigReader, spec: Spec) -> None:
     """The keys that follow from others, in the arithmetic that we implement. A list may have a value for each layer."""
     for key in layout.keys:
         keys.asked.add(key.name)
@@ -131,7 +131,7 @@ def _with_divisors(architecture: Architecture, divisors: list[float]) -> Archite
     return architecture._replace(spec=replace(architecture.spec, layers=tuple(layers)))
 
 
-def write_settings(layout: Layout, spec: Spec, config: Mapping[str, Any]) -> dict[str, Any]:
+def write_settings(layout: GgufLayout, spec: Spec, config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys, without the architecture's name before them."""
     values = {}
     for key in layout.keys:
@@ -147,7 +147,7 @@ def write_settings(layout: Layout, spec: Spec, config: Mapping[str, Any]) -> dic
     return values
 
 
-def rope_divisors(layout: Layout, spec: Spec) -> list[float] | None:
+def rope_divisors(layout: GgufLayout, spec: Spec) -> list[float] | None:
     """The tensor rope_freqs, for frequencies that no key describes."""
     turns = rope(spec)
     if turns.scaling != "llama3" and not turns.divisors and not layout.has_still_pairs:

@@ -13,7 +13,7 @@ from ...decoder import Decoder
 from ...layers import RMSNorm
 from ...layers.feed_forward import Experts
 from ...layers.matrices import Matrices
-from .layout import Layout
+from .layout import GgufLayout
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Slot:
         return self.module.offset if isinstance(self.module, RMSNorm) else 0.0
 
 
-def slots(model: Decoder, layout: Layout) -> Iterator[Slot]:
+def slots(model: Decoder, layout: GgufLayout) -> Iterator[Slot]:
     """A tied head has none. The model has no adapter, and its matrices may be packed."""
     for path, module in model.named_modules():
         if module is model.lm_head and model.spec.tied:
@@ -92,7 +92,7 @@ def slots(model: Decoder, layout: Layout) -> Iterator[Slot]:
             yield _slot(model, layout, f"{path}.{leaf}", module)
 
 
-def _slot(model: Decoder, layout: Layout, name: str, module: nn.Module) -> Slot:
+def _slot(model: Decoder, layout: GgufLayout, name: str, module: nn.Module) -> Slot:
     within = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
     layer = int(within[1]) if within else None
     key = within[2] if within else name

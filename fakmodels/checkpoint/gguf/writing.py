@@ -22,7 +22,7 @@ from ...utils.config_reader import ConfigReader
 from ..architecture import Architecture, saved_spec
 from ..notes import GGUF_NOTES, notes_of
 from .container import FORMAT_OF, block_sizes
-from .layout import Contents, Layout, rope
+from .layout import Contents, GgufLayout, rope
 from .mxfp4 import for_gguf
 from .reading import ROPE_FREQS, SAMPLING
 from .settings import difference, layout_for, read_settings, rope_divisors, write_settings
@@ -114,7 +114,7 @@ def write_gguf(model: Decoder, tokenizer: Tokenizer, path: Path, mix: str | None
         writer.close()
 
 
-def _report_other_yarn(layout: Layout, ours: ops.Rope) -> None:
+def _report_other_yarn(layout: GgufLayout, ours: ops.Rope) -> None:
     """llama.cpp rounds the ramp's ends to whole channels, and reads them only for Mistral. No key can prevent it."""
     theirs = replace(ours, truncate=True)
     if layout.name != "mistral3":
@@ -125,7 +125,7 @@ def _report_other_yarn(layout: Layout, ours: ops.Rope) -> None:
         )
 
 
-def _file_type(model: Decoder, layout: Layout, mix: str | None) -> str:
+def _file_type(model: Decoder, layout: GgufLayout, mix: str | None) -> str:
     if mix:
         return f"MOSTLY_{mix.upper()}"
     if any(_type_of(slot) == "MXFP4" for slot in slots(model, layout)):
@@ -141,7 +141,7 @@ def _add_keys(writer: Any, keys: Mapping[str, Any]) -> None:
         writer.add_key_value(key, value, kind)
 
 
-def _write_tensors(writer: Any, model: Decoder, layout: Layout) -> None:
+def _write_tensors(writer: Any, model: Decoder, layout: GgufLayout) -> None:
     divisors = rope_divisors(layout, model.spec)
     placed = list(slots(model, layout))
     if divisors:
