@@ -25,10 +25,6 @@ def choose_formats(model: Decoder, mix: str) -> dict[str, str]:
             format = _for_values(model, mix, values.index(slot), len(values))
         elif _kind(slot) in _DOWN and mix.endswith("_m") and _gets_more_bits(slot.layer or 0, len(model.spec.layers)):
             format = "q6_k"
-        elif _kind(slot) == "attn_k" and _has_eight_experts(model):
-            format = "q8_0"
-        elif _kind(slot) == "attn_output" and _has_eight_experts(model) and mix == "q4_k_m":
-            format = "q5_k"
         fitting = [each for each in (format, _SMALLER_BLOCKS.get(format)) if each and _fits(slot, each)]
         if fitting:
             formats[slot.name] = fitting[0]
@@ -46,8 +42,6 @@ def _is_quantised(slot: Slot) -> bool:
 
 
 def _for_values(model: Decoder, mix: str, index: int, count: int) -> str:
-    if _has_eight_experts(model):
-        return "q8_0"
     if mix.endswith("_m") and _gets_more_bits(index, count):
         return "q6_k"
     mixer = attention(model.spec)
@@ -58,11 +52,6 @@ def _for_values(model: Decoder, mix: str, index: int, count: int) -> str:
 def _gets_more_bits(index: int, count: int) -> bool:
     """The first and last eighths of the layers, and every third one between."""
     return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
-
-
-def _has_eight_experts(model: Decoder) -> bool:
-    layer = model.spec.layers[0]
-    return getattr(getattr(layer, "mixture", layer.ffn), "experts", 0) == 8
 
 
 def _fits(slot: Slot, format: str) -> bool:
