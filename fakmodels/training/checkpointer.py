@@ -133,7 +133,7 @@ class Checkpointer:
     def _result_bytes(self) -> int:
         count = sum(weight.numel() for weight in self.optimizer.parameters.values())
         dtype: torch.dtype = getattr(torch, self.settings.fixed["dtype"] if self.recipe.method == "full" else "float32")
-        copies = 2 if self.processes.sharded else 1  # shards are joined on the disk
+        copies = 3 if self.processes.sharded else 1  # the shards, the file that joins them, and the model
         return count * dtype.itemsize * copies
 
     def _save_result(self, path: Path) -> None:

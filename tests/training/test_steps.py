@@ -163,6 +163,21 @@ def test_lora_reaches_the_experts_and_the_base_stays_as_stored(checkpoint, tmp_p
         assert model.state_dict()[name].dtype == each.dtype
 
 
+def test_a_bfloat16_fine_tune_is_saved_with_its_small_updates(checkpoint, tmp_path):
+    """They are far below the gap between two bfloat16 numbers, so the nearest would be where each weight began."""
+    start, model = (load(checkpoint("llama"), dtype="bfloat16") for _ in range(2))
+    exact = load(checkpoint("llama"), dtype="bfloat16").float()
+    settings = {"method": "full", "steps": 2, "lr": 5e-6, "precision": "exact"}
+    fit(exact, examples(20, 30), **settings)
+    fit(model, examples(20, 30), tmp_path, **settings)
+    begun, learnt, kept, saved = (
+        torch.nn.utils.parameters_to_vector(each.parameters()).float() for each in (start, exact, model, load(tmp_path))
+    )
+    update = learnt - begun
+    assert ((saved - begun) @ update / (update @ update)).item() == pytest.approx(1, abs=0.1)
+    assert torch.equal(kept, saved)
+
+
 def test_bfloat16_adamw_keeps_small_updates():
     weight = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
     optimizer = AdamW({"weight": weight}, weight_decay=0.0)
