@@ -1,6 +1,4 @@
-"""How a step's examples are shared between processes, and how a batch becomes tensors."""
-
-from typing import TypeVar
+"""How a batch of examples becomes tensors."""
 
 import torch
 from torch import Tensor
@@ -8,14 +6,7 @@ from torch import Tensor
 from ..ops import IGNORED
 from . import Example, token_count
 
-T = TypeVar("T")
 _PLACEHOLDER = Example([0], [IGNORED])  # for a process with no example, which must still take part
-
-
-def shard_batches(items: list[T], batch_size: int, process: int, processes: int) -> list[list[T]]:
-    """One process's batches. Every process gets the same number, so the last may be empty."""
-    global_size = batch_size * processes
-    return [items[start : start + global_size][process::processes] for start in range(0, len(items), global_size)]
 
 
 def collate(examples: list[Example], packing: bool, device: torch.device) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from ...data import Example, Item, sequences_of, token_count
-from ...data.batches import collate, shard_batches
+from ...data.batches import collate
 from ...data.dataset import AddRow
 from ...data.rewards import Reward, RewardFunction
 from ...decoder import Decoder
@@ -32,7 +32,10 @@ class Setup:
     reward: Reward | None = None
 
     def own_batches(self, items: list[Any]) -> list[list[Any]]:
-        return shard_batches(items, self.recipe.batch_size, self.processes.index, self.processes.count)
+        """This process's. Every process gets the same number, so the last may be empty."""
+        index, count = self.processes.index, self.processes.count
+        size = self.recipe.batch_size * count
+        return [items[start : start + size][index::count] for start in range(0, len(items), size)]
 
     def logprobs(self, model: nn.Module, examples: list[Example], temperature: float = 1.0) -> Tensor:
         """[tokens]: those of the examples' labels, end to end, with 0 where a token has none."""
