@@ -17,12 +17,12 @@ def test_each_process_saves_its_own_part_and_any_number_resumes(checkpoint, tmp_
     flags = ["--model", checkpoint("gpt_oss"), "--data", data, "--method", "full", "--lr", 1e-3, "--device", "cpu"]
     flags += ["--schedule", "constant", "--warmup", 0, "--eval-every", 2]
 
-    def alone(folder, *more):
-        return main(["train", *map(str, [*flags, "--batch-size", 6, "--steps", 8, "--output", folder, *more])])
+    def alone(folder, *more, steps=8):
+        return main(["train", *map(str, [*flags, "--batch-size", 6, "--steps", steps, "--output", folder, *more])])
 
     assert alone(tmp_path / "one") == 0
     out = tmp_path / "out"
-    assert alone(out, "--steps", 2) == 0
+    assert alone(out, steps=2) == 0
     sharded = [*flags, "--shard", "--output", out, "--resume"]
     finish(start(*sharded, "--batch-size", 3, "--steps", 4, "--save-every", 1, processes=2))
     (shards,) = out.glob("*.shards")
