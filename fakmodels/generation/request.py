@@ -104,7 +104,7 @@ class Request:
         return events, accepted
 
     def end(self, finish: Finish) -> Event:
-        pieces = self.reader.close() if self.reader else []
+        pieces = self.reader.close(finish) if self.reader else []
         self.finish = finish
         return Event(self, pieces=pieces, finish=finish)
 

@@ -1,35 +1,45 @@
 """The forms in which models write tool calls, with one small parser each.
 
-A parser takes the text from a form's opener up to its closer. It returns the calls, or raises ValueError.
+A parser takes the text from a form's opener up to its closer. It returns the calls and then any remark that follows
+them, or raises ValueError. Models stray from the forms in their templates, so the parsers also take the usual slips.
 """
 
 import ast
 import json
 import re
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .messages import ToolCall, Tools, normalize_tools, tool_call
 from .typed_arguments import BareValue, Schema, typed_arguments
 
 Schemas = dict[str, Schema]  # of each offered tool's parameters, by the tool's name
-Parser = Callable[[str, Schemas], list[ToolCall]]
+Parts = Sequence[ToolCall | str]
+Parser = Callable[[str, Schemas], Parts]
 
 _PYTHON_STRING_OR_NAME = re.compile(
     r"""
-    (?P<quote>'{3}|"{3}|'|") (?:\\.|(?!(?P=quote))[^\\])*+ (?P=quote)  # a string, which is left alone
+    (?P<quote>'{3}|"{3}|'|") (?:\\.|(?!(?P=quote))[^\\])*+ (?:(?P=quote)|\\?\Z)  # a string, which is left alone
     | (?<![\w.-]) (?P<name>[^\W\d][\w.-]*+) (?=\s*[(=])  # the name of a function or a keyword
     """,
     re.DOTALL | re.VERBOSE,
 )
+_LOOSE_TOKEN = re.compile(
+    r"""
+    (?P<tag><\|"\|>|<escape>) (?P<raw>.*?) (?:(?P=tag)|(?P<cut>\Z))  # between Gemma's own quotes, nothing is escaped
+    | (?P<quote>["']) (?P<quoted>(?:\\.|(?!(?P=quote))[^\\])*+) (?:(?P=quote)|(?P<open>\\?\Z))
+    | (?P<bare>[^\s{}\[\],:=<][^{}\[\],:=<]*+) (?P<is_key>[:=])?
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_JSON_WORD = re.compile(r"null|true|false|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
+_GAP = re.compile(r"[\s;,]*")  # between calls
 
 
 class CallForm(NamedTuple):
     opener: str
     closer: str  # empty if the call runs to the end of the message
     parse: Parser
-    needs_closer: bool = False  # a call of this form that is cut short may still parse
 
 
 class UnfinishedCallError(ValueError):
@@ -41,12 +51,11 @@ def schemas_of(tools: Tools | None) -> Schemas:
     return {function["name"]: function.get("parameters") or {} for function in functions}
 
 
-def read_calls(form: CallForm, text: str, schemas: Schemas, *, closed: bool) -> list[ToolCall]:
-    """The calls in `text`, with their arguments typed by the tools' schemas."""
-    if form.needs_closer and not closed:
-        raise UnfinishedCallError
+def read_calls(form: CallForm, text: str, schemas: Schemas) -> tuple[list[ToolCall], str]:
+    """The calls in `text`, with their arguments typed by the tools' schemas, and the text that follows them."""
     try:
-        calls = form.parse(text, schemas)
+        parts = form.parse(text, schemas)
+        calls = [part for part in parts if not isinstance(part, str)]
         for function in (call["function"] for call in calls):
             function["arguments"] = typed_arguments(function["arguments"], schemas.get(function["name"], {}))
         json.dumps(calls, allow_nan=False)  # only what JSON can hold goes on to a tool
@@ -54,29 +63,53 @@ def read_calls(form: CallForm, text: str, schemas: Schemas, *, closed: bool) -> 
         raise ValueError(f"not a tool call: {error}") from None
     if not calls:
         raise ValueError("not a tool call")
-    return calls
+    return calls, "".join(part for part in parts if isinstance(part, str))
 
 
-def _first_json_value(text: str) -> tuple[Any, str]:
-    """The value that the text starts with, and the rest. Models leave real newlines in strings."""
+def starts_a_call(text: str, schemas: Schemas) -> bool:
+    """Whether bare JSON that was cut off was on its way to calling a tool, and not to being the answer."""
+    start = re.sub(r'\s|^\s*(```json)?\s*\[?|"type":\s*"function",', "", text[:256])
+    calls = (f'{{"name":"{name}"' for name in schemas)
+    return start.startswith('{"name') and any(call.startswith(start) or start.startswith(call) for call in calls)
+
+
+def _json_at(text: str, start: int) -> tuple[Any, int]:
+    """The value at this place, and where the next may start. Models leave real newlines in strings."""
     try:
-        value, end = json.JSONDecoder(strict=False).raw_decode(text)
+        value, end = json.JSONDecoder(strict=False).raw_decode(text, start)
     except json.JSONDecodeError as error:
         if error.msg.startswith("Unterminated string"):
             raise UnfinishedCallError from None
         raise
-    return value, text[end:]
+    gap = _GAP.match(text, end)
+    return value, gap.end() if gap else end
 
 
-def _json_values(text: str) -> list[Any]:
-    """JSON values one after another, perhaps with semicolons between."""
-    values = []
+def _call_and_remark(name: str, text: str) -> Parts:
+    """From JSON arguments, and whatever follows them."""
     text = text.strip()
-    while text:
-        value, text = _first_json_value(text)
-        values.append(value)
-        text = text.lstrip("; \t\r\n")
-    return values
+    arguments, end = _json_at(text, 0)
+    return [tool_call(name, arguments), text[end:]]
+
+
+def _as_json(loose: str) -> str:
+    """JSON from its loose relatives: with bare keys and words, Python's quotes and constants, or Gemma's quotes."""
+
+    def strict(token: re.Match[str]) -> str:
+        if token["cut"] is not None or token["open"] is not None:
+            raise UnfinishedCallError
+        if token["tag"]:
+            return json.dumps(token["raw"])
+        if token["quote"]:
+            requoted = {"\\'": "'", '"': '\\"'}
+            return '"' + re.sub(r'\\.|"', lambda found: requoted.get(found[0], found[0]), token["quoted"]) + '"'
+        word = token["bare"].strip()
+        if token["is_key"]:
+            return json.dumps(word) + ":"
+        word = {"None": "null", "True": "true", "False": "false"}.get(word, word)
+        return word if _JSON_WORD.fullmatch(word) else json.dumps(word)
+
+    return _LOOSE_TOKEN.sub(strict, loose)
 
 
 def _json_call(value: Any, *, tagged: bool) -> ToolCall:
@@ -90,26 +123,57 @@ def _json_call(value: Any, *, tagged: bool) -> ToolCall:
     raise ValueError("not a tool call")
 
 
-def _parse_json(text: str, _: Schemas, *, tagged: bool = False) -> list[ToolCall]:
+def _parse_json(text: str, schemas: Schemas, *, tagged: bool = False) -> Parts:
     """Llama 3: `{"name": "add", "parameters": {"a": 1}}`, several of them, or a list."""
-    entries = []
-    for value in _json_values(text):
-        entries += value if isinstance(value, list) else [value]
-    return [_json_call(entry, tagged=tagged) for entry in entries]
+    text = text.strip()
+    if tagged and re.match(r"[\[\s]*\{\s*'", text):
+        text = _as_json(text)
+    calls: list[ToolCall] = []
+    place = 0
+    while text.startswith(("{", "["), place):
+        try:
+            value, end = _json_at(text, place)
+            calls += [_json_call(entry, tagged=tagged) for entry in (value if isinstance(value, list) else [value])]
+        except ValueError:
+            if tagged or not calls:
+                raise
+            break
+        place = end
+    if text[place:] and not tagged:
+        _require_on_offer(calls, schemas)
+    return [*calls, text[place:]]
 
 
-def _parse_tagged(text: str, schemas: Schemas) -> list[ToolCall]:
+def _require_on_offer(parts: Parts, schemas: Schemas) -> None:
+    """Amid other text, JSON with a name could be about anything."""
+    if any(not isinstance(part, str) and part["function"]["name"] not in schemas for part in parts):
+        raise ValueError("not a tool on offer")
+
+
+def _parse_fenced_json(text: str, schemas: Schemas) -> Parts:
+    """Qwen2.5-Coder: JSON in a code block, or between tags of its own choice."""
+    parts = _parse_json(re.sub(r"^\s*(```json|<\w+>)", "", text), schemas)
+    _require_on_offer(parts, schemas)
+    return parts
+
+
+def _parse_tagged(text: str, schemas: Schemas) -> Parts:
     """Qwen and Hermes: `<tool_call>` around JSON, or around `<function=` elements."""
     body = text.removeprefix("<tool_call>").strip()
     if not body.startswith("<function="):
         return _parse_json(body, schemas, tagged=True)
-    if not body.endswith("</function>"):
-        raise UnfinishedCallError
-    elements = re.split(r"(?<=</function>)\s*(?=<function=)", body)
-    return [call for element in elements for call in _parse_function(element.removesuffix("</function>"), schemas)]
+    parts: list[ToolCall | str] = []
+    for element in re.split(r"(?<=</function>)\s*(?=<function=)", body):
+        head, closer, tail = element.rpartition("</parameter>")
+        if closer and re.fullmatch(r"(\s*</function\w*>)*", tail):  # it may be missing, doubled or misspelt
+            element = head + closer
+        elif element.endswith("\n</function>") and "<parameter=" in tail:
+            element = element.removesuffix("</function>") + "</parameter>"
+        parts += _parse_function(element.removesuffix("</function>"), schemas)
+    return parts
 
 
-def _parse_function(text: str, _: Schemas) -> list[ToolCall]:
+def _parse_function(text: str, _: Schemas) -> Parts:
     """Llama 3.1: `<function=add>{"a": 1}`. Qwen3-Coder: `<function=add>` and `<parameter=` elements."""
     found = re.fullmatch(r"<function=([^>\s]+)>(.*)", text, re.DOTALL)
     if not found:
@@ -117,16 +181,15 @@ def _parse_function(text: str, _: Schemas) -> list[ToolCall]:
     name, body = found.groups()
     if body.lstrip().startswith("<parameter="):
         return [tool_call(name, _parse_parameters(body.strip()))]
-    [arguments] = _json_values(body) or [{}]
-    return [tool_call(name, arguments)]
+    return _call_and_remark(name, body.strip() or "{}")
 
 
 def _parse_parameters(body: str) -> dict[str, BareValue]:
-    """`<parameter=a>`, the value on lines of its own, `</parameter>`. Nothing in a value is escaped."""
+    """`<parameter=a>`, the value on lines of its own, and mostly `</parameter>`. Nothing in a value is escaped."""
     if not body.endswith("</parameter>"):
         raise UnfinishedCallError
     arguments = {}
-    for element in re.split(r"</parameter>\s*(?=<parameter=)", body.removesuffix("</parameter>")):
+    for element in re.split(r"(?:</parameter>\s*|\n)(?=<parameter=)", body.removesuffix("</parameter>")):
         key, _, value = element.removeprefix("<parameter=").partition(">")
         arguments[key] = BareValue(value.removeprefix("\n").removesuffix("\n"))
     return arguments
@@ -187,33 +250,33 @@ def _parse_python_lines(text: str, schemas: Schemas) -> list[ToolCall]:
         raise
 
 
-def _parse_marked_list(text: str, schemas: Schemas) -> list[ToolCall]:
-    """Granite 3.3 and Phi-4-mini: `<|tool_call|>`, then a JSON list."""
-    return _parse_json(text.removeprefix("<|tool_call|>"), schemas, tagged=True)
+def _parse_marked_list(text: str, schemas: Schemas) -> Parts:
+    """Granite 3.3 and Phi-4-mini: `<|tool_call|>`, or for Phi `functools`, then a JSON list."""
+    return _parse_json(text.removeprefix("<|tool_call|>").removeprefix("functools"), schemas, tagged=True)
 
 
-def _parse_mistral(text: str, schemas: Schemas) -> list[ToolCall]:
+def _parse_mistral(text: str, schemas: Schemas) -> Parts:
     """Ministral 3: `[TOOL_CALLS]add[ARGS]{"a": 1}` for each call. Older Mistrals: that token, then a JSON list."""
     body = text.removeprefix("[TOOL_CALLS]").lstrip()
-    if body.startswith("["):
+    if body.startswith(("[", "{")):
         return _parse_json(body, schemas, tagged=True)
+    opening = re.compile(r"\[TOOL_CALLS\]\s*([^\s\[{]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
     calls = []
-    while text.strip():
-        header = re.match(r"\s*\[TOOL_CALLS\]\s*([^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*", text)
-        if not header:
-            raise ValueError("not a tool call")
-        arguments, text = _first_json_value(text[header.end() :])
+    place = 0
+    while header := opening.match(text, place):
+        arguments, place = _json_at(text, header.end())
         calls.append(tool_call(header[1], arguments))
-    return calls
+    return [*calls, text[place:]]
 
 
-def _parse_python_tag(text: str, schemas: Schemas) -> list[ToolCall]:
+def _parse_python_tag(text: str, schemas: Schemas) -> Parts:
     """Llama 3.1, after `<|python_tag|>`: a call in one of its other forms, or else code for the interpreter."""
     if text.lstrip().startswith("<function="):
         return _parse_tagged(text, schemas)
     for parse in (_parse_json, _parse_python):
         try:
-            return parse(text, schemas)
+            if (parts := parse(text, schemas)) and not isinstance(parts[0], str):
+                return parts
         except (ValueError, SyntaxError, KeyError):
             continue
     for name in ("code_interpreter", "python", "ipython"):
@@ -230,57 +293,49 @@ def _code_call(name: str, code: str, schemas: Schemas) -> ToolCall:
     return tool_call(name, {next(iter(parameters)): code})
 
 
-def _parse_gemma(quote: str, text: str, _: Schemas) -> list[ToolCall]:
-    """Gemma 4 and FunctionGemma: `call:add{a:1,unit:"cm"}`, with bare keys, and a token of its own for the quote."""
+def _parse_gemma(text: str, _: Schemas) -> Parts:
+    """Gemma 4 and FunctionGemma: `call:add{a:1,unit:"cm"}`, with bare keys, and mostly a token for the quote."""
     found = re.fullmatch(r"<[^>]+>\s*call:([^\s{]+)\s*(\{.*)", text, re.DOTALL)
     if not found:
         raise ValueError("not a tool call")
-    name, body = found.groups()
-    if re.match(r'\{\s*"', body):  # plain JSON, as a grammar makes it write
-        [arguments] = _json_values(body)
-        return [tool_call(name, arguments)]
-    parts = body.split(quote)
-    if len(parts) % 2 == 0:
-        raise UnfinishedCallError
-    parts[::2] = map(_with_quoted_keys, parts[::2])
-    parts[1::2] = map(json.dumps, parts[1::2])
-    return [tool_call(name, "".join(parts))]
+    return [tool_call(found[1], _as_json(found[2]))]
 
 
-def _with_quoted_keys(text: str) -> str:
-    """What lies between two strings of a Gemma's call, as JSON. Its template prints null as None."""
-    text = re.sub(r"(?<=[:,\[])\s*None(?=\s*[,\]}])", "null", text)
-    return re.sub(r"(?<=[{,])([^{}\[\],:]+)(?=:)", lambda key: json.dumps(key[1].strip()), text)
-
-
-def _parse_deepseek(text: str, _: Schemas) -> list[ToolCall]:
+def _parse_deepseek(text: str, _: Schemas) -> Parts:
     """DeepSeek-R1's distills: for each call a name and a fenced JSON object, between tokens of their own."""
-    calls = re.findall(r"<｜tool▁sep｜>(\S+)\s*```json(.*?)```\s*<｜tool▁call▁end｜>", text, re.DOTALL)
-    return [tool_call(name, arguments) for name, arguments in calls]
+    calls = []
+    for call in text.split("<｜tool▁call▁end｜>")[:-1]:
+        name, _fence, arguments = call.partition("<｜tool▁sep｜>")[2].partition("```json")
+        calls.append(tool_call(name.strip(), arguments.rstrip().removesuffix("```")))
+    return calls
 
 
 def addressed_to(recipient: str) -> CallForm:
     """gpt-oss: a message to `functions.add`, or to a built-in tool, that holds JSON. Python takes bare code."""
     name = recipient.removeprefix("functions.")
 
-    def parse(text: str, schemas: Schemas) -> list[ToolCall]:
+    def parse(text: str, schemas: Schemas) -> Parts:
         if recipient == "python":
             return [_code_call(name, text, schemas)]
-        [arguments] = _json_values(text)
-        return [tool_call(name, arguments)]
+        return _call_and_remark(name, text)
 
     return CallForm("", "", parse)
 
 
-BARE_JSON = CallForm("", "", _parse_json)  # only at the start of an answer
+# These two count only at the start of an answer.
+BARE_JSON = CallForm("", "", _parse_json)
+FENCED_JSON = CallForm("```json", "```", _parse_fenced_json)
 PYTHON_TAG = CallForm("", "", _parse_python_tag)  # opened by a special token, which is no part of the text
 TAGGED_FORMS = (
     CallForm("<tool_call>", "</tool_call>", _parse_tagged),
-    CallForm("<function=", "</function>", _parse_function, needs_closer=True),
+    CallForm("<function=", "</function>", _parse_function),
     CallForm("```tool_code", "```", _parse_fenced_python),
-    CallForm("<start_function_call>", "<end_function_call>", partial(_parse_gemma, "<escape>")),
-    CallForm("<|tool_call>", "<tool_call|>", partial(_parse_gemma, '<|"|>')),
+    CallForm("<start_function_call>", "<end_function_call>", _parse_gemma),
+    CallForm("<|tool_call>", "<tool_call|>", _parse_gemma),
     CallForm("<|tool_call|>", "<|/tool_call|>", _parse_marked_list),
+    CallForm("functools[", "", _parse_marked_list),
+    CallForm("<tools>", "</tools>", _parse_fenced_json),
+    CallForm("<function_call>", "</function_call>", _parse_fenced_json),
     CallForm("[TOOL_CALLS]", "", _parse_mistral),
     CallForm("<function_calls>", "</function_calls>", _parse_python_lines),
     CallForm("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _parse_deepseek),
@@ -295,6 +350,12 @@ CALL_TAGS = re.compile(
 )
 
 
-def list_forms(schemas: Schemas) -> list[CallForm]:
-    """Lists of calls have no tag, so they are known by how they start."""
-    return [CallForm('[{"name"', "", _parse_json), *(CallForm(f"[{name}(", "", _parse_python) for name in schemas)]
+STRAY_CLOSERS = ("</tool_call>", "<tool_call|>")  # after a call, a model may close what it did not open
+
+
+def untagged_forms(schemas: Schemas) -> list[CallForm]:
+    """Calls with no tag are known by how they start."""
+    forms = [CallForm('[{"name"', "", _parse_json)]
+    for name in schemas:
+        forms += [CallForm(f"[{name}(", "", _parse_python), CallForm(f'{{"name": "{name}"', "", _parse_json)]
+    return forms

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from . import calls
 from .calls import CallForm, UnfinishedCallError
 from .markup import has_channels, prompt_end
-from .messages import Tools
+from .messages import ToolCall, Tools
 from .reasoning import REASONING_TOKENS, reasoning_tags
 from .reply import Finish, Kind, Piece, Reply
 
@@ -19,14 +19,16 @@ if TYPE_CHECKING:
 _State = Literal["start", "header", "reasoning", "answer", "call"]
 
 _LONGEST_START = 16  # characters that are held back to tell how a message starts
+_CHUNK = 256  # characters that are searched for tags at once
+_MOST_REREADS = 256  # of calls, in one reply; each costs the call's length
 
 
 class ReplyReader:
     """Feed it every generated id but the stop token, then close it. Each id costs the same, however long the reply.
 
     `raw` leaves all markup in the answer. With `tools`, or True, it looks for tool calls; one that does not parse stays
-    in the answer. `begun` is the start of the reply, where the prompt ends with that. Generation should end once
-    `stopped` is true.
+    in the answer, unless the reply was cut off in it. `begun` is the start of the reply, where the prompt ends with
+    that. Generation should end once `stopped` is true.
     """
 
     def __init__(
@@ -55,13 +57,18 @@ class ReplyReader:
         self._finds_bare_calls = in_text and tokenizer.token_id("<tool_call>") is None
         forms = list(calls.TAGGED_FORMS) if in_text else []
         if self._finds_bare_calls:
-            forms += calls.list_forms(self._schemas)
+            forms += calls.untagged_forms(self._schemas)
         self._forms = {form.opener: form for form in forms}
 
         self._state: _State = "answer" if raw else "start"
         self._form = calls.BARE_JSON  # of the call being gathered
         self._gathered: list[str] = []  # the header or call so far
         self._begun_length = 0  # of that call: the characters that the caller wrote
+        self._rereads = 0
+        # A call in the reasoning is a draft if anything follows it, and is meant if the reply ends there.
+        self._is_drafting = False
+        self._draft: list[str] = []
+        self._drafted: list[ToolCall] = []
         self._unread = ""  # may be the start of a tag
         self._held = ""  # answer that may be the start of a stop string
         self._layout = ""  # the white space that is skipped, just after a tag
@@ -72,6 +79,7 @@ class ReplyReader:
         self._stops: list[str] = []
         self._ids: list[int] = []
         self._pieces: list[Piece] = []
+        self._kinds: set[Kind] = set()  # of those with text
 
         if not raw:
             self._read_prompt(prompt_end(tokenizer, prompt_ids), begun)
@@ -93,15 +101,19 @@ class ReplyReader:
             self._read_special(data.decode())
         return self._pieces[known:]
 
-    def close(self) -> list[Piece]:
-        """The pieces that were held back."""
+    def close(self, finish: str = "stop") -> list[Piece]:
+        """The pieces that were held back. Any other `finish` means that the reply was cut off."""
         known = len(self._pieces)
-        self._end_message()
+        self._end_message(is_cut=finish != "stop")
+        if finish == "stop" and self._drafted:
+            self._emit_calls(self._drafted)
+            self._draft = []
+        self._release_draft()
         self._release_held()
         return self._pieces[known:]
 
     def reply(self, finish: Finish) -> Reply:
-        self.close()
+        self.close(finish)
         text = "".join(piece.text for piece in self._pieces if piece.kind == "answer")
         reasoning = "".join(piece.text for piece in self._pieces if piece.kind == "reasoning")
         tool_calls = [piece.call for piece in self._pieces if piece.call]
@@ -112,6 +124,8 @@ class ReplyReader:
         if begun:
             self._read(begun)
             self._pieces.clear()
+            self._kinds.clear()
+            self._draft = []
             if self._state == "call":
                 self._begun_length = sum(map(len, self._gathered)) + len(self._unread)
             else:
@@ -133,13 +147,14 @@ class ReplyReader:
         elif token in REASONING_TOKENS or calls.CALL_TAGS.fullmatch(token):
             self._read(token)
 
-    def _read(self, text: str) -> None:
-        text = self._unread + text
-        self._unread = ""
-        while text:
-            if self._layout:
-                text = self._skip_layout(text)
-            text = self._read_start(text) if self._state == "start" else self._read_to_tag(text)
+    def _read(self, whole: str) -> None:
+        for start in range(0, len(whole), _CHUNK):
+            text = self._unread + whole[start : start + _CHUNK]
+            self._unread = ""
+            while text:
+                if self._layout:
+                    text = self._skip_layout(text)
+                text = self._read_start(text) if self._state == "start" else self._read_to_tag(text)
 
     def _skip_layout(self, text: str) -> str:
         """Spaces after a tag and then newlines are layout. The next line's indent is not."""
@@ -164,9 +179,15 @@ class ReplyReader:
                 self._answer_closers = [self._tags.after_answer]
                 self._enter("answer")
                 return opening.removeprefix(opener)
+        fence = calls.FENCED_JSON.opener
+        if self._forms and opening.startswith(fence):
+            self._open_call(calls.FENCED_JSON)
+            self._gathered.insert(0, text.removesuffix(opening))
+            return opening.removeprefix(fence)
         may_be_list = self._finds_bare_calls and opening.rstrip() == "["
+        may_be_call = may_be_list or (self._forms and fence.startswith(opening))
         longest = max(_LONGEST_START, len(opener))
-        if (opener.startswith(opening) or may_be_list) and len(text) < longest:
+        if (opener.startswith(opening) or may_be_call) and len(text) < longest:
             self._unread = text
             return ""
         if self._finds_bare_calls and re.match(r"(\[\s*)?\{", opening):
@@ -184,25 +205,29 @@ class ReplyReader:
             self._take(certain)
             return ""
         self._take(before)
-        if self._state == "call":
-            self._end_call(tag)
-        elif self._state == "reasoning":
-            self._may_reason = False
+        if tag == self._tags.closer:
+            self._draft += self._gathered
+            self._release_draft()
+            self._is_drafting = self._may_reason = False
             self._enter("start")
+        elif self._state == "call":
+            after = self._end_call(tag) + after
         elif tag in self._forms:
             self._open_call(self._forms[tag])
+        elif self._drafted:
+            self._draft.append(tag)
         return after
 
     def _awaited_tags(self) -> Collection[str]:
+        if self._state == "call":
+            closers = [self._form.closer, self._tags.closer if self._is_drafting else ""]
+            return [closer for closer in closers if closer]
         if self._state == "reasoning" and not self._channels:
-            return [self._tags.closer]
-        if self._state == "call" and self._form.closer:
-            return [self._form.closer]
+            return [self._tags.closer, *self._forms, *(calls.STRAY_CLOSERS if self._drafted else ())]
         if self._state != "answer":
             return []
-        if self._pieces and self._pieces[-1].call:
-            return [*self._forms, *self._answer_closers, "</tool_call>"]  # Qwen3-Coder may close what it did not open
-        return [*self._forms, *self._answer_closers]
+        follows_call = self._pieces and self._pieces[-1].call
+        return [*self._forms, *self._answer_closers, *(calls.STRAY_CLOSERS if follows_call else ())]
 
     def _read_channel_token(self, token: str) -> None:
         """Channels: `<|start|>` role `<|channel|>` name `<|message|>` text `<|end|>`, with `to=` in a call's header."""
@@ -226,37 +251,67 @@ class ReplyReader:
             self._open_call(calls.addressed_to(addressed[1]))
             return
         self._state = "reasoning" if "analysis" in header else "answer"
-        if any(piece.kind == self._state for piece in self._pieces) or (self._state == "answer" and self._held):
+        if self._state in self._kinds or (self._state == "answer" and self._held):
             self._take("\n\n")
 
-    def _end_message(self) -> None:
-        self._take(self._unread + self._utf8.decode(b"", final=True))
-        self._unread = ""
-        if self._state == "call":
-            self._end_call("")
+    def _end_message(self, *, is_cut: bool = False) -> None:
+        rest = self._utf8.decode(b"", final=True)
+        while True:
+            self._take(self._unread + rest)
+            self._unread = rest = ""
+            if self._state != "call":
+                break
+            self._read(self._end_call("", is_cut=is_cut))
         self._gathered = []
 
     def _open_call(self, form: CallForm) -> None:
+        self._is_drafting = self._state == "reasoning" and not self._channels
         self._state = "call"
         self._form = form
         self._begun_length = 0
         self._gathered = [form.opener]
 
-    def _end_call(self, closer: str) -> None:
+    def _end_call(self, closer: str, *, is_cut: bool = False) -> str:
+        """Parse what was gathered. Returns any remark that followed the calls, to be read again."""
         text = "".join(self._gathered)
+        found: list[ToolCall] = []
+        remark = ""
         try:
-            found = calls.read_calls(self._form, text, self._schemas, closed=bool(closer))
+            if not (is_cut and self._form.closer) and self._rereads < _MOST_REREADS:
+                found, remark = calls.read_calls(self._form, text, self._schemas)
         except ValueError as error:
             if closer and isinstance(error, UnfinishedCallError):
+                self._rereads += 1
                 self._gathered.append(closer)
-            else:
-                self._state = "answer"
-                self._take((text + closer)[self._begun_length :])
-            return
-        self._enter("answer")
+                return ""
+        self._rereads += bool(remark)
+        self._gathered = []
+        if self._is_drafting:
+            self._state = "reasoning"
+            self._draft.append((text + closer)[self._begun_length :])
+            self._drafted += found
+            if remark or not found:
+                self._release_draft()
+            return ""
+        if found:
+            self._enter("answer")
+            self._emit_calls(found)
+            return remark
+        self._state = "answer"
+        may_be_answer = self._form in (calls.BARE_JSON, calls.FENCED_JSON) or self._form.opener.startswith("[{")
+        if not is_cut or (may_be_answer and not calls.starts_a_call(text, self._schemas)):
+            self._take((text + closer)[self._begun_length :])
+        return ""
+
+    def _emit_calls(self, found: list[ToolCall]) -> None:
         if not self.stopped:
             self._release_held()
             self._pieces += [Piece("", "tool_call", call) for call in found]
+
+    def _release_draft(self) -> None:
+        self._emit("".join(self._draft), "reasoning")
+        self._draft = []
+        self._drafted = []
 
     def _enter(self, state: _State) -> None:
         self._state = state
@@ -267,7 +322,10 @@ class ReplyReader:
         """Send text that holds no tag to where the state says it belongs."""
         if self.stopped:
             return
-        if self._state == "reasoning":
+        if self._state == "reasoning" and self._drafted and not text.strip():
+            self._draft.append(text)
+        elif self._state == "reasoning":
+            self._release_draft()
             self._emit(text, "reasoning")
         elif self._state in ("start", "answer"):
             self._take_answer(self._held + text)
@@ -289,6 +347,7 @@ class ReplyReader:
     def _emit(self, text: str, kind: Kind) -> None:
         if text:
             self._pieces.append(Piece(text, kind))
+            self._kinds.add(kind)
 
 
 def _partition(text: str, strings: Collection[str]) -> tuple[str, str, str]:
@@ -301,6 +360,7 @@ def _hold_back(text: str, strings: Collection[str]) -> tuple[str, str]:
     """Split off the longest end of `text` with which one of `strings` starts."""
     longest = max(map(len, strings), default=0)
     for start in range(max(len(text) - longest, 0), len(text)):
-        if any(string.startswith(text[start:]) for string in strings):
-            return text[:start], text[start:]
+        end = text[start:]
+        if any(string.startswith(end) for string in strings):
+            return text[:start], end
     return text, ""

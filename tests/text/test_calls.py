@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fakmodels.text import ReplyReader, reply_markup
+from fakmodels.text import calls as calls_module
 from tests.text.test_reader import ANALYSIS, read
 
 QUESTION = [{"role": "user", "content": "Sum?"}]
@@ -127,7 +128,97 @@ def test_a_call_that_is_cut_short_is_never_a_different_call(tokenizers, form):
         reader = ReplyReader(tokenizers[style], [], tools=[tool()])
         for token in ids[:length]:
             reader.feed(token)
-        assert functions(reader.reply("length")) in ("[]", json.dumps([{"name": "add", "arguments": arguments}]))
+        reply = reader.reply("length")
+        assert functions(reply) in ("[]", json.dumps([{"name": "add", "arguments": arguments}]))
+        assert "add" not in reply.text or reply.text.startswith("[add")  # at most the start of an opener is left
+
+
+def test_an_answer_in_json_that_is_cut_short_is_kept(tokenizers):
+    for text in ('{"name": "Ada", "ag', '```json\n{"a": ', 'Here: [{"name": "Ada"'):
+        reader = ReplyReader(tokenizers["llama3"], [], tools=[tool()])
+        for token in tokenizers["llama3"].encode(text):
+            reader.feed(token)
+        assert reader.reply("length").text == text
+
+
+ADD = as_json("add", {"a": "x", "b": 2})
+XML = "<tool_call>\n<function=add>\n<parameter=a>\nx\n{}<parameter=b>\n2\n{}</tool_call>".format
+
+
+@pytest.mark.parametrize(
+    ("style", "text", "answer"),
+    [
+        ("llama3", f"{ADD}\n\nMore?", "More?"),
+        ("llama3", f"Adding. {ADD} {{braces}}", "Adding. {braces}"),
+        ("llama3", f"<|python_tag|>{ADD} More?", "More?"),
+        ("llama3", '<function=add>{"a": "x", "b": 2}', ""),
+        ("qwen2.5", f"```json\n{ADD}\n```\nDone.", "Done."),
+        ("qwen2.5", f"<tools>\n{ADD}\n</tools>", ""),
+        ("qwen2.5", f"<function_call>{ADD}</function_call>", ""),
+        ("qwen2.5", f"<tool_call>\n{ADD}", ""),
+        ("qwen2.5", "<tool_call>{'name': 'add', 'arguments': {'a': 'x', 'b': 2}}</tool_call>", ""),
+        ("qwen3", XML("", "</parameter>\n</function>\n"), ""),
+        ("qwen3", XML("</parameter>\n", "</function>\n"), ""),
+        ("qwen3", XML("</parameter>\n", "</parameter>\n"), ""),
+        ("qwen3", XML("</parameter>\n", "</parameter>\n</function>\n</function_invocation>\n"), ""),
+        ("gemma4", '<|tool_call>call:add{a:"x","b": 2}<tool_call|><tool_call|>', ""),
+        ("gemma4", "<|tool_call>call:add{a='x', b=2}<tool_call|>", ""),
+        ("gemma4", '<|tool_call>call:add{<|"|>a<|"|>:x,b:2}', ""),
+        ("ministral", '[TOOL_CALLS]add{"a": "x", "b": 2}Done.', "Done."),
+        ("ministral", f"[TOOL_CALLS][{ADD}]\n\nDone.", "Done."),
+        ("phi4", f"functools[{ADD}]", ""),
+    ],
+)
+def test_the_usual_slips_are_read_as_calls(tokenizers, style, text, answer):
+    reply = read(tokenizers[style], text, tools=[tool()])
+    assert (functions(reply), reply.text) == (f"[{ADD}]", answer)
+
+
+@pytest.mark.parametrize("text", [f"{ADD} is the form.", f"```json\n{ADD}\n```", f" <tools>{ADD}</tools>"])
+def test_json_about_a_tool_that_is_not_on_offer_is_text(tokenizers, text):
+    assert read(tokenizers["llama3"], text, tools=[tool("other")]).text == text
+
+
+def test_gemmas_quotes_mix(tokenizers):
+    text = """<|tool_call>call:add{a:{"k": 'it\\'s "x"'},b:['}',<|"|>\\n"<|"|>,None]}<tool_call|>"""
+    [call] = read(tokenizers["gemma4"], text, tools=[tool()]).tool_calls
+    assert call["function"]["arguments"] == {"a": {"k": 'it\'s "x"'}, "b": ["}", '\\n"', None]}
+
+
+DRAFT, MEANT = (f"<tool_call>\n{as_xml('add', {'a': value})}\n</tool_call>" for value in (7, 2))
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "values"),
+    [
+        (f"Hm.\n{MEANT}\n{MEANT}\n", "Hm.", [2, 2]),
+        (f"Hm.\n{MEANT.removeprefix('<tool_call>')}", "Hm.", [2]),
+        (f"{DRAFT} No.\n{MEANT}", f"{DRAFT} No.", [2]),
+        (f"{DRAFT}\n</think>{MEANT}", DRAFT, [2]),
+        (f"{DRAFT} No.", f"{DRAFT} No.", []),
+        (f"I use <tool_call> here.</think>{MEANT}", "I use <tool_call> here.", [2]),
+    ],
+)
+def test_a_call_in_the_reasoning_counts_only_if_the_reply_ends_with_it(tokenizers, text, reasoning, values):
+    reply = read(tokenizers["qwen3"], text, prompt="<think>\n", tools=[tool()])
+    assert (reply.reasoning, reply.text) == (reasoning, "")
+    assert [call["function"]["arguments"]["a"] for call in reply.tool_calls] == values
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>{"a": "' + "</tool_call>" * 3000,
+        (ADD + " and ") * 1500,
+        "<tool_call>x</tool_call>" * 3000,
+    ],
+    ids=["closers in a string", "calls and remarks", "no calls"],
+)
+def test_a_reply_is_parsed_a_bounded_number_of_times(tokenizers, monkeypatch, text):
+    lengths, read_calls = [], calls_module.read_calls
+    monkeypatch.setattr(calls_module, "read_calls", lambda *args: lengths.append(len(args[1])) or read_calls(*args))
+    ReplyReader(tokenizers["llama3"], [], tools=[tool()], begun=text).close()
+    assert 0 < sum(lengths) <= 257 * len(text)
 
 
 SCRAPS = ["<tool_call>", "</tool_call>", "<function=", "</function>", "<parameter=", ">", "[add(", "x=", ")", "]", "{"]
