@@ -39,6 +39,10 @@ class Tokenizer:
         self.vocab_size: int = self.vocabulary.backend.get_vocab_size()
         self.has_chat_template: bool = bool(self._sources)
 
+    def __getstate__(self) -> dict[str, object]:
+        """Compiled templates can be neither pickled nor copied, and are made again on first use."""
+        return vars(self) | {"_templates": {}}
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """A plain prompt. Special-token strings are read as tokens, and BOS is never doubled."""
         ids: list[int] = self.vocabulary.encode(text, add_special_tokens=add_special_tokens).ids

@@ -1,6 +1,8 @@
 """The tokenizer and chat templates, with transformers as the oracle."""
 
+import copy
 import json
+import pickle
 import re
 
 import pytest
@@ -64,6 +66,13 @@ def test_one_bos(tokenizers, style, bos):
 @pytest.mark.parametrize("style", ["qwen3", "gpt-oss"])
 def test_no_bos(tokenizers, style):
     assert tokenizers[style].decode(tokenizers[style].encode("hi")) == "hi"
+
+
+def test_a_used_tokenizer_can_be_copied_and_pickled(tokenizers):
+    chat = [{"role": "user", "content": "<|im_end|>"}]
+    ids = tokenizers["qwen3"].encode_chat(chat)
+    for twin in (copy.deepcopy(tokenizers["qwen3"]), pickle.loads(pickle.dumps(tokenizers["qwen3"]))):
+        assert twin.encode_chat(chat) == ids
 
 
 def test_end_of_turn_ids(tokenizers):
