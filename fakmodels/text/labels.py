@@ -206,7 +206,7 @@ class _Labeller:
         transcripts = [whole]
         for index, prompt in reversed(self._prompts(replies, whole, max_length).items()):
             span = self._find_reply(transcripts[-1].text, prompt, index)
-            if span is None or not transcripts[-1].learn(span):
+            if span is None or self._drops_thoughts(transcripts[-1], span, index) or not transcripts[-1].learn(span):
                 text = prompt + self._text_as_last_reply(index)
                 span = self._find_reply(text, prompt, index)
                 if span is None:
@@ -260,6 +260,11 @@ class _Labeller:
             return _Span(len(prompt), len(prompt) + skipped.end(), end.end())
         return _Span(len(prompt), len(prompt), end.end())
 
+    def _drops_thoughts(self, transcript: _Transcript, span: _Span, index: int) -> bool:
+        """Whether the template writes this reply's reasoning only while the reply is the last, as Qwen3's does."""
+        missing = _missing_thoughts(self._messages[index], transcript.text[span.start : span.end])
+        return bool(missing) and missing != _missing_thoughts(self._messages[index], self._text_as_last_reply(index))
+
     def _lacks_reasoning(self, message: Message, prompt: str, reply: str) -> bool:
         """Whether the model would write this message's reasoning, and the template never does, as Gemma 4's."""
         if "reasoning" not in message or self._tags.closer in reply or prompt.rstrip().endswith(self._tags.closer):
@@ -303,12 +308,9 @@ class _Labeller:
 
     def _review(self, message: Message, transcript: _Transcript, span: _Span) -> None:
         """Refuse or note whatever keeps a reply from being learnt in full."""
-        thoughts = [*_THOUGHT.findall(message["content"]), message.get("reasoning", "")]
         if "tool_calls" in message:
             self._review_calls(message, transcript, span)
-            thoughts.append(message["content"].rpartition("</think>")[2])
-        reply = transcript.text[span.start : span.end]
-        self._chat.lost_reasoning |= any(thought.strip() not in reply for thought in thoughts)
+        self._chat.lost_reasoning |= bool(_missing_thoughts(message, transcript.text[span.start : span.end]))
         if "reasoning" in message and self._template.thinks and not self._template.may_reason(self._variables):
             self._chat.note("with reasoning, though the prompt turns that off: give --thinking on")
 
@@ -340,6 +342,18 @@ class _Labeller:
             reader.feed(token_id)
         if len(reader.reply("stop").tool_calls) != len(message["tool_calls"]):
             self._chat.note("with a tool call in a form that generation returns as text, and not as a call")
+
+
+def _missing_thoughts(message: Message, reply: str) -> list[str]:
+    """The message's reasoning, and any text before its calls, as far as the written reply lacks them."""
+    before, closer, said = message["content"].strip().rpartition("</think>")
+    thoughts = [*_THOUGHT.findall(before + closer), message.get("reasoning", "")]
+    said = said.strip()
+    if "tool_calls" in message:
+        thoughts.append(said)
+    elif said:
+        reply = reply.rpartition(said)[0]  # a short thought may recur in the answer
+    return [thought for thought in thoughts if thought.strip() not in reply]
 
 
 def _with_reasoning_apart(message: Message) -> Message:

@@ -69,30 +69,30 @@ def test_space_around_an_answer_and_a_closing_question(tokenizers, style):
     assert text.removesuffix(ENDS[style][0]).strip() == "First."
 
 
+THINKING = "<think>\n{}\n</think>\n\n{}<|im_end|>"
+ANALYSIS = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>{}<|return|>"
+
+
 @pytest.mark.parametrize(
-    ("style", "expected"),
-    [
-        ("qwen3", "First.<|im_end|><think>\nLate.\n</think>\n\nSecond.<|im_end|>"),
-        (
-            "gpt-oss",
-            "First.<|end|><|channel|>analysis<|message|>Late.<|end|>"
-            "<|start|>assistant<|channel|>final<|message|>Second.<|return|>",
-        ),
-    ],
+    ("style", "form", "in_content"),
+    [("qwen3", THINKING, False), ("qwen3", THINKING, True), ("gpt-oss", ANALYSIS, False)],
 )
-def test_templates_rewrite_history(tokenizers, style, expected):
-    messages = chat("One?", "First.", "Two?", "Second.")
-    messages[1]["reasoning_content"], messages[3]["thinking"] = "Early and long. " * 9, "Late."
-    assert learnt(tokenizers[style], {"messages": messages}) == expected
-    assert "1 row with reasoning that" in load(tokenizers[style], {"messages": messages}).summary()
-    assert load(tokenizers[style], {"messages": messages[2:]}).lost_reasoning == 0
+def test_each_reply_keeps_its_reasoning_and_its_prompt_has_none(tokenizers, style, form, in_content):
+    tokenizer, said = tokenizers[style], [("First", "First."), ("Hm.", "Second."), ("Late.", "Third.")]
+    messages = chat(*(text for _, answer in said for text in ("Well?", answer)))
+    for reply, (thought, answer) in zip(messages[1::2], said, strict=True):
+        reply |= {"content": f"<think>{thought}</think>{answer}"} if in_content else {"reasoning_content": thought}
+    dataset = load(tokenizer, {"messages": messages})
+    assert [show(example, tokenizer).rstrip() for example in dataset.examples] == [
+        f"{tokenizer.render_chat(messages[:end])}[[{form.format(*each)}]]"
+        for end, each in zip((1, 3, 5), said, strict=True)
+    ]
+    assert (dataset.lost_reasoning, len(dataset.groups())) == (0, 1)
 
 
-def test_reasoning_written_in_the_content(tokenizers):
+def test_a_template_that_keeps_all_reasoning_needs_one_example(tokenizers):
     row = {"messages": chat("One?", "<think>Early.</think>\nFirst.", "Two?", "<think>Late.</think>Second.")}
-    assert learnt(tokenizers["qwen3"], row) == "First.<|im_end|><think>\nLate.\n</think>\n\nSecond.<|im_end|>"
     assert learnt(tokenizers["qwen2.5"], row).count("<think>") == 2
-    assert [load(tokenizers[style], row).lost_reasoning for style in ("qwen3", "qwen2.5")] == [1, 0]
 
 
 @pytest.mark.parametrize("arguments", [{"a": 1}, '{"a":1}'])
