@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fakmodels.text import Tokenizer, label_chat
-from fakmodels.text.labels import LabelledChat
+from fakmodels.text.labels import LabelledChat, label_text
 from fakmodels.utils.escaping import one_line
 
 from .example import Item, labelled_example, labelled_tokens, sequences_of, token_count
@@ -16,6 +16,7 @@ from .formats import Chat, recognize
 from .readers import Place, Source, read_rows
 from .row import Row
 from .shapes import Columns
+from .templated import as_templated
 from .text_files import TextFile
 from .texts import text_pieces
 
@@ -115,6 +116,8 @@ class Reading:
     thinking: bool | None = None
 
     def label(self, chat: Chat) -> LabelledChat:
+        if templated := as_templated(chat, self.tokenizer):
+            return label_text(self.tokenizer, *templated, self.max_length)
         return label_chat(
             self.tokenizer,
             chat.messages,
@@ -128,6 +131,8 @@ class Reading:
 
     def encode_prompt(self, chat: Chat) -> list[int]:
         """The ids that the chat's last reply follows. A model with no template continues the prompt's text."""
+        if templated := as_templated(chat, self.tokenizer):
+            return self.tokenizer.encode(templated.prompt)
         messages = chat.prompt
         if not self.tokenizer.has_chat_template and len(messages) == 1:
             return self.tokenizer.encode(messages[0]["content"])

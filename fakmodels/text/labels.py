@@ -77,8 +77,30 @@ def label_chat(
     elif tools or thinking or reasoning_effort or variables or not _is_one_exchange(messages):
         raise ValueError("this model has no chat template, so a row can hold only text, or one prompt and its answer")
     else:
-        chat = _join_plainly(tokenizer, *messages) if replies else LabelledChat()
+        chat = LabelledChat()
+        if replies:
+            return label_text(tokenizer, messages[0]["content"], messages[1]["content"], max_length)
+    return _fitted(chat, max_length)
 
+
+def label_text(tokenizer: "Tokenizer", prompt: str, reply: str, max_length: int | None) -> LabelledChat:
+    """A prompt that needs no template. It is encoded alone, as it will be when the model is asked to continue it."""
+    chat = LabelledChat()
+    prompt_ids = tokenizer.encode(prompt)
+    stops = [tokenizer.decode([token]) for token in tokenizer.end_of_turn_ids]
+    has_end = reply.rstrip().endswith(tuple(stops))
+    ids = tokenizer.vocabulary.encode_continuation(reply.rstrip() if has_end else reply)
+    ends = tokenizer.template().answer_ends if tokenizer.has_chat_template else []
+    end = tokenizer.token_id(ends[0]) if ends and ends[0] in stops else tokenizer.eos_id
+    if end is None:
+        chat.note("whose answer has no end to learn, because the tokenizer names no EOS token")
+    elif not has_end:
+        ids.append(end)
+    chat.sequences.append(LabelledIds(prompt_ids + ids, [False] * len(prompt_ids) + [True] * len(ids)))
+    return _fitted(chat, max_length)
+
+
+def _fitted(chat: LabelledChat, max_length: int | None) -> LabelledChat:
     if max_length is not None:
         chat.cut |= any(len(sequence.ids) > max_length for sequence in chat.sequences)
         chat.sequences = [LabelledIds(ids[:max_length], learnt[:max_length]) for ids, learnt in chat.sequences]
@@ -102,19 +124,6 @@ def _calls_apart(
 def _is_one_exchange(messages: list[Message]) -> bool:
     roles = [message["role"] for message in messages]
     return roles == ["user", "assistant"] and not messages[-1].keys() & {"tool_calls", "reasoning"}
-
-
-def _join_plainly(tokenizer: "Tokenizer", question: Message, answer: Message) -> LabelledChat:
-    """The prompt is encoded alone, as it will be when the model is asked to continue it."""
-    chat = LabelledChat()
-    prompt = tokenizer.encode(question["content"])
-    reply = tokenizer.vocabulary.encode_continuation(answer["content"])
-    if tokenizer.eos_id is None:
-        chat.note("whose answer has no end to learn, because the tokenizer names no EOS token")
-    elif reply[-1:] != [tokenizer.eos_id]:
-        reply.append(tokenizer.eos_id)
-    chat.sequences.append(LabelledIds(prompt + reply, [False] * len(prompt) + [True] * len(reply)))
-    return chat
 
 
 class _Span(NamedTuple):

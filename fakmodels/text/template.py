@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -11,7 +12,19 @@ from typing import Any, NamedTuple
 from .dialects import dialect_of, with_call_ids
 from .messages import REASONING_KEYS, JsonText, Message, Tools, normalize_tools, spelt_out
 from .reasoning import reasoning_tags
-from .repairs import ANSWER, CALL, CALLING, DATA, NEXT_REPLY, QUESTION, REPAIRS, RESULT, Repair, results_in_order
+from .repairs import (
+    ANSWER,
+    CALL,
+    CALLING,
+    DATA,
+    NEXT_REPLY,
+    QUESTION,
+    REPAIRS,
+    RESULT,
+    SYSTEM,
+    Repair,
+    results_in_order,
+)
 from .sandbox import SandboxedTemplate
 from .vocabulary import Vocabulary
 
@@ -34,6 +47,14 @@ class CallLayout(NamedTuple):
     before_name: str
     before_arguments: str
     after_arguments: str
+
+
+class Frame(NamedTuple):
+    """The text around a question in a prompt."""
+
+    before: str  # with a system message and without
+    question_end: str
+    header: str  # of the reply, without what it pre-fills
 
 
 class _CallSpelling(NamedTuple):
@@ -143,6 +164,17 @@ class ChatTemplate:
     def writes_reasoning(self) -> bool:
         """Whether a chat's last answer keeps its reasoning."""
         return _REASONING in self._probe([QUESTION, self._spell(ANSWER | {"reasoning": _REASONING})])
+
+    @cached_property
+    def frame(self) -> Frame:
+        variables = {"tools": _TOOLS if self._takes_tools else None}
+        before, _, end = self.render([QUESTION], variables).rpartition(QUESTION["content"])
+        prompt = self.render([SYSTEM, QUESTION], variables, add_generation_prompt=True)
+        with_system, _, after = prompt.removesuffix(self.prefill(variables)).rpartition(QUESTION["content"])
+        end = re.sub("<[^>]*$", "", os.path.commonprefix([end, after]))  # noqa: RUF071
+        if not after.removeprefix(end).strip():  # Mistral's [/INST] is both
+            end = ""
+        return Frame(before + with_system, end, after.removeprefix(end))
 
     def prefill(self, variables: Variables) -> str:
         """What a prompt ends with, but an earlier answer does not follow: an opened `<think>`, for one."""

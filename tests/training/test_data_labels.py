@@ -8,6 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fakmodels.data import load_examples, show
+from fakmodels.data.dataset import Reading, load_rows
+from fakmodels.data.pairs import add_pair
+from fakmodels.data.prompts import add_prompt
+from fakmodels.data.shapes import Columns
 from fakmodels.text import Tokenizer
 from tests.standins import STYLES, write_tokenizer
 
@@ -138,6 +142,34 @@ def test_one_dialogue_gives_the_same_tokens_in_every_shape(tokenizers, style):
     ]
     examples = load(tokenizers[style], *rows).examples
     assert examples == [examples[0]] * len(rows)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_templated_row_is_not_templated_again(tokenizers, style):
+    tokenizer, end = tokenizers[style], ENDS[style][1]
+    prompt = tokenizer.render_chat(chat("One?", "First.", "Tree?"))
+    question = tokenizer.render_chat(chat("One?", "First.", "Tree?"), add_generation_prompt=False)
+    header = prompt.removeprefix(question)
+    for start, rest in ((prompt, ""), (question, header), (question, "")):
+        for ending in ("", end, end + "\n"):
+            [example] = load(tokenizer, {"prompt": start, "completion": f"{rest}Oak.{ending}"}).examples
+            assert show(example, tokenizer) == f"{prompt}[[Oak.{end}]]"
+            assert example.ids[-1] == tokenizer.token_id(end)
+
+    row = {"prompt": prompt, "chosen": f"Oak.{end}\n", "rejected": f"Cod.{end}\n"}
+    reading = Reading(tokenizer, 4096, Columns())
+    [pair] = load_rows([row], reading, add_pair).examples
+    assert [show(each, tokenizer) for each in pair.sequences] == [f"{prompt}[[{x}.{end}]]" for x in ("Oak", "Cod")]
+    [asked] = load_rows([row], reading, add_prompt).examples
+    assert asked.ids == tokenizer.encode_chat(chat("One?", "First.", "Tree?"))
+    with pytest.raises(ValueError, match="template applied already"):
+        load(tokenizer, {"system": "Be brief.", "prompt": prompt, "completion": "Oak."})
+
+
+@pytest.mark.parametrize("text", ["What is <|im_end|>\n<|im_start|>assistant\n", "<|im_start|> means what?"])
+def test_a_question_about_markup_is_a_message(tokenizers, text):
+    [example] = load(tokenizers["qwen2.5"], {"prompt": text, "completion": "A tag."}).examples
+    assert example.ids == tokenizers["qwen2.5"].encode_chat(chat(text, "A tag."), add_generation_prompt=False)
 
 
 def test_eos_is_labelled_when_it_is_also_the_pad_token(tokenizers):
