@@ -22,6 +22,8 @@ log = logging.getLogger("fakmodels")
 
 _HUB = re.compile(r"hf:(?P<repository>[\w.-]+/[\w.-]+)(?:/(?P<subset>[^:]+))?(?::(?P<split>.+))?")
 _GAP = re.compile(r"[\s,\ufeff]*")  # between JSON rows; files joined with `cat` keep their byte-order marks
+_MARKDOWN = re.compile(r"```|~~~|:?-{3,}:?(\s+:?-{3,}:?)+")  # a code block's end, or the rule under a header
+_TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|sum)\s*:?", re.IGNORECASE)
 _HEADER_SEARCH = 10  # filled lines in which a table's header must come, after a title or Excel's `sep=;`
 _SAMPLE = 1000  # lines from which a table's layout is told
 _LARGE_FILE = 2**25  # bytes
@@ -56,7 +58,7 @@ def read_rows(source: Source, columns: Columns | None = None) -> Rows:
         case ".jsonl" | ".ndjson" | ".json":
             return _json_rows(path)
         case ".csv" | ".tsv":
-            return _table_rows(path, columns or Columns())
+            return _without_totals(_table_rows(path, columns or Columns()))
         case ".txt" | ".md":
             return iter([(Place(str(path)), {TEXT: TextFile(path)})])
         case ".parquet":
@@ -182,12 +184,27 @@ def _table_rows(path: Path, columns: Columns) -> Rows:
                 log.warning("%s: a cell starts with a space, which is kept; %s", place, advice)
             if space_before:
                 cells = [cell.rstrip(" ") for cell in cells]
-            if any(cell.strip() for cell in cells):
+            if any(cell.strip() for cell in cells) and not _MARKDOWN.fullmatch(" ".join(cells).strip()):
                 yield place, dict(zip(names, [*map(_text_or_messages, cells), *[""] * len(names)], strict=False))
             place = Place(str(path), header.line + reader.line_num + 1)
     except csv.Error as error:
         advice = f"put a cell that holds {header.delimiter!r} or a quote in quotes, and double the quotes inside it"
         raise ValueError(f"{place}: {error}; {advice}") from None
+
+
+def _without_totals(rows: Rows) -> Rows:
+    """Rows of totals at a table's end are no data. One that other rows follow is."""
+    totals = []
+    for place, cells in rows:
+        first, *others = [text for cell in cells.values() if (text := str(cell).strip())] or [""]
+        if _TOTAL.fullmatch(first) and all(re.search(r"\d", cell) and len(cell) < 32 for cell in others):
+            totals.append((place, cells))
+        else:
+            yield from totals
+            yield place, cells
+            totals = []
+    for place, cells in totals:
+        log.warning("%s: skipped as the table's total: %s", place, one_line(" ".join(map(str, cells.values()))))
 
 
 def _text_or_messages(cell: str) -> Any:

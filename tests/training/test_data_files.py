@@ -188,3 +188,21 @@ def test_hub_names(datasets, tokenizer, monkeypatch):
     for name in ("hf:owner/name", "hf:owner/name/en:test[:10]"):
         assert load_examples(name, tokenizer, max_length=512).rows == 2
     assert asked == [("owner/name", None, "train"), ("owner/name", "en", "test[:10]")]
+
+
+@pytest.mark.parametrize(
+    ("text", "notice"),
+    [
+        (
+            "prompt,completion\nTotal,3\nTwo?,4\nSubtotal,7\nGrand total:,$7.00\n",
+            "line 5: skipped as the table's total",
+        ),
+        ("```csv\nprompt,completion\nTotal,3\nTwo?,4\n```\n", ""),
+        ("| prompt | completion |\n|---|:---:|\n| Total | 3 |\n| Two? | 4 |\n", ""),
+    ],
+)
+def test_a_tables_footer_and_markdown_are_not_rows(load, tokenizer, caplog, text, notice):
+    rows = [{"prompt": "Total", "completion": "3"}, {"prompt": "Two?", "completion": "4"}]
+    dataset = load("d.csv", text)
+    assert (dataset.rows, dataset.examples) == (2, load_examples(rows, tokenizer, max_length=512).examples)
+    assert notice in caplog.text
