@@ -26,7 +26,7 @@ _BUDGET = 2**27  # in characters, for one rendering
 _STEP = 256  # the cost of any operation
 _ITEM = 32  # the cost of each item in a list or loop
 _STEPS_PER_MESSAGE = 256
-_MOST_MESSAGES = 2**14  # a longer chat earns no more work
+_MOST_MESSAGES = 4096  # some templates' work grows with the square of this
 # Filters and methods that turn a small argument into a huge result. No supported model's template uses one.
 _PADDERS = {"center", "ljust", "rjust", "zfill", "expandtabs", "format", "format_map", "translate", "to_bytes"}
 _PADDERS |= {"batch", "slice", "wordwrap"}
@@ -41,7 +41,8 @@ class _Budget:
 
     @classmethod
     def for_chat(cls, messages: int) -> "_Budget":
-        messages = min(messages, _MOST_MESSAGES)
+        if messages > _MOST_MESSAGES:
+            raise ValueError(f"the chat has {messages:,} messages, past the limit of {_MOST_MESSAGES:,}")
         scans = messages * messages * _ITEM  # at each message, a template may look through all the others
         return cls(work=_BUDGET + messages * _STEPS_PER_MESSAGE * _STEP + scans)
 
@@ -141,6 +142,21 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _charge(super().call_binop(context, operator, left, right))
 
 
+def _stop_when_idle(loop: nodes.For) -> None:
+    """Jinja has no `break` by default, so Gemma 4's template sets a flag and idles through the rest of the chat."""
+    match loop.body:
+        case [nodes.If(test=nodes.Not(node=flag), elif_=[], else_=[]) as branch]:
+            idle = branch.else_
+        case [nodes.If(test=flag, body=[]) as branch]:
+            idle = branch.body
+        case _:
+            return
+    changing = {"loop", *(name.name for name in loop.find_all(nodes.Name) if name.ctx != "load")}
+    match flag:
+        case nodes.Getattr(node=nodes.Name(name=name)) if name not in changing and not loop.else_:
+            idle.append(nodes.Break(lineno=loop.lineno))
+
+
 class _Meter(NodeTransformer):
     """Adds a charge where Jinja has no hook: `~`, slices, literal lists, loops and output."""
 
@@ -158,6 +174,7 @@ class _Meter(NodeTransformer):
                 return through("_charge_nested", node)
             case nodes.For():
                 node.iter = through("_charge_scan", node.iter)
+                _stop_when_idle(node)
             case nodes.Output():
                 node.nodes = [through("_charge", child) for child in node.nodes]
         return node

@@ -3,6 +3,7 @@
 import ast
 import json
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 Schema = Mapping[str, Any]
@@ -22,22 +23,38 @@ class BareValue(str):
     """A value from a form that has no quotes, where only the schema can tell 2 from "2"."""
 
 
+class _Expected:
+    """What some schemas allow at one place. Each place is worked out once, however long the lists that reach it."""
+
+    def __init__(self, schemas: list[object], root: Schema) -> None:
+        self._root = root
+        self._choices = _choices(schemas, root)
+        self._by_key: dict[str, _Expected] = {}
+        self.types = {name for choice in self._choices for name in _types(choice)}
+
+    @cached_property
+    def item(self) -> "_Expected":
+        return _Expected([choice.get("items") for choice in self._choices], self._root)
+
+    def at(self, key: str) -> "_Expected":
+        if key not in self._by_key:
+            self._by_key[key] = _Expected([_part(each, "properties").get(key) for each in self._choices], self._root)
+        return self._by_key[key]
+
+
 def typed_arguments(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
-    return dict(_typed(arguments, schema, root=schema))
+    return dict(_typed(arguments, _Expected([schema], root=schema)))
 
 
-def _typed(value: Any, schema: object, root: Schema) -> Any:
-    choices = _choices(schema, root)
-    types = {name for choice in choices for name in _types(choice)}
+def _typed(value: Any, expected: _Expected) -> Any:
+    types = expected.types
     if isinstance(value, str):
         value = _from_text(value, types)
 
     if isinstance(value, dict):
-        properties = {key: part for choice in choices for key, part in _part(choice, "properties").items()}
-        return {key: _typed(item, properties.get(key), root) for key, item in value.items()}
+        return {key: _typed(item, expected.at(key)) for key, item in value.items()}
     if isinstance(value, list):
-        items = {"anyOf": [_part(choice, "items") for choice in choices]}
-        return [_typed(item, items, root) for item in value]
+        return [_typed(item, expected.item) for item in value]
     if isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
         return int(value)
     if type(value) is int and types - {"null"} == {"string"}:
@@ -72,10 +89,10 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text.strip())
 
 
-def _choices(schema: object, root: Schema) -> list[Schema]:
-    """A schema and those that it leads to. Each comes once, since references may form cycles."""
+def _choices(schemas: list[object], root: Schema) -> list[Schema]:
+    """Some schemas and those that they lead to. Each comes once, since references may form cycles."""
     found: dict[int, Schema] = {}
-    pending = [schema]
+    pending = list(schemas)
     while pending:
         choice = pending.pop()
         if isinstance(choice, Mapping) and id(choice) not in found:

@@ -1,8 +1,10 @@
 """Text to ids and ids to bytes, in a way that lets a special token's string stay plain text."""
 
+import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import tokenizers
@@ -14,6 +16,7 @@ from .messages import JsonText
 # Put inside a special token's string, this stops it from matching. The normaliser, which runs next, takes it out.
 _ESCAPE = "\ufdd0\ufdd1"
 _ANCHOR = "\ufdd4"  # merges with nothing
+_MOST_NESTING = 200
 
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -34,8 +37,7 @@ class Vocabulary:
         self.backend = backend
         self.added = backend.get_added_tokens_decoder()
         self.special = {token.content: token_id for token_id, token in self.added.items() if token.special}
-        longest_first = sorted(self.special, key=len, reverse=True)
-        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.special_pattern = re.compile(_any_of(sorted(self.special, reverse=True)) if self.special else "(?!)")
         self._decoder = backend.decoder
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> tokenizers.Encoding:
@@ -66,16 +68,30 @@ class Vocabulary:
         # Decoders drop the space that opens a text, so let another token go first.
         return str(self._decoder.decode(["a", token]))[1:].encode()
 
-    def escape(self, value: Any) -> Any:
+    def escape(self, value: Any, depth: int = 0) -> Any:
         """Break every special token's string, anywhere in `value`."""
+        if depth > _MOST_NESTING:
+            raise ValueError(f"a message or a tool is nested more than {_MOST_NESTING} levels deep")
         if isinstance(value, str):
             escaped = self.special_pattern.sub(lambda found: _ESCAPE.join(found[0]), value)
             return JsonText(escaped) if isinstance(value, JsonText) else escaped
         if isinstance(value, Mapping):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.escape(item) for item in value]
+            return [self.escape(item, depth + 1) for item in value]
         return value
+
+
+def _any_of(strings: list[str]) -> str:
+    """A pattern that branches as a trie does, so that its cost does not grow with a thousand reserved tokens.
+
+    The strings are in descending order, which makes the longest match come first.
+    """
+    shared = os.path.commonprefix(strings)  # noqa: RUF071
+    if len(strings) == 1:
+        return re.escape(shared)
+    branches = groupby((string.removeprefix(shared) for string in strings), key=lambda rest: rest[:1])
+    return f"{re.escape(shared)}(?:{'|'.join(_any_of(list(rests)) for _, rests in branches)})"
 
 
 def _matched_early(token: AddedToken) -> AddedToken:

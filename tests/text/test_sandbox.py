@@ -2,6 +2,8 @@
 
 import pytest
 
+from fakmodels.text.sandbox import SandboxedTemplate
+
 CHAT = [{"role": "user", "content": "hi"}]
 GROW = "{%% set n = namespace(v=%s) %%}{%% for _ in range(28) %%}{%% set n.v = %s %%}{%% endfor %%}"
 
@@ -67,4 +69,34 @@ def test_a_long_agents_chat_fits_the_budget(with_template):
     """gpt-oss's template looks through the rest of the chat at each call. This one is charged alike, but is quick."""
     scan = "{% for later in messages[loop.index :] %}{% break %}{% endfor %}"
     source = "{% for m in messages %}{% if loop.index is odd %}" + scan + ".{% endif %}{% endfor %}"
-    assert with_template(source).render_chat(CHAT * 12_000) == "." * 6000
+    tokenizer = with_template(source)
+    assert tokenizer.render_chat(CHAT * 4096) == "." * 2048
+    with pytest.raises(ValueError, match="4,097 messages, past the limit of 4,096"):
+        tokenizer.render_chat(CHAT * 4097)
+
+
+@pytest.mark.parametrize("body", ["{% if not n.done %}SET{% endif %}", "{% if n.done %}{% else %}SET{% endif %}"])
+def test_a_loop_that_waits_on_a_flag_stops(with_template, body):
+    seen = []
+
+    class Counted(set):
+        def __iter__(self):
+            return (seen.append(number) or number for number in range(100))
+
+    loop = body.replace("SET", "{{ i }}{% set n.done = i == 2 %}")
+    source = "{% set n = namespace(done=false) %}{% for i in numbers %}" + loop + "{% endfor %}"
+    assert SandboxedTemplate(source).render({"messages": [], "numbers": Counted()}) == "012"
+    assert seen == [0, 1, 2, 3]
+
+
+def test_a_loop_that_tests_its_own_items_goes_on(with_template):
+    source = "{% for m in messages %}{% if not m.content %}.{% endif %}{% endfor %}"
+    assert with_template(source).render_chat([*CHAT, {"role": "user", "content": ""}]) == "."
+
+
+def test_deep_nesting_is_refused(tokenizers):
+    schema = {}
+    for _ in range(2000):
+        schema = {"items": schema}
+    with pytest.raises(ValueError, match="nested more than 200"):
+        tokenizers["qwen3"].render_chat(CHAT, tools=[{"name": "f", "parameters": schema}])
