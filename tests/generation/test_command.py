@@ -132,15 +132,15 @@ sys.exit("torch" in sys.modules)
     assert "--tokens" in result.stdout  # of verify
 
 
-@needs_posix
-def test_a_chat_on_a_terminal_keeps_its_cache(smollm2):
-    keyboard, terminal = os.openpty()
-    os.write(keyboard, b"What is the capital of Italy?\nAnd of Spain?\n/exit\n")
-    flags = ["--model", "smollm2-135m", "--max-new-tokens", "20"]
-    result = subprocess.run([*GENERATE, *flags], stdin=terminal, capture_output=True, text=True, timeout=300)
-    assert "Rome" in result.stdout
-    assert "Madrid" in result.stdout
-    first, second = (int(line.split("prompt: ")[1].split()[0]) for line in result.stderr.splitlines() if "|" in line)
+def test_a_chat_on_a_terminal_keeps_its_cache(smollm2, monkeypatch, capsys):
+    keyboard = io.StringIO("What is the capital of Italy?\nAnd of Spain?\n/exit\n")
+    keyboard.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", keyboard)
+    assert main(["generate", "--model", "smollm2-135m", "--max-new-tokens", "20"]) == 0
+    out, err = capsys.readouterr()
+    assert "Rome" in out
+    assert "Madrid" in out
+    first, second = (int(line.split("prompt: ")[1].split()[0]) for line in err.splitlines() if "|" in line)
     assert second < 20 < first
 
 

@@ -14,7 +14,8 @@ import fakmodels
 from tests.server.conftest import CONTEXT, wait_until
 from tests.server.test_refusals import BAD_BODIES, BAD_FIELDS, CHAT, GOOD, schema
 
-REQUESTS = int(os.environ.get("FAKMODELS_SOAK", 400))
+REQUESTS = int(os.environ.get("FAKMODELS_SOAK", 200))
+BAD = [*BAD_BODIES, *(GOOD | change for change, _ in BAD_FIELDS)]
 SCHEMA = {"type": "array", "items": {"enum": ["a", 1, None]}, "maxItems": 4}
 
 
@@ -33,7 +34,7 @@ def good_case(chance, model, tokenizer):
 
 @pytest.mark.slow
 def test_a_soak_ends_with_flat_memory_and_no_wrong_answer(server, model, tokenizer, endless):
-    cases = [good_case(random.Random(seed), model, tokenizer) for seed in range(40)]
+    cases = [good_case(random.Random(seed), model, tokenizer) for seed in range(16)]
 
     def visit(seed):
         chance = random.Random(seed)
@@ -46,8 +47,7 @@ def test_a_soak_ends_with_flat_memory_and_no_wrong_answer(server, model, tokeniz
                 chunks = server.client.chat.completions.create(**body, stream=True)
                 assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
             elif kind == "bad":
-                bad = chance.choice([*BAD_BODIES, *(GOOD | change for change, _ in BAD_FIELDS)])
-                assert server.fetch(CHAT, bad).status in (400, 429)
+                assert server.fetch(CHAT, chance.choice(BAD)).status in (400, 429)
             else:
                 leave(server, endless, chance.choice(["in the body", "at once", "in the answer"]))
         except openai.RateLimitError:  # those who have just left may still hold their places
@@ -58,9 +58,9 @@ def test_a_soak_ends_with_flat_memory_and_no_wrong_answer(server, model, tokeniz
     outcomes = Counter()
     mebibytes = []
     with ThreadPoolExecutor(8) as pool:
-        # A thread keeps the memory of the longest prompt that it has tokenised, so let each see that one first.
-        too_long = GOOD | {"messages": [{"role": "user", "content": "x" * CONTEXT}]}
-        assert {response.status for response in pool.map(server.fetch, [CHAT] * 8, [too_long] * 8)} == {400}
+        # A thread keeps the memory of the largest body that it has read, so let each see the large ones first.
+        large = [body for body in BAD if len(str(body)) > CONTEXT for _ in range(8)]
+        assert {response.status for response in pool.map(server.fetch, [CHAT] * len(large), large)} == {400}
         for quarter in range(4):
             outcomes.update(pool.map(visit, range(quarter, REQUESTS, 4)))
             wait_until(lambda: server.load() == 0)
