@@ -11,7 +11,7 @@ from ..core.checks import check_devices, check_float, check_integer, check_shape
 from ..core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from ..core.precision import Rounding, resolve_rounding, saved_dtype
 from ..core.segments import Segments, checked_starts, quarantined
-from .scoring import Scoring, checked_scoring
+from .scoring import AttentionInputs, Scoring, checked_scoring
 from .softmax import sink_gradient
 from .sparse import SparseAttention
 
@@ -95,7 +95,8 @@ class Attention(Op):
         saved_as = saved_dtype(q, rounding)
         (k, v), is_spoilt = quarantined((k, v), q.shape[2], starts, mask)
         q, k, v = [backend.cast(x, saved_as) for x in (q, k, v)]
-        out, lse = backend.attention(backend.cast(q, dtype), k, v, sinks, starts, mask, scoring, rounding)
+        inputs = AttentionInputs(backend.cast(q, dtype), k, v, sinks, starts, mask, scoring, rounding)
+        out, lse = backend.attention(inputs)
         if is_spoilt is not None:
             out.masked_fill_(is_spoilt, torch.nan)
         if differentiated:
@@ -112,9 +113,8 @@ class Attention(Op):
         q, k, v, sinks, mask, out, lse = ctx.saved_tensors
         _backend, _q, _k, _v, needs_dsinks, *_ = ctx.needs_input_grad
         backend: Backend = ctx.backend
-        q = backend.cast(q, grad.dtype)
+        inputs = AttentionInputs(backend.cast(q, grad.dtype), k, v, sinks, ctx.starts, mask, ctx.scoring, ctx.rounding)
         out = backend.cast(out, grad.dtype)
-        # The log-sum-exp includes the sink, so the usual backward pass needs to know nothing of it.
-        dq, dk, dv = backend.attention_backward(grad, q, k, v, out, lse, ctx.starts, mask, ctx.scoring, ctx.rounding)
+        dq, dk, dv = backend.attention_backward(grad, inputs, out, lse)
         dsinks = sink_gradient(grad, sinks, out, lse) if needs_dsinks else None
         return None, dq, dk, dv, dsinks, None, None, None, None, None

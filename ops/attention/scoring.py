@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..core.checks import check_devices, check_float, check_positive, check_same_dtype, check_shape, check_size
+from ..core.precision import Rounding
 
 
 class Scoring(NamedTuple):
@@ -14,6 +15,19 @@ class Scoring(NamedTuple):
     scale: float
     softcap: float | None
     window: int | None
+
+
+class AttentionInputs(NamedTuple):
+    """What both passes of `ops.attention` give a back end. The output and the gradients have the dtype of q."""
+
+    q: Tensor
+    k: Tensor  # under "fast" rounding, k and v may be bfloat16 beside a float32 q, whose values were rounded likewise
+    v: Tensor
+    sinks: Tensor | None
+    starts: Tensor | None  # [batch, length]: the first key of each query's example
+    mask: Tensor | None  # [batch, keys]: False for padding
+    scoring: Scoring
+    rounding: Rounding = "none"
 
 
 def checked_scoring(

@@ -4,11 +4,14 @@ Element-wise primitives and plain matmuls stay torch operators, which the compil
 host, loops over a length or is better left to a kernel is a custom op, which calls the real back end when it runs.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from ..attention.scoring import Scoring
+from ..attention.scoring import AttentionInputs, Scoring
 from ..core.dtypes import wide_dtype
 from ..core.precision import Rounding, as_rounding
 from ..quant.packed import Matrix, Packed, format_of, matrix_from, storage_of
@@ -59,33 +62,13 @@ class Compiled(Backend):
     def group(self, experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
         return _group(experts, count)
 
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        starts: Tensor | None,
-        mask: Tensor | None,
-        scoring: Scoring,
-        rounding: Rounding = "none",
-    ) -> tuple[Tensor, Tensor]:
-        return _attention(q, k, v, sinks, starts, mask, *scoring, rounding)
+    def attention(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+        q, k, v, sinks, starts, mask, scoring, rounding = inputs
+        return _attention([q, k, v, sinks, starts, mask], *scoring, rounding)
 
-    def attention_backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        starts: Tensor | None,
-        mask: Tensor | None,
-        scoring: Scoring,
-        rounding: Rounding = "none",
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return _attention_backward(grad, q, k, v, out, lse, starts, mask, *scoring, rounding)
+    def attention_backward(self, grad: Tensor, inputs: AttentionInputs, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
+        q, k, v, sinks, starts, mask, scoring, rounding = inputs
+        return _attention_backward(grad, out, lse, [q, k, v, sinks, starts, mask], *scoring, rounding)
 
     def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
         _store(k, v, keys, values, positions, rows)
@@ -140,9 +123,12 @@ def _is_rounded(x: Tensor, rounding: Rounding) -> bool:
     return rounding == "fast" and x.is_cpu
 
 
-def _own(starts: Tensor | None) -> Tensor | None:
-    """Back ends remember what they read from `starts`, and compiled code reuses its buffers."""
-    return None if starts is None else starts.clone()
+def _attention_inputs(tensors: Sequence[Any], scoring: Scoring, rounding: str) -> AttentionInputs:
+    """From the plain arguments that a custom op can take."""
+    q, k, v, sinks, starts, mask = tensors
+    if starts is not None:  # back ends remember what they read from it, and compiled code reuses its buffers
+        starts = starts.clone()
+    return AttentionInputs(q, k, v, sinks, starts, mask, scoring, as_rounding(rounding))
 
 
 # Every result is contiguous and new, as the fake forms at the end promise.
@@ -186,42 +172,26 @@ def _group(experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
 
 @custom_op("fakmodels::attention", mutates_args=())
 def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    starts: Tensor | None,
-    mask: Tensor | None,
-    scale: float,
-    softcap: float | None,
-    window: int | None,
-    rounding: str,
+    tensors: list[Tensor | None], scale: float, softcap: float | None, window: int | None, rounding: str
 ) -> tuple[Tensor, Tensor]:
-    scoring = Scoring(scale, softcap, window)
-    out, lse = _real(q).attention(q, k, v, sinks, _own(starts), mask, scoring, as_rounding(rounding))
+    inputs = _attention_inputs(tensors, Scoring(scale, softcap, window), rounding)
+    out, lse = _real(inputs.q).attention(inputs)
     return out.contiguous(), lse.contiguous()
 
 
 @custom_op("fakmodels::attention_backward", mutates_args=())
 def _attention_backward(
     grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
     out: Tensor,
     lse: Tensor,
-    starts: Tensor | None,
-    mask: Tensor | None,
+    tensors: list[Tensor | None],
     scale: float,
     softcap: float | None,
     window: int | None,
     rounding: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    scoring = Scoring(scale, softcap, window)
-    dq, dk, dv = _real(q).attention_backward(
-        grad, q, k, v, out, lse, _own(starts), mask, scoring, as_rounding(rounding)
-    )
-    return dq.to(q.dtype).contiguous(), dk.to(q.dtype).contiguous(), dv.to(q.dtype).contiguous()
+) -> list[Tensor]:
+    inputs = _attention_inputs(tensors, Scoring(scale, softcap, window), rounding)
+    return [x.to(inputs.q.dtype).contiguous() for x in _real(inputs.q).attention_backward(grad, inputs, out, lse)]
 
 
 @custom_op("fakmodels::store", mutates_args=("keys", "values"))
@@ -310,6 +280,12 @@ def _cached_gated_delta(
     return _real(q).cached_gated_delta(DeltaInputs(q, k, v, g, beta, normalize), states, positions, rows).contiguous()
 
 
+@_attention.register_fake
+def _(tensors: list[Tensor], *_: object) -> tuple[Tensor, Tensor]:
+    q, _k, v, *_others = tensors
+    return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype))
+
+
 @_gated_delta_backward.register_fake
 def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *_: object) -> list[Tensor]:
     return [grad.new_empty(x.shape, dtype=wide_dtype(grad.dtype)) for x in (q, k, v, g, beta)]
@@ -329,10 +305,7 @@ def _(grad: Tensor, x: Tensor, offsets: Tensor | None, rounding: str) -> Tensor:
 _checked_indices.register_fake(lambda indices, *_: indices.new_empty(indices.shape))
 _scatter_rows.register_fake(lambda grad, ids, rows, dtype: grad.new_empty(rows, grad.shape[1], dtype=dtype))
 _group.register_fake(Backend().group)
-_attention.register_fake(
-    lambda q, k, v, *_: (q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype)))
-)
-_attention_backward.register_fake(lambda grad, q, k, v, *_: tuple(q.new_empty(x.shape) for x in (q, k, v)))
+_attention_backward.register_fake(lambda grad, out, lse, tensors, *_: [grad.new_empty(x.shape) for x in tensors[:3]])
 _cached_attention.register_fake(lambda q, *_: q.new_empty(q.shape))
 _causal_conv.register_fake(lambda x, *_: x.new_empty(x.shape))
 _causal_conv_backward.register_fake(lambda grad, x, w, *_: (grad.new_empty(x.shape), w.new_empty(w.shape)))

@@ -33,13 +33,13 @@ class Spy(ops.backends.Backend):
             self.calls.append((None, rounding))
         return super().outer(grad, x, offsets, **options)
 
-    def attention(self, *arguments):
-        self.calls.append((None, arguments[-1]))
-        return super().attention(*arguments)
+    def attention(self, inputs):
+        self.calls.append((None, inputs.rounding))
+        return super().attention(inputs)
 
-    def attention_backward(self, *arguments):
-        self.calls.append((None, arguments[-1]))
-        return super().attention_backward(*arguments)
+    def attention_backward(self, grad, inputs, out, lse):
+        self.calls.append((None, inputs.rounding))
+        return super().attention_backward(grad, inputs, out, lse)
 
     @property
     def roundings(self):

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ...attention.scoring import Scoring
+from ...attention.scoring import AttentionInputs, Scoring
 from ...core.activation import ACTIVATIONS, Gating
 from ...core.precision import Rounding
 from ...quant.packed import Matrix, Packed
@@ -353,45 +353,25 @@ class Cpu(Backend):
 
     # Attention. Heads too wide for the kernels' scratch space go to the portable code.
 
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        starts: Tensor | None,
-        mask: Tensor | None,
-        scoring: Scoring,
-        rounding: Rounding = "none",
-    ) -> tuple[Tensor, Tensor]:
+    def attention(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+        q, v = inputs.q, inputs.v
         if max(q.shape[3], v.shape[3]) > self._most_channels:
-            return super().attention(q, k, v, sinks, starts, mask, scoring)
+            return super().attention(inputs)
         out = empty_heads(*q.shape[:3] + v.shape[3:])
         lse = empty(*q.shape[:3])
-        pairs = self._uses_bf16(rounding)
-        shared = attention.shared_arguments(q, k, v, out, scoring, pairs=pairs, sinks=sinks, starts=starts, mask=mask)
-        self.launch("attention", attention=shared, lse=lse)
+        self.launch("attention", attention=self._attention_fields(inputs, out), lse=lse)
         return out.to(q.dtype), lse
 
-    def attention_backward(
-        self,
-        grad: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        starts: Tensor | None,
-        mask: Tensor | None,
-        scoring: Scoring,
-        rounding: Rounding = "none",
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        if max(q.shape[3], v.shape[3]) > self._most_channels:
-            return super().attention_backward(grad, q, k, v, out, lse, starts, mask, scoring)
+    def attention_backward(self, grad: Tensor, inputs: AttentionInputs, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
+        if max(inputs.q.shape[3], inputs.v.shape[3]) > self._most_channels:
+            return super().attention_backward(grad, inputs, out, lse)
+        grads = attention.backward(self.kernels, self._attention_fields(inputs, out), grad, lse)
+        return [x.to(inputs.q.dtype) for x in grads]
+
+    def _attention_fields(self, inputs: AttentionInputs, out: Tensor) -> Fields:
+        q, k, v, sinks, starts, mask, scoring, rounding = inputs
         pairs = self._uses_bf16(rounding)
-        shared = attention.shared_arguments(q, k, v, out, scoring, pairs=pairs, starts=starts, mask=mask)
-        dq, dk, dv = attention.backward(self.kernels, shared, grad, lse)
-        return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
+        return attention.shared_arguments(q, k, v, out, scoring, pairs=pairs, sinks=sinks, starts=starts, mask=mask)
 
     def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
         attention.store(self.kernels, k, v, keys, values, positions, rows)

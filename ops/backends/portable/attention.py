@@ -1,11 +1,11 @@
 """Attention in torch, one tile of queries at a time, so that memory is linear in length."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from ...attention.scoring import Scoring
+from ...attention.scoring import AttentionInputs, Scoring
 from ...attention.softmax import in_view, tile_backward, tile_weights
 from ...core.dtypes import wide_dtype, widen
 from . import fused
@@ -22,10 +22,9 @@ def query_tiles(q: Tensor, keys: int) -> list[slice]:
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
-def _tiles(
-    q: Tensor, k: Tensor, starts: Tensor | None, mask: Tensor | None, scoring: Scoring
-) -> Iterator[tuple[slice, slice, Tensor]]:
+def _tiles(inputs: AttentionInputs) -> Iterator[tuple[slice, slice, Tensor]]:
     """Each tile's queries, the keys that they can reach, and which of those each one sees."""
+    q, k, _, _, starts, mask, scoring, _ = inputs
     length = q.shape[2]
     count = k.shape[2]
     positions = torch.arange(count, device=q.device)
@@ -75,41 +74,31 @@ def _attend_backward(
     return _per_group(dproducts, k), dk, dv
 
 
-def _is_flash(q: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring) -> bool:
-    is_whole = mask is None and q.shape[2] == v.shape[2] > 1
-    return is_whole and fused.applies(q, v, scoring) and not fused.lacks_flash(q)
+def _is_flash(inputs: AttentionInputs) -> bool:
+    is_whole = inputs.mask is None and inputs.q.shape[2] == inputs.v.shape[2] > 1
+    return is_whole and fused.applies(inputs.q, inputs.v, inputs.scoring) and not fused.lacks_flash(inputs.q)
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor | None, mask: Tensor | None, scoring: Scoring
-) -> tuple[Tensor, Tensor]:
-    if _is_flash(q, v, mask, scoring):
+def forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+    q, k, v, sinks, starts, _, scoring, _ = inputs
+    if _is_flash(inputs):
         return fused.with_sinks(*fused.flash(q, k, v, starts, scoring), sinks)
     out = q.new_empty(*q.shape[:3], v.shape[3])
     lse = q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype))
-    for queries, keys, visible in _tiles(q, k, starts, mask, scoring):
+    for queries, keys, visible in _tiles(inputs):
         tile = q[:, :, queries], k[:, :, keys], v[:, :, keys]
         out[:, :, queries], lse[:, :, queries] = attend(*tile, visible, sinks, scoring)
     return out, lse
 
 
-def backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    starts: Tensor | None,
-    mask: Tensor | None,
-    scoring: Scoring,
-) -> tuple[Tensor, Tensor, Tensor]:
-    if _is_flash(q, v, mask, scoring):
+def backward(grad: Tensor, inputs: AttentionInputs, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
+    q, k, v, _, starts, _, scoring, _ = inputs
+    if _is_flash(inputs):
         return fused.flash_backward(grad, q, k, v, out, lse, starts, scoring)
     dq = q.new_empty(q.shape)
     dk = lse.new_zeros(k.shape)
     dv = lse.new_zeros(v.shape)
-    for queries, keys, visible in _tiles(q, k, starts, mask, scoring):
+    for queries, keys, visible in _tiles(inputs):
         tile = grad[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys], out[:, :, queries]
         dq[:, :, queries], tile_dk, tile_dv = _attend_backward(*tile, lse[:, :, queries], visible, scoring)
         dk[:, :, keys] += tile_dk

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention.scoring import Scoring
+from ...attention.scoring import AttentionInputs, Scoring
 from ...quant.packed import Matrix
 from ..guard import Draw
 from ..portable import Backend
@@ -79,16 +79,8 @@ def _offsets(draw: Draw, rows: int, experts: int) -> Tensor:
     return torch.searchsorted(choices, draw.arange(0, experts + 1))
 
 
-def attention(
-    draw: Draw,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    starts: Tensor | None,
-    mask: Tensor | None,
-    scoring: Scoring,
-) -> Arguments:
+def attention(draw: Draw, inputs: AttentionInputs) -> Arguments:
+    q, k, v, sinks, starts, mask, scoring, _ = inputs
     length = _length(q)
     count = length if k.shape[2] == q.shape[2] else length + few(k.shape[2] - q.shape[2])
     if starts is not None:
@@ -96,15 +88,12 @@ def attention(
     if mask is not None:
         mask = draw.indices(8, _BATCH, count) > 0
     heads = _heads(draw, q, length), _heads(draw, k, count), _heads(draw, v, count)
-    return *heads, draw.like(sinks), starts, mask, _scoring(q, scoring, window=80)
+    return (AttentionInputs(*heads, draw.like(sinks), starts, mask, _scoring(q, scoring, window=80)),)
 
 
-def attention_backward(
-    draw: Draw, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *visibility: Any
-) -> Arguments:
-    q, k, v, _, *drawn = attention(draw, q, k, v, None, *visibility)
-    out, lse = Backend().attention(q, k, v, None, *drawn)
-    return _heads(draw, grad, q.shape[2]), q, k, v, out, lse, *drawn
+def attention_backward(draw: Draw, grad: Tensor, inputs: AttentionInputs, out: Tensor, lse: Tensor) -> Arguments:
+    (drawn,) = attention(draw, inputs)
+    return _heads(draw, grad, drawn.q.shape[2]), drawn, *Backend().attention(drawn)
 
 
 def store(
