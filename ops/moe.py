@@ -1,6 +1,13 @@
-"""Mixture-of-experts dispatch: sort tokens by expert, multiply per group, combine in a fixed order."""
+"""A mixture of experts: `route` picks each token's experts, and `moe` runs them.
+
+Each token goes through k small FFNs out of many, and their outputs are summed with the router's weights. To do that in
+a few large matmuls, the tokens * k choices are sorted by expert. Each expert's rows then lie together, and `offsets`
+tells a matmul where one expert's rows end and the next one's begin.
+The results go back to their tokens in a fixed order.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,15 +15,28 @@ from torch import Tensor
 
 from . import backends
 from .backends import Backend
-from .combine import combine_backward
 from .core.activation import ALPHA, LIMIT, Activation, Gating
 from .core.checks import as_rows, check_devices, check_float, check_integer, check_shape, check_size
+from .core.dtypes import widen
 from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from .core.projection import narrowed, restore, save, saved_input, unflatten
-from .core.weight import Weight, WeightMeta, as_arguments
+from .core.weight import Weight, WeightMeta, as_arguments, as_weight, lora_of
 from .gated_ffn import FFN, flatten_ffn
-from .listed_experts import Experts, is_listed, listed_moe, stacked
-from .quant.packed import Matrix
+from .quant.packed import Matrix, Packed, format_of
+
+Experts = Weight | Matrix | Sequence[Weight | Matrix]
+
+
+def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]:
+    """Weights and experts, each [tokens, k], best first. Ties go to the lower index.
+
+    The weights are the softmax over all experts, or with `renormalize` over the chosen ones alone.
+    """
+    check_float("logits", logits)
+    check_shape("logits", logits.shape, "tokens", "experts")
+    if not isinstance(k, int) or not 1 <= k <= logits.shape[1]:
+        raise ValueError(f"k must be a whole number from 1 to the {logits.shape[1]} experts, not {k}")
+    return apply(Route, logits, k, renormalize)
 
 
 def moe(
@@ -35,7 +55,7 @@ def moe(
 ) -> Tensor:
     """For each token, the sum over j of weights[j] * (the gated FFN of expert experts[j]).
 
-    x is [..., width]; weights and experts are [..., k]. Each projection is [experts, out, in], stacked or as a list.
+    x is [..., width]; weights and experts are [..., k]. Each projection is [experts, out, in], or a list to be stacked.
     With `up=None`, `gate` holds both: gate rows and then up rows, or alternating ones if `interleaved`.
     Looking at the expert ids makes a GPU's host wait; `check_experts=False` is for ids that come from `route`.
     """
@@ -51,12 +71,9 @@ def moe(
     routing_shape = rows.shape[0], experts.shape[-1]  # [tokens, k]
     weights = weights.reshape(routing_shape)
     experts = experts.reshape(routing_shape)
-    if any(is_listed(matrices) for matrices in (gate, up, down)) and not torch.compiler.is_compiling():
-        y = listed_moe(rows, weights, experts, gate, up, down, gating, interleaved, check_experts)
-        return y.view(*x.shape[:-1], y.shape[-1])
 
-    up_stack = None if up is None else _as_stack("up", up)
-    flat = flatten_ffn(rows, _as_stack("gate", gate), up_stack, _as_stack("down", down), "experts")
+    up_stack = None if up is None else _stacked("up", up)
+    flat = flatten_ffn(rows, _stacked("gate", gate), up_stack, _stacked("down", down), "experts")
     metas, tensors = as_arguments(flat)
     check_size("the experts' work", experts.numel(), max(size for meta in metas for size in meta.shape))
     if check_experts:
@@ -66,8 +83,29 @@ def moe(
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-def _as_stack(name: str, experts: Experts) -> Weight | Matrix:
-    return stacked(name, experts) if isinstance(experts, Sequence) or is_listed(experts) else experts
+def _stacked(name: str, experts: Experts) -> Weight | Matrix:
+    """A copy of experts that came as a list, or as a `Weight` whose base is one."""
+    if isinstance(experts, Weight) and isinstance(experts.base, Sequence):
+        return replace(experts, base=_stack(name, experts.base))
+    if not isinstance(experts, Sequence):
+        return experts
+    each = [as_weight(expert) for expert in experts]
+    base = _stack(name, [expert.base for expert in each])
+    bias = _stack(f"the bias of {name}", [expert.bias for expert in each])
+    lora_as, lora_bs, scales = zip(*[lora_of(expert) for expert in each], strict=True)
+    if len(set(scales)) > 1:
+        raise ValueError(f"the experts of {name} must all have one LoRA scale")
+    lora_a = _stack(f"LoRA A of {name}", lora_as)
+    lora_b = _stack(f"LoRA B of {name}", lora_bs)
+    return Weight(base, bias=bias, lora=None if lora_a is None else (lora_a, lora_b, scales[0]))
+
+
+def _stack(name: str, parts: Sequence[Any]) -> Any:
+    if len({None if part is None else (tuple(part.shape), format_of(part)) for part in parts}) != 1:
+        raise ValueError(f"the experts of {name} must not be empty, and must all have one shape and format")
+    if parts[0] is None:
+        return None
+    return Packed.stack(parts) if isinstance(parts[0], Packed) else torch.stack(list(parts))
 
 
 def _expert_count(metas: list[WeightMeta]) -> int:
@@ -75,11 +113,37 @@ def _expert_count(metas: list[WeightMeta]) -> int:
     return count
 
 
+class Route(Op):
+    """weights [tokens, k] = p at the k largest of the logits [tokens, experts], where p is their softmax.
+
+    dlogits = p * (g - Σ p g) over whichever experts share the denominator: all of them, or only the chosen.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        weights, experts = backend.route(logits, k, renormalize)
+        ctx.renormalize = renormalize
+        ctx.mark_non_differentiable(experts)
+        ctx.save_for_backward(logits, weights, experts)
+        return weights, experts
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Gradients:
+        logits, weights, experts = ctx.saved_tensors
+        logits = widen(logits)
+        weights = widen(weights)
+        zeros = torch.zeros_like(logits)
+        shares = zeros.scatter(1, experts, weights) if ctx.renormalize else logits.softmax(dim=1)
+        weighted = weights * grad
+        dlogits = zeros.scatter(1, experts, weighted) - shares * weighted.sum(dim=1, keepdim=True)
+        return None, dlogits, None, None
+
+
 class MoE(Op):
     """y[t] = Σⱼ weights[t, j] * FFNₑ(x[t]) with e = experts[t, j], for x [tokens, width] and weights [tokens, k].
 
-    The tokens * k choices are sorted by expert, so that each expert's rows lie together for one matmul. The gradient
-    of a weight is g[t] · FFNₑ(x[t]), and each expert's FFN gets the gradient weights[t, j] * g[t].
+    The gradient of a weight is g[t] · FFNₑ(x[t]), and each expert's FFN gets the gradient weights[t, j] * g[t].
     """
 
     @staticmethod
@@ -117,7 +181,10 @@ class MoE(Op):
         projections, (x, gate, up, outputs, weights, tokens, slots, offsets) = restore(ctx)
         _backend, needs_dx, *_ = ctx.needs_input_grad
         backend: Backend = ctx.backend
-        sorted_grad, dweights = combine_backward(backend, grad, outputs, weights, tokens, slots)
+        sorted_grad = backend.gather_rows(grad, tokens, grad.dtype)
+        dweights = None if outputs is None else (widen(sorted_grad) * outputs).sum(dim=1)[slots]
+        sorted_weights = weights.new_empty(tokens.shape).scatter_(0, slots.flatten(), weights.flatten())
+        sorted_grad *= sorted_weights[:, None]
         sorted_x = None if x is None else backend.gather_rows(x, tokens, x.dtype)
         ffn = FFN(backend, ctx.gating, projections, ctx.interleaved, offsets)
         dx, weight_grads = ffn.backward(sorted_grad, sorted_x, gate, up, needs_dx)
