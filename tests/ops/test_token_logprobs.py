@@ -1,6 +1,5 @@
 import pytest
 import torch
-from fakmodels.ops.losses import logit_chunks
 
 from fakmodels import ops
 from tests.ops import cases
@@ -18,7 +17,7 @@ def logprobs(rows, width, vocabulary, softcap=None, **kind):
 @pytest.fixture
 def small_chunks(monkeypatch):
     for name in ("_CPU_CHUNK", "_GPU_CHUNK"):
-        monkeypatch.setattr(logit_chunks, name, 3 * 70)
+        monkeypatch.setattr(ops.losses, name, 3 * 70)
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 2.0, "bias": True, "rank": 2}])
@@ -57,6 +56,6 @@ def test_a_label_outside_the_vocabulary_is_refused():
 
 
 def test_chunks_for_mps_have_few_sizes():
-    plans = {total: logit_chunks.few_sizes(total, 883) for total in range(1, 3000)}
+    plans = {total: ops.losses.few_sizes(total, 883) for total in range(1, 3000)}
     assert all(sum(sizes) == total for total, sizes in plans.items())
     assert {size for sizes in plans.values() for size in sizes} == {1, 4, 16, 64, 256}

@@ -1,0 +1,260 @@
+"""Losses that include the model's head, so that they never hold all the logits.
+
+The logits of a batch, [rows, vocabulary], would be the largest tensor of a training step. So these ops take the head's
+input and its weight, and loop over chunks of rows. For each chunk they find the logits, the loss and the logits'
+gradient, take that back through the head, and drop the logits. Rows without a label are never computed.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import backends
+from .backends import Backend
+from .core.checks import as_rows, check_devices, check_integer, check_positive, check_shape
+from .core.dtypes import wide_dtype
+from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
+from .core.precision import as_rounding
+from .core.projection import Projection, restore, save
+from .core.weight import FlatWeight, NeedsGrad, Weight, WeightMeta, WeightTensors, flatten
+from .quant.packed import Matrix
+
+IGNORED = -100  # the label of a row that is skipped
+# Logits held at once. Each chunk reads the whole head twice, which takes hundreds of rows to repay; more on a GPU.
+_CPU_CHUNK = 40 * 2**20
+_GPU_CHUNK = 2**27
+_SCALED_ROWS = 128  # of a gradient, few enough to stay in the processor's cache
+_NO_GRADS = NeedsGrad(base=False, scales=False, bias=False, lora_a=False, lora_b=False)
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Weight | Matrix,
+    labels: Tensor,
+    *,
+    softcap: float | None = None,
+    num_items: int | Tensor | None = None,
+) -> Tensor:
+    """The cross-entropy of softcap(x @ weight.T) against labels [...], where -100 marks a row to skip.
+
+    x is the hidden states [..., width], and the weight [vocabulary, width]. Labels are not shifted here: to predict the
+    next token, pass x[:, :-1] and ids[:, 1:].
+
+    The sum is divided by `num_items`, or else by the number of labelled rows. With no labels the loss is 0.
+    """
+    rows, (meta, tensors) = _checked(x, weight, labels, softcap)
+    total = apply(LinearCrossEntropy, rows, labels.reshape(-1).long(), softcap, needs_grad(rows), meta, *tensors)
+    count = (labels != IGNORED).sum() if num_items is None else num_items
+    return total / (count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
+
+
+def token_logprobs(x: Tensor, weight: Weight | Matrix, labels: Tensor, *, softcap: float | None = None) -> Tensor:
+    """log softmax(softcap(x @ weight.T))[label] for labels [...], in float32 or wider; 0 for a label of -100."""
+    rows, (meta, tensors) = _checked(x, weight, labels, softcap)
+    return apply(TokenLogprobs, rows, labels.reshape(-1).long(), softcap, meta, *tensors).view(labels.shape)
+
+
+def _checked(x: Tensor, weight: Weight | Matrix, labels: Tensor, softcap: float | None) -> tuple[Tensor, FlatWeight]:
+    rows = autocast_input(as_rows("x", x))
+    check_integer("labels", labels)
+    check_shape("labels", labels.shape, *x.shape[:-1])
+    check_devices(x, labels)
+    check_positive("softcap", softcap)
+    return rows, flatten("weight", weight, rows, "vocabulary", x.shape[-1])
+
+
+class LinearCrossEntropy(Op):
+    """loss = Σ (logsumexp(z) - z[label]) over the labelled rows of the logits z = x Wᵀ [rows, vocabulary].
+
+    dz = softmax(z) - onehot(label), dx = dz W and dW = dzᵀ x. These are found in the forward pass, while each chunk of
+    logits is at hand, and the backward pass only scales them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: Backend,
+        x: Tensor,
+        labels: Tensor,
+        softcap: float | None,
+        needs_dx: bool,
+        meta: WeightMeta,
+        *tensors: Tensor | None,
+    ) -> Tensor:
+        # For x and each tensor of the weight: the dtype of its gradient, or None if it gets none.
+        needed = zip((x, *tensors), (needs_dx, *meta.needs_grad), strict=True)
+        ctx.grad_dtypes = [tensor.dtype if is_needed and tensor is not None else None for tensor, is_needed in needed]
+        head = Projection(backend, meta, WeightTensors(*tensors))
+        losses, *grads = _losses_and_grads(head, x, labels, softcap, needs_dx)
+        ctx.backend = backend
+        ctx.save_for_backward(*grads)
+        return losses.sum()
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        saved = iter(ctx.saved_tensors)
+        dx, *weight_grads = [
+            None if dtype is None else _scaled(ctx.backend, next(saved), grad, dtype) for dtype in ctx.grad_dtypes
+        ]
+        return None, dx, None, None, None, None, *weight_grads
+
+
+def _scaled(backend: Backend, total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """total * factor in `dtype`. A head's gradient is large, so it is narrowed with no second copy in float32."""
+    if total.dtype == dtype or not total.is_cpu or torch.compiler.is_compiling():
+        return (total * factor).to(dtype)
+    scaled = backend.zeros(total.shape, dtype, total)
+    for source, target in zip(total.split(_SCALED_ROWS), scaled.split(_SCALED_ROWS), strict=True):
+        target.copy_(source * factor)
+    return scaled
+
+
+class TokenLogprobs(Op):
+    """y = z[label] - logsumexp(z) for each labelled row of the logits z = x Wᵀ [rows, vocabulary].
+
+    dz = dy (onehot(label) - softmax(z)), dx = dz W and dW = dzᵀ x. Each row has its own dy, which is not known until
+    the backward pass. So that finds each chunk of logits again.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: Backend,
+        x: Tensor,
+        labels: Tensor,
+        softcap: float | None,
+        meta: WeightMeta,
+        *tensors: Tensor | None,
+    ) -> Tensor:
+        weight = WeightTensors(*tensors)
+        ctx.softcap = softcap
+        save(ctx, [Projection(backend, meta, weight)], x, labels)
+        frozen = Projection(backend, meta._replace(needs_grad=_NO_GRADS), weight)
+        (losses,) = _losses_and_grads(frozen, x, labels, softcap, needs_dx=False)
+        return 0 - losses  # negating would give -0.0 for a row without a label
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (head,), (x, labels) = restore(ctx)
+        needs_dx = ctx.needs_input_grad[1]
+        _, *grads = _losses_and_grads(head, x, labels, ctx.softcap, needs_dx, factors=-grad)
+        found = iter(grads)
+        dx, *weight_grads = [next(found) if is_needed else None for is_needed in (needs_dx, *head.meta.needs_grad)]
+        return None, dx, None, None, None, *weight_grads
+
+
+def _losses_and_grads(
+    head: Projection, x: Tensor, labels: Tensor, softcap: float | None, needs_dx: bool, factors: Tensor | None = None
+) -> list[Tensor]:
+    """The losses [rows], and then the needed gradients of Σ factors * losses: x's first, then the head's in order."""
+    if not torch.compiler.is_compiling():
+        return _in_chunks(head, x, labels, softcap, needs_dx, factors)
+    meta = head.meta
+    meta_fields = list(meta.shape), meta.format, meta.lora_scale, meta.rounding, list(meta.needs_grad)
+    return _opaque(x, list(head.tensors), needs_dx, labels, softcap, factors, *meta_fields)
+
+
+class _Results(NamedTuple):
+    """What the chunks fill in. None for a gradient that is not needed."""
+
+    losses: Tensor
+    dx: Tensor | None
+    weight_grads: WeightTensors
+
+    @classmethod
+    def zeroed(
+        cls, backend: Backend, x: Tensor, tensors: Sequence[Tensor | None], needs_dx: bool, needs_grad: Sequence[bool]
+    ) -> "_Results":
+        wide = wide_dtype(x.dtype)
+        weight_grads = [
+            backend.zeros(tensor.shape, wide, x) if needed and tensor is not None else None
+            for tensor, needed in zip(tensors, needs_grad, strict=True)
+        ]
+        dx = x.new_zeros(x.shape) if needs_dx else None
+        return cls(x.new_zeros(x.shape[0], dtype=wide), dx, WeightTensors(*weight_grads))
+
+    def add_gradients(self, head: Projection, dlogits: Tensor, hidden: Tensor, rows: Tensor) -> None:
+        """Those of one chunk, where `hidden` is x[rows]."""
+        dhidden, parts = head.backward(dlogits, hidden, needs_dx=self.dx is not None, dbase=self.weight_grads.base)
+        if self.dx is not None and dhidden is not None:
+            self.dx[rows] = dhidden
+        for total, part in zip(self.weight_grads, parts, strict=True):
+            if total is not None and part is not None and part is not total:  # the base's was added in place
+                total += part
+
+    def without_nones(self) -> list[Tensor]:
+        return [tensor for tensor in (self.losses, self.dx, *self.weight_grads) if tensor is not None]
+
+
+def _in_chunks(
+    head: Projection, x: Tensor, labels: Tensor, softcap: float | None, needs_dx: bool, factors: Tensor | None
+) -> list[Tensor]:
+    results = _Results.zeroed(head.backend, x, head.tensors, needs_dx, head.meta.needs_grad)
+    for rows in _labelled_chunks(head, labels):
+        hidden = x[rows]
+        logits = head.forward(hidden)
+        results.losses[rows] = head.backend.cross_entropy(logits, labels[rows], softcap)  # logits become their gradient
+        if factors is not None:
+            logits.mul_(factors[rows, None])
+        results.add_gradients(head, logits, hidden, rows)
+        del logits
+    return results.without_nones()
+
+
+@torch.library.custom_op("fakmodels::head_losses", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _opaque(
+    x: Tensor,
+    tensors: list[Tensor | None],
+    needs_dx: bool,
+    labels: Tensor,
+    softcap: float | None,
+    factors: Tensor | None,
+    shape: list[int],
+    format: str | None,
+    lora_scale: float,
+    rounding: str,
+    needs_grad: list[bool],
+) -> list[Tensor]:
+    """`_in_chunks` for torch.compile, which cannot trace a loop whose length depends on the labels."""
+    meta = WeightMeta(tuple(shape), lora_scale, as_rounding(rounding), NeedsGrad(*needs_grad), format)
+    head = Projection(backends.running(x.device, x.dtype), meta, WeightTensors(*tensors))
+    return _in_chunks(head, x, labels, softcap, needs_dx, factors)
+
+
+@_opaque.register_fake
+def _(x: Tensor, tensors: list[Tensor | None], needs_dx: bool, *others: Any) -> list[Tensor]:
+    *_, needs_grad = others
+    return _Results.zeroed(backends.PORTABLE, x, tensors, needs_dx, needs_grad).without_nones()
+
+
+def most_logits(device: torch.device) -> int:
+    return _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
+
+
+def _labelled_chunks(head: Projection, labels: Tensor) -> tuple[Tensor, ...]:
+    """The indices of the labelled rows, in chunks. A label that is outside the vocabulary is refused."""
+    vocabulary, _ = head.meta.shape
+    head.backend.checked_indices(labels.masked_fill(labels == IGNORED, 0), vocabulary, "label")
+    rows = torch.empty_like(labels) if labels.is_meta else (labels != IGNORED).nonzero().squeeze(1)
+    logits = most_logits(labels.device)
+    if labels.is_cpu and head.meta.rounding == "fast":  # a rounded copy of their gradient takes half as much again
+        logits = logits * 2 // 3
+    size = max(1, logits // max(vocabulary, 1))
+    if labels.device.type == "mps":
+        return rows.split(few_sizes(len(rows), size))
+    return rows.split(size)
+
+
+def few_sizes(total: int, largest: int) -> list[int]:
+    """Powers of four that add up to `total`. MPS compiles, and keeps, a graph for each shape that it meets."""
+    size = 4 ** ((largest.bit_length() - 1) // 2)
+    sizes: list[int] = []
+    while size:
+        count, total = divmod(total, size)
+        sizes += [size] * count
+        size //= 4
+    return sizes or [0]

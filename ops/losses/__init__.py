@@ -1,1 +1,0 @@
-"""Losses that include the model's head, so that they never hold all the logits."""
