@@ -85,7 +85,7 @@ KERNELS = {
 
 
 @contextmanager
-def cuda_paths(grouped_kernel=False):
+def cuda_paths():
     """Yields a count of the calls to each attention operator."""
     calls = Counter()
 
@@ -100,7 +100,6 @@ def cuda_paths(grouped_kernel=False):
         torch.library._scoped_library("aten", "IMPL") as library,
         mock.patch.object(fused, "has_kernels", lambda q: True),
         mock.patch.object(grouped, "reads_offsets", lambda x: False),
-        mock.patch.object(grouped, "has_kernel", lambda x: grouped_kernel),
         ops.use_backend("portable"),
     ):
         for name in KERNELS:

@@ -18,8 +18,8 @@ from tests.devices.standins import cuda_paths
 from tests.models import new_families
 
 
-def on_both(compute, **paths):
-    with cuda_paths(**paths):
+def on_both(compute):
+    with cuda_paths():
         actual = compute()
     with ops.use_backend("portable"):
         return actual, compute()
@@ -245,15 +245,6 @@ def test_packed_experts_equal_a_loop_and_are_unpacked_at_most_once(few_rows, cou
         assert_close([actual], [2 * (matrix.unpack()[owners] @ x[..., None])[..., 0] + bias[owners]])
         busy = sum(count > 0 for count in counts)
         assert len(set(unpacked)) == len(unpacked) == (min(rows, len(counts)) if few_rows else busy)
-
-
-def test_torchs_grouped_product_serves_dense_bfloat16_experts():
-    call, draw = CASES["moe"]
-    arguments = draw(13)
-    with mock.patch.object(torch, "_grouped_mm", wraps=torch._grouped_mm) as kernel:
-        both = on_both(lambda: results(call, arguments, dtype=torch.bfloat16), grouped_kernel=True)
-    assert kernel.call_count == 6
-    assert_close(*both, 2 * torch.finfo(torch.bfloat16).eps)
 
 
 def flops(compute):

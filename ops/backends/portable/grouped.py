@@ -53,8 +53,6 @@ def matmul(
         else:
             owners = _owners(offsets, rows)
             y = _unpacking_the_busiest(x, stack, offsets, owners)
-    elif has_kernel(x) and _suits_kernel(x, stack):
-        y = torch._grouped_mm(x, stack.mT, offsets[1:].int())  # noqa: SLF001
     elif rows <= stack.shape[0]:
         owners = _owners(offsets, rows)
         step = _matrices_in_a_piece(x, stack.shape)
@@ -121,17 +119,6 @@ def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     if total.is_cuda:  # each form adds in a fixed order only on its own device
         return total.index_put_((ids,), widen(rows), accumulate=True)
     return total.index_add_(0, ids, widen(rows))
-
-
-def has_kernel(x: Tensor) -> bool:
-    """On other GPUs, torch's grouped matmul is a loop that waits for the offsets."""
-    return x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
-
-
-def _suits_kernel(x: Tensor, stack: Tensor) -> bool:
-    aligned = not any(size % 8 for size in (*stack.shape[1:], x.storage_offset(), stack.storage_offset()))
-    contiguous = x.is_contiguous() and (stack.is_contiguous() or stack.mT.is_contiguous())
-    return x.dtype == stack.dtype == torch.bfloat16 and aligned and contiguous and stack.shape[0] < 1024
 
 
 def _owners(offsets: Tensor, count: int) -> Tensor:
