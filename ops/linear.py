@@ -8,7 +8,7 @@ from torch import Tensor
 from .backends import Backend
 from .core.checks import as_rows
 from .core.function import Gradients, Op, apply, autocast_input, manual_backward
-from .core.projection import project, project_backward, restore, save, saved_input, unflatten
+from .core.projection import restore, save, saved_input, unflatten
 from .core.weight import Weight, WeightMeta, as_arguments, flatten
 from .quant.packed import Matrix
 
@@ -40,7 +40,7 @@ class Linear(Op):
         ctx: Any, backend: Backend, x: Tensor, metas: list[WeightMeta], *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
         projections = unflatten(backend, metas, tensors)
-        outputs = project(projections, x)
+        outputs = backend.project(projections, x)
         save(ctx, projections, saved_input(projections, x))
         return tuple(outputs)
 
@@ -49,5 +49,5 @@ class Linear(Op):
     def backward(ctx: Any, *grads: Tensor) -> Gradients:
         projections, (x,) = restore(ctx)
         _backend, needs_dx, *_ = ctx.needs_input_grad
-        dx, weight_grads = project_backward(projections, grads, x, needs_dx=needs_dx)
+        dx, weight_grads = ctx.backend.project_backward(projections, grads, x, needs_dx=needs_dx)
         return None, dx, None, *weight_grads

@@ -179,7 +179,7 @@ class _Results(NamedTuple):
 
     def add_gradients(self, head: Projection, dlogits: Tensor, hidden: Tensor, rows: Tensor) -> None:
         """Those of one chunk, where `hidden` is x[rows]."""
-        dhidden, parts = head.backward(dlogits, hidden, needs_dx=self.dx is not None, dbase=self.weight_grads.base)
+        dhidden, parts = head.backend.project_backward([head], [dlogits], hidden, needs_dx=self.dx is not None)
         if self.dx is not None and dhidden is not None:
             self.dx[rows] = dhidden
         for total, part in zip(self.weight_grads, parts, strict=True):
@@ -194,9 +194,10 @@ def _in_chunks(
     head: Projection, x: Tensor, labels: Tensor, softcap: float | None, needs_dx: bool, factors: Tensor | None
 ) -> list[Tensor]:
     results = _Results.zeroed(head.backend, x, head.tensors, needs_dx, head.meta.needs_grad)
+    head.base_total = results.weight_grads.base
     for rows in _labelled_chunks(head, labels):
         hidden = x[rows]
-        logits = head.forward(hidden)
+        (logits,) = head.backend.project([head], hidden)
         results.losses[rows] = head.backend.cross_entropy(logits, labels[rows], softcap)  # logits become their gradient
         if factors is not None:
             logits.mul_(factors[rows, None])

@@ -163,7 +163,7 @@ class MoE(Op):
         tokens, slots, offsets = backend.group(experts, _expert_count(metas))
         ffn = FFN(backend, gating, unflatten(backend, metas, tensors), interleaved, offsets)
         hidden, gate, up = ffn.hidden(backend.gather_rows(x, tokens, x.dtype))
-        outputs = ffn.down.forward(hidden, offsets)
+        (outputs,) = backend.project([ffn.down], hidden, offsets)
         del hidden
         if differentiated:
             ctx.gating = gating

@@ -1,6 +1,8 @@
 """The arithmetic of one weight, in both directions.
 
-Every projection and every expert goes through here, so each format and LoRA are written once.
+Every projection and every expert is a `Projection`, so each format and LoRA are written once. Ops hand those that share
+an input to the back end's `project` and `project_backward`. By default these call the methods here, one matmul at a
+time, and a back end may fuse them instead. The functions at the end carry weights from one pass to the other.
 """
 
 from collections.abc import Sequence
@@ -34,14 +36,12 @@ class Projection:
         self.tensors = tensors
         self.matrix = matrix_from(tensors.base, tensors.scales, meta.format)
         self.low_rank = low_rank  # x Aᵀ [rows, rank], which the forward pass leaves for the backward pass
+        self.base_total: Tensor | None = None  # if set, the base's gradient is added to it in place
 
     @property
     def needs_input(self) -> bool:
         """Whether the backward pass reads x."""
         return self.meta.needs_grad.base or self.meta.needs_grad.lora_a
-
-    def forward(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:
-        return project([self], x, offsets)[0]
 
     def find_low_rank(self, x: Any, offsets: Tensor | None = None) -> None:
         """Keep x Aᵀ in `low_rank`, if the weight has a LoRA pair."""
@@ -58,16 +58,9 @@ class Projection:
         return matmul(self.low_rank, self.tensors.lora_b, offsets, scale=scale, into=y, rounding=self.meta.rounding)
 
     def backward(
-        self,
-        grad: Tensor,
-        x: Tensor | None,
-        offsets: Tensor | None = None,
-        *,
-        needs_dx: bool,
-        dx: Tensor | None = None,
-        dbase: Tensor | None = None,
+        self, grad: Tensor, x: Tensor | None, offsets: Tensor | None, needs_dx: bool, dx: Tensor | None
     ) -> tuple[Tensor | None, WeightTensors]:
-        """The gradients of x and of the weight. Those of x and of the base are added to `dx` and `dbase`, if given."""
+        """The gradients of x and of the weight. That of x is added to `dx`, if given."""
         matmul = self.backend.matmul  # matmul(a, M) is a Mᵀ, so g W is matmul(g, W.mT)
         outer = self.backend.outer  # outer(a, b) is aᵀ b. In both, `into` is a tensor to add the result to.
         rounding = self.meta.rounding
@@ -76,13 +69,13 @@ class Projection:
         lora_a = self.tensors.lora_a
         lora_b = self.tensors.lora_b
         g = self.backend.matmul_input(grad)  # rounded at most once for all the matmuls below
-        dbias = dlora_a = dlora_b = None
+        dbase = dbias = dlora_a = dlora_b = None
 
         if needs_dx:
             dx = matmul(g, self.matrix.mT, offsets, into=dx, rounding=rounding)
         if needs.base:
             assert x is not None
-            dbase = outer(g, x, offsets, into=dbase, rounding=rounding)
+            dbase = outer(g, x, offsets, into=self.base_total, rounding=rounding)
         if needs.bias:
             dbias = outer(grad.new_ones(grad.shape[0], 1), grad, offsets).squeeze(-2)  # a sum in a fixed order
 
@@ -105,31 +98,6 @@ def unflatten(backend: Backend, metas: Sequence[WeightMeta], tensors: Sequence[T
         Projection(backend, meta, WeightTensors(*tensors[index * _PER_WEIGHT : (index + 1) * _PER_WEIGHT]))
         for index, meta in enumerate(metas)
     ]
-
-
-def project(projections: Sequence[Projection], x: Tensor, offsets: Tensor | None = None) -> list[Tensor]:
-    """Each projection of one input. Those that round it in the same way share that work."""
-    shared_x = projections[0].backend.matmul_input(x)
-    for projection in projections:
-        projection.find_low_rank(shared_x, offsets)
-    return [projection.output(shared_x, offsets) for projection in projections]
-
-
-def project_backward(
-    projections: Sequence[Projection],
-    grads: Sequence[Tensor],
-    x: Tensor | None,
-    offsets: Tensor | None = None,
-    *,
-    needs_dx: bool,
-) -> tuple[Tensor | None, list[Tensor | None]]:
-    """The gradient of x, summed in place over the projections, and that of each tensor of each weight."""
-    dx = None
-    weight_grads: list[Tensor | None] = []
-    for projection, grad in zip(projections, grads, strict=True):
-        dx, own_grads = projection.backward(grad, x, offsets, needs_dx=needs_dx, dx=dx)
-        weight_grads.extend(own_grads)
-    return dx, weight_grads
 
 
 def narrowed(projections: Sequence[Projection], activation: Tensor) -> Tensor:

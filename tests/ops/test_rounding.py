@@ -52,6 +52,8 @@ def is_close(actual, wanted, slack=0.0):
 class Audited:
     """A back end whose every matmul is checked as it is made."""
 
+    project = ops.backends.Backend.project
+
     def __init__(self, backend):
         self.backend = backend
         self.inputs = []  # what `matmul_input` returned, and what it was given
