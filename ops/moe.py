@@ -22,7 +22,7 @@ from .core.function import Gradients, Op, apply, autocast_input, manual_backward
 from .core.projection import narrowed, restore, save, saved_input, unflatten
 from .core.weight import Weight, WeightMeta, as_arguments, as_weight, lora_of
 from .gated_ffn import FFN, flatten_ffn
-from .quant.packed import Matrix, Packed, format_of
+from .quant.packed import Matrix, Packed
 
 Experts = Weight | Matrix | Sequence[Weight | Matrix]
 
@@ -101,8 +101,9 @@ def _stacked(name: str, experts: Experts) -> Weight | Matrix:
 
 
 def _stack(name: str, parts: Sequence[Any]) -> Any:
-    if len({None if part is None else (tuple(part.shape), format_of(part)) for part in parts}) != 1:
-        raise ValueError(f"the experts of {name} must not be empty, and must all have one shape and format")
+    kinds = {(type(part), *(getattr(part, key, None) for key in ("shape", "dtype", "format"))) for part in parts}
+    if len(kinds) != 1:
+        raise ValueError(f"the experts of {name} must not be empty, and must all have one shape, dtype and format")
     if parts[0] is None:
         return None
     return Packed.stack(parts) if isinstance(parts[0], Packed) else torch.stack(list(parts))
