@@ -101,9 +101,9 @@ def _stacked(name: str, experts: Experts) -> Weight | Matrix:
 
 
 def _stack(name: str, parts: Sequence[Any]) -> Any:
-    kinds = {(type(part), *(getattr(part, key, None) for key in ("shape", "dtype", "format"))) for part in parts}
+    kinds = {tuple(getattr(part, key, None) for key in ("shape", "dtype", "format", "device")) for part in parts}
     if len(kinds) != 1:
-        raise ValueError(f"the experts of {name} must not be empty, and must all have one shape, dtype and format")
+        raise ValueError(f"the experts of {name} must not be empty, and must all have one shape, format and device")
     if parts[0] is None:
         return None
     return Packed.stack(parts) if isinstance(parts[0], Packed) else torch.stack(list(parts))
