@@ -14,7 +14,7 @@ from torch import Tensor
 from ..portable import Step
 from . import build
 from .layout import Layout, Word
-from .recording import Recording, current_recording
+from .recording import LaunchList, current_recording
 
 _OUT_OF_MEMORY, _REFUSED = 1, 2  # what `run` in threads.c returns
 
@@ -74,11 +74,11 @@ class Kernels:
 
     def record(self, step: Step) -> Step:
         """Note the step's launches without running them. It must do nothing else that a replay would miss."""
-        recording = Recording()
+        recording = LaunchList()
         result = recording.watch(step)
         table = _table(recording.launches)
 
-        def replay(_keep_alive: Recording = recording) -> Tensor:
+        def replay(_keep_alive: LaunchList = recording) -> Tensor:
             self._run(table)
             return result
 

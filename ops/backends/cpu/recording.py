@@ -13,17 +13,17 @@ from ..capture.watching import Step, only_views
 
 
 class _ThisThread(threading.local):
-    recording: "Recording | None" = None
+    recording: "LaunchList | None" = None
 
 
 _thread = _ThisThread()
 
 
-def current_recording() -> "Recording | None":
+def current_recording() -> "LaunchList | None":
     return _thread.recording
 
 
-class Recording:
+class LaunchList:
     """A step's launches, and the memory that they point into."""
 
     def __init__(self) -> None:
