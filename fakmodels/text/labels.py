@@ -9,17 +9,15 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .messages import INVALID_JSON, Message, Messages, Tools, normalize_messages
 from .reader import ReplyReader
 from .reasoning import THINK, ReasoningTags
 from .repairs import ONE_CALL_EACH, results_in_order
 from .template import MARK, ChatTemplate, Variables
+from .tokenizer import Tokenizer
 from .vocabulary import Vocabulary, first_escaped, unescape
-
-if TYPE_CHECKING:
-    from .tokenizer import Tokenizer
 
 # Markup that only skips the reasoning. Learning it from plain answers would teach a model never to reason.
 _NO_REASONING = re.compile(
@@ -50,7 +48,7 @@ class LabelledChat:
 
 
 def label_chat(
-    tokenizer: "Tokenizer",
+    tokenizer: Tokenizer,
     messages: Messages,
     *,
     tools: Tools | None = None,
@@ -83,7 +81,7 @@ def label_chat(
     return _fitted(chat, max_length)
 
 
-def label_text(tokenizer: "Tokenizer", prompt: str, reply: str, max_length: int | None) -> LabelledChat:
+def label_text(tokenizer: Tokenizer, prompt: str, reply: str, max_length: int | None) -> LabelledChat:
     """A prompt that needs no template. It is encoded alone, as it will be when the model is asked to continue it."""
     chat = LabelledChat()
     prompt_ids = tokenizer.encode(prompt)
@@ -188,7 +186,7 @@ class _Labeller:
     """Labels one chat. It works on escaped text, in which only the template's tokens can end a reply."""
 
     def __init__(
-        self, tokenizer: "Tokenizer", messages: list[Message], variables: Variables, parse_special: bool
+        self, tokenizer: Tokenizer, messages: list[Message], variables: Variables, parse_special: bool
     ) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = tokenizer.vocabulary

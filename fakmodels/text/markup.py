@@ -2,14 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from .messages import Tools
 from .reasoning import reasoning_tags
 from .template import CallLayout
-
-if TYPE_CHECKING:
-    from .tokenizer import Tokenizer
+from .tokenizer import Tokenizer
 
 _TAGGED_JSON = CallLayout('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")
 _GEMMA_JSON = CallLayout("<|tool_call>call:", "", "<tool_call|>")
@@ -37,17 +34,17 @@ class Markup:
         return self.before_name in _REPEATED_OPENINGS
 
 
-def has_channels(tokenizer: "Tokenizer") -> bool:
+def has_channels(tokenizer: Tokenizer) -> bool:
     """Whether replies are in gpt-oss's harmony format."""
     return tokenizer.token_id("<|channel|>") is not None
 
 
-def prompt_end(tokenizer: "Tokenizer", prompt_ids: Sequence[int]) -> str:
+def prompt_end(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> str:
     """Enough of a prompt's end to tell how the reply starts."""
     return tokenizer.decode(prompt_ids[-32:])
 
 
-def reply_markup(tokenizer: "Tokenizer", prompt_ids: Sequence[int], tools: Tools | None = None) -> Markup:
+def reply_markup(tokenizer: Tokenizer, prompt_ids: Sequence[int], tools: Tools | None = None) -> Markup:
     """A template that writes a call's arguments in another form than JSON gets JSON, in tags that are read back."""
     template = tokenizer.template(tools)
     fallback = _TAGGED_JSON if tokenizer.token_id("<|tool_call>") is None else _GEMMA_JSON

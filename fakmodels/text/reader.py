@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from . import calls
 from .calls import CallForm, UnfinishedCallError
@@ -11,9 +11,7 @@ from .markup import has_channels, prompt_end
 from .messages import ToolCall, Tools
 from .reasoning import REASONING_TOKENS, reasoning_tags
 from .reply import Finish, Kind, Piece, Reply
-
-if TYPE_CHECKING:
-    from .tokenizer import Tokenizer
+from .tokenizer import Tokenizer
 
 # "start" waits for enough text to tell what follows. A "header" names a channel. A "call" is gathered, then parsed.
 _State = Literal["start", "header", "reasoning", "answer", "call"]
@@ -33,7 +31,7 @@ class ReplyReader:
 
     def __init__(
         self,
-        tokenizer: "Tokenizer",
+        tokenizer: Tokenizer,
         prompt_ids: Sequence[int],
         *,
         stop: Sequence[str] | None = (),

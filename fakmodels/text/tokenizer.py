@@ -1,13 +1,11 @@
 """A model's tokenizer and chat template, read from the files that it was published with."""
 
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from .folder import Published, copy_tokenizer, read_tokenizer, write_tokenizer
-from .labels import label_chat
 from .messages import Messages, Tools, normalize_messages
 from .template import CALL_ENDS, ChatTemplate, Variables
 from .vocabulary import Vocabulary, unescape
@@ -88,20 +86,6 @@ class Tokenizer:
         variables = self.template(tools).variables(tools, thinking, reasoning_effort, variables)
         text = self._render(messages, variables, add_generation_prompt, continue_final_message)
         return list(self.vocabulary.encode(unescape(text) if parse_special_tokens else text).ids)
-
-    def encode_replies(self, messages: Messages, *, tools: Tools | None = None) -> tuple[list[int], list[bool]]:
-        """A finished chat's ids, and for each whether it belongs to one of the assistant's replies."""
-        sequences = label_chat(self, messages, tools=tools).sequences
-        if not sequences:
-            ids = self.encode_chat(messages, tools=tools, add_generation_prompt=False)
-            return ids, [False] * len(ids)
-        if len(sequences) > 1:
-            warnings.warn(
-                "the chat template rewrites earlier turns, so only the last replies are marked; "
-                "fakmodels.text.label_chat gives a sequence for each",
-                stacklevel=2,
-            )
-        return sequences[-1]
 
     @cached_property
     def end_of_turn_ids(self) -> tuple[int, ...]:

@@ -181,8 +181,6 @@ def test_a_split_chat_is_cut_and_counted(every_tokenizer):
     assert any("several examples" in note for note in whole.notes)
     short = label_chat(tokenizer, messages, max_length=len(whole.sequences[1].ids))
     assert (short.sequences, short.cut) == (whole.sequences[:2], True)
-    with pytest.warns(UserWarning, match="only the last replies"):
-        assert tokenizer.encode_replies(messages) == whole.sequences[-1]
 
 
 @pytest.mark.parametrize("parse", [False, True])

@@ -242,7 +242,7 @@ def test_a_recipe_chooses_the_columns_and_the_unread_ones_are_a_warning(tokenize
     spec = fakmodels.build("tiny-qwen3", device="meta").spec
     rows = [{"text": "a", "label": "<|im_start|>", "id": 1}]
     recipe = Recipe(prompt_column="text", completion_column="label", parse_special_tokens=True)
-    [example], _ = prepare(rows, None, recipe, spec, lambda: tokenizer)
+    [example] = prepare(rows, None, recipe, spec, tokenizer).examples
     assert [label for label in example.labels if label != -100] == tokenizer.encode("<|im_start|><|im_end|>")
     [record] = [record for record in caplog.records if record.levelno == logging.WARNING]
     assert record.message.endswith("Unread columns: id (1 row)")  # with no advice to name what is named
@@ -252,7 +252,7 @@ def test_the_examples_of_one_chat_stay_on_one_side_of_the_split(tokenizers):
     tokenizer = tokenizers["qwen3"]
     spec = fakmodels.build("tiny-qwen3", device="meta").spec
     rows = [{"messages": [user(f"#{number}"), assistant("b"), user("c"), assistant("d")]} for number in range(8)]
-    parts = prepare(rows, None, Recipe(eval_fraction=0.5), spec, lambda: tokenizer)
+    parts = prepare(rows, None, Recipe(eval_fraction=0.5), spec, tokenizer)[:2]
     trained, held_out = ({re.search(r"#\d", show(example, tokenizer))[0] for example in part} for part in parts)
     assert len(trained) == len(held_out) == 4
 

@@ -8,6 +8,7 @@ import torch
 
 import fakmodels
 from fakmodels.cli import main
+from fakmodels.text import label_chat
 from tests.checkpoints import oracle
 from tests.training.helpers import adapted, load, read_lines, write_rows
 
@@ -25,7 +26,7 @@ def stock_logprobs(folder, ids):
 
 def reply_logprob(folder, prompt, reply):
     chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-    ids, learnt = fakmodels.load_tokenizer(folder).encode_replies(chat)
+    [(ids, learnt)] = label_chat(fakmodels.load_tokenizer(folder), chat).sequences
     return stock_logprobs(folder, ids)[torch.tensor(learnt[1:])]
 
 
