@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping, Sequence
 
 from ..text import Tokenizer, reply_markup
-from ..text.markup import Markup, has_channels
+from ..text.chat_formats import REASONING_TOKENS
+from ..text.markup import Markup
 from ..text.messages import Tools
-from ..text.reasoning import REASONING_TOKENS
 
 PROSE = "PROSE"  # the rule of an answer that is left free
 _ANY_TEXT = "/(?s:.*)/"
@@ -29,7 +29,7 @@ def reply_grammar(
 ) -> str:
     """`answer` is a rule or PROSE; without one, the reply must call a tool. `arguments` has a rule for each tool."""
     markup = reply_markup(tokenizer, prompt_ids, tools)
-    if has_channels(tokenizer):
+    if tokenizer.chat_format.has_channels:
         return _harmony_grammar(tokenizer, markup, answer, arguments)
     return _tagged_grammar(tokenizer, markup, answer, arguments, parallel)
 

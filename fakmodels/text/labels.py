@@ -11,20 +11,16 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+from .chat_formats import ANALYSIS, ChatFormat
 from .messages import INVALID_JSON, Message, Messages, Tools, normalize_messages
 from .reader import ReplyReader
-from .reasoning import THINK, ReasoningTags
 from .repairs import ONE_CALL_EACH, results_in_order
 from .template import MARK, ChatTemplate, Variables
 from .tokenizer import Tokenizer
 from .vocabulary import Vocabulary, first_escaped, unescape
 
-# Markup that only skips the reasoning. Learning it from plain answers would teach a model never to reason.
-_NO_REASONING = re.compile(
-    r"(<think>)?\s*</think>\n{0,2}|<\|channel\|>final<\|message\|>|(<\|channel>thought)?\s*<channel\|>"
-)
 # With channels, <|end|> closes the reasoning as well as an answer.
-_ANALYSIS = re.compile(r"<\|channel\|>analysis<\|message\|>.*?<\|end\|>", re.DOTALL)
+_ANALYSIS = re.compile(re.escape(ANALYSIS) + r".*?<\|end\|>", re.DOTALL)
 _THOUGHT = re.compile("<think>(.*?)</think>", re.DOTALL)
 
 
@@ -191,8 +187,8 @@ class _Labeller:
         self._tokenizer = tokenizer
         self._vocabulary = tokenizer.vocabulary
         self._template = tokenizer.template(variables["tools"])
-        self._tags = self._template.tags
-        if self._tags.opener != THINK.opener:
+        self._format = tokenizer.chat_format
+        if self._format.opener != "<think>":
             messages = [_with_reasoning_apart(message) for message in messages]
         self._messages: list[Message] = tokenizer.vocabulary.escape(messages)
         self._variables = variables
@@ -250,8 +246,8 @@ class _Labeller:
         if end is None:
             return None
         reply = text[len(prompt) : end.start()]
-        opener, closer = self._tags.opener, self._tags.closer
-        if self._tags.left_open(prompt) and (closer not in reply or reply.lstrip().startswith(opener)):
+        opener, closer = self._format.opener, self._format.closer
+        if self._format.left_open(prompt) and (closer not in reply or reply.lstrip().startswith(opener)):
             return None
         if self._lacks_reasoning(message, prompt, reply):
             return None
@@ -262,7 +258,7 @@ class _Labeller:
             said = [message["content"].rpartition("</think>")[2].strip()]
         if not all(part in reply for part in said):
             return None
-        skipped = _NO_REASONING.match(reply)
+        skipped = re.match(self._format.no_reasoning, reply)  # learning that would teach a model never to reason
         if skipped and not re.match(r"\s*(<think>)?\s*</think>", message["content"]):  # unless the data spells it out
             return _Span(len(prompt), len(prompt) + skipped.end(), end.end())
         return _Span(len(prompt), len(prompt), end.end())
@@ -274,7 +270,7 @@ class _Labeller:
 
     def _lacks_reasoning(self, message: Message, prompt: str, reply: str) -> bool:
         """Whether the model would write this message's reasoning, and the template never does, as Gemma 4's."""
-        if "reasoning" not in message or self._tags.closer in reply or prompt.rstrip().endswith(self._tags.closer):
+        if "reasoning" not in message or self._format.closer in reply or prompt.rstrip().endswith(self._format.closer):
             return False
         return not self._template.writes_reasoning and self._template.may_reason(self._variables)
 
@@ -289,8 +285,8 @@ class _Labeller:
         text = self._template.render([*history, message], self._variables).rpartition(MARK)[2]
 
         reply = text.removeprefix(prompt) if text.startswith(prompt) else self._after_header(text, prompt)
-        if self._tags.left_open(prompt):
-            reply = _after_opened_tag(self._tags, message, reply)
+        if self._format.left_open(prompt):
+            reply = _after_opened_tag(self._format, message, reply)
         elif self._lacks_reasoning(message, prompt, reply):
             reply = self._with_reasoning(message, reply)
         if not self._turn_end.search(reply):  # some templates leave the last turn open
@@ -298,11 +294,11 @@ class _Labeller:
         return reply
 
     def _with_reasoning(self, message: Message, reply: str) -> str:
-        tags = self._tags
+        tags = self._format
         answer = message["content"]
         if tags.before_answer and "tool_calls" not in message:
             reply = reply.replace(answer, tags.before_answer + answer + tags.after_answer, 1)
-        return tags.write(message["reasoning"]) + ("\n" if tags == THINK else "") + reply
+        return tags.write_reasoning(message["reasoning"]) + tags.gap + reply
 
     def _after_header(self, text: str, prompt: str) -> str:
         """What follows the reply's header, which runs from the prompt's last special token to what it pre-fills."""
@@ -372,7 +368,7 @@ def _with_reasoning_apart(message: Message) -> Message:
     return message | {"content": answer} | ({"reasoning": thought[1].strip()} if thought[1].strip() else {})
 
 
-def _after_opened_tag(tags: ReasoningTags, message: Message, reply: str) -> str:
+def _after_opened_tag(tags: ChatFormat, message: Message, reply: str) -> str:
     """A reply for a prompt that has opened the reasoning, which a template may cut from finished turns."""
     if reply.lstrip().startswith(tags.opener):
         return reply.lstrip().removeprefix(tags.opener).lstrip("\n")
@@ -380,5 +376,4 @@ def _after_opened_tag(tags: ReasoningTags, message: Message, reply: str) -> str:
         return reply
     thought = message["content"].rpartition("</think>")[0].lstrip().removeprefix("<think>")
     reasoning = message.get("reasoning", thought).strip("\n")
-    gap = "\n\n" if tags == THINK else ""
-    return reasoning + tags.margin + tags.closer + gap + reply.lstrip("\n")
+    return reasoning + tags.margin + tags.closer + 2 * tags.gap + reply.lstrip("\n")

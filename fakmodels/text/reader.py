@@ -7,9 +7,9 @@ from typing import Literal
 
 from . import calls
 from .calls import CallForm, UnfinishedCallError
-from .markup import has_channels, prompt_end
+from .chat_formats import REASONING_TOKENS
+from .markup import prompt_end
 from .messages import ToolCall, Tools
-from .reasoning import REASONING_TOKENS, reasoning_tags
 from .reply import Finish, Kind, Piece, Reply
 from .tokenizer import Tokenizer
 
@@ -45,8 +45,8 @@ class ReplyReader:
         self.stopped = False
         self._tokenizer = tokenizer
         self._raw = raw
-        self._channels = not raw and has_channels(tokenizer)
-        self._tags = reasoning_tags(tokenizer.vocabulary)
+        self._format = tokenizer.chat_format
+        self._channels = not raw and self._format.has_channels
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
         self._finds_calls = bool(tools) and not raw
@@ -128,7 +128,7 @@ class ReplyReader:
                 self._begun_length = sum(map(len, self._gathered)) + len(self._unread)
             else:
                 self._unread = ""  # the caller has it already
-        elif self._tags.left_open(end):
+        elif self._format.left_open(end):
             self._enter("reasoning")
         elif self._channels and end.endswith("<|message|>"):
             self._open_channel(end.rpartition("<|start|>")[2])
@@ -167,14 +167,14 @@ class ReplyReader:
     def _read_start(self, text: str) -> str:
         """Decide what a message opens with. Returns the text that is left to read."""
         opening = text.lstrip()
-        opener = "to=" if self._channels else self._tags.opener
+        opener = "to=" if self._channels else self._format.opener
         if self._may_reason and opening.startswith(opener):
             self._enter("header" if self._channels else "reasoning")
-            return opening.removeprefix(self._tags.opener)
-        if not self._may_reason and self._tags.before_answer:
-            opener = self._tags.before_answer
+            return opening.removeprefix(self._format.opener)
+        if not self._may_reason and self._format.before_answer:
+            opener = self._format.before_answer
             if opening.startswith(opener):
-                self._answer_closers = [self._tags.after_answer]
+                self._answer_closers = [self._format.after_answer]
                 self._enter("answer")
                 return opening.removeprefix(opener)
         fence = calls.FENCED_JSON.opener
@@ -203,7 +203,7 @@ class ReplyReader:
             self._take(certain)
             return ""
         self._take(before)
-        if tag == self._tags.closer:
+        if tag == self._format.closer:
             self._draft += self._gathered
             self._release_draft()
             self._is_drafting = self._may_reason = False
@@ -218,10 +218,10 @@ class ReplyReader:
 
     def _awaited_tags(self) -> Collection[str]:
         if self._state == "call":
-            closers = [self._form.closer, self._tags.closer if self._is_drafting else ""]
+            closers = [self._form.closer, self._format.closer if self._is_drafting else ""]
             return [closer for closer in closers if closer]
         if self._state == "reasoning" and not self._channels:
-            return [self._tags.closer, *self._forms, *(calls.STRAY_CLOSERS if self._drafted else ())]
+            return [self._format.closer, *self._forms, *(calls.STRAY_CLOSERS if self._drafted else ())]
         if self._state != "answer":
             return []
         follows_call = self._pieces and self._pieces[-1].call

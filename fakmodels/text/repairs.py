@@ -6,11 +6,12 @@ feature, and comes with small chats that have it. It is used only on a template 
 whatever a template does take is written as its makers meant.
 """
 
-import json
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise, takewhile
+from itertools import count, pairwise, takewhile
 from typing import NamedTuple
 
+from .chat_formats import tagged_json
 from .messages import Message, tool_call
 
 Chat = list[Message]
@@ -50,6 +51,27 @@ def results_in_order(chat: Chat) -> Chat:
     return ordered
 
 
+def with_call_ids(messages: list[Message], *, nine_characters: bool) -> list[Message]:
+    """Calls with no usable id are numbered. Results are in the order of their calls, unless they name one."""
+    numbers = count(1)
+    written: dict[str | None, str] = {}  # from each id as it was given
+    open_calls: deque[str] = deque()
+    messages = [dict(message) for message in messages]
+    for message in messages:
+        if "tool_calls" in message:
+            message["tool_calls"] = [dict(call) for call in message["tool_calls"]]
+            open_calls.clear()
+            for call in message["tool_calls"]:
+                given = call.get("id", "")
+                if not given or (nine_characters and not (len(given) == 9 and given.isalnum())):
+                    call["id"] = f"call{next(numbers):05}"
+                written[given] = call["id"]
+                open_calls.append(call["id"])
+        elif message["role"] == "tool" and open_calls:
+            message["tool_call_id"] = written.get(message.get("tool_call_id"), open_calls.popleft())
+    return messages
+
+
 def _with_results(chat: Chat) -> Iterator[tuple[Message, Chat]]:
     """Each message, with the results that follow its calls."""
     start = 0
@@ -78,9 +100,10 @@ def _from_user(message: Message) -> Message:
 def _calls_as_text(chat: Chat) -> Chat:
     repaired = []
     for message, results in _with_results(chat):
-        functions = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-        text = _joined(message["content"], *(f"<tool_call>\n{function}\n</tool_call>" for function in functions))
-        repaired.append(_without(message, "tool_calls") | {"content": text} if functions else message)
+        if calls := message.get("tool_calls"):
+            text = _joined(message["content"], tagged_json([call["function"] for call in calls]))
+            message = _without(message, "tool_calls") | {"content": text}
+        repaired.append(message)
         repaired += map(_from_user, results)
     return repaired
 

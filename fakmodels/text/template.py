@@ -9,9 +9,8 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from .dialects import dialect_of, with_call_ids
+from .chat_formats import CALL_ENDS, CallLayout, ChatFormat
 from .messages import REASONING_KEYS, JsonText, Message, Tools, normalize_tools, spelt_out
-from .reasoning import reasoning_tags
 from .repairs import (
     ANSWER,
     CALL,
@@ -24,14 +23,13 @@ from .repairs import (
     SYSTEM,
     Repair,
     results_in_order,
+    with_call_ids,
 )
 from .sandbox import SandboxedTemplate
 from .vocabulary import Vocabulary
 
 Variables = Mapping[str, Any]
 
-# These end a reply that calls a tool.
-CALL_ENDS = ("<|call|>", "<|eom_id|>", "<start_function_response>", "<|tool_response>")
 MARK = "\ufdd2\ufdd3"  # finds a place in rendered text; Unicode keeps these characters for a program's own use
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # OpenAI's, in order
@@ -39,14 +37,6 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # OpenA
 _REASONING = "Reasoning."
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "offered", "description": "Any.", "parameters": _SCHEMA}}]
-
-
-class CallLayout(NamedTuple):
-    """The text around a call's name and its arguments, which are a JSON object."""
-
-    before_name: str
-    before_arguments: str
-    after_arguments: str
 
 
 class Frame(NamedTuple):
@@ -67,17 +57,18 @@ class _CallSpelling(NamedTuple):
 class ChatTemplate:
     """Takes normalised, escaped messages. What it can do is learnt by reading and probing it, never from a name."""
 
-    def __init__(self, source: str, named_tokens: Mapping[str, str], vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, source: str, named_tokens: Mapping[str, str], vocabulary: Vocabulary, chat_format: ChatFormat
+    ) -> None:
         if not source.strip():
             raise ValueError("the chat template is empty")
         self._template = SandboxedTemplate(source)
         self._named_tokens = named_tokens
         self._vocabulary = vocabulary
         self._reasoning_keys = [key for key in REASONING_KEYS if self.reads(key)]
-        self._dialect = dialect_of(source)
         self._needs: dict[tuple[int, bool], bool] = {}  # by the repair's place, and whether tools are offered
-        self.tags = reasoning_tags(vocabulary)
-        self.thinks = self.tags.opener in source or bool(self._reasoning_keys)
+        self._format = chat_format
+        self.thinks = self._format.opener in source or bool(self._reasoning_keys)
 
     def reads(self, name: str) -> bool:
         return name in self._template.names
@@ -191,7 +182,7 @@ class ChatTemplate:
         """How the template writes one call, or None if its arguments are not JSON."""
         prompt = self._probe([QUESTION], add_generation_prompt=True).removesuffix(self.prefill({"tools": _TOOLS}))
         call = self._probe([QUESTION, self._spell(CALLING)]).removeprefix(prompt)
-        call = call.rpartition(self.tags.closer)[2]
+        call = call.rpartition(self._format.closer)[2]
         for token in self.turn_ends:
             call = call.partition(token)[0]
         before_name, _, rest = call.lstrip("\n").partition("first_call")
@@ -239,13 +230,14 @@ class ChatTemplate:
 
     def _run_once(self, messages: list[Any], variables: Variables) -> str:
         defaults: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": False}
-        if self._dialect:
-            messages = self._dialect.translate(messages, variables.get("tools"))
+        messages = self._format.with_calls_written(messages, variables.get("tools"))
         if variables.get("tools") and self.reads("xml_tools"):
             defaults["xml_tools"] = variables["tools"]
         text = self._template.render({**self._named_tokens, **defaults, **variables, "messages": messages})
-        if variables.get("enable_thinking") is False and not self._switch and self.tags.left_open(text):
-            text += f"{self.tags.margin}{self.tags.closer}\n\n"  # such a model always reasons, unless it has finished
+        if variables.get("enable_thinking") is False and not self._switch and self._format.left_open(text):
+            text += (
+                f"{self._format.margin}{self._format.closer}\n\n"  # such a model always reasons, unless it has finished
+            )
         return text
 
     def _probe(self, messages: list[Any], *, add_generation_prompt: bool = False) -> str:
@@ -254,7 +246,7 @@ class ChatTemplate:
 
     @property
     def _takes_tools(self) -> bool:
-        return self.reads("tools") or self.reads("xml_tools") or bool(self._dialect and self._dialect.tools_key)
+        return self.reads("tools") or self.reads("xml_tools") or bool(self._format.tools_key)
 
     @cached_property
     def _switch(self) -> str | None:
@@ -293,7 +285,7 @@ class ChatTemplate:
             return variables
         if thinking:
             raise ValueError("this model does not reason: its chat template has no switch for thinking, and no effort")
-        if not self.tags.left_open(self._probe([QUESTION], add_generation_prompt=True)):
+        if not self._format.left_open(self._probe([QUESTION], add_generation_prompt=True)):
             raise ValueError("this model's chat template has no switch to turn thinking off")
         return {"enable_thinking": False}
 
@@ -326,7 +318,7 @@ class ChatTemplate:
     def _takes_reasoning_as_a_part(self) -> bool:
         with suppress(ValueError):
             answer = ANSWER | {"content": _parts(_REASONING, ANSWER["content"])}
-            return self.tags.write(_REASONING) in self._probe([QUESTION, answer])
+            return self._format.write_reasoning(_REASONING) in self._probe([QUESTION, answer])
         return False
 
     @cached_property

@@ -5,9 +5,10 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from .chat_formats import CALL_ENDS, ChatFormat, format_of
 from .folder import Published, copy_tokenizer, read_tokenizer, write_tokenizer
 from .messages import Messages, Tools, normalize_messages
-from .template import CALL_ENDS, ChatTemplate, Variables
+from .template import ChatTemplate, Variables
 from .vocabulary import Vocabulary, unescape
 
 
@@ -87,6 +88,10 @@ class Tokenizer:
         text = self._render(messages, variables, add_generation_prompt, continue_final_message)
         return list(self.vocabulary.encode(unescape(text) if parse_special_tokens else text).ids)
 
+    @property
+    def chat_format(self) -> ChatFormat:
+        return format_of(self.vocabulary, "".join(self._sources.values()))
+
     @cached_property
     def end_of_turn_ids(self) -> tuple[int, ...]:
         """The ids that end a reply, by the tokenizer's and the templates' account."""
@@ -94,7 +99,7 @@ class Tokenizer:
         for name in ("default", "tool_use"):
             with suppress(ValueError):  # a missing or broken template is reported when a chat needs it
                 closers += self._template_named(name).answer_ends
-        if "<|end|>" in closers and "<|channel|>" in self.vocabulary.special:  # there it also ends the reasoning
+        if "<|end|>" in closers and self.chat_format.has_channels:  # there it also ends the reasoning
             closers = ["<|return|>" if closer == "<|end|>" else closer for closer in closers]
         ids = [self.eos_id, *map(self.token_id, (*closers, *CALL_ENDS))]
         return tuple(dict.fromkeys(token_id for token_id in ids if token_id is not None))
@@ -128,7 +133,9 @@ class Tokenizer:
         if name not in self._sources:
             raise ValueError(f"this model has no chat template named {name}, only {', '.join(sorted(self._sources))}")
         if name not in self._templates:
-            self._templates[name] = ChatTemplate(self._sources[name], self._named_tokens, self.vocabulary)
+            self._templates[name] = ChatTemplate(
+                self._sources[name], self._named_tokens, self.vocabulary, self.chat_format
+            )
         return self._templates[name]
 
     def _render(self, messages: Messages, variables: Variables, add_prompt: bool, leave_open: bool) -> str:
