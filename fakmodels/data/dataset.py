@@ -56,12 +56,6 @@ class Dataset:
     def labelled_tokens(self) -> int:
         return labelled_tokens(sequences_of(self.examples))
 
-    @property
-    def has_warnings(self) -> bool:
-        """Whether something in the data is not learnt as it stands."""
-        unread = self.unread_columns or self.unread_message_keys
-        return bool(self.cut or self.skipped or self.lost_reasoning or self.notes or unread)
-
     def groups(self) -> list[Group]:
         groups: list[Group] = []
         for index, example in enumerate(self.examples):
@@ -88,7 +82,9 @@ class Dataset:
         return "\n".join(one_line(line) for line in lines if line)
 
     def log_summary(self, title: str) -> None:
-        log.log(logging.WARNING if self.has_warnings else logging.INFO, "%s: %s", title, self.summary())
+        unread = self.unread_columns or self.unread_message_keys
+        has_losses = self.cut or self.skipped or self.lost_reasoning or self.notes or unread
+        log.log(logging.WARNING if has_losses else logging.INFO, "%s: %s", title, self.summary())
 
     def changes(self) -> str:
         """The rows that did not go in whole, by cause."""

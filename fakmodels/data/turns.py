@@ -15,7 +15,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 _BODY_KEYS = ("content", "value", "tool_calls", "function_call", "refusal")
-_TEMPLATE_KEYS = ("tool_calls", "tool_call_id", *REASONING_KEYS)  # these go to the template as they are
+_TEMPLATE_KEYS = ("tool_calls", "tool_call_id", "refusal", *REASONING_KEYS)  # these go to the template as they are
 _MARKS = ("weight", "loss_weight", "train", "training")
 _SPAN_MARKS = ("train_detail", "training_detail", "reasoning_training_detail")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -90,8 +90,6 @@ def _body(fields: Row, speaker: str, role: str) -> dict[str, Any]:
         calls = fields.nested(content_key or "value")
         return {"tool_calls": calls if isinstance(calls, list) else [calls]}
     body = {} if content_key is None else {"content": fields.take(content_key)}
-    if role == "assistant" and fields.first_filled("refusal") and is_blank(body.get("content")):
-        body["content"] = fields.text("refusal")
     if fields.first_filled("function_call") and not fields.first_filled("tool_calls"):
         body["tool_calls"] = [fields.nested("function_call")]
     return body

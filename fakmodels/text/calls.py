@@ -8,6 +8,7 @@ import ast
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from .messages import ToolCall, Tools, normalize_tools, tool_call
@@ -40,6 +41,7 @@ class CallForm(NamedTuple):
     opener: str
     closer: str  # empty if the call runs to the end of the message
     parse: Parser
+    tag: str = ""  # the part of the opener that the parser does not get
 
 
 class UnfinishedCallError(ValueError):
@@ -54,7 +56,7 @@ def schemas_of(tools: Tools | None) -> Schemas:
 def read_calls(form: CallForm, text: str, schemas: Schemas) -> tuple[list[ToolCall], str]:
     """The calls in `text`, with their arguments typed by the tools' schemas, and the text that follows them."""
     try:
-        parts = form.parse(text, schemas)
+        parts = form.parse(text.lstrip().removeprefix(form.tag) if form.tag else text, schemas)
         calls = [part for part in parts if not isinstance(part, str)]
         for function in (call["function"] for call in calls):
             function["arguments"] = typed_arguments(function["arguments"], schemas.get(function["name"], {}))
@@ -152,14 +154,14 @@ def _require_on_offer(parts: Parts, schemas: Schemas) -> None:
 
 def _parse_fenced_json(text: str, schemas: Schemas) -> Parts:
     """Qwen2.5-Coder: JSON in a code block, or between tags of its own choice."""
-    parts = _parse_json(re.sub(r"^\s*(```json|<\w+>)", "", text), schemas)
+    parts = _parse_json(text, schemas)
     _require_on_offer(parts, schemas)
     return parts
 
 
 def _parse_tagged(text: str, schemas: Schemas) -> Parts:
     """Qwen and Hermes: `<tool_call>` around JSON, or around `<function=` elements."""
-    body = text.removeprefix("<tool_call>").strip()
+    body = text.strip()
     if not body.startswith("<function="):
         return _parse_json(body, schemas, tagged=True)
     parts: list[ToolCall | str] = []
@@ -196,7 +198,7 @@ def _parse_parameters(body: str) -> dict[str, BareValue]:
 
 
 def _parse_python(text: str, schemas: Schemas, *, tagged: bool = False) -> list[ToolCall]:
-    """Llama 3.2 and Gemma 3: `[add(a=1), ...]`. Llama's built-in tools: `brave_search.call(query="...")`."""
+    """Llama 3.2, Gemma 3 and OLMo 3: `[add(a=1), ...]`, or one a line. Llama's own: `brave_search.call(query="")`."""
     # A tool's name may hold hyphens and a parameter's may be a keyword, so give Python plain names in their place.
     names: dict[str | None, str] = {}
 
@@ -207,8 +209,12 @@ def _parse_python(text: str, schemas: Schemas, *, tagged: bool = False) -> list[
         names[plain] = found["name"]
         return plain
 
+    try:
+        lines = ast.parse(_PYTHON_STRING_OR_NAME.sub(stand_in, text.strip())).body
+    except SyntaxError as error:
+        raise (UnfinishedCallError if tagged and error.msg.startswith("unterminated") else ValueError) from None
     nodes: list[ast.AST] = []
-    for line in ast.parse(_PYTHON_STRING_OR_NAME.sub(stand_in, text.strip())).body:
+    for line in lines:
         node = line.value if isinstance(line, ast.Expr) else line
         nodes += node.elts if isinstance(node, ast.List) else [node]
     return [_python_call(node, names, schemas, tagged=tagged) for node in nodes]
@@ -235,26 +241,6 @@ def _python_value(node: ast.expr) -> Any:
     return json.loads(json.dumps(ast.literal_eval(_JsonNames().visit(node))))  # tuples become lists
 
 
-def _parse_fenced_python(text: str, schemas: Schemas) -> list[ToolCall]:
-    """Gemma 3: a Python call in a `tool_code` block."""
-    return _parse_python(text.removeprefix("```tool_code"), schemas)
-
-
-def _parse_python_lines(text: str, schemas: Schemas) -> list[ToolCall]:
-    """OLMo 3: `<function_calls>`, then a Python call on each line."""
-    try:
-        return _parse_python(text.removeprefix("<function_calls>"), schemas, tagged=True)
-    except SyntaxError as error:
-        if error.msg.startswith("unterminated"):
-            raise UnfinishedCallError from None
-        raise
-
-
-def _parse_marked_list(text: str, schemas: Schemas) -> Parts:
-    """Granite 3.3 and Phi-4-mini: `<|tool_call|>`, or for Phi `functools`, then a JSON list."""
-    return _parse_json(text.removeprefix("<|tool_call|>").removeprefix("functools"), schemas, tagged=True)
-
-
 def _parse_mistral(text: str, schemas: Schemas) -> Parts:
     """Ministral 3: `[TOOL_CALLS]add[ARGS]{"a": 1}` for each call. Older Mistrals: that token, then a JSON list."""
     body = text.removeprefix("[TOOL_CALLS]").lstrip()
@@ -277,7 +263,7 @@ def _parse_python_tag(text: str, schemas: Schemas) -> Parts:
         try:
             if (parts := parse(text, schemas)) and not isinstance(parts[0], str):
                 return parts
-        except (ValueError, SyntaxError, KeyError):
+        except (ValueError, KeyError):
             continue
     for name in ("code_interpreter", "python", "ipython"):
         if name in schemas:
@@ -295,7 +281,7 @@ def _code_call(name: str, code: str, schemas: Schemas) -> ToolCall:
 
 def _parse_gemma(text: str, _: Schemas) -> Parts:
     """Gemma 4 and FunctionGemma: `call:add{a:1,unit:"cm"}`, with bare keys, and mostly a token for the quote."""
-    found = re.fullmatch(r"<[^>]+>\s*call:([^\s{]+)\s*(\{.*)", text, re.DOTALL)
+    found = re.fullmatch(r"\s*call:([^\s{]+)\s*(\{.*)", text, re.DOTALL)
     if not found:
         raise ValueError("not a tool call")
     return [tool_call(found[1], _as_json(found[2]))]
@@ -322,23 +308,27 @@ def addressed_to(recipient: str) -> CallForm:
     return CallForm("", "", parse)
 
 
+def _between(opener: str, closer: str, parse: Parser) -> CallForm:
+    return CallForm(opener, closer, parse, tag=opener)
+
+
 # These two count only at the start of an answer.
 BARE_JSON = CallForm("", "", _parse_json)
-FENCED_JSON = CallForm("```json", "```", _parse_fenced_json)
+FENCED_JSON = _between("```json", "```", _parse_fenced_json)
 PYTHON_TAG = CallForm("", "", _parse_python_tag)  # opened by a special token, which is no part of the text
 TAGGED_FORMS = (
-    CallForm("<tool_call>", "</tool_call>", _parse_tagged),
+    _between("<tool_call>", "</tool_call>", _parse_tagged),
+    _between("<tools>", "</tools>", _parse_fenced_json),
+    _between("<function_call>", "</function_call>", _parse_fenced_json),
+    _between("```tool_code", "```", _parse_python),  # Gemma 3
+    _between("<function_calls>", "</function_calls>", partial(_parse_python, tagged=True)),  # OLMo 3
+    _between("<start_function_call>", "<end_function_call>", _parse_gemma),
+    _between("<|tool_call>", "<tool_call|>", _parse_gemma),
+    _between("<|tool_call|>", "<|/tool_call|>", partial(_parse_json, tagged=True)),  # Granite 3.3 and Phi-4-mini
+    _between("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _parse_deepseek),
+    CallForm("functools[", "", partial(_parse_json, tagged=True), tag="functools"),  # Phi-4-mini
     CallForm("<function=", "</function>", _parse_function),
-    CallForm("```tool_code", "```", _parse_fenced_python),
-    CallForm("<start_function_call>", "<end_function_call>", _parse_gemma),
-    CallForm("<|tool_call>", "<tool_call|>", _parse_gemma),
-    CallForm("<|tool_call|>", "<|/tool_call|>", _parse_marked_list),
-    CallForm("functools[", "", _parse_marked_list),
-    CallForm("<tools>", "</tools>", _parse_fenced_json),
-    CallForm("<function_call>", "</function_call>", _parse_fenced_json),
     CallForm("[TOOL_CALLS]", "", _parse_mistral),
-    CallForm("<function_calls>", "</function_calls>", _parse_python_lines),
-    CallForm("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _parse_deepseek),
 )
 # The parsers need these in the text, even from a vocabulary that makes them special tokens.
 CALL_TAGS = re.compile(

@@ -39,13 +39,6 @@ class _Budget:
     work: int
     memory: int = _BUDGET
 
-    @classmethod
-    def for_chat(cls, messages: int) -> "_Budget":
-        if messages > _MOST_MESSAGES:
-            raise ValueError(f"the chat has {messages:,} messages, past the limit of {_MOST_MESSAGES:,}")
-        scans = messages * messages * _ITEM  # at each message, a template may look through all the others
-        return cls(work=_BUDGET + messages * _STEPS_PER_MESSAGE * _STEP + scans)
-
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
 
@@ -207,7 +200,11 @@ class SandboxedTemplate:
             self._template = sandbox.from_string(_Meter().visit(tree).set_environment(sandbox))
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        token = _budget.set(_Budget.for_chat(len(variables["messages"])))
+        messages = len(variables["messages"])
+        if messages > _MOST_MESSAGES:
+            raise ValueError(f"the chat has {messages:,} messages, past the limit of {_MOST_MESSAGES:,}")
+        scans = messages * messages * _ITEM  # at each message, a template may look through all the others
+        token = _budget.set(_Budget(work=_BUDGET + messages * _STEPS_PER_MESSAGE * _STEP + scans))
         try:
             with _blame_template():
                 return self._template.render(variables)

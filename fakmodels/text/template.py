@@ -9,22 +9,10 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
+from . import repairs
 from .chat_formats import CALL_ENDS, CallLayout, ChatFormat
 from .messages import REASONING_KEYS, JsonText, Message, Tools, normalize_tools, spelt_out
-from .repairs import (
-    ANSWER,
-    CALL,
-    CALLING,
-    DATA,
-    NEXT_REPLY,
-    QUESTION,
-    REPAIRS,
-    RESULT,
-    SYSTEM,
-    Repair,
-    results_in_order,
-    with_call_ids,
-)
+from .repairs import ANSWER, CALL, CALLING, DATA, NEXT_REPLY, QUESTION, REPAIRS, RESULT, SYSTEM, Repair
 from .sandbox import SandboxedTemplate
 from .vocabulary import Vocabulary
 
@@ -45,13 +33,6 @@ class Frame(NamedTuple):
     before: str  # with a system message and without
     question_end: str
     header: str  # of the reply, without what it pre-fills
-
-
-class _CallSpelling(NamedTuple):
-    """What a template needs of a message before it writes its calls."""
-
-    null_content: bool
-    arguments_as_text: bool
 
 
 class ChatTemplate:
@@ -95,7 +76,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], variables: Variables, *, add_generation_prompt: bool = False) -> str:
         """The chat as text, after the repairs that this template needs."""
-        chat = results_in_order([*messages, NEXT_REPLY] if add_generation_prompt else messages)
+        chat = repairs.results_in_order([*messages, NEXT_REPLY] if add_generation_prompt else messages)
         chat = self._repaired(chat, REPAIRS, bool(variables["tools"]))
         if add_generation_prompt:
             chat.pop()
@@ -189,18 +170,18 @@ class ChatTemplate:
         before_arguments, arguments, after_arguments = rest.partition(json.dumps(DATA))
         return CallLayout(before_name, before_arguments, after_arguments) if arguments else None
 
-    def _repaired(self, chat: list[Message], repairs: Sequence[Repair], with_tools: bool) -> list[Message]:
-        for repair in repairs:
+    def _repaired(self, chat: list[Message], candidates: Sequence[Repair], with_tools: bool) -> list[Message]:
+        for repair in candidates:
             repaired = repair.apply(chat)
             if repaired != chat and self.needs(repair, with_tools):
                 chat = repaired
         return chat
 
-    def _keeps(self, repairs: Sequence[Repair], with_tools: bool, chat: Sequence[Message]) -> bool:
+    def _keeps(self, candidates: Sequence[Repair], with_tools: bool, chat: Sequence[Message]) -> bool:
         """Whether the template writes all that is said in this chat, and in order. It may move system messages."""
         variables = {"tools": _TOOLS if with_tools else None, "add_generation_prompt": chat[-1] != ANSWER}
         try:
-            text = self._write(self._repaired(list(chat), repairs, with_tools), variables)
+            text = self._write(self._repaired(list(chat), candidates, with_tools), variables)
         except ValueError:
             return False
         place = 0
@@ -215,7 +196,7 @@ class ChatTemplate:
 
     def _write(self, chat: list[Message], variables: Variables) -> str:
         if self.reads("tool_call_id") and any("tool_calls" in message for message in chat):
-            chat = with_call_ids(chat, nine_characters=self._insists_on_short_ids)
+            chat = repairs.with_call_ids(chat, nine_characters=not self._takes_long_ids)
         return self._run([self._spell(message) for message in chat], variables)
 
     def _run(self, messages: list[Any], variables: Variables) -> str:
@@ -243,6 +224,12 @@ class ChatTemplate:
     def _probe(self, messages: list[Any], *, add_generation_prompt: bool = False) -> str:
         """Tools are always on offer, since a template for tool use may loop over them unasked."""
         return self._run(messages, {"tools": _TOOLS, "add_generation_prompt": add_generation_prompt})
+
+    def _shows(self, text: str, *messages: Any) -> bool:
+        """Whether the template takes these messages after a question, and then writes this text."""
+        with suppress(ValueError):
+            return text in self._probe([QUESTION, *messages])
+        return False
 
     @property
     def _takes_tools(self) -> bool:
@@ -299,42 +286,28 @@ class ChatTemplate:
             message.update(dict.fromkeys(self._reasoning_keys, reasoning))
         if isinstance(message["content"], JsonText) and self._writes_results_as_json:
             message["content"] = json.loads(message["content"])
-        return _spell_calls(message, self._call_spelling) if "tool_calls" in message else message
+        return _spell_calls(message, *self._call_spelling) if "tool_calls" in message else message
 
     @cached_property
-    def _call_spelling(self) -> _CallSpelling:
-        cause = ""
-        for null_content, arguments_as_text in product((False, True), repeat=2):
-            spelling = _CallSpelling(null_content, arguments_as_text)
-            try:
-                if "first_call" in self._probe([QUESTION, _spell_calls(CALLING, spelling)]):
-                    return spelling
-            except ValueError as error:
-                if not any(spelling):  # the usual spelling's failure is the one to report
-                    cause = f" ({error})"
-        raise ValueError(f"this model's chat template has no place for tools or tool calls{cause}")
+    def _call_spelling(self) -> tuple[bool, bool]:
+        for spelling in product((False, True), (False, True)):
+            if self._shows("first_call", _spell_calls(CALLING, *spelling)):
+                return spelling
+        raise ValueError("this model's chat template has no place for tools or tool calls")
 
     @cached_property
     def _takes_reasoning_as_a_part(self) -> bool:
-        with suppress(ValueError):
-            answer = ANSWER | {"content": _parts(_REASONING, ANSWER["content"])}
-            return self._format.write_reasoning(_REASONING) in self._probe([QUESTION, answer])
-        return False
+        answer = ANSWER | {"content": _parts(_REASONING, ANSWER["content"])}
+        return self._shows(self._format.write_reasoning(_REASONING), answer)
 
     @cached_property
-    def _insists_on_short_ids(self) -> bool:
-        calling = self._spell(CALLING | {"tool_calls": [CALL | {"id": "call_with_a_long_id"}]})
-        with suppress(ValueError):
-            self._probe([QUESTION, calling])
-            return False
-        return True
+    def _takes_long_ids(self) -> bool:
+        return self._shows("first_call", self._spell(CALLING | {"tool_calls": [CALL | {"id": "call_with_a_long_id"}]}))
 
     @cached_property
     def _writes_results_as_json(self) -> bool:
-        with suppress(ValueError):
-            result = {"result": "data"}
-            return json.dumps(result) in self._probe([QUESTION, self._spell(CALLING), RESULT | {"content": result}])
-        return False
+        result = {"result": "data"}
+        return self._shows(json.dumps(result), CALLING, RESULT | {"content": result})
 
 
 def _nearest(effort: str, levels: list[str]) -> str:
@@ -346,10 +319,9 @@ def _parts(reasoning: str, answer: str) -> list[dict[str, str]]:
     return [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": answer}]
 
 
-def _spell_calls(message: Message, spelling: _CallSpelling) -> Message:
-    calls = message["tool_calls"]
-    if spelling.arguments_as_text:
-        calls = [call | {"function": dict(call["function"])} for call in calls]
-        for call in calls:
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return message | {"tool_calls": calls, "content": None if spelling.null_content else message["content"]}
+def _spell_calls(message: Message, null_content: bool, arguments_as_text: bool) -> Message:
+    """DeepSeek's template needs both before it writes a call."""
+    calls = [call | {"function": dict(call["function"])} for call in message["tool_calls"]]
+    for call in calls if arguments_as_text else ():
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return message | {"tool_calls": calls, "content": None if null_content else message["content"]}

@@ -29,12 +29,11 @@ class Tokenizer:
         self.folder = folder
         self.published = published
         self._has_files = has_files
-        self._named_tokens = published.named_tokens
         self._sources = published.templates
         self._templates: dict[str, ChatTemplate] = {}  # compiled on first use: plain prompts need none
 
         self.vocabulary = Vocabulary(published.backend)
-        self.eos_id: int | None = self.token_id(self._named_tokens.get("eos_token", ""))
+        self.eos_id: int | None = self.token_id(self.published.named_tokens.get("eos_token", ""))
         self.vocab_size: int = self.vocabulary.backend.get_vocab_size()
         self.has_chat_template: bool = bool(self._sources)
 
@@ -134,7 +133,7 @@ class Tokenizer:
             raise ValueError(f"this model has no chat template named {name}, only {', '.join(sorted(self._sources))}")
         if name not in self._templates:
             self._templates[name] = ChatTemplate(
-                self._sources[name], self._named_tokens, self.vocabulary, self.chat_format
+                self._sources[name], self.published.named_tokens, self.vocabulary, self.chat_format
             )
         return self._templates[name]
 
