@@ -96,7 +96,8 @@ def _weight_sizes(model: Any) -> Figures:
 
 def ours_stepping(take_turn: TakeTurn, folder: Path, format: str, prompt: int) -> None:
     """The seconds of a replayed step of each size, and those of one token of a prefill."""
-    from fakmodels import ops
+    import torch
+
     from fakmodels.generation.runner import Runner
 
     model = _load(folder, format)
@@ -105,14 +106,14 @@ def ours_stepping(take_turn: TakeTurn, folder: Path, format: str, prompt: int) -
     runner.cache.reserve(2 * _STEP_DEPTH)
 
     def step(size: int) -> float:
-        runner.cache.rewind(0, _STEP_DEPTH)
+        runner.cache.rewind(runner.cache.rows[0], _STEP_DEPTH)
         taken = seconds(runner.step, {0: random_ids(size)})
         if runner.replay_obstacle:
             raise RuntimeError(f"the step was not replayed: {runner.replay_obstacle}")
         return taken
 
-    with ops.precision("fast"):
-        runner.read(0, random_ids(_STEP_DEPTH), predict=False)
+    with torch.no_grad():
+        model(torch.tensor([random_ids(_STEP_DEPTH)]), cache=runner.cache, logits_to_keep=1)
         while True:
             repeats = [{size: step(size) for size in STEP_SIZES} for _ in range(_STEP_REPEATS)]
             figures = {f"step of {size}": median(repeat[size] for repeat in repeats) for size in STEP_SIZES}

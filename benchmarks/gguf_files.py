@@ -71,6 +71,8 @@ def _memory(case: str, path: Path, peak: float, tokens: int) -> Row:
     import fakmodels
 
     file = path.stat().st_size / 2**20
-    cache = fakmodels.load(path, "cpu").new_cache().row_bytes(tokens) / 2**20
+    keys = fakmodels.load(path, "cpu").new_cache()
+    keys.reserve(tokens)
+    cache = keys.nbytes / 2**20
     note = f"the file ({file:,.0f}) + the cache ({cache:,.0f}) + {peak - file - cache:,.0f} MiB"
     return Row(case, "MiB", [peak], note=note)

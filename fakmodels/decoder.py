@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from . import ops
-from .cache import Cache
-from .cache.keys import Placement
+from .cache import Batch, Cache
 from .layers.copies import sharing_copy
 from .layers.hooks import built_in
 from .layers.linear import Linear, fusable_weight
@@ -59,7 +58,7 @@ class Decoder(nn.Module):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        cache: Cache | Placement | None = None,
+        cache: Cache | Batch | None = None,
         logits_to_keep: int = 0,
         labels: Tensor | None = None,
         num_items: int | Tensor | None = None,
@@ -75,7 +74,7 @@ class Decoder(nn.Module):
         routers' balancing loss is added in the same proportion: it counts as much as these labels do.
         With `logprobs`, the result is each label's log-probability at this `temperature`, in the labels' shape.
         `share_prefixes` lets packed examples that start alike share that work, which changes only the rounding.
-        Generation passes a `Placement` as the cache, since it chooses the rows and positions itself.
+        Generation passes a `Batch` as the cache, since it chooses the rows, the positions and the logits itself.
         """
         unknown = [name for name, value in unset.items() if value is not None]
         if unknown:
@@ -83,20 +82,19 @@ class Decoder(nn.Module):
         if logprobs and labels is None:
             raise ValueError("logprobs are those of the labels: pass labels too")
         routing: list[Routing] | None = [] if router_loss_weight else None
-        wants_only_last = cache is not None and labels is None and logits_to_keep > 0
-        with nullcontext() if cache is None else placed(cache, input_ids, inputs_embeds, attention_mask) as placement:
+        keep = logits_to_keep if labels is None else 0
+        with nullcontext() if cache is None else placed(cache, input_ids, inputs_embeds, attention_mask, keep) as batch:
             hidden = self.model(
                 input_ids,
                 attention_mask=attention_mask,
                 position_ids=position_ids,
                 inputs_embeds=inputs_embeds,
-                cache=placement,
+                cache=batch,
                 routing=routing,
-                keep=logits_to_keep if wants_only_last else None,
                 share_prefixes=share_prefixes,
             )
             if labels is None:
-                return self._logits(hidden[:, -logits_to_keep:])  # 0 keeps them all
+                return self._logits(hidden[:, -keep:] if batch is None else batch.keep(hidden))  # 0 keeps them all
             if logprobs:
                 predicted = self._logprobs(hidden, next_tokens(labels, hidden, position_ids), temperature)
                 return predicted.roll(1, dims=1)  # from the position that predicts a label to the label's own
@@ -112,6 +110,8 @@ class Decoder(nn.Module):
             )
 
     def _logits(self, hidden: Tensor) -> Tensor:
+        if not hidden.shape[1]:
+            return hidden.new_empty(len(hidden), 0, self.spec.vocab_size)
         logits = self.lm_head(hidden)
         return ops.softcap(logits, self.spec.logit_softcap) if self.spec.logit_softcap else logits
 

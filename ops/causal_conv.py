@@ -8,6 +8,7 @@ from torch import Tensor
 from .backends import Backend
 from .core.checks import check_devices, check_float, check_shape
 from .core.function import Gradients, Op, apply, manual_backward, needs_grad
+from .core.places import Places
 from .core.precision import resolve_rounding, saved_dtype
 from .core.recurrence import check_ring
 from .core.segments import Segments, checked_starts
@@ -33,17 +34,15 @@ def causal_conv(
     return apply(CausalConv, x, weight, starts, mask, saved_as)
 
 
-def cached_causal_conv(
-    x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, *, rows: Tensor | None = None
-) -> Tensor:
+def cached_causal_conv(x: Tensor, weight: Tensor, windows: Tensor, places: Places) -> Tensor:
     """Go on from the inputs before, and store the latest. There is no backward pass.
 
     windows [rows, slots, taps - 1, channels] is a ring of states, as `cached_gated_delta` describes.
     """
     _check(x, weight)
     channels, taps = weight.shape
-    check_ring("windows", windows, (taps - 1, channels), x, positions, rows)
-    return apply(CachedCausalConv, x, weight, windows, positions, rows)
+    check_ring("windows", windows, (taps - 1, channels), x, places)
+    return apply(CachedCausalConv, x, weight, windows, places)
 
 
 def _check(x: Tensor, weight: Tensor) -> None:
@@ -86,12 +85,8 @@ class CausalConv(Op):
 
 class CachedCausalConv(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, backend: Backend, x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, rows: Tensor | None
-    ) -> Tensor:
-        if rows is not None:
-            rows = backend.checked_indices(rows, windows.shape[0], "cache row")
-        return backend.cached_causal_conv(x, weight, windows, positions, rows)
+    def forward(ctx: Any, backend: Backend, x: Tensor, weight: Tensor, windows: Tensor, places: Places) -> Tensor:
+        return backend.cached_causal_conv(x, weight, windows, places)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:

@@ -10,6 +10,7 @@ from .backends.portable import DeltaInputs
 from .core.checks import as_rows, check_devices, check_float, check_same_dtype, check_shape
 from .core.dtypes import widen
 from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
+from .core.places import Places
 from .core.precision import resolve_rounding, saved_dtype
 from .core.recurrence import check_ring
 from .core.segments import Segments, checked_starts, quarantined
@@ -53,24 +54,23 @@ def cached_gated_delta(
     g: Tensor,
     beta: Tensor,
     states: Tensor,
-    positions: Tensor,
+    places: Places,
     *,
-    rows: Tensor | None = None,
     normalize: bool = False,
 ) -> Tensor:
     """Go on from a stored state, and store the new one. There is no backward pass.
 
     states [rows, slots, heads, key_dim, value_dim] is a contiguous ring in float32 (float64 for float64 inputs): the
-    state after position p is in slot p % slots. positions [batch, length] rise by one along an entry, and -1 marks
-    padding. An entry reads the state before its first position, which for position 0 is zeros, and stores only the
+    state after position p is in slot p % slots. `places` is one block [batch, length], whose rows must
+    exist. An entry reads the state before its first position, which for position 0 is zeros, and stores only the
     state after its last.
 
-    With rows [batch], entry i uses row rows[i]. Up to slots - 1 entries of length 1 may share a row, in rising order
+    Up to slots - 1 entries of length 1 may share a row, in rising order
     of position. The state before them then survives, so the step can be run again or taken back.
     """
     q, k, v = _checked(q, k, v, g, beta)
-    check_ring("states", states, (v.shape[1], k.shape[3], v.shape[3]), q, positions, rows)
-    return apply(CachedGatedDelta, q, k, v, g, beta, bool(normalize), states, positions, rows)
+    check_ring("states", states, (v.shape[1], k.shape[3], v.shape[3]), q, places)
+    return apply(CachedGatedDelta, q, k, v, g, beta, bool(normalize), states, places)
 
 
 def log_decay(x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
@@ -156,12 +156,9 @@ class CachedGatedDelta(torch.autograd.Function):
         beta: Tensor,
         normalize: bool,
         states: Tensor,
-        positions: Tensor,
-        rows: Tensor | None,
+        places: Places,
     ) -> Tensor:
-        if rows is not None:
-            rows = backend.checked_indices(rows, states.shape[0], "cache row")
-        return backend.cached_gated_delta(DeltaInputs(q, k, v, g, beta, normalize), states, positions, rows)
+        return backend.cached_gated_delta(DeltaInputs(q, k, v, g, beta, normalize), states, places)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:

@@ -1,133 +1,100 @@
-"""The cache: what each layer remembers of each row, and the one place that counts a row's tokens."""
+"""The cache: a row for each text, and the one place that counts a row's tokens.
+
+A row owns no memory but its recurrent states. Its keys and values lie in pages, which it takes from the pools as it
+grows, and shares with rows that start alike. There are two kinds of user. `model(ids, cache=cache)` adds to every row,
+and says nothing of what the tokens are. An engine starts a row on a text, so that its pages can be found again.
+"""
 
 import math
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import ops
 from ..spec import MixerSpec
-from .keys import LayerState, Placement, Snapshot, new_state
-from .recurrent import RecurrentState, RowHistory
+from .batch import Batch
+from .keys import KVPages, new_state
+from .pages import PAGE, pages_for
+from .pool import Pool
+from .prefixes import Match, Text, longest_match
+from .recurrent import RecurrentState, Snapshots
+
+LEAST_SLOTS = 2  # of a recurrent layer's ring. The state before a step outlives it, so the step may run twice.
+_PROMPT_ENDING = 9  # tokens. A chat template rewrites the last few, such as "<think>", once the turn is past.
+_WORTH_A_SNAPSHOT = 16  # tokens
 
 
-@dataclass
-class _Row:
-    length: int = 0
-    written: int = 0  # the furthest that any pass has reached, even one that failed or was taken back
-    ids: list[int] = field(default_factory=list)  # of its first tokens, as far as they are known
-    history: RowHistory = field(default_factory=RowHistory)
-    is_long: bool = False  # its text passes LongRoPE's short context, so all its tokens get the long factors
+@dataclass(eq=False, slots=True)
+class Row:
+    index: int
+    length: int = 0  # moves on only after a pass has succeeded
+    room: int = 0  # the length up to which it has pages
+    is_long: bool = False  # as for `Text`
+    text: Text | None = None  # what its tokens are, as far as both go
+    published: int = 0  # of those, how many can be found
+    floor: int = 0  # the recurrent layers hold their states for every length from this one to the row's own
+    pauses: set[int] = field(default_factory=set)  # lengths at which to take snapshots
+
+
+class Run(NamedTuple):
+    """One row's part in a pass."""
+
+    row: Row
+    ids: Sequence[int]
+    wanted: int = 1  # of its last tokens, how many need logits
+    is_chunk: bool = False  # or else each token is an entry of the pass's first block, and may be taken back
+    source: int | None = None  # in place of `ids[0]`: where that token is among those that the device last chose
 
 
 class Cache:
     """Made by `model.new_cache()` and passed as `model(ids, cache=cache)`. It grows as needed.
 
-    Each row has its own length, and padding is never stored. A length moves on only after its pass has succeeded.
+    Each row has its own length, and padding is never stored.
     """
 
     def __init__(self, layers: Sequence[MixerSpec], batch: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.states: Sequence[LayerState] = [new_state(spec, batch, device, dtype) for spec in layers]
+        self.states = [new_state(spec, device, dtype) for spec in layers]
         self.dtype = dtype  # unless a layer has had to widen its own
+        self.device = device
+        self.short_context = min((spec.short_context for spec in layers), default=math.inf)
+        self.edits = 0  # goes up with each pass and each start, so that a user can tell that another has been
+        self._paged = [state for state in self.states if isinstance(state, KVPages)]
         self._recurrent = [state for state in self.states if isinstance(state, RecurrentState)]
-        self._short_context = min((spec.short_context for spec in layers), default=math.inf)
-        self._device = device
-        self._rows = [_Row() for _ in range(batch)]
-        self._capacity = 0
-        self._rewinds = False
-        self._longest_step = min(state.longest_step for state in self.states)
-        self._edits = 0
+        windows = dict.fromkeys(layer.window for layer in self._paged)
+        self.pools = [Pool([each for each in self._paged if each.window == window], device) for window in windows]
+        self.snapshots = Snapshots(self._recurrent)
+        self.rows: list[Row] = []
+        self.slots = 0
+        self._columns = 0  # of the pools' tables
+        self._pass_columns = 0  # how many pages of prompts an engine reads in a pass
+        self._arrangements = 0
         self._users: list[None] = []  # not a lock, which could not be copied or pickled
+        self.arrange(batch, LEAST_SLOTS)
 
     @property
     def lengths(self) -> tuple[int, ...]:
         """How many tokens each row has seen."""
-        return tuple(row.length for row in self._rows)
+        return tuple(row.length for row in self.rows)
 
     @property
     def nbytes(self) -> int:
-        return len(self._rows) * self.row_bytes(self._capacity)
+        states = len(self.rows) * self.slots + len(self.snapshots)
+        return states * self.state_bytes + sum(pool.pages.size * pool.page_bytes for pool in self.pools)
 
     def reserve(self, tokens: int) -> None:
         """Make room for this many tokens in each row. A sliding layer holds little more than its window."""
-        if tokens > self._capacity:
-            self.resize(len(self._rows), tokens)
+        self.plan([tokens] * len(self.rows))
 
     def expect(self, tokens: int) -> None:
         """Say how long the texts will be, before they are passed in chunks. Only LongRoPE needs to know."""
-        for row in self._rows:
+        for row in self.rows:
             if row.length == 0:
-                row.is_long = tokens > self._short_context
-
-    # For a model's forward pass
-
-    @contextmanager
-    def placing(self, batch: int, length: int, mask: Tensor | None) -> Iterator[Placement]:
-        """Around a pass that adds up to `length` tokens to every row: those that `mask` [batch, length] marks."""
-        if batch != len(self._rows):
-            raise ValueError(f"the cache was made for a batch of {len(self._rows)}, not {batch}")
-        with self.held():
-            before = torch.tensor(self.lengths, device="cpu")[:, None]
-            if mask is None:
-                positions = before + torch.arange(length, device="cpu")
-                counts = [length] * batch
-            else:
-                mask = mask.cpu()
-                positions = (before + mask.cumsum(dim=1)) * mask - 1
-                counts = mask.sum(dim=1).tolist()
-            needed = max(self.lengths) + length
-            if needed > self._capacity:
-                self.reserve(max(needed, 2 * self._capacity))
-            with self._advancing(dict(enumerate(counts))):
-                yield Placement(self.states, ops.upload(positions, self._device), is_long=self.are_long(range(batch)))
-
-    # For generation, which knows its tokens' ids and gives each request a row
-
-    @property
-    def rows(self) -> int:
-        return len(self._rows)
-
-    @property
-    def capacity(self) -> int:
-        return self._capacity
-
-    @property
-    def edits(self) -> int:
-        """Goes up with every change to a row, so that a caller can tell whether another has changed it."""
-        return self._edits
-
-    @property
-    def allocations(self) -> int:
-        return sum(state.allocations for state in self.states)
-
-    @property
-    def longest_step(self) -> float:
-        """How many tokens of one row a step may carry."""
-        return self._longest_step
-
-    def length(self, row: int) -> int:
-        return self._rows[row].length
-
-    def reach(self, length: int) -> float:
-        """How long a text of this length may grow, before all of it must be read again."""
-        return self._short_context if length <= self._short_context else math.inf
-
-    def is_outgrown(self, row: int, length: int) -> bool:
-        """Whether the row's keys have LongRoPE's short factors, and a text of this length needs the long ones."""
-        return length > self._short_context and not self._rows[row].is_long
-
-    def are_long(self, rows: Iterable[int]) -> Tensor | None:
-        """For `Placement.is_long`."""
-        if self._short_context == math.inf:
-            return None
-        return torch.tensor([self._rows[row].is_long for row in rows], dtype=torch.float32, device=self._device)
-
-    def row_bytes(self, capacity: int) -> int:
-        return sum(state.row_bytes(capacity) for state in self.states)
+                row.is_long = tokens > self.short_context
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -140,171 +107,258 @@ class Cache:
         finally:
             self._users.pop()
 
+    # Passes
+
     @contextmanager
-    def extending(
-        self, new_ids: Mapping[int, Sequence[int]], *, stepwise: bool = False
-    ) -> Iterator[Mapping[int, Snapshot]]:
-        """Around a pass that adds these ids to these rows. The room for them must have been reserved.
+    def placing(self, shape: tuple[int, int], mask: Tensor | None, keep: int) -> Iterator[Batch]:
+        """Around a model's own pass, which adds to every row the tokens that `mask` marks, and wants `keep` logits."""
+        if shape[0] != len(self.rows):
+            raise ValueError(f"the cache was made for a batch of {len(self.rows)}, not {shape[0]}")
+        with self.held():
+            real = np.ones(shape, bool) if mask is None else np.array(mask.tolist())
+            counts = real.sum(axis=1).tolist()
+            runs = [Run(row, range(count), is_chunk=True) for row, count in zip(self.rows, counts, strict=True)]
+            for run in runs:
+                self._prepare_own(run)
+            are_long = [row.is_long or row.length + len(ids) > self.short_context for row, ids, *_ in runs]
+            positions = np.where(real, np.array(self.lengths)[:, None] + real.cumsum(axis=1) - 1, -1)
+            host = np.stack([positions, np.indices(shape)[0]], dtype=np.int64).reshape(2, -1)
+            on_device = ops.upload(host, self.device)
+            places = ops.Places(on_device[0], on_device[1], [shape], host)
+            kept = np.arange(shape[1])[-keep:] if keep else None
+            with self.advancing(runs):
+                yield Batch(self.states, places, shape, kept, self.long_flags(np.repeat(are_long, shape[1])))
+            for row, is_long in zip(self.rows, are_long, strict=True):
+                row.is_long = is_long
+            for pool in self.pools:  # a sliding layer held all of a long chunk
+                if pool.pages.size > self._worth_keeping(pool):
+                    pool.compact(self._worth_keeping(pool))
 
-        In a `stepwise` pass each token is a batch entry. Any other is one row's chunk, and must fill in the snapshots.
+    @contextmanager
+    def advancing(self, runs: Sequence[Run]) -> Iterator[None]:
+        """Around a pass that adds these runs, for which the rows have room. Only here does a length grow."""
+        self.edits += 1
+        for pool in self.pools:
+            pool.flush()
+        for run in runs if self._recurrent else ():
+            undoable = 0 if run.is_chunk else self.slots - 1
+            run.row.floor = max(run.row.floor, run.row.length + len(run.ids) - undoable)
+        yield
+        for row, ids, _, is_chunk, _ in runs:
+            row.length += len(ids)
+            if row.pauses:
+                self._take_due_snapshots(row)
+            if is_chunk:
+                self._settle(row)
+
+    def long_flags(self, are_long: np.ndarray) -> Tensor | None:
+        """For `Batch.is_long`."""
+        return None if self.short_context == math.inf else ops.upload(are_long.astype(np.float32), self.device)
+
+    def pieces(self, row: Row, count: int) -> list[int]:
+        """The sizes of the blocks in which one pass can read up to `count` tokens of a prompt.
+
+        A block leaves its last state in the ring. Two fit, for a snapshot between them, if they end in different slots.
         """
-        if any(self.length(row) + len(ids) > self._capacity for row, ids in new_ids.items()):
-            raise ValueError(f"the cache has room for only {self._capacity} tokens in a row")
-        due = [
-            Snapshot(row, length)
-            for row, ids in new_ids.items()
-            for length in sorted(self._rows[row].history.wanted)
-            if 0 < length - self.length(row) <= len(ids)
-        ]
-        with self._advancing({row: len(ids) for row, ids in new_ids.items()}, stepwise):
-            yield {} if stepwise else {snapshot.length - self.length(snapshot.row): snapshot for snapshot in due}
-        for snapshot in due:
-            for state in self._recurrent if stepwise else ():
-                state.save(snapshot)
-            if len(snapshot.tensors) == len(self._recurrent):  # a user's code may have skipped a layer
-                self._rows[snapshot.row].history.keep(snapshot)
-        for index, ids in new_ids.items():
-            row = self._rows[index]
-            if len(row.ids) + len(ids) == row.length:
-                row.ids += ids
+        stops = sorted(pause - row.length for pause in row.pauses if pause - row.length < count)
+        first, second, *_ = *stops, count, count
+        return [first, second - first] if (second - first) % self.slots else [first]
 
-    def resize(self, rows: int, capacity: int) -> None:
-        """Rows that are still there, and still fit, keep their tokens."""
-        for index, row in enumerate(self._rows[:rows]):
-            if row.written > capacity:
-                self.rewind(index, 0)
-        kept = self._rows[:rows] + [_Row() for _ in range(rows - len(self._rows))]
-        self._edits += 1
-        try:
-            for state in self.states:
-                state.resize(capacity, [row.written for row in kept])
-        except BaseException:  # out of memory, or interrupted: the layers now differ in size, so start again
-            self._rows = [_Row() for _ in self._rows]
-            self._capacity = 0
-            for state in self.states:
-                state.resize(0, [0] * len(self._rows))
-            raise
-        self._rows = kept
-        self._capacity = capacity
+    @property
+    def longest_step(self) -> float:
+        """How many tokens of one row a pass may carry outside a chunk, and take back afterwards all but the first."""
+        return self.slots - 1 if self._recurrent else math.inf
 
-    def allow_rewinding(self) -> None:
-        """Give the layers the spare slots that drafts need. The first call empties the cache."""
-        if not self._rewinds:
-            self.clear()
-            for state in self.states:
-                state.allow_rewinding()
-            self.resize(len(self._rows), self._capacity)
-            self._longest_step = min(state.longest_step for state in self.states)
-            self._rewinds = True
+    @property
+    def allocations(self) -> int:
+        """Goes up whenever tensors are replaced, which ends any recording that reads them."""
+        widenings = sum([layer.widenings for layer in self._paged])
+        return self._arrangements + widenings + sum([pool.allocations for pool in self.pools])
 
-    def reusable(self, row: int, ids: Sequence[int]) -> int:
-        """How many of these tokens the row holds and can go on from, leaving at least one to run."""
-        held = self._rows[row]
-        if held.is_long != (len(ids) > self._short_context):
-            return 0
-        length = held.history.longest_within(min(common_prefix(held.ids, ids), len(ids) - 1))
-        return length if self._can_resume(held, length) else 0
+    # A row's life in an engine
 
-    def reuse(self, row: int, ids: Sequence[int]) -> int:
-        """Leave in `row` the longest start of these tokens that any row holds, and return its length."""
-        lengths = [self.reusable(index, ids) for index in range(len(self._rows))]
-        length = max(lengths)
-        shared = max(common_prefix(each.ids, ids) for each in self._rows) if self._recurrent else 0
-        if lengths[row] == length:
-            self.rewind(row, length)
-        else:
-            self._copy(lengths.index(length), row, length)
-        self._rows[row].is_long = len(ids) > self._short_context
+    def text(self, ids: list[int], salt: object = None) -> Text:
+        return Text(ids, salt, len(ids) > self.short_context)
+
+    def match(self, text: Text) -> Match:
+        return longest_match(text, self.pools, self.snapshots if self._recurrent else None)
+
+    def start(self, row: Row, text: Text, match: Match, spare: int = 0) -> bool:
+        """Give an empty row the matched start of a text, and pages for the rest. False if `spare` would not be left."""
+        self.edits += 1
+        length = match.length
+        columns = pages_for(len(text.ids))
+        whole = length // PAGE  # the columns that are shared
+        self._widen_tables(columns)
+        for pool, pages in zip(self.pools, match.pages, strict=False):
+            first = pool.first_seen(length)
+            pool.share(row.index, first, pages[first:whole])
+        needs = [pool.most_held(pool.missing(row.index, columns)) + spare for pool in self.pools]
+        if not all(self._provide(pool, need) for pool, need in zip(self.pools, needs, strict=True)):
+            self.release(row)
+            return False
+        for pool in self.pools:
+            pool.extend(row.index, columns if pool.window is None else pages_for(length))
+        for pool, pages in zip(self.pools, match.pages if length % PAGE else (), strict=False):
+            pool.copy(pages[whole], row.index, whole)
+        row.text = text
+        row.is_long = text.is_long
+        row.length = length
+        row.published = whole * PAGE
         if self._recurrent:
-            self._rows[row].history.plan(length, shared, len(ids))
-        return length
+            self._start_recurrent(row, text, match)
+        return True
 
-    def rewind(self, row: int, length: int) -> None:
-        """Take back all but a row's first `length` tokens. Recurrent layers limit that to drafts and snapshots."""
-        held = self._rows[row]
-        length = min(length, held.length)
-        self._restore(row, held.history, length)
-        self._edits += 1
-        del held.ids[length:]
-        held.length = length
-        held.history = held.history.cut(length)
-        if length == 0 and held.written:
-            for state in self.states:
-                state.clear_row(row, held.written)
-            held.written = 0
+    def make_room(self, row: Row, length: int) -> bool:
+        """Whether the row has pages for so many tokens, after taking any that it lacks."""
+        if length <= row.room:
+            return True
+        self._settle(row)
+        columns = pages_for(length)
+        self._widen_tables(columns)
+        if not all(self._provide(pool, pool.missing(row.index, columns)) for pool in self.pools):
+            return False
+        for pool in self.pools:
+            pool.extend(row.index, columns)
+        row.room = columns * PAGE
+        return True
+
+    def pause_at(self, row: Row, length: int) -> None:
+        """Another text will go on from here, to which recurrent layers could not come back."""
+        if self._recurrent and length > row.length:
+            row.pauses.add(length)
+
+    def rewind(self, row: Row, length: int) -> None:
+        """Take back drafts."""
+        row.length = min(row.length, length)
+
+    def publish(self, row: Row) -> None:
+        """Let other texts find the row's pages."""
+        if row.text is None or (length := min(row.length, len(row.text.ids))) <= row.published:
+            return
+        for column in range(row.published // PAGE, pages_for(length)):
+            prefix, tokens = row.text.label(min(length, (column + 1) * PAGE))
+            for pool in self.pools:
+                pool.label(row.index, column, prefix, tokens)
+        row.published = length
+
+    def seal(self, row: Row) -> None:
+        """The row's text is over. Its tokens stay, and a later text that starts with them finds them."""
+        self.publish(row)
+        if row.text and self._recurrent and max(row.floor, _WORTH_A_SNAPSHOT) <= row.published <= row.length:
+            self.snapshots.take(row.text.label(row.published), row.index, row.published)
+        row.text = None
+        row.pauses.clear()
+
+    def release(self, row: Row, *, is_spoiled: bool = False) -> None:
+        """Empty the row. Spoiled keys may not be numbers, so nobody may find them again."""
+        if is_spoiled:
+            self.snapshots.clear()
+            row.text = None
+        self.seal(row)
+        for pool in self.pools:
+            pool.release(row.index, is_spoiled=is_spoiled)
+        row.length = row.room = row.published = row.floor = 0
+        row.is_long = False
+
+    def forget_prefixes(self) -> None:
+        """Rows may go on, but nothing that the cache holds now, or that follows from it, will be found again."""
+        for row in self.rows:
+            row.text = None
+            row.pauses.clear()
+        for pool in self.pools:
+            pool.pages.forget_all()
+        self.snapshots.clear()
 
     def clear(self) -> None:
-        for row in range(len(self._rows)):
-            self.rewind(row, 0)
-        self.expect(0)
+        self.forget_prefixes()
+        for row in self.rows:
+            self.release(row)
 
-    def forget_ids(self) -> None:
-        """Rows may go on, but nothing that they hold now will be reused."""
-        for row in self._rows:
-            row.ids = []
+    # Sizes
 
-    def _copy(self, source: int, target: int, length: int) -> None:
-        held = self._rows[source]
-        self.rewind(target, 0)
-        self._rows[target].written = held.written
-        for state in self.states:
-            state.copy_row(source, target, length, held.written)
-        self._restore(target, held.history, length)
-        history = RowHistory(floor=length, snapshots=held.history.cut(length).snapshots)
-        self._rows[target] = _Row(length, held.written, held.ids[:length], history)
+    @property
+    def state_bytes(self) -> int:
+        """Of one copy of a row's recurrent states."""
+        return sum(layer.state_bytes for layer in self._recurrent)
 
-    def _restore(self, row: int, history: RowHistory, length: int) -> None:
-        """Put the recurrent states after `length` tokens back, if the rings no longer hold them."""
-        if not 0 < length < history.floor:
+    def arrange(self, rows: int, slots: int, pass_tokens: int = 0) -> None:
+        """Have so many rows, and slots in each recurrent ring. A change to either empties the cache."""
+        self._pass_columns = pages_for(pass_tokens)
+        if rows == len(self.rows) and (slots == self.slots or not self._recurrent):
             return
-        if history.longest_within(length) != length:
-            raise ValueError(f"this cache's recurrent layers cannot go back to {length} tokens")
-        for state in self._recurrent:
-            state.restore(row, history.cut(length).snapshots[-1])
+        self.clear()
+        self.rows = [Row(index) for index in range(rows)]
+        self.slots = slots
+        self._arrangements += 1
+        for layer in self._recurrent:
+            layer.resize(rows, slots)
+        for pool in self.pools:
+            pool.reshape_table(rows, self._columns)
 
-    def _can_resume(self, row: _Row, length: int) -> bool:
-        if length in (0, row.written):
-            return True
-        return all(state.can_resume(length, row.written) for state in self.states)
+    def most_pages(self, pool: Pool, rows: int, columns: int) -> int:
+        """What so many rows can use of a pool, if their texts have so many pages."""
+        return min(rows * columns, rows * pool.most_held(columns) + self._pass_columns)
 
-    @contextmanager
-    def _advancing(self, counts: Mapping[int, int], stepwise: bool = False) -> Iterator[None]:
-        """Around a pass that adds so many tokens to each of these rows. Only here does a length grow."""
-        for index, count in counts.items():
-            row = self._rows[index]
-            if row.length == 0:
-                self.rewind(index, 0)  # of whatever a failed pass left
-            if not self._can_resume(row, row.length):
-                raise RuntimeError("a failed pass replaced keys that this cache's sliding layers need: start a new one")
-            if row.length < row.history.floor:
-                raise RuntimeError("a failed pass changed the state of this cache's recurrent layers: start a new one")
-            if row.length > 0 and self.is_outgrown(index, row.length + count):
-                raise ValueError(
-                    f"this model's RoPE changes for a text of more than {self._short_context:,} tokens, so the cached "
-                    "keys would be wrong: start a new cache, and call its `expect` with the whole length"
-                )
-        were_long = {index: self._rows[index].is_long for index in counts}
-        for index, count in counts.items():
-            row = self._rows[index]
-            row.is_long |= row.length + count > self._short_context
-            row.written = max(row.written, row.length + count)
-            if self._recurrent and count:
-                undoable = self._recurrent[0].slots - 1 if stepwise else 0
-                row.history.floor = max(row.history.floor, row.length + count - undoable)
-        self._edits += 1
-        try:
-            yield
-        except BaseException:
-            for index, was_long in were_long.items():
-                self._rows[index].is_long = was_long
-            raise
-        for index, count in counts.items():
-            self._rows[index].length += count
+    def plan(self, lengths: Sequence[int]) -> None:
+        """Grow now for texts of these lengths. Each growth copies the keys, and ends the recordings."""
+        columns = [pages_for(length) for length in lengths]
+        self._widen_tables(max(columns, default=0))
+        for pool in self.pools:
+            needed = min(sum(columns), sum(map(pool.most_held, columns)) + self._pass_columns)
+            if needed > pool.pages.size:
+                self._grow(pool, needed)
 
+    def _provide(self, pool: Pool, count: int) -> bool:
+        if count > pool.pages.free:
+            self._grow(pool, pool.pages.in_use + count)
+        return count <= pool.pages.available
 
-def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two lists start with alike. Comparing slices keeps the work in C."""
-    shorter = min(len(first), len(second))
-    if first[:shorter] == second[:shorter]:
-        return shorter
-    return bisect_left(range(shorter), True, key=lambda index: first[: index + 1] != second[: index + 1])
+    def _grow(self, pool: Pool, needed: int) -> None:
+        pool.grow(max(needed, min(2 * pool.pages.size, self._worth_keeping(pool))))
+
+    def _worth_keeping(self, pool: Pool) -> int:
+        """Room for a longest text in every row. Beyond that, old prefixes give way before the pool grows."""
+        return self.most_pages(pool, len(self.rows), self._columns)
+
+    def _widen_tables(self, columns: int) -> None:
+        if columns > self._columns:
+            self._columns = max(columns, 2 * self._columns)
+            for pool in self.pools:
+                pool.reshape_table(len(self.rows), self._columns)
+
+    def _settle(self, row: Row) -> None:
+        self.publish(row)
+        for pool in self.pools:
+            pool.slide(row.index, row.length)
+
+    def _prepare_own(self, run: Run) -> None:
+        row, count = run.row, len(run.ids)
+        self.seal(row)
+        if row.length == 0:
+            row.floor = 0
+        if row.length < row.floor:
+            raise RuntimeError("a failed pass changed the state of this cache's recurrent layers: start a new one")
+        if row.length > 0 and not row.is_long and row.length + count > self.short_context:
+            raise ValueError(
+                f"this model's RoPE changes for a text of more than {self.short_context:,} tokens, so the cached "
+                "keys would be wrong: start a new cache, and call its `expect` with the whole length"
+            )
+        if not self.make_room(row, max(1, row.length + count)):
+            raise MemoryError(f"no memory is left for a cache of {row.length + count:,} tokens")
+
+    def _start_recurrent(self, row: Row, text: Text, match: Match) -> None:
+        row.floor = match.length
+        if match.length:
+            self.snapshots.restore(text.label(match.length), row.index, match.length)
+        ending = len(text.ids) - _PROMPT_ENDING
+        if ending >= _WORTH_A_SNAPSHOT:
+            self.pause_at(row, ending)
+        if match.length + _WORTH_A_SNAPSHOT <= match.seen < ending:  # such as a system prompt, which will come again
+            self.pause_at(row, match.seen)
+
+    def _take_due_snapshots(self, row: Row) -> None:
+        for length in sorted(pause for pause in row.pauses if pause <= row.length):
+            row.pauses.remove(length)
+            if row.text:
+                self.snapshots.take(row.text.label(length), row.index, length)

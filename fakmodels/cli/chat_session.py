@@ -19,7 +19,7 @@ from .terminal import escaped, note
 class ChatSession:
     """One engine serves every prompt, so a beginning that it has read before is not read again."""
 
-    def __init__(self, options: AnswerOptions, schema: Mapping[str, Any] | None, max_batch: int) -> None:
+    def __init__(self, options: AnswerOptions, schema: Mapping[str, Any] | None, max_batch: int | None) -> None:
         self.options = options
         self.model = options.load()
         tokenizer = options.load_tokenizer()

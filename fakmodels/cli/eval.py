@@ -25,8 +25,8 @@ class Scoring:
     """The longest answer. By default 256 tokens more than the row's own. `cut_off` is the share that did not end."""
     window: int | None = None
     """The most tokens that are read at once. By default 2048, or the model's context if that is shorter."""
-    batch_size: int = 16
-    """Prompts that are answered together."""
+    batch_size: int | None = None
+    """Prompts that are answered together. By default 16, or 256 on an NVIDIA GPU."""
     prompt_column: str | None = None
     """The column of prompts. By default the one that the model was trained on, or a usual one such as question."""
     completion_column: str | None = None

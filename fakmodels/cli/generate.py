@@ -29,8 +29,8 @@ class Options(AnswerOptions):
     """The column of that file that holds the expected answer. By default the one that the model was trained on."""
     schema: Path | None = None
     """A file with a JSON schema. The answer, after any reasoning, is JSON that fits it."""
-    batch_size: int = 16
-    """How many prompts of the file are decoded together."""
+    batch_size: int | None = None
+    """How many prompts of the file are decoded together. By default 16, or 256 on an NVIDIA GPU."""
 
 
 def run(options: Options) -> None:
@@ -59,7 +59,7 @@ def run(options: Options) -> None:
 
 
 def _check_flags(options: Options) -> None:
-    if options.batch_size < 1:
+    if options.batch_size is not None and options.batch_size < 1:
         raise ValueError(f"--batch-size must be 1 or more, not {options.batch_size}")
     if options.prompts_file and options.prompt is not None:
         raise ValueError("give --prompt or --prompts-file, not both")

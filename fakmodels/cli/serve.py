@@ -28,8 +28,8 @@ class Options(EngineOptions):
     """A web page that may call the server, such as http://localhost:3000. May be given more than once."""
     name: DisallowNone[str | None] = None
     """The model's name for clients. By default what --model says."""
-    max_batch: int = 16
-    """How many answers are decoded together."""
+    max_batch: int | None = None
+    """How many answers are decoded together. By default 16, or 256 on an NVIDIA GPU."""
     max_queue: int = 256
     """How many more may wait. Past that, requests get status 429."""
     cache_gib: float | None = None
@@ -37,7 +37,7 @@ class Options(EngineOptions):
 
 
 def run(options: Options) -> None:
-    validated(Annotated[int, MustBe("1 or more", ge=1)], options.max_batch, "--max-batch")
+    validated(Annotated[int, MustBe("1 or more", ge=1)] | None, options.max_batch, "--max-batch")
     validated(Annotated[int, MustBe("0 or more", ge=0)], options.max_queue, "--max-queue")
     validated(Annotated[float, MustBe("above 0", gt=0, allow_inf_nan=False)] | None, options.cache_gib, "--cache-gib")
 
@@ -67,5 +67,5 @@ def run(options: Options) -> None:
         )
         if options.draft_model:
             log.info("Drafting with %s; /metrics counts the tokens that are drafted and accepted", options.draft_model)
-        capacity = options.max_batch + options.max_queue
+        capacity = engine.max_batch + options.max_queue
         server.run(server.create_app(engine, tokenizer, name=name, access=access, capacity=capacity), listener)

@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from fakmodels.cache.cache import common_prefix
+from fakmodels.cache.prefixes import common_prefix
 
 from .dataset import Dataset, Reading
 from .example import Example, Pair, labelled_example, labelled_tokens

@@ -44,7 +44,7 @@ def evaluate(
     max_new_tokens: int | None = None,
     thinking: bool | None = None,
     window: int | None = None,
-    batch_size: int = 16,
+    batch_size: int | None = None,
     prompt_column: str | None = None,
     completion_column: str | None = None,
     parse_special_tokens: bool | None = None,
@@ -88,7 +88,7 @@ def evaluate(
         reward=Reward(find_function(reward), prompts) if reward else None,
         generate=generate,
         max_new_tokens=validated(Count | None, max_new_tokens, "max_new_tokens"),
-        batch_size=validated(Count, batch_size, "batch_size"),
+        batch_size=validated(Count | None, batch_size, "batch_size") or ops.backends.limits(model.device).requests,
         progress=progress,
     )
     path = None if output is None else _checked_output(output, data)

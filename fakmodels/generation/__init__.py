@@ -3,10 +3,11 @@
 functions    generate, complete, chat and stream_chat, as loops over an engine
 engine       one step for all requests
 prompts      ids, texts and chats into requests, with `settings`
-request      one answer being written, with `sampling` and any `constraint` from a `grammar` and its `schemas`
-scheduler    rows, shared prefixes and memory
+request      one answer being written, with any `constraint`
+scheduler    which requests run, and what each pass holds, within the `memory` allowed
 speculation  how many tokens to draft, from `drafters`
-runner       the model's passes, through `replay` where it can
+runner       the model's passes on their `inputs`, through `replay` where it can
+sampling     choosing the next tokens, on the device
 """
 
 from ..text.reply import TokenLogprob

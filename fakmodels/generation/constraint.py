@@ -70,18 +70,32 @@ class Constraint:
             return cls(tokenizer, f"start: {answer}", stop_ids)
         return cls(tokenizer, reply_grammar(tokenizer, prompt_ids, answer, tools, arguments, parallel), stop_ids)
 
-    def mask(self, logits: np.ndarray) -> np.ndarray:
-        """A copy of the logits [vocabulary], with -inf at each token that cannot come next."""
+    def masks(self, vocabulary: int, guessed: Sequence[int] = (), draft: Sequence[int] = ()) -> list[np.ndarray]:
+        """`mask` after these guessed tokens, and then after each token of a draft for as long as that is allowed."""
+        self._own_matcher()
+        ahead = self.copy() if guessed or draft else self
+        for token in guessed:
+            ahead.accept(token)
+        masks = [ahead.mask(vocabulary)]
+        for token in draft:
+            if token in self._stop_ids or not masks[-1][token // 8] >> token % 8 & 1:
+                break
+            ahead.accept(token)
+            masks.append(ahead.mask(vocabulary))
+        return masks
+
+    def mask(self, vocabulary: int) -> np.ndarray:
+        """A bit for each token, eight to a byte and the lowest first, which is set if it can come next."""
         self._own_matcher()
         if len(self._matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
             raise ValueError(f"the schema fixes a run of text that is past the limit of {MAX_FORCED_BYTES:,} bytes")
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._raise_any_error()
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        allowed = np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
         allowed[self._tokenizer.vocab_size :] = False  # llguidance's own end, which a padded model may have a row for
         if self._matcher.is_accepting():
-            allowed[[token for token in self._stop_ids if token < len(logits)]] = True
-        return np.where(allowed, logits, -np.inf)
+            allowed[[token for token in self._stop_ids if token < vocabulary]] = True
+        return np.packbits(allowed, bitorder="little")
 
     def accept(self, token: int) -> None:
         """Move past a token of the reply. The stop id is not one."""

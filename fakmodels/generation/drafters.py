@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from . import runner
-from .constraint import Constraint
+from .. import ops
+from ..cache import Row, Run
 from .request import Request
 from .runner import Runner
+from .sampling import Pick, Sampler
 
 
 class AcceptanceRates:
@@ -84,7 +83,9 @@ class NgramDrafter:
     _LONGEST_MATCH = 8
     _PLACES_TRIED = 8
 
-    def __init__(self) -> None:
+    def __init__(self, is_trusted: bool) -> None:
+        """Unless it `is_trusted`, a guess has no chance until earlier ones of its request have come true."""
+        self._priors = self._PRIORS if is_trusted else [0.0] * len(self._PRIORS)
         self._indexes: WeakKeyDictionary[Request, _PairIndex] = WeakKeyDictionary()
 
     def guess(self, requests: Mapping[int, Request], limits: Mapping[int, int], others: int) -> dict[int, Guess]:
@@ -93,11 +94,11 @@ class NgramDrafter:
     def learn(self, request: Request, guess: Guess, actual: Sequence[int]) -> None:
         guess.compare(actual)
         if request.finish is not None:
-            del self._indexes[request]
+            self._indexes.pop(request, None)
 
     def _guess(self, request: Request, limit: int) -> Guess:
         if request not in self._indexes:
-            self._indexes[request] = _PairIndex(AcceptanceRates(self._PRIORS))
+            self._indexes[request] = _PairIndex(AcceptanceRates(self._priors))
         index = self._indexes[request]
         tokens = request.tokens
         guess = Guess(index.rates)
@@ -141,38 +142,47 @@ class ModelDrafter:
         self._vocab_size = vocab_size
         self._step_cost = step_cost
         self._share = share
+        self._sampler = Sampler(scores_all=True)
+        self._pass_tokens = ops.backends.limits(draft.model.device).pass_tokens
+        self._rows: dict[Request, tuple[Row, int]] = {}  # of this step, with each request's length before it
         self._rates: WeakKeyDictionary[Request, AcceptanceRates] = WeakKeyDictionary()
 
     def guess(self, requests: Mapping[int, Request], limits: Mapping[int, int], others: int) -> dict[int, Guess]:
         guesses = {row: self._empty_guess(request) for row, request in requests.items()}
         limits = {row: self._limit(request, limits[row]) for row, request in requests.items()}
-        constraints = {row: request.constraint.copy() for row, request in requests.items() if request.constraint}
+        self._rows = {}
         active = list(requests)
         spent = 0.0
         while True:
             active = [row for row in active if len(guesses[row].tokens) < limits[row]]
             active = self._worth_a_step(active, guesses, others, spent)
-            if not active:
+            runs = [run for row in active if (run := self._next_run(row, requests[row], guesses[row]))]
+            if not runs:
                 return guesses
-            new_ids = {row: guesses[row].tokens[-1:] or self._catch_up(row, requests[row].tokens) for row in active}
-            logits = self._runner.step(new_ids)
-            spent += self._share * self._step_cost(len(active))
-            end = 0
-            for row, ids in new_ids.items():
-                end += len(ids)
-                try:
-                    goes_on = self._extend(guesses[row], requests[row], constraints.get(row), logits[end - 1])
-                except (FloatingPointError, ValueError):  # raised from here, it would end every request of the step
-                    goes_on = False
-                    self._runner.cache.rewind(row, 0)  # its keys may not be numbers
-                if not goes_on:
-                    active.remove(row)
+            picks = []
+            for run in runs:
+                request, guessed = requests[run.row.index], guesses[run.row.index].tokens
+                picks.append(Pick(request, run.row.index, len(request.tokens) + len(guessed), guessed=guessed))
+            choices = self._sampler.choose(self._runner.run(runs)[:, : self._vocab_size], picks)
+            spent += self._share * self._step_cost(len(runs))
+            active = []
+            for run, pick, (token, scores) in zip(runs, picks, choices.wait(), strict=True):
+                if token is None or scores is None:
+                    self._runner.cache.release(run.row, is_spoiled=True)
+                elif token not in pick.request.settings.stop_ids and pick.request not in choices.errors:
+                    probability = math.exp(scores[0][1])
+                    guesses[pick.row].extend(token, min(int(5 * probability), 4))
+                    active.append(pick.row)
 
     def learn(self, request: Request, guess: Guess, actual: Sequence[int]) -> None:
-        for right in guess.compare(actual):
+        outcomes = guess.compare(actual)
+        for right in outcomes:
             guess.rates.note(self._ANY, right)
         if not guess.tokens:
             guess.rates.fade(self._ANY)  # so that drafting is tried again after a while
+        if request in self._rows:
+            row, length = self._rows.pop(request)
+            self._runner.cache.rewind(row, min(length + sum(outcomes), len(request.tokens) - 1))
 
     def _empty_guess(self, request: Request) -> Guess:
         return Guess(self._rates.setdefault(request, AcceptanceRates(self._PRIORS)))
@@ -183,7 +193,8 @@ class ModelDrafter:
             return 0
         cache = self._runner.cache
         length = len(request.tokens)
-        return int(min(limit, cache.longest_step - 1, min(spec.context, cache.reach(length)) - length))
+        reach = min(spec.context, cache.short_context if length <= cache.short_context else math.inf)
+        return int(min(limit, cache.longest_step - 1, reach - length))
 
     def _worth_a_step(self, rows: list[int], guesses: dict[int, Guess], others: int, spent: float) -> list[int]:
         """The rows whose next guess is expected to raise the step's tokens per unit of time."""
@@ -196,31 +207,30 @@ class ModelDrafter:
         drafting = self._share * self._step_cost(len(rows))
         return rows if sum(gains[row] for row in rows) > rate * drafting else []
 
-    def _catch_up(self, row: int, tokens: list[int]) -> list[int]:
-        """Read what the draft model has missed of a request, but for the last tokens, which are returned."""
+    def _next_run(self, index: int, request: Request, guess: Guess) -> Run | None:
+        """What the draft model reads for its next guess, or None if it has no memory for that."""
         cache = self._runner.cache
-        held = cache.reuse(row, tokens)
-        if len(tokens) - held > min(4, cache.longest_step):
-            for start in range(held, len(tokens) - 1, runner.PREFILL_CHUNK):
-                stop = min(start + runner.PREFILL_CHUNK, len(tokens) - 1)
-                self._runner.read(row, tokens[start:stop], predict=False)
-        return tokens[cache.length(row) :]
+        row = cache.rows[index]
+        if not guess.tokens and not self._catch_up(row, request):
+            return None
+        self._rows[request] = row, len(request.tokens)
+        ids = guess.tokens[-1:] or request.tokens[row.length :]
+        return Run(row, ids) if cache.make_room(row, row.length + len(ids)) else None
 
-    def _extend(self, guess: Guess, request: Request, constraint: Constraint | None, logits: np.ndarray) -> bool:
-        """Add the draft model's token, chosen under the request's settings and grammar. False if it ends the answer."""
-        logits = logits[: self._vocab_size]
-        if len(logits) < self._vocab_size:
-            logits = np.pad(logits, (0, self._vocab_size - len(logits)), constant_values=-math.inf)
-        if constraint:
-            logits = constraint.mask(logits)
-        peak = logits.max()
-        if not math.isfinite(peak):
-            raise FloatingPointError("the draft model's output is not finite")
-        token = request.sampler.choose(logits, ahead=len(guess.tokens))
-        if token in request.settings.stop_ids:
-            return False
-        if constraint:
-            constraint.accept(token)
-        probability = math.exp(logits[token] - peak) / np.exp(logits - peak).sum()
-        guess.extend(token, min(int(5 * probability), 4))
+    def _catch_up(self, row: Row, request: Request) -> bool:
+        """Read what the draft model has missed of a request, but for the last few tokens."""
+        cache = self._runner.cache
+        tokens = request.tokens
+        is_its_own = row.text is not None and row.text.ids is tokens
+        if not (is_its_own and row.floor <= row.length < len(tokens) and row.is_long == cache.text(tokens).is_long):
+            cache.rewind(row, len(tokens) - 1 if is_its_own else row.length)
+            cache.release(row)
+            text = cache.text(tokens, request.salt)
+            if not cache.start(row, text, cache.match(text)):
+                return False
+        while len(tokens) - row.length > min(4, cache.longest_step):
+            stop = row.length + sum(cache.pieces(row, min(self._pass_tokens, len(tokens) - 1 - row.length)))
+            if not cache.make_room(row, stop):
+                return False
+            self._runner.run([Run(row, tokens[row.length : stop], wanted=0, is_chunk=True)])
         return True

@@ -1,26 +1,31 @@
-"""The engine: requests join and leave at any step, and share the passes over the weights."""
+"""The engine: requests join and leave at any step, and share the passes over the weights.
+
+A step asks the scheduler for a pass, has the runner compute its logits and the sampler choose from them, and hands the
+chosen tokens to their requests. A GPU only queues that work. So there the host stays a step behind: it queues the next
+pass, whose input tokens never leave the device, before it waits for the tokens of the last one. A request that has
+ended meanwhile has then read one token too many, which is dropped.
+"""
 
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Self, Unpack
+from typing import NamedTuple, Self, Unpack
 
 from .. import ops
-from ..cache import Cache
+from ..cache import Cache, Row, Run
 from ..decoder import Decoder
 from ..text import Tokenizer
 from ..text.messages import Messages, Tools
+from ..utils.devices import free_memory
 from ..utils.validation import Count, validated
-from . import runner
+from . import memory
 from .prompts import ChatOptions, RequestMaker, RequestOptions, TextOptions
 from .request import Event, Request
 from .runner import Runner
-from .scheduler import Scheduler
+from .sampling import Choices, Pick, Sampler
+from .scheduler import Plan, Scheduler, Turn
 from .speculation import Draft, Speculation, check_draft
-
-_SHORT_PROMPT = 48  # unread tokens. So few join the others' replayed steps, where a pass of their own would run Python.
-_STEP_WITH_PROMPTS = 32  # tokens, up to which short prompts fill a shared pass
 
 
 @dataclass
@@ -41,11 +46,20 @@ class Stats:
         return type(self)(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
 
 
+class _Flight(NamedTuple):
+    """A pass whose tokens the host has not taken yet."""
+
+    rows: list[Row]
+    turns: list[Turn]
+    picks: list[Pick]
+    choices: Choices
+
+
 class Engine(RequestMaker):
     """Add requests, and call `step` while the engine is `busy`. One thread steps, and any may add or cancel.
 
-    max_batch    The most requests that run at once.
-    cache_bytes  A bound on their keys and values. Long requests then run fewer at a time.
+    max_batch    The most requests that run at once. By default as many as suit the device.
+    cache_bytes  A bound on their keys and values. Requests wait while it is reached.
     draft        A smaller model, "ngram" or "off". By default n-grams, unless the model is hooked.
     precision    As in `ops.precision`. By default that of the enclosing block, or else "fast".
     cache        A one-row cache to use and leave the keys in, in place of the engine's own.
@@ -57,42 +71,53 @@ class Engine(RequestMaker):
         model: Decoder,
         tokenizer: Tokenizer | None = None,
         *,
-        max_batch: int = 16,
+        max_batch: int | None = None,
         cache_bytes: int | None = None,
         draft: Draft = None,
         precision: ops.Precision | None = None,
         cache: Cache | None = None,
         exclusive: bool = False,
     ) -> None:
-        self.max_batch: int = validated(Count, max_batch, "max_batch")
-        precision = precision or ops.current_precision("fast")
+        self._limits = limits = ops.backends.limits(model.device)
+        max_batch = validated(Count | None, max_batch, "max_batch") or limits.requests
+        precision = precision or ops.current_precision()
         self.precision: ops.Precision = validated(ops.Precision, precision, "precision")
         cache_bytes = validated(Count | None, cache_bytes, "cache_bytes")
         check_draft(model, draft)
-        if cache is not None:
-            if cache.rows != 1:
-                raise ValueError("a cache that is kept between calls serves one chat, and must have a batch of 1")
-            self.max_batch = 1
+        if cache is not None and len(cache.rows) != 1:
+            raise ValueError("a cache that is kept between calls serves one chat, and must have a batch of 1")
 
         self._runner = Runner(model, cache)
         self._cache = self._runner.cache
         draft_runner = None if draft is None or isinstance(draft, str) else Runner(draft)
         self._runners = [self._runner] if draft_runner is None else [self._runner, draft_runner]
+        caches = [each.cache for each in self._runners]
+        most_bytes = cache_bytes
+        if cache_bytes is None and limits.free_share:
+            most_bytes = int(limits.free_share * free_memory(model.device)) + sum(each.nbytes for each in caches)
         with self._cache.held():
-            for each in self._runners:
-                each.cache.allow_rewinding()
-                if cache is None:
-                    each.cache.clear()  # the weights may have been trained since an earlier call left it
-            self._scheduler = Scheduler(self._runners, self.max_batch, cache_bytes)
-        super().__init__(model, tokenizer, self._scheduler.context)
+            self.max_batch, context = memory.fit(
+                caches,
+                rows=max_batch if cache is None else 1,
+                context=model.spec.context,
+                pass_tokens=limits.pass_tokens,
+                drafts=draft != "off",
+                most_bytes=most_bytes,
+            )
+            for each in caches if cache_bytes and limits.is_queued else ():
+                each.reserve(context)  # all at once, since each growth would cost its graphs
+        super().__init__(model, tokenizer, context)
 
         self.stats = Stats()
-        self._speculation = None if draft == "off" else Speculation(self._runner, draft_runner)
+        self._scheduler = Scheduler(caches, self.max_batch, limits, is_lent=cache is not None)
+        self._sampler = Sampler()
+        self._speculation = None if draft == "off" else Speculation(self._runner, draft_runner, limits)
         self._drafts_if_hooked = draft is not None
         self._exclusive = exclusive
         self._arrivals: deque[Request] = deque()
         self._has_cancelled = False
-        self._cache_edits = self._cache.edits
+        self._flight: _Flight | None = None
+        self._cache_edits: int | None = self._cache.edits  # as the last step left them; None while one is under way
 
     def add(self, prompt: Sequence[int], **options: Unpack[RequestOptions]) -> Request:
         return self.submit(self.request(prompt, **options))
@@ -140,142 +165,196 @@ class Engine(RequestMaker):
     def forget_prefixes(self) -> None:
         """Reuse none of the keys made so far. Call it between steps, after a change that the engine cannot see."""
         for each in self._runners:
-            each.cache.forget_ids()
+            each.cache.forget_prefixes()
 
     def close(self) -> None:
         """Cancel what is left, and leave the recorded steps with the model for its next engine."""
-        for request in (*self._arrivals, *self._scheduler.waiting, *self._scheduler.running.values()):
+        turns = *self._scheduler.waiting, *self._scheduler.running.values()
+        for request in (*self._arrivals, *(turn.request for turn in turns)):
             request.cancel()
         self._arrivals.clear()
+        self._realign()
         self._scheduler.drop_cancelled()
-        self._scheduler.release_finished()
+        self._flight = None
         while self._runners:
             self._runners.pop().close()
 
     def step(self) -> list[Event]:
-        """One pass for the requests that are decoding, and one chunk's worth of long prompts.
+        """One pass, with the next token of every answer and as much of the prompts as fits.
 
-        A failure ends the requests that it concerns, with an event, and is not raised.
+        A failure ends the request that it concerns, with an event, and is not raised.
         """
         if not self._runners:
             raise RuntimeError("the engine is closed")
+        started = time.perf_counter()
+        events: list[Event] = []
         with self._cache.held(), ops.precision(self.precision):
-            events = self._schedule()
-            in_shared_pass, read_alone = self._sort_rows()
-            if in_shared_pass:
-                events += self._shared_pass(in_shared_pass)
-            events += self._read_prompts(read_alone, others_wait=bool(in_shared_pass))
-            self._scheduler.release_finished()
+            self._take_in(events)
+            plan = self._plan(events)
+            passes = self._passes(plan)
+            for runs in passes:
+                self._run(runs, events)
+            if not passes:
+                self._collect(events)
+            events += self._scheduler.failures
+            self._scheduler.failures.clear()
             self._cache_edits = self._cache.edits
-        self.stats.new_tokens += sum(event.token is not None for event in events)
+        self._count(plan, time.perf_counter() - started)
         if any(event.finish for event in events):  # not in the middle of an answer that is being printed
             for each in self._runners:
                 each.log_replay_obstacle()
         return events
 
-    def _schedule(self) -> list[Event]:
+    def _take_in(self, events: list[Event]) -> None:
+        """All that has happened since the last step."""
         scheduler = self._scheduler
-        events = []
+        self._realign()
+        self._cache_edits = None
         while self._arrivals:
             request = self._arrivals.popleft()
             if request.finish is None and request.settings.max_new_tokens == 0:
                 events.append(request.end("length"))
-            scheduler.waiting.append(request)
+            if request.finish is None:
+                scheduler.add(request)
         if self._has_cancelled:
             self._has_cancelled = False
             scheduler.drop_cancelled()
-        if not self._exclusive:
-            for each in self._runners:
-                each.notice_changes()
-                if scheduler.waiting:
-                    each.notice_training()
+        for each in () if self._exclusive else self._runners:
+            each.notice_changes()
+            if scheduler.waiting:
+                each.notice_training()
+
+    def _realign(self) -> None:
         if self._cache.edits != self._cache_edits:  # a lent cache has served another call, or a step was interrupted
-            scheduler.realign()
-        admitted, failures = scheduler.schedule()
-        self.stats.cached_tokens += sum(request.cached_tokens for request in admitted)
-        return events + failures
+            self._flight = None
+            self._scheduler.restart_all()
+            self._cache_edits = self._cache.edits
 
-    def _sort_rows(self) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
-        """Each running row's unread tokens: those that join the shared pass, and those that are read alone."""
-        unread = {row: self._scheduler.unread(row) for row in self._scheduler.running}
-        in_shared_pass = {row: ids for row, ids in unread.items() if len(ids) == 1}
-        read_alone = {}
-        prompts_may_join = self._runner.is_plain and len(unread) > 1  # a hook sees each prompt as one sequence
-        room = max(_STEP_WITH_PROMPTS, 2 * len(in_shared_pass)) - len(in_shared_pass)
-        for row, ids in unread.items():
-            if len(ids) == 1:
-                continue
-            if not prompts_may_join or len(ids) > _SHORT_PROMPT:
-                read_alone[row] = ids
-            elif room:
-                in_shared_pass[row] = ids[: int(min(room, self._cache.longest_step))]
-                room -= len(in_shared_pass[row])
-        return in_shared_pass, read_alone
-
-    def _shared_pass(self, new_ids: dict[int, list[int]]) -> list[Event]:
-        started = time.perf_counter()
-        requests = {row: self._scheduler.running[row] for row in new_ids}
-        decoding = {
-            row: request
-            for row, request in requests.items()
-            if request.has_begun and self._cache.length(row) == len(request.tokens) - 1
-        }
-        prompt_tokens = sum(len(ids) for row, ids in new_ids.items() if row not in decoding)
+    def _plan(self, events: list[Event]) -> Plan:
+        scheduler = self._scheduler
+        self.stats.cached_tokens += scheduler.admit()
         speculation = self._speculation if self._runner.is_plain or self._drafts_if_hooked else None
+        if scheduler.has_suspects or not self._runner.is_plain:
+            self._collect(events)
+        if self._flight and speculation and speculation.would_draft(scheduler.running):
+            self._collect(events)
+        plan = scheduler.plan(prompts_may_join=self._runner.is_plain)  # a hook sees each prompt as one sequence
+        if speculation and not self._flight and not scheduler.has_suspects:
+            try:
+                plan.decoding = speculation.with_drafts(plan, scheduler.running)
+            except Exception as error:
+                self._isolate(plan.decoding, error, events)
+                plan.decoding = []
+        return plan
+
+    def _passes(self, plan: Plan) -> list[list[Run]]:
+        """One, unless a user's code must see each prompt by itself, or a pass has raised and its cause is sought."""
+        runs = plan.decoding + plan.reading
+        if self._runner.is_plain and not self._scheduler.has_suspects:
+            return [runs] if runs else []
+        turns = self._scheduler.running
+        apart = [run.row for run in runs if turns[run.row].runs_alone or (run.is_chunk and not self._runner.is_plain)]
+        together = [run for run in runs if run.row not in apart]
+        return ([together] if together else []) + [[run] for run in runs if run.row in apart]
+
+    def _run(self, runs: list[Run], events: list[Event]) -> None:
+        """Queue a pass, and take the tokens of the one before. Take its own too, unless the host may stay behind."""
+        running = self._scheduler.running
+        rows = [run.row for run in runs if run.wanted]
+        turns = [running[row] for row in rows]
+        picks = [
+            Pick(turn.request, run.row.index, run.row.length + len(run.ids) - run.wanted + 1, _draft_of(run))
+            for turn, run in zip(turns, (run for run in runs if run.wanted), strict=True)
+        ]
+        has_suspects = self._scheduler.has_suspects
+        may_replay = not (has_suspects and any(running[run.row].is_careful for run in runs))
         try:
-            drafts = speculation.drafts(decoding, prompt_tokens) if speculation else {}
-            logits = self._runner.step({row: ids + drafts.get(row, []) for row, ids in new_ids.items()})
+            logits = self._runner.run(runs, self._flight and self._flight.choices.tokens, may_replay=may_replay)
+            if self._flight and any(pick.request.constraint for pick in picks):
+                self._collect(events)  # a schema's mask follows from the token before
+            flight = _Flight(rows, turns, picks, self._sampler.choose(logits, picks)) if picks else None
         except Exception as error:
-            return [request.fail(error) for request in requests.values() if request.finish is None]
+            self._collect(events)
+            self._isolate(runs, error, events)
+            return
+        self._collect(events)
+        self._flight = flight
+        for index, turn in enumerate(turns):
+            turn.source = index
+        has_drafts = len(logits) > len(picks)
+        if has_drafts or has_suspects or not (self._limits.is_queued and self._runner.is_plain):
+            self._collect(events)
 
+    def _collect(self, events: list[Event]) -> None:
+        """Wait for the tokens of the pass in flight, and hand them to their requests."""
+        flight, self._flight = self._flight, None
+        if flight is None:
+            return
+        scheduler = self._scheduler
         stats = self.stats
-        events = []
-        end = 0
-        for row, request in requests.items():
-            draft = drafts.get(row, [])
-            end += len(new_ids[row]) + len(draft)
-            length = self._cache.length(row) - len(draft)
-            if length < len(request.tokens):
-                continue  # there is more of its prompt
-            new_events, accepted = request.advance(logits[end - len(draft) - 1 : end], draft)
-            self._cache.rewind(row, length + accepted)
-            events += new_events
-            stats.drafted += len(draft)
-            stats.accepted += accepted
-            if row in decoding:
-                stats.decode_tokens += 1 + accepted
-        if speculation:
-            speculation.learn()
+        choices = flight.choices.wait()
+        ended = []
+        start = 0
+        for row, turn, (request, _, _, draft, _) in zip(flight.rows, flight.turns, flight.picks, strict=True):
+            own = choices[start : start + 1 + len(draft)]
+            start += len(own)
+            if scheduler.running.get(row) is not turn or request.finish is not None:
+                continue
+            before = len(request.tokens)
+            if request in flight.choices.errors:
+                events.append(request.fail(flight.choices.errors[request]))
+                taken = 0
+            else:
+                taken = request.advance(own, draft, events)
+            stats.new_tokens += len(request.tokens) - before
+            stats.decode_tokens += taken if before > len(request.prompt) else 0
+            if draft:
+                accepted = max(0, taken - 1)
+                self._cache.rewind(row, before + accepted)
+                stats.drafted += len(draft)
+                stats.accepted += accepted
+            if request.finish is not None or not taken:
+                ended.append(row)
+            else:
+                turn.is_careful = turn.runs_alone = False
+        if self._speculation:
+            self._speculation.learn()
+        for row in ended:
+            self._end_turn(row, events)
 
-        seconds = time.perf_counter() - started
-        prompt_share = prompt_tokens / len(logits)
-        stats.steps += 1
+    def _end_turn(self, row: Row, events: list[Event]) -> None:
+        """Logits that are not finite may come from another text's page, or from a replay that overflowed float16."""
+        turn = self._scheduler.running[row]
+        if turn.request.finish is None and not turn.is_careful:
+            self._scheduler.restart(row, is_spoiled=True)
+            return
+        if turn.request.finish is None:
+            error = FloatingPointError("the model's output is not finite: check its weights, or try dtype float32")
+            events.append(turn.request.fail(error))
+        self._scheduler.retire(row)
+
+    def _isolate(self, runs: list[Run], error: Exception, events: list[Event]) -> None:
+        """After a pass has raised, each of its requests tries again in a pass of its own, with no draft."""
+        scheduler = self._scheduler
+        for row in reversed([run.row for run in runs if run.row in scheduler.running]):
+            turn = scheduler.running[row]
+            if len(runs) == 1 and not _draft_of(runs[0]):
+                if turn.request.finish is None:
+                    events.append(turn.request.fail(error))
+                scheduler.retire(row)
+            else:
+                turn.runs_alone = True
+                scheduler.restart(row)
+
+    def _count(self, plan: Plan, seconds: float) -> None:
+        stats = self.stats
+        prompt_tokens = sum([len(run.ids) for run in plan.reading])
+        prompt_share = prompt_tokens / max(1, prompt_tokens + len(plan.decoding))
+        stats.steps += bool(plan.decoding) or len(plan.reading) > 1
         stats.prompt_tokens += prompt_tokens
         stats.prefill_seconds += seconds * prompt_share
         stats.decode_seconds += seconds * (1 - prompt_share)
-        return events
 
-    def _read_prompts(self, unread: dict[int, list[int]], others_wait: bool) -> list[Event]:
-        """The shortest go first, so that a long prompt holds up no short one."""
-        budget = runner.PREFILL_CHUNK // 2 if others_wait else runner.PREFILL_CHUNK
-        events: list[Event] = []
-        for index, row in enumerate(sorted(unread, key=lambda row: len(unread[row]))):
-            if index > 0 and len(unread[row]) > budget and budget < runner.PREFILL_CHUNK // 4:
-                break  # too little is left to be worth a pass
-            chunk = unread[row][:budget]
-            budget -= len(chunk)
-            events += self._read_chunk(row, chunk)
-        return events
 
-    def _read_chunk(self, row: int, chunk: list[int]) -> list[Event]:
-        started = time.perf_counter()
-        request = self._scheduler.running[row]
-        is_last = self._cache.length(row) + len(chunk) == len(request.tokens)
-        try:
-            logits = self._runner.read(row, chunk, predict=is_last)
-        except Exception as error:
-            return [request.fail(error)]
-        events = [] if logits is None else request.advance(logits, [])[0]
-        self.stats.prompt_tokens += len(chunk)
-        self.stats.prefill_seconds += time.perf_counter() - started
-        return events
+def _draft_of(run: Run) -> Sequence[int]:
+    return run.ids[1:] if run.wanted > 1 else ()

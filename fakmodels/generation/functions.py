@@ -144,7 +144,7 @@ def _start(
     exclusive: bool = True,
 ) -> tuple[Engine, list[Request]]:
     """An engine with a request for each prompt. Prompt i has the seed plus i."""
-    batch_size = validated(Count | None, options.get("batch_size"), "batch_size") or 16
+    batch_size = validated(Count | None, options.get("batch_size"), "batch_size")
     seed = validated(int | None, options.get("seed"), "seed")
     cache = options.get("cache")
     if cache is not None and len(prompts) != 1:
@@ -152,7 +152,7 @@ def _start(
     engine = Engine(
         model,
         tokenizer,
-        max_batch=max(1, min(batch_size, len(prompts))),
+        max_batch=max(1, min(batch_size or ops.backends.limits(model.device).requests, len(prompts))),
         draft=options.get("draft"),
         precision=options.get("precision"),
         cache=cache,

@@ -1,66 +1,31 @@
 """Recorded steps. A replay runs no Python, so this also watches everything that a recording took for granted."""
 
 import weakref
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from .. import ops
 from ..cache import Cache
-from ..cache.keys import Placement
 from ..decoder import Decoder
 from ..layers.hooks import users_code
 from ..layers.matrices import named_matrices
 from ..layers.torch_internals import forward_hooks_of, global_hooks, members_of, writes_to
 from ..utils.devices import advise_on_decoding
-
-_STEP_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32)  # and then multiples of 16
-_MOST_RECORDED_TOKENS = 128  # over all sizes: a recording keeps its logits, and about one layer's activations
-
-
-def padded_size(tokens: int) -> int:
-    """Recording takes longer than a step, so steps are padded to a few sizes."""
-    multiple_of_16 = tokens + -tokens % 16
-    return next((size for size in _STEP_SIZES if size >= tokens), multiple_of_16)
+from .inputs import Inputs
 
 
 class Recording:
     """One size of step. Raises NotReplayable if it cannot be captured."""
 
-    def __init__(self, model: Decoder, cache: Cache, backend: ops.backends.Backend, size: int) -> None:
-        self._host_inputs = np.zeros((3, size), np.int64)  # each token's id, position and row
-        self._host_inputs[1] = -1  # capturing may run the step, and padding leaves the cache as it is
-        with torch.inference_mode(False):  # or it could not be written outside that mode
-            self._inputs = ops.upload(torch.from_numpy(self._host_inputs), model.device)  # on a CPU, the same memory
-            self._is_long = cache.are_long([0] * size)
-        self._is_on_host = self._inputs.is_cpu
-        ids, positions, rows = self._inputs
-        place = partial(Placement, cache.states, positions[:, None], rows, recorded=True, is_long=self._is_long)
+    def __init__(
+        self, model: Decoder, cache: Cache, backend: ops.backends.Backend, size: int, shared: dict[str, Any]
+    ) -> None:
+        self.inputs = inputs = Inputs(cache, [(size, 1)], is_recorded=True)
         for rope in model.model.ropes:  # its frequencies are found on first use, with torch's arithmetic
-            rope.table(positions[:, None])
-        weak_model = weakref.proxy(model)
-        # Each run has its own placement: whatever a warm-up left on one would be missing from the recording.
-        self._replay = backend.capture(lambda: weak_model(ids[:, None], cache=place())[:, 0])
-
-    def __call__(self, ids: list[int], positions: list[int], rows: list[int], is_long: Tensor | None) -> np.ndarray:
-        """Logits [tokens, vocabulary], which the next call may overwrite."""
-        padding = self._host_inputs.shape[1] - len(ids)
-        self._host_inputs[:] = [ids + ids[:1] * padding, positions + [-1] * padding, rows + [0] * padding]
-        if not self._is_on_host:
-            ops.upload(torch.from_numpy(self._host_inputs), self._inputs)
-        if self._is_long is not None and is_long is not None:
-            self._is_long[: len(ids)] = is_long
-        return on_host(self._replay())[: len(ids)]
-
-
-def on_host(logits: Tensor) -> np.ndarray:
-    """As float32 in numpy, where the sampler works."""
-    if logits.is_cpu and logits.dtype == torch.float32:
-        return logits.numpy()
-    return logits.float().cpu().numpy()
+            rope.table(inputs.places.positions[:, None])
+        weak_model: Any = weakref.proxy(model)
+        self.replay = backend.capture(lambda: inputs.run_step(weak_model), shared)
 
 
 class Recordings:
@@ -73,6 +38,8 @@ class Recordings:
         self.obstacle = self.users_code  # why the latest step that was not replayed was not
         self._device = model.device
         self._dtype = model.dtype
+        self._limits = ops.backends.limits(model.device)
+        self._shared: dict[str, Any] = {}  # by the recordings, such as a pool of memory
         self._conditions: tuple[Any, ...] = ()
         self._by_size: dict[int, Recording | None] = {}  # the last used comes last; None if it cannot be recorded
 
@@ -80,8 +47,8 @@ class Recordings:
         self._by_size.clear()
         self.obstacle = self.users_code
 
-    def get(self, model: Decoder, cache: Cache, size: int) -> Recording | None:
-        """The step of this size, recorded now if need be."""
+    def get(self, model: Decoder, cache: Cache, tokens: int) -> Recording | None:
+        """The smallest step that holds so many tokens, recorded now if need be."""
         if self.users_code:
             return None
         backend = ops.backends.select(self._device, self._dtype)
@@ -90,13 +57,14 @@ class Recordings:
         if conditions != self._conditions:
             self._conditions = conditions
             self.clear()
+        size = self._limits.padded(tokens)
         if size in self._by_size:
             recording = self._by_size.pop(size)
         else:
-            while self._by_size and sum(self._by_size) + size > max(_MOST_RECORDED_TOKENS, 3 * size):
+            while self._by_size and sum(self._by_size) + size > max(self._limits.recorded_tokens, 3 * size):
                 del self._by_size[next(iter(self._by_size))]
             try:
-                recording = Recording(model, cache, backend, size)
+                recording = Recording(model, cache, backend, size, self._shared)
             except ops.backends.NotReplayable as reason:
                 self.obstacle = str(reason)
                 recording = None

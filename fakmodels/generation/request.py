@@ -1,20 +1,24 @@
 """One prompt and its answer so far, and the events that tell of its progress."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
+from .. import ops
 from ..text import Piece, Reply, ReplyReader, Tokenizer
 from ..text.reply import Finish, TokenLogprob
 from .constraint import Constraint
-from .sampling import Sampler, log_softmax
 from .settings import Settings
 
 Outcome = Finish | Literal["error", "cancelled"]
+Scores = list[tuple[int, float]]  # the chosen token and its log-probability, and then the likeliest ones
+Choice = tuple[int | None, Scores | None]  # no token if the logits were not finite
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Event:
     """A request's next token, with the text that it completes. Or, with no token, its end and any text held back."""
 
@@ -47,15 +51,29 @@ class Request:
         self.logprobs: list[TokenLogprob] = []
         self.cached_tokens = 0  # of the prompt, which were not read again
         self.is_submitted = False
+        self.was_started = False
         self.finish: Outcome | None = None
         self.stop_id: int | None = None  # the token that ended the answer, if one did
         self.error: Exception | None = None
-        self.sampler = Sampler(settings, prompt)
         self.constraint = constraint.copy() if constraint else None  # other requests may have been given it too
         self._tokenizer = tokenizer
         limit = settings.max_new_tokens
         # The most tokens that the model will read. One more is written, since the last is never read.
         self.most_tokens_read = context if limit is None else min(context, len(prompt) + limit - 1)
+
+        # The settings, as the sampler reads them at every step
+        self.draw = _draw(settings)
+        self.penalties = settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty
+        self.has_penalties = self.penalties != (1, 0, 0)
+        biases = {**settings.logit_bias, **dict.fromkeys(settings.suppress_tokens, -math.inf)}
+        too_early = {token: -math.inf for token in settings.stop_ids if settings.min_tokens and 0 <= token < 2**63}
+        self._biases = _as_arrays(biases), _as_arrays(biases | too_early)
+        self.adjusts_logits = bool(self.has_penalties or biases or too_early or constraint)
+
+    @property
+    def salt(self) -> object:
+        """Only requests that agree in this share a prefix."""
+        return self.settings.cache_salt
 
     @property
     def ids(self) -> list[int]:
@@ -84,24 +102,28 @@ class Request:
             reply.logprobs = self.logprobs
         return reply
 
-    def advance(self, logits: np.ndarray, draft: list[int]) -> tuple[list[Event], int]:
-        """Choose tokens from logits [1 + len(draft), vocabulary]. Also returns how many of the draft stood.
+    def biases(self, position: int) -> tuple[np.ndarray, np.ndarray]:
+        """Ids, and what is added to their logits for the token at this position."""
+        return self._biases[position - len(self.prompt) < self.settings.min_tokens]
 
-        Each token is drawn as it would be with no draft. The next row of logits is valid only if the draft had that
-        very token, which is why speculation keeps the distribution, and even the text.
+    def advance(self, choices: Sequence[Choice], draft: Sequence[int], events: list[Event]) -> int:
+        """Take the tokens that were chosen after the text and after each token of the draft. Returns how many.
+
+        Each was drawn as it would be with no draft. The next one stands only if the draft had that very token, which is
+        why speculation keeps the distribution, and even the text.
         """
-        events: list[Event] = []
-        accepted = 0
+        taken = 0
         try:
-            while self.finish is None:
-                token = self._choose(logits[accepted])
-                events += self._append(token, logits[accepted])
-                if self.finish is not None or accepted == len(draft) or not _confirms(token, draft[accepted]):
+            for token, scores in choices:
+                if token is None:
                     break
-                accepted += 1
+                self._append(token, scores, events)
+                taken += 1
+                if self.finish is not None or taken > len(draft) or not _confirms(token, draft[taken - 1]):
+                    break
         except Exception as error:
             events.append(self.fail(error))
-        return events, accepted
+        return taken
 
     def end(self, finish: Finish) -> Event:
         pieces = self.reader.close(finish) if self.reader else []
@@ -117,42 +139,47 @@ class Request:
         if self.finish is None:
             self.finish = "cancelled"
 
-    def _choose(self, logits: np.ndarray) -> int:
-        return self.sampler.choose(self.constraint.mask(logits) if self.constraint else logits)
-
-    def _append(self, token: int, logits: np.ndarray) -> list[Event]:
+    def _append(self, token: int, scores: Scores | None, events: list[Event]) -> None:
         if token in self.settings.stop_ids:
             self.stop_id = token
-            return [self.end("stop")]
+            events.append(self.end("stop"))
+            return
         self.tokens.append(token)
-        self.sampler.accept(token)
         if self.constraint:
             self.constraint.accept(token)
         logprob = None
-        if self.settings.logprobs is not None:
-            logprob = self._logprob(token, logits, self.settings.logprobs)
+        if scores:
+            logprob = self._logprob(scores)
             self.logprobs.append(logprob)
-        event = Event(self, token, self.reader.feed(token) if self.reader else [], logprob)
+        reader = self.reader
+        events.append(Event(self, token, reader.feed(token) if reader else [], logprob))
 
-        if self.reader and self.reader.stopped:
-            return [event, self.end("stop")]
-        if len(self.tokens) - len(self.prompt) == self.settings.max_new_tokens:
-            return [event, self.end("length")]
-        if len(self.tokens) > self.most_tokens_read:
-            return [event, self.end("context")]
-        return [event]
+        if reader and reader.stopped:
+            events.append(self.end("stop"))
+        elif len(self.tokens) > self.most_tokens_read:
+            is_as_asked = len(self.tokens) - len(self.prompt) == self.settings.max_new_tokens
+            events.append(self.end("length" if is_as_asked else "context"))
 
-    def _logprob(self, token: int, logits: np.ndarray, alternatives: int) -> TokenLogprob:
-        logprobs = log_softmax(logits)
+    def _logprob(self, scores: Scores) -> TokenLogprob:
+        def entry(token: int, logprob: float, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
+            text = self._tokenizer.token_bytes(token).decode(errors="replace") if self._tokenizer else ""
+            return TokenLogprob(token, text, logprob, top)
 
-        def entry(index: int, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
-            text = self._tokenizer.token_bytes(index).decode(errors="replace") if self._tokenizer else ""
-            return TokenLogprob(index, text, float(logprobs[index]), top)
+        chosen, *likeliest = scores
+        likeliest.sort(key=lambda score: (-score[1], score[0]))
+        return entry(*chosen, tuple(entry(*score) for score in likeliest[: self.settings.logprobs]))
 
-        count = min(alternatives, len(logprobs))
-        likeliest = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
-        likeliest.sort(key=lambda index: (-logprobs[index], index))
-        return entry(token, tuple(map(entry, likeliest)))
+
+def _draw(settings: Settings) -> bytes:
+    """An `ops.DRAW`, with the seed in place of the key."""
+    is_greedy = settings.temperature == 0 or settings.top_k == 1 or settings.top_p == 0
+    temperature = 0 if is_greedy else min(max(settings.temperature, 1e-30), 1e30)
+    fields = settings.seed % 2**64, temperature, max(settings.top_p, 1e-30), settings.min_p, min(settings.top_k, 2**30)
+    return np.array(fields, ops.DRAW).tobytes()
+
+
+def _as_arrays(biases: dict[int, float]) -> tuple[np.ndarray, np.ndarray]:
+    return np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
 
 
 def _confirms(drawn: int, drafted: int) -> bool:

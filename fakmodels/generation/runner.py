@@ -1,7 +1,8 @@
-"""Running a model on a cache: a prompt in chunks, or a few tokens for each of several rows in one step."""
+"""Running a model on a cache: one pass for any mix of answers, drafts and chunks of prompts."""
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -9,13 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..cache import Cache
-from ..cache.keys import Placement
+from ..cache import Cache, Run
 from ..decoder import Decoder
-from .replay import Recordings, on_host, padded_size
+from .inputs import Inputs, columns_of
+from .replay import Recordings
 from .settings import notice_once
 
-PREFILL_CHUNK = 512
 _MOST_KEPT_BYTES = 2**29  # a larger cache of our own is dropped after its call, and its recordings with it
 
 
@@ -35,6 +35,8 @@ class Runner:
         if recordings is None or recordings.snapshot.is_stale(model):
             cache = lent or model.new_cache()
             recordings = Recordings(model)
+        if lent is None:
+            cache.clear()  # the weights may have been trained since an earlier call left it
         self.cache: Cache = cache
         self._recordings: Recordings = recordings
         self._writes = recordings.snapshot.writes()
@@ -68,64 +70,60 @@ class Runner:
         """If the model has changed, record again, and reuse no keys that the old one made."""
         if self._recordings.snapshot.is_stale(self.model):
             self._recordings = Recordings(self.model)
-            self.cache.forget_ids()
+            self.cache.forget_prefixes()
 
     def notice_training(self) -> None:
         """Weights that were changed in place keep their recordings, but their old keys must not be reused."""
         writes = self._recordings.snapshot.writes()
         if writes != self._writes:
             self._writes = writes
-            self.cache.forget_ids()
-
-    def resize(self, rows: int, capacity: int) -> None:
-        self._recordings.clear()  # first, as they hold the old cache's memory
-        self.cache.resize(rows, capacity)
+            self.cache.forget_prefixes()
 
     @torch.no_grad()
-    def read(self, row: int, ids: Sequence[int], *, predict: bool) -> np.ndarray | None:
-        """Add a chunk of a prompt to one row. To `predict` is to return the logits [1, vocabulary] after it."""
-        model = self.model
-        start = self.cache.length(row)
-        chunk, positions, rows = self._upload(ids, range(start, start + len(ids)), [row] * len(ids))
-        with self.cache.extending({row: ids}) as snapshots:
-            is_long = self.cache.are_long([row])
-            placement = Placement(self.cache.states, positions[None], rows[:1], snapshots=snapshots, is_long=is_long)
-            if predict or not self.is_plain:
-                logits = model(chunk[None], cache=placement, logits_to_keep=1)
-                return on_host(logits[0]) if predict else None
-            model.model(chunk[None], cache=placement, keep=0)
-            return None
+    def run(self, runs: Sequence[Run], chosen: Tensor | None = None, *, may_replay: bool = True) -> Tensor:
+        """Add these runs to their rows, and return the logits [wanted, vocabulary], which the next pass may overwrite.
 
-    @torch.no_grad()
-    def step(self, new_ids: Mapping[int, Sequence[int]]) -> np.ndarray:
-        """Add these ids to these rows. The logits [tokens, vocabulary] are valid until the next step.
-
-        Every token is a batch entry with its own row and position, so that any mix of rows is one recorded shape.
+        Runs with a source in `chosen` come first, and chunks last. Ids must be in the vocabulary.
         """
-        ids: list[int] = []
-        positions: list[int] = []
-        rows: list[int] = []
-        for row, tokens in new_ids.items():
-            start = self.cache.length(row)
-            ids += tokens
-            positions += range(start, start + len(tokens))
-            rows += [row] * len(tokens)
-        with self.cache.extending(new_ids, stepwise=True):
-            is_long = self.cache.are_long(rows)
-            recording = self._recordings.get(self.model, self.cache, padded_size(len(ids)))
-            logits = recording(ids, positions, rows, is_long) if recording else None
-            # A replay cannot widen a float16 cache that overflows. It gives NaN, and the plain pass then does.
-            if logits is None or not np.isfinite(logits[:, 0]).all():
-                logits = self._step_in_python(ids, positions, rows, is_long)
-        return logits
+        host = columns_of(runs)
+        kept = _wanted_tokens(runs, host.shape[1])
+        is_step = not runs[-1].is_chunk
+        fed = 0 if chosen is None else sum([run.source is not None for run in runs])
+        shapes = [(host.shape[1], 1)] if is_step else self._shapes(runs)
+        with self.cache.advancing(runs), ops.trusting_indices() if self.is_plain else nullcontext():
+            recording = self._recordings.get(self.model, self.cache, host.shape[1]) if is_step and may_replay else None
+            if recording:
+                recording.inputs.fill(host, chosen, fed)
+                logits = recording.replay()[: host.shape[1]]
+            else:
+                inputs = Inputs(self.cache, shapes)
+                inputs.fill(host, chosen, fed)
+                if not is_step:
+                    return inputs.run_chunks(self.model, kept)
+                logits = inputs.run_step(self.model)
+            return logits if kept is None else logits[ops.upload(kept, logits.device)]
 
-    def _step_in_python(
-        self, ids: list[int], positions: list[int], rows: list[int], is_long: Tensor | None
-    ) -> np.ndarray:
-        id_row, position_row, cache_rows = self._upload(ids, positions, rows)
-        placement = Placement(self.cache.states, position_row[:, None], cache_rows, is_long=is_long)
-        return on_host(self.model(id_row[:, None], cache=placement)[:, 0])
+    def step(self, new_ids: Mapping[int, Sequence[int]]) -> Tensor:
+        """With no scheduler: add these ids to these rows in one step, and return the logits after each."""
+        runs = [Run(self.cache.rows[row], ids, len(ids)) for row, ids in new_ids.items()]
+        if not all(self.cache.make_room(run.row, run.row.length + len(run.ids)) for run in runs):
+            raise MemoryError("no memory is left for the cache")
+        return self.run(runs).clone()
 
-    def _upload(self, ids: Sequence[int], positions: Sequence[int], rows: Sequence[int]) -> tuple[Tensor, ...]:
-        """Each as a tensor [tokens] on the model's device, in one copy."""
-        return ops.upload(torch.tensor([ids, positions, rows], device="cpu"), self.model.device).unbind()
+    def _shapes(self, runs: Sequence[Run]) -> list[tuple[int, int]]:
+        """The blocks of `ops.Places`."""
+        singles = sum(len(run.ids) for run in runs if not run.is_chunk)
+        chunks = [(1, size) for run in runs if run.is_chunk for size in self.cache.pieces(run.row, len(run.ids))]
+        return [(singles, 1), *chunks] if singles else chunks
+
+
+def _wanted_tokens(runs: Sequence[Run], tokens: int) -> np.ndarray | None:
+    """Their places in the pass, or None for all."""
+    if sum([run.wanted for run in runs]) == tokens:
+        return None
+    places: list[int] = []
+    stop = 0
+    for run in runs:
+        stop += len(run.ids)
+        places += range(stop - run.wanted, stop)
+    return np.array(places, np.int64)

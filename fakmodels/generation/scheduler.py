@@ -1,187 +1,245 @@
-"""Which requests run, in which rows of the cache, and how large that cache is."""
+"""Which requests run, and which of their tokens go into the next pass.
 
-from bisect import bisect_right
+Requests start in order, each as soon as there is a row for it and pages for its prompt. Every pass has the next token
+of each running answer, and then as much of the prompts as its budget allows. If an answer needs a page and none is
+left, the youngest request gives up its row and waits. It later reads again whatever of its text was evicted meanwhile,
+and since a draw depends only on the seed and the position, it goes on as it would have.
+"""
+
+import math
 from collections import deque
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
 
-from ..cache.cache import common_prefix
+from .. import ops
+from ..cache import Cache, Row, Run
+from ..cache.pages import PAGE
+from ..cache.prefixes import WORTH_SHARING, Match, Text, common_prefix
 from .request import Event, Request
-from .runner import Runner
 
-FIRST_ROOM = 1024  # for new tokens; the cache then grows by half at a time
+FIRST_ROOM = 1024  # for new tokens, before the cache must grow
 ROOM_MULTIPLE = 256  # so that a later call is likely to fit, and to find its steps recorded
-_WORTH_SHARING = 4  # tokens of a common start, for which a request will wait a step
-_OUT_OF_MEMORY = MemoryError, OSError, RuntimeError  # from Python, from mmap and from torch
+_ON_THE_DEVICE = (0,)  # stands for a token that the host has not seen yet
+
+
+@dataclass(eq=False, slots=True)
+class Turn:
+    """A request's stay in the queue, and then in a row. If it must start over, it gets a new one."""
+
+    request: Request
+    text: Text
+    is_careful: bool = False  # its logits were not finite, so it tries once more with no shared page and no replay
+    runs_alone: bool = False  # a pass that it was in has raised
+    reach: float = 0  # the most tokens that its row may read
+    source: int = 0  # the place of its latest token among those that the device chose
+
+
+@dataclass
+class Plan:
+    decoding: list[Run] = field(default_factory=list)  # first those whose token is still on the device
+    reading: list[Run] = field(default_factory=list)  # the chunks come last
 
 
 class Scheduler:
-    """Requests are admitted in order. A finished one's row keeps its keys, until another request needs the row.
-
-    All rows have one capacity. If `cache_bytes` cannot give it to `max_batch` rows, there are fewer, and a request that
-    loses its row waits and then reads its tokens again.
-    """
-
-    def __init__(self, runners: Sequence[Runner], max_batch: int, cache_bytes: int | None) -> None:
-        self.waiting: deque[Request] = deque()
-        self.running: dict[int, Request] = {}  # by row
-        self._runners = runners  # the model's, then any draft model's, whose cache has the same shape
-        self._cache = runners[0].cache
+    def __init__(self, caches: Sequence[Cache], max_batch: int, limits: ops.backends.Limits, is_lent: bool) -> None:
+        """`caches` are the model's and any draft model's. A lent one keeps a finished request's tokens in its row."""
+        self.waiting: deque[Turn] = deque()
+        self.running: dict[Row, Turn] = {}  # the oldest first
+        self.failures: list[Event] = []  # of requests for which the machine had no memory
+        self.has_suspects = False  # whether any running request is careful, or runs alone
+        self._caches = caches
+        self._cache = caches[0]
         self._max_batch = max_batch
-        self._cache_bytes = cache_bytes
-        self._releases = 0
-        self._released_at: dict[int, int] = {}  # by row
-        self._pauses: dict[int, int] = {}  # by row: the first length at which a waiting request wants to copy it
-        self.context = self._longest(rows=1)
-        if not self.context:
-            raise ValueError(f"cache_bytes must be at least {self._row_bytes(1):,}, which one token takes")
-        if self._cache.rows < max_batch or cache_bytes is not None:
-            self._resize(max_batch, 0)
-        self.realign()
+        self._limits = limits
+        self._is_lent = is_lent
+        self._has_planned = True
 
-    def schedule(self) -> tuple[list[Request], list[Event]]:
-        """Before a step: every running request gets room for its tokens, and waiting ones get the free rows.
+    def add(self, request: Request) -> None:
+        self.waiting.append(self._turn(request))
+        self._has_planned = False
 
-        Returns the requests that start now, and the ends of those for which the machine had no memory.
-        """
-        self.release_finished()
-        self._pauses.clear()
-        failures = []
-        outgrown = [request for request in self.running.values() if len(request.tokens) > self._cache.capacity]
-        try:
-            if outgrown:
-                self._resize(*self._shape_for(self.running.values()))
-        except _OUT_OF_MEMORY as error:
-            failures += [request.fail(error) for request in outgrown]
-            self._start_over()
-        for row, request in self.running.items():
-            if self._cache.is_outgrown(row, len(request.tokens)):  # its keys were for a short text
-                self._cache.reuse(row, request.tokens)
-        started, refused = self._admit_waiting()
-        return started, failures + refused
+    def admit(self) -> int:
+        """Start the waiting requests that fit. Returns how many tokens of new prompts were found in the cache."""
+        if self.has_suspects:
+            self.has_suspects = any(turn.is_careful or turn.runs_alone for turn in self.running.values())
+        if not self.waiting or len(self.running) >= self._max_batch:
+            return 0
+        self._plan_memory()
+        cache = self._cache
+        cached_tokens = 0
+        free = [row for row in reversed(cache.rows) if row not in self.running]
+        for row, turn in self.running.items():
+            if row.published < len(turn.request.prompt):
+                cache.publish(row)
+        readers = {row: turn for row, turn in self.running.items() if len(turn.text.ids) - row.length > 1}
+        followers: list[Turn] = []  # they await a shared start. Others may pass them, but not take their places.
+        while self.waiting and len(self.running) + len(followers) < self._max_batch:
+            turn = self.waiting[0]
+            request = turn.request
+            row = free[-1]
+            if row.length:  # of a lent cache
+                cache.release(row)
+            match = Match() if turn.is_careful else cache.match(turn.text)
+            if not turn.is_careful and self._follows(turn, match.length, readers):
+                followers.append(self.waiting.popleft())
+            elif cache.start(row, turn.text, match, spare=len(self.running)):  # a page for each answer to grow by
+                self.running[free.pop()] = readers[row] = self.waiting.popleft()
+                turn.reach = min(request.most_tokens_read, math.inf if row.is_long else cache.short_context)
+                if not request.was_started:
+                    request.cached_tokens = match.length
+                    cached_tokens += match.length
+                request.was_started = True
+                self.has_suspects |= turn.is_careful or turn.runs_alone
+            elif self.running:
+                break
+            else:
+                self._fail_for_memory(self.waiting.popleft().request)
+        self.waiting.extendleft(reversed(followers))
+        return cached_tokens
 
-    def release_finished(self) -> None:
-        for row in [row for row, request in self.running.items() if request.finish is not None]:
-            if self.running.pop(row).error is not None:
-                self._cache.rewind(row, 0)  # its keys may not be numbers
-            self._releases += 1
-            self._released_at[row] = self._releases
+    def plan(self, prompts_may_join: bool) -> Plan:
+        """The next pass, for which every row has room. Unless `prompts_may_join` a step, each is a chunk."""
+        fed = []
+        known = []
+        readers = []
+        for row, turn in list(self.running.items()):
+            tokens = turn.request.tokens
+            length = row.length
+            if length + 1 < len(tokens) or length < len(turn.request.prompt):
+                readers.append(row)
+            elif length >= turn.reach:
+                if length < len(tokens):  # it has outgrown LongRoPE's short factors
+                    self.restart(row)
+            elif length < row.room or self._make_room(row, length + 1):
+                if length == len(tokens):
+                    fed.append(Run(row, _ON_THE_DEVICE, 1, False, turn.source))
+                else:
+                    known.append(Run(row, tokens[length:], 1, False, None))
+        plan = Plan(fed + known)
+        if readers := [row for row in readers if row in self.running]:
+            plan.reading = self._reading(readers, len(plan.decoding), prompts_may_join)
+        return plan
+
+    def retire(self, row: Row) -> None:
+        """Take a request that has ended out of its row."""
+        request = self.running.pop(row).request
+        self._cache.rewind(row, len(request.tokens))
+        if self._is_lent and request.error is None:
+            self._cache.seal(row)
+            self._release(row, self._caches[1:])
+        else:
+            self._release(row, self._caches, is_spoiled=isinstance(request.error, FloatingPointError))
+
+    def restart(self, row: Row, *, is_spoiled: bool = False) -> None:
+        """Take a request out of its row, to go on as soon as it can."""
+        turn = self.running.pop(row)
+        self._cache.rewind(row, len(turn.request.tokens) - 1)
+        self._release(row, self._caches, is_spoiled)
+        again = self._turn(turn.request)
+        again.is_careful = is_spoiled or turn.is_careful
+        again.runs_alone = turn.runs_alone
+        self.waiting.appendleft(again)
+
+    def restart_all(self) -> None:
+        """After a step was interrupted, or a lent cache has served another call."""
+        for row, turn in reversed(list(self.running.items())):
+            if self._is_lent and row.text is not turn.text:  # the row is no longer its own
+                del self.running[row]
+                self.waiting.appendleft(self._turn(turn.request))
+            else:
+                self.restart(row)
+        self.drop_cancelled()
 
     def drop_cancelled(self) -> None:
-        self.waiting = deque(request for request in self.waiting if request.finish is None)
+        self.waiting = deque(turn for turn in self.waiting if turn.request.finish is None)
+        for row in [row for row, turn in self.running.items() if turn.request.finish is not None]:
+            self.retire(row)
 
-    def realign(self) -> None:
-        """After the cache was changed under them, requests go on from whatever their rows still hold of theirs."""
-        for runner in self._runners[1:]:
-            if runner.cache.rows != self._cache.rows or runner.cache.capacity < self._cache.capacity:
-                runner.resize(self._cache.rows, self._cache.capacity)
-        for row, request in self.running.items():
-            self._cache.reuse(row, request.tokens)
+    def _turn(self, request: Request) -> Turn:
+        return Turn(request, self._cache.text(request.tokens, request.salt))
 
-    def unread(self, row: int) -> list[int]:
-        """The tokens that this row's request may read in the coming step."""
-        return self.running[row].tokens[self._cache.length(row) : self._pauses.get(row)]
+    def _release(self, row: Row, caches: Sequence[Cache], is_spoiled: bool = False) -> None:
+        for cache in caches:
+            cache.release(cache.rows[row.index], is_spoiled=is_spoiled)
 
-    def _admit_waiting(self) -> tuple[list[Request], list[Event]]:
-        started = []
-        failures = []
-        followers: list[Request] = []  # they await a shared start. Others may pass them, but not take their places.
-        while self.waiting and len(self.running) + len(followers) < self._max_batch:
-            request = self.waiting[0]
-            try:
-                if request.finish is None and not self._make_room(request):
-                    break
-            except _OUT_OF_MEMORY as error:
-                failures.append(request.fail(error))
-                self._start_over()
+    def _follows(self, turn: Turn, held: int, readers: dict[Row, Turn]) -> bool:
+        """Whether a running request is about to read tokens that this one starts with."""
+        tokens = turn.text.ids
+        upcoming = tokens[held : held + WORTH_SHARING]
+        for row, other in readers.items():
+            if other.text.ids[held : held + WORTH_SHARING] != upcoming or row.text is None:
                 continue
-            self.waiting.popleft()
-            if request.finish is not None:
-                continue
-            if self._awaits_shared_start(request):
-                followers.append(request)
-                continue
-            reused = self._admit(request)
-            if not request.has_begun:
-                request.cached_tokens = reused
-                started.append(request)
-        self.waiting.extendleft(reversed(followers))
-        return started, failures
-
-    def _admit(self, request: Request) -> int:
-        """Give it a row, and return how many of its tokens that already holds."""
-        cache = self._cache
-        free = [row for row in range(cache.rows) if row not in self.running]
-        held = {row: cache.reusable(row, request.tokens) for row in free}
-        row = max(free, key=held.__getitem__)
-        continues = held[row] > 0 and held[row] >= cache.length(row) - 1
-        if not continues:  # that row's own chat may come back, so copy from it to the one that has been idle longest
-            row = min(free, key=lambda row: self._released_at.get(row, 0))
-        self.running[row] = request
-        return cache.reuse(row, request.tokens)
-
-    def _awaits_shared_start(self, request: Request) -> bool:
-        """Whether a running request is about to read tokens that this one starts with.
-
-        That one pauses where the two part, since a sliding or recurrent layer could not come back there.
-        """
-        cache = self._cache
-        for row, other in self.running.items():
-            if len(other.tokens) - cache.length(row) < _WORTH_SHARING:
-                continue
-            shared = min(common_prefix(other.tokens, request.tokens), len(request.tokens) - 1)
-            if shared - cache.length(row) < _WORTH_SHARING:
-                continue
-            held = max(cache.reusable(any_row, request.tokens) for any_row in range(cache.rows))
-            if shared - held >= _WORTH_SHARING:
-                self._pauses[row] = min(shared, self._pauses.get(row, shared))
+            shared = min(common_prefix(other.text.ids, tokens), len(tokens) - 1)
+            if shared - max(held, row.length) >= WORTH_SHARING and other.text.prefix(0) == turn.text.prefix(0):
+                self._cache.pause_at(row, shared)
                 return True
         return False
 
+    def _reading(self, rows: list[Row], decoding: int, may_join: bool) -> list[Run]:
+        """The shortest prompts go first, so that a long one holds up no short one."""
+        limits = self._limits
+        unread = {row: len(self.running[row].text.ids) - row.length for row in rows}
+        # For a lone prompt on a CPU, one pass through Python is quicker than recording a step of its size.
+        may_join &= len(self.running) > 1 or limits.is_queued
+        is_short = sum(unread.values()) <= max(limits.step_tokens - decoding, decoding)
+        joins = may_join and is_short and max(unread.values()) <= self._cache.longest_step
+        budget = limits.pass_tokens_while_decoding if decoding else limits.pass_tokens
+        runs: list[Run] = []
+        for row in sorted(rows, key=unread.__getitem__):
+            if runs and budget < min(unread[row], limits.pass_tokens // 8):
+                break  # too little is left to be worth cutting a prompt
+            count = min(unread[row], budget)
+            is_chunk = count > 1 and not joins
+            if is_chunk:
+                count = sum(self._cache.pieces(row, count))
+            if self._cache.make_room(row, row.length + count):
+                ids = self.running[row].text.ids[row.length : row.length + count]
+                runs.append(Run(row, ids, int(count == unread[row]), is_chunk))
+                budget -= count
+        if not runs and len(rows) == len(self.running):  # they all wait for pages, and no answer will free any
+            self._evict_youngest()
+        return sorted(runs, key=lambda run: run.is_chunk)
+
     # Memory
 
-    def _make_room(self, request: Request) -> bool:
-        """Whether there is a free row that is long enough, once the cache has been resized if that harms nobody."""
-        if len(self.running) < self._cache.rows and len(request.tokens) <= self._cache.capacity:
-            return True
-        rows, capacity = self._shape_for([*self.running.values(), request])
-        if rows <= len(self.running) or any(row >= rows for row in self.running):
-            return False
-        self._resize(rows, capacity)
-        return True
+    def _make_room(self, row: Row, length: int) -> bool:
+        """False if this very request had to go, now or for an older one."""
+        while row in self.running and not self._cache.make_room(row, length):
+            self._evict_youngest()
+        return row in self.running
 
-    def _shape_for(self, requests: Iterable[Request]) -> tuple[int, int]:
-        """Rows and capacity. Room to grow is given generously, but never at the price of a row."""
-        requests = list(requests)
-        needed = max(min(request.most_tokens_read, len(request.tokens) * 5 // 4) for request in requests)
-        upcoming = [*requests, *(request for request in islice(self.waiting, self._max_batch) if not request.finish)]
-        roomy = max(min(request.most_tokens_read, len(request.tokens) * 3 // 2 + FIRST_ROOM) for request in upcoming)
-        roomy += -roomy % ROOM_MULTIPLE
-        capacity = max(needed, min(roomy, self._longest(self._max_batch)))
-        if self._cache_bytes is None:
-            return self._max_batch, max(capacity, self._cache.capacity)
-        affordable = max(1, self._cache_bytes // self._row_bytes(capacity))
-        return min(self._max_batch, affordable), capacity
+    def _evict_youngest(self) -> None:
+        row = next(reversed(self.running))
+        if len(self.running) > 1:
+            self.restart(row)
+        else:
+            self._fail_for_memory(self.running[row].request)
+            self.retire(row)
 
-    def _resize(self, rows: int, capacity: int) -> None:
-        for row in [row for row in reversed(self.running) if row >= rows]:
-            self.waiting.appendleft(self.running.pop(row))
-        for runner in self._runners:
-            runner.resize(rows, capacity)
+    def _fail_for_memory(self, request: Request) -> None:
+        error = MemoryError(f"no memory is left for the keys and values of {len(request.tokens):,} tokens")
+        self.failures.append(request.fail(error))
 
-    def _start_over(self) -> None:
-        """A resize that fails empties the cache, so the running requests wait again."""
-        self._pauses.clear()
-        self.waiting.extendleft(reversed(self.running.values()))
-        self.running.clear()
-        self._resize(self._max_batch, 0)
+    def _plan_memory(self) -> None:
+        """Grow the caches once for all the requests in sight, and generously."""
+        if self._has_planned:
+            return
+        self._has_planned = True
+        upcoming = islice(chain(self.running.values(), self.waiting), 2 * self._max_batch)
+        lengths = []
+        prompts = set()
+        for turn in upcoming:
+            prompt = turn.request.prompt
+            mark = len(prompt), *prompt[-WORTH_SHARING:]  # samples of one prompt will share its pages
+            shared = max(0, len(prompt) - PAGE) if mark in prompts else 0
+            lengths.append(_roomy_length(turn.request) - shared)
+            prompts.add(mark)
+        lengths.sort(reverse=True)
+        for cache in self._caches:
+            cache.plan(lengths[: self._max_batch])
 
-    def _longest(self, rows: int) -> int:
-        """The most tokens that each of so many rows can hold."""
-        context = self._runners[0].model.spec.context
-        if self._cache_bytes is None:
-            return context
-        return bisect_right(range(1, context + 1), self._cache_bytes // rows, key=self._row_bytes)
 
-    def _row_bytes(self, capacity: int) -> int:
-        return sum(runner.cache.row_bytes(capacity) for runner in self._runners)
+def _roomy_length(request: Request) -> int:
+    length = min(request.most_tokens_read, len(request.tokens) * 3 // 2 + FIRST_ROOM)
+    return length + -length % ROOM_MULTIPLE

@@ -7,20 +7,17 @@ from typing import Literal
 
 from torch import nn
 
+from .. import ops
+from ..cache import Row, Run
 from ..decoder import Decoder
 from .drafters import Drafter, Guess, ModelDrafter, NgramDrafter
-from .replay import padded_size
 from .request import Request
 from .runner import Runner
+from .scheduler import Plan, Turn
 
 Draft = Decoder | Literal["ngram", "off"] | None
 
-_LONGEST_DRAFT = 7
-_LARGEST_STEP = 16  # past this, a step is bound by arithmetic, and a guess costs as much as a token
 _LEAST_GAIN = 1.05
-# What one more token adds to a step of one, which reads the weights anyway. In a mixture it also wakes other experts.
-_TOKEN_COST_IN_16_BITS = 0.06
-_TOKEN_COST_IN_A_MIXTURE = 0.3
 _MOST_DRAFT_SHARE = 0.25  # a draft model that was asked for gets its chance, however large it is
 
 
@@ -38,31 +35,52 @@ def check_draft(model: Decoder, draft: Draft) -> None:
 class Speculation:
     """Drafts with the model of `draft`, or else with n-grams."""
 
-    def __init__(self, main: Runner, draft: Runner | None) -> None:
+    def __init__(self, main: Runner, draft: Runner | None, limits: ops.backends.Limits) -> None:
         model = main.model
         self._cache = main.cache
-        self._step_cost = partial(_step_cost, _token_cost(model))
+        self._limits = limits
+        self._step_cost = partial(_step_cost, _token_cost(model, limits))
         self._guesses: dict[Request, tuple[Guess, int]] = {}  # of this step, with each request's length before it
-        self._drafter: Drafter = NgramDrafter()
+        # Where a draft has a price, each request's guesses must first prove right without being checked.
+        self._drafter: Drafter = NgramDrafter(is_trusted=not limits.draft_cost)
         # Each size of step is recorded once, which on a small model takes as long as twenty steps. N-grams often gain
         # too little to pay for many, so they keep to every fourth size.
         self._size_multiple = 4 if draft is None else 1
+        self._has_model = draft is not None
         if draft is not None:
             share = min(_MOST_DRAFT_SHARE, 1.3 * _weight_bytes(draft.model) / _weight_bytes(model))
             self._drafter = ModelDrafter(draft, model.spec.vocab_size, self._step_cost, share)
 
-    def drafts(self, requests: Mapping[int, Request], others: int) -> dict[int, list[int]]:
-        """The tokens to check after each row's own, in a step that has `others` tokens besides."""
-        self._guesses = {}
-        size = len(requests) + others
-        if size >= _LARGEST_STEP or not requests:
-            return {}
-        longest = int(min(_LONGEST_DRAFT, self._cache.longest_step - 1, _LARGEST_STEP - size))
-        limits = {row: min(longest, self._room(request)) for row, request in requests.items()}
+    def would_draft(self, running: Mapping[Row, Turn]) -> bool:
+        """Whether to wait for the tokens in flight, so as to draft after them. It guesses at those very tokens."""
+        if len(running) >= self._limits.largest_drafted_step:
+            return False
+        answering = {row: turn for row, turn in running.items() if row.length == len(turn.request.tokens)}
+        return self._has_model or bool(self._drafts(answering, len(running) - len(answering)))
+
+    def with_drafts(self, plan: Plan, running: Mapping[Row, Turn]) -> list[Run]:
+        """The plan's decoding runs, each with the tokens to check after its own."""
+        others = sum([len(run.ids) for run in plan.reading])
+        if not 0 < len(plan.decoding) < self._limits.largest_drafted_step - others:
+            return plan.decoding
+        drafts = self._drafts({run.row: running[run.row] for run in plan.decoding}, others)
+        runs = []
+        for run in plan.decoding:
+            draft = drafts.get(run.row.index)
+            if draft and self._cache.make_room(run.row, run.row.length + 1 + len(draft)):
+                run = Run(run.row, [*run.ids, *draft], 1 + len(draft))
+            runs.append(run)
+        return runs
+
+    def _drafts(self, turns: Mapping[Row, Turn], others: int) -> dict[int, list[int]]:
+        """By row, in a step that has `others` tokens besides these rows' own."""
+        size = len(turns) + others
+        most = min(self._limits.longest_draft, self._cache.longest_step - 1, self._limits.largest_drafted_step - size)
+        requests = {row.index: turn.request for row, turn in turns.items()}
+        limits = {row.index: int(min(most, turn.reach - len(turn.request.tokens))) for row, turn in turns.items()}
         guesses = self._drafter.guess(requests, limits, others)
         self._guesses = {requests[row]: (guess, len(requests[row].tokens)) for row, guess in guesses.items()}
-        counts = self._counts(guesses, size)
-        return {row: guesses[row].tokens[:count] for row, count in counts.items()}
+        return {row: guesses[row].tokens[:count] for row, count in self._counts(guesses, size).items()}
 
     def learn(self) -> None:
         """After the step."""
@@ -70,22 +88,21 @@ class Speculation:
             self._drafter.learn(request, guess, request.tokens[length:])
         self._guesses = {}
 
-    def _room(self, request: Request) -> int:
-        """How many drafted tokens the request's row can take."""
-        length = len(request.tokens)
-        return int(min(request.most_tokens_read, self._cache.capacity, self._cache.reach(length))) - length
-
     def _counts(self, guesses: Mapping[int, Guess], size: int) -> dict[int, int]:
         """Take the likeliest guessed tokens of all rows, as many as give the most tokens per unit of time."""
         candidates = sorted(((chance, row) for row, guess in guesses.items() for chance in guess.chances), reverse=True)
+        if not candidates:
+            return {}
+        limits = self._limits
         expected = float(size)
-        best_rate = _LEAST_GAIN * expected / self._step_cost(padded_size(size))
+        best_rate = _LEAST_GAIN * expected / self._step_cost(limits.padded(size))
+        overhead = 0 if self._has_model else limits.draft_cost  # with a draft model, the host waits anyway
         best_count = 0
-        for count, (chance, _) in enumerate(candidates[: _LARGEST_STEP - size], 1):
+        for count, (chance, _) in enumerate(candidates[: limits.largest_drafted_step - size], 1):
             expected += chance
-            padded = padded_size(size + count)
-            rate = expected / self._step_cost(padded)
-            if rate > best_rate and (padded % self._size_multiple == 0 or padded == padded_size(size)):
+            padded = limits.padded(size + count)
+            rate = expected / (self._step_cost(padded) + overhead)
+            if rate > best_rate and (padded % self._size_multiple == 0 or padded == limits.padded(size)):
                 best_rate = rate
                 best_count = count
         return Counter(row for _, row in candidates[:best_count])
@@ -96,12 +113,12 @@ def _step_cost(per_token: float, tokens: int) -> float:
     return 1 + per_token * (tokens - 1)
 
 
-def _token_cost(model: Decoder) -> float:
+def _token_cost(model: Decoder, limits: ops.backends.Limits) -> float:
     if any(layer.has_experts for layer in model.spec.layers):
-        return _TOKEN_COST_IN_A_MIXTURE
+        return limits.token_cost_in_a_mixture
     # Narrower weights are read sooner, which leaves the arithmetic a larger share of the step.
     bits = 8 * _weight_bytes(model.lm_head) / (model.spec.vocab_size * model.spec.width)
-    return _TOKEN_COST_IN_16_BITS * max(1, 16 / bits)
+    return limits.token_cost * max(1, 16 / bits)
 
 
 def _weight_bytes(module: nn.Module) -> int:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from .. import ops
 from ..decoder import Decoder
 from ..generation import Engine
 from ..generation.request import Request
@@ -17,7 +18,7 @@ from ..layers.linear import Linear, fusable_weight
 from ..layers.lora import LoRA
 from ..layers.peft_lora import plain_lora
 
-_MOST_ROWS = 64
+_LEAST_ROWS = 64  # that run at once, if there are so many
 _OUTPUTS = ("output_scores", "output_logits", "output_hidden_states", "output_attentions", "max_time")
 Criterion = Callable[[Tensor, None], Any]
 
@@ -48,7 +49,8 @@ def generate(
     options = _options(config, input_ids.shape[1], decoder.spec.context)
 
     model = decoder.variant(_natively_adapted) if any(map(plain_lora, decoder.modules())) else decoder
-    with closing(Engine(model, max_batch=min(len(sequences), _MOST_ROWS))) as engine:
+    rows = min(len(sequences), max(_LEAST_ROWS, ops.backends.limits(model.device).requests))
+    with closing(Engine(model, max_batch=rows)) as engine:
         requests = [
             engine.add(ids[kept], stop_ids=stop_ids, **options) for ids, kept in zip(sequences, real, strict=True)
         ]

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from copy import copy
-from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import ops
-from ..cache.keys import HeldKeys, LayerState, Placement
+from ..cache import Batch
 from .routing import Routing
 from .shared_prefixes import SharedPrefixes
 
@@ -24,35 +24,36 @@ class Context:
         *,
         mask: Tensor | None = None,
         segments: Tensor | None = None,
-        placement: Placement | None = None,
+        batch: Batch | None = None,
         shared: SharedPrefixes | None = None,
     ) -> None:
         self.positions = positions  # [batch or 1, length]
         self.rope_tables = {rope: rope.table(positions, dtype) for rope in ropes}  # found once for all layers
         self.segments = None if segments is None else ops.Segments(segments)  # which packed example a token is in
         self.mask = mask  # [batch, length], False for padding
-        self.placement = placement  # None in a pass without a cache
+        self.batch = batch  # None in a pass without a cache
         self.shared = shared  # if set, `positions` are those of the distinct tokens, and `segments` of the whole row
         self.routing: list[Routing] | None = None  # if a list, each router adds to it
-        self.lent_keys: dict[int | None, HeldKeys] = {}  # what layers leave for later ones with the same window
+        self.lent_keys: dict[int | None, Any] = {}  # what layers leave for later ones with the same window
 
     @classmethod
     def counting_from_zero(cls, x: Tensor) -> "Context":
         """For a layer that is called by itself, on x [batch, length, width]."""
         return cls(torch.arange(x.shape[1], device=x.device)[None], (), x.dtype)
 
-    def of_last(self, count: int) -> "Context":
-        """The same pass through a cache, for layers that run on only its last positions."""
-        assert self.placement is not None
-        last = copy(self)
-        last.positions = self.positions[:, -count:]
-        last.placement = replace(self.placement, positions=self.placement.positions[:, -count:])
-        last.rope_tables = {rope: (cos[:, -count:], sin[:, -count:]) for rope, (cos, sin) in self.rope_tables.items()}
-        return last
+    def of_kept(self) -> "Context":
+        """The same pass through a cache, for layers that run on only the positions whose logits are wanted."""
+        assert self.batch is not None
+        keep = self.batch.keep
+        kept = copy(self)
+        kept.positions = keep(self.positions)
+        kept.batch = self.batch.of_kept()
+        kept.rope_tables = {rope: (keep(cos), keep(sin)) for rope, (cos, sin) in self.rope_tables.items()}
+        return kept
 
-    def state(self, layer: int) -> LayerState | None:
+    def state(self, layer: int) -> Any:
         """That layer's part of the cache, if the pass has one."""
-        return None if self.placement is None else self.placement.states[layer]
+        return None if self.batch is None else self.batch.states[layer]
 
     def rope_table(self, rope: ops.Rope, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.rope_tables[rope] if rope in self.rope_tables else rope.table(self.positions, dtype)
@@ -63,8 +64,8 @@ class Context:
 
     def is_long(self, short_context: float) -> Tensor:
         """[batch, length]: 1.0 for the tokens of a text that is longer than this, and 0.0 for the others."""
-        if self.placement is not None and self.placement.is_long is not None:
-            return self.placement.is_long[:, None].expand_as(self.placement.positions)
+        if self.batch is not None and self.batch.is_long is not None:
+            return self.batch.is_long.view(self.batch.shape)
         real = torch.ones_like(self.positions, dtype=torch.bool) if self.mask is None else self.mask
         texts = ((self.positions == 0) & real).cumsum(dim=1)
         is_past = ((self.positions >= short_context) & real).float()

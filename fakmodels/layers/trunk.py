@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..cache import Cache
-from ..cache.keys import Placement
+from ..cache import Batch, Cache
 from ..spec import AttentionSpec, LayerSpec, Spec
 from .context import Context
 from .embedding import Embedding
@@ -45,12 +44,11 @@ class Trunk(nn.Module):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        cache: Cache | Placement | None = None,
+        cache: Cache | Batch | None = None,
         routing: list[Routing] | None = None,
-        keep: int | None = None,
         share_prefixes: bool = False,
     ) -> Tensor:
-        """Routers add their choices to `routing`. With a cache, all but the last `keep` positions may be dropped."""
+        """Routers add their choices to `routing`. Positions that a `Batch` does not keep may be dropped."""
         batch, length = _shape_of(input_ids, inputs_embeds)
         x = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         if x.shape[2] != self.width:
@@ -66,42 +64,42 @@ class Trunk(nn.Module):
             if shared is not None and not users_code(self):  # a hook would miss the repeated tokens
                 segments = (position_ids == 0).cumsum(dim=1)
                 context = Context(shared.once(position_ids), self.ropes, x.dtype, segments=segments, shared=shared)
-                return shared.whole(self.norm(self.run_layers(shared.once(x), shared.once(input_ids), context, None)))
+                return shared.whole(self.norm(self.run_layers(shared.once(x), shared.once(input_ids), context)))
 
         if cache is None:
             context = self._context(x, _checked_mask(attention_mask, batch, length), position_ids)
             context.routing = routing
-            return self.norm(self.run_layers(x, input_ids, context, None))
+            return self.norm(self.run_layers(x, input_ids, context))
 
         with placed(cache, input_ids, inputs_embeds, attention_mask) as placement:
             positions = placement.positions if position_ids is None else position_ids
-            context = Context(positions, self.ropes, x.dtype, placement=placement)
+            context = Context(positions, self.ropes, x.dtype, batch=placement)
             context.routing = routing
-            return self.norm(self.run_layers(x, input_ids, context, keep))
+            return self.norm(self.run_layers(x, input_ids, context))
 
-    def run_layers(self, x: Tensor, input_ids: Tensor | None, context: Context, keep: int | None) -> Tensor:
+    def run_layers(self, x: Tensor, input_ids: Tensor | None, context: Context) -> Tensor:
         """From the embeddings to the last layer's output, both [batch, length, width].
 
         A trunk whose layers take more than x replaces this, and may need `input_ids`, as Gemma 4's does.
         """
         for index, layer in enumerate(self.layers):
-            if keep is not None and index == len(self.layers) - 1 and self._may_skip_positions():
-                x = layer(x, context, context.state(index), keep)
+            if index == len(self.layers) - 1 and self.may_drop_positions(context, index):
+                x = layer(x, context, context.state(index), is_last=True)
             else:
                 x = self.call(layer, x, context, context.state(index))
         return x
 
     def call(self, layer: nn.Module, x: Tensor, context: Context, *others: Any) -> Any:
         """Run a layer, under activation checkpointing if that is on. Whatever needs a gradient must be an argument."""
-        if self.checkpointing and torch.is_grad_enabled() and context.placement is None:
+        if self.checkpointing and torch.is_grad_enabled() and context.batch is None:
             return ops.checkpoint(layer, x, context, *others)
         return layer(x, context, *others)
 
-    def _may_skip_positions(self) -> bool:
-        """Whether nobody would miss the last layer's output for the other positions."""
-        if torch.compiler.is_compiling():
+    def may_drop_positions(self, context: Context, first: int) -> bool:
+        """Whether only some positions are kept, and nobody would miss the others from this layer on."""
+        if context.batch is None or context.batch.kept is None or torch.compiler.is_compiling():
             return False
-        return not (users_code(self, recurse=False) or users_code(self.layers[-1]) or users_code(self.norm))
+        return not (users_code(self, recurse=False) or any(map(users_code, [*self.layers[first:], self.norm])))
 
     def _context(self, x: Tensor, mask: Tensor | None, positions: Tensor | None) -> Context:
         batch, length, _ = x.shape
@@ -117,18 +115,18 @@ class Trunk(nn.Module):
 
 
 def placed(
-    cache: Cache | Placement, input_ids: Tensor | None, inputs_embeds: Tensor | None, mask: Tensor | None
-) -> AbstractContextManager[Placement]:
+    cache: Cache | Batch, input_ids: Tensor | None, inputs_embeds: Tensor | None, mask: Tensor | None, keep: int = 0
+) -> AbstractContextManager[Batch]:
     """A block around one pass, which yields the rows and positions that its tokens take in the cache.
 
-    A `Cache` chooses them, and grows its lengths if the pass succeeds. Whoever gives a `Placement` does both itself.
+    A `Cache` chooses them, and grows its lengths if the pass succeeds. Whoever gives a `Batch` does both itself.
     """
-    if isinstance(cache, Placement):
+    if isinstance(cache, Batch):
         return nullcontext(cache)
     batch, length = _shape_of(input_ids, inputs_embeds)
     if mask is not None and mask.dim() == 2:  # it may cover the cached tokens too
         mask = mask[:, -length:]
-    return cache.placing(batch, length, _checked_mask(mask, batch, length))
+    return cache.placing((batch, length), _checked_mask(mask, batch, length), keep)
 
 
 def _shape_of(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> tuple[int, int]:

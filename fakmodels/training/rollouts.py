@@ -30,8 +30,8 @@ def sample(
     temperature: float,
     recipe: Recipe,
 ) -> list[list[Answer]]:
-    """For each prompt, an answer for each of its seeds. The engine reads a prompt once, and copies its keys."""
-    # No draft: its length follows the clock, and a resumed run must take the same steps.
+    """For each prompt, an answer for each of its seeds. The engine reads a prompt once, and stores its keys once."""
+    # Without drafts, recurrent layers keep fewer states. A step of many answers would gain nothing from them.
     engine = Engine(model, tokenizer, max_batch=recipe.batch_size * recipe.group_size, draft="off", exclusive=True)
 
     def add(prompt: Prompt, seed: int) -> Request:

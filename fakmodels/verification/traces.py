@@ -63,7 +63,7 @@ def replayed(model: Decoder, ids: Tensor) -> Tensor:
     for chunk in _chunks(ids.to(model.device))[:-STEPS]:
         model(chunk, cache=cache, logits_to_keep=1)
     runner = Runner(model, cache)
-    return torch.cat([torch.tensor(runner.step({0: [token]})) for token in ids[0, -STEPS:].tolist()])
+    return torch.cat([runner.step({0: [token]}).float().cpu() for token in ids[0, -STEPS:].tolist()])
 
 
 def _chunks(ids: Tensor) -> tuple[Tensor, ...]:

@@ -1,13 +1,14 @@
-"""Attention over a key/value cache, for generation."""
+"""Attention over a key/value cache, for generation. The cache is a ring for each text, or a pool of pages."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import Backend
+from ..backends import Backend, select
 from ..core.checks import check_devices, check_float, check_integer, check_same_dtype, check_shape
 from ..core.function import Gradients, apply, autocast_input
+from ..core.places import KeyValues, Places
 from ..core.precision import Rounding, resolve_rounding
 from .scoring import Scoring, checked_scoring
 
@@ -38,22 +39,11 @@ def cached_attention(
 
     If k and v are None, nothing is stored: another layer has put these positions in the rings.
     """
-    q = autocast_input(check_float("q", q))
     check_float("keys", keys)
-    if k is None and v is None:
-        check_shape("q", q.shape, "batch", "heads", "length", "dim")
-        check_shape("keys", keys.shape, "rows", "kv_heads", "capacity", "dim")
-        kv_heads = keys.shape[1]
-        like_keys = q[:, :1].expand(-1, kv_heads, -1, -1)
-        scoring = checked_scoring(q, like_keys, like_keys, sinks, scale, softcap, window)
-    else:
-        k = autocast_input(check_float("k", k))
-        v = autocast_input(check_float("v", v))
-        scoring = checked_scoring(q, k, v, sinks, scale, softcap, window)
-        check_shape("v", v.shape, q.shape[0], "kv_heads", *q.shape[2:])
-        kv_heads = k.shape[1]
-    batch, _, length, dim = q.shape
-    check_shape("keys", keys.shape, batch if rows is None else "rows", kv_heads, "capacity", dim)
+    check_shape("keys", keys.shape, "rows", "kv_heads", "capacity", "dim")
+    check_shape("q", check_float("q", q).shape, "batch", "heads", "length", "dim")
+    batch, _, length, _ = q.shape
+    check_shape("keys", keys.shape, batch if rows is None else "rows", "kv_heads", "capacity", "dim")
     check_shape("values", values.shape, *keys.shape)
     check_same_dtype(keys=keys, values=values)
     check_integer("positions", positions)
@@ -64,14 +54,55 @@ def cached_attention(
     check_devices(q, keys, values, positions, rows)
     if not (keys.is_contiguous() and values.is_contiguous()) or keys.shape[2] < max(length, 1):
         raise ValueError(f"the cache must be contiguous, with room for the {length} new positions")
-    if keys.element_size() > q.element_size() and keys.dtype == torch.float64:
+    if rows is not None:
+        rows = select(q.device, q.dtype).checked_indices(rows, keys.shape[0], "cache row")
+    rings = KeyValues(keys, values)
+    scoring: dict[str, Any] = {"sinks": sinks, "window": window, "softcap": softcap, "scale": scale}
+    return paged_attention(q, k, v, rings, Places.of_block(positions, rows), allow_rounding=allow_rounding, **scoring)
+
+
+def paged_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    held: KeyValues,
+    places: Places,
+    *,
+    sinks: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    allow_rounding: bool = False,
+) -> Tensor:
+    """`cached_attention` for any pass of an engine. The batch x length tokens of q are those of `places`, in order."""
+    q = autocast_input(q)
+    batch, heads, length, dim = q.shape
+    if k is None and v is None:
+        like_keys = q[:, :1].expand(-1, held.keys.shape[1], -1, -1)
+        scoring = checked_scoring(q, like_keys, like_keys, sinks, scale, softcap, window)
+    else:
+        k = autocast_input(check_float("k", k))
+        v = autocast_input(check_float("v", v))
+        scoring = checked_scoring(q, k, v, sinks, scale, softcap, window)
+        check_shape("v", v.shape, batch, "kv_heads", length, dim)
+    check_shape("keys", held.keys.shape, "rows", "kv_heads" if k is None else k.shape[1], "capacity", dim)
+    check_shape("positions", places.positions.shape, batch * length)
+    if held.keys.dtype == torch.float64 and q.dtype != torch.float64:
         raise TypeError(f"a float64 cache needs float64 queries, not {q.dtype}")
-    rounding = resolve_rounding(allow_rounding)
-    return apply(CachedAttention, q, k, v, keys, values, positions, rows, sinks, scoring, rounding)
+    k, v = (None if x is None else _by_token(x) for x in (k, v))
+    out = apply(CachedAttention, _by_token(q), k, v, held, places, sinks, scoring, resolve_rounding(allow_rounding))
+    return out.view(batch, length, heads, dim).transpose(1, 2)
+
+
+def _by_token(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(0, 1)
 
 
 class CachedAttention(torch.autograd.Function):
-    """keys[row, :, p % capacity] = k, and likewise values; then out = softmax(scale * q keysᵀ where visible) values."""
+    """Each token's k and v go to its slot; then out = softmax(scale * q keysᵀ where visible) values.
+
+    q, k, v and the output are [tokens, heads, dim].
+    """
 
     @staticmethod
     def forward(
@@ -80,19 +111,17 @@ class CachedAttention(torch.autograd.Function):
         q: Tensor,
         k: Tensor | None,
         v: Tensor | None,
-        keys: Tensor,
-        values: Tensor,
-        positions: Tensor,
-        rows: Tensor | None,
+        held: KeyValues,
+        places: Places,
         sinks: Tensor | None,
         scoring: Scoring,
         rounding: Rounding,
     ) -> Tensor:
-        if rows is not None:
-            rows = backend.checked_indices(rows, keys.shape[0], "cache row")
+        if not len(q):
+            return torch.empty_like(q)
         if k is not None and v is not None:
-            backend.store(k, v, keys, values, positions, rows)
-        return backend.cached_attention(q, keys, values, positions, rows, sinks, scoring, rounding)
+            backend.store(k, v, held, places)
+        return backend.cached_attention(q, held, places, sinks, scoring, rounding)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:

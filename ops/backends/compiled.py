@@ -13,6 +13,7 @@ from torch.library import custom_op
 
 from ..attention.scoring import AttentionInputs, Scoring
 from ..core.dtypes import wide_dtype
+from ..core.places import KeyValues, Places
 from ..core.precision import Rounding, as_rounding
 from ..quant.packed import Matrix, Packed, format_of, matrix_from, storage_of
 from . import Backend, running
@@ -70,21 +71,15 @@ class Compiled(Backend):
         q, k, v, sinks, starts, mask, scoring, rounding = inputs
         return _attention_backward(grad, out, lse, [q, k, v, sinks, starts, mask], *scoring, rounding)
 
-    def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
-        _store(k, v, keys, values, positions, rows)
+    def store(self, k: Tensor, v: Tensor, held: KeyValues, places: Places) -> None:
+        _store(k, v, held.keys, held.values, held.table, places.positions, places.rows)
 
     def cached_attention(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        positions: Tensor,
-        rows: Tensor | None,
-        sinks: Tensor | None,
-        scoring: Scoring,
-        rounding: Rounding = "none",
+        self, q: Tensor, held: KeyValues, places: Places, sinks: Tensor | None, scoring: Scoring, rounding: Rounding
     ) -> Tensor:
-        return _cached_attention(q, keys, values, positions, rows, sinks, *scoring, rounding)
+        cache = held.keys, held.values, held.table, places.positions, places.rows
+        sizes = [size for shape in places.shapes for size in shape]
+        return _cached_attention(q, *cache, sizes, sinks, *scoring, rounding)
 
     def causal_conv(self, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None) -> Tensor:
         return _causal_conv(x, weight, starts, mask)
@@ -94,10 +89,8 @@ class Compiled(Backend):
     ) -> tuple[Tensor, Tensor]:
         return _causal_conv_backward(grad, x, weight, starts, mask)
 
-    def cached_causal_conv(
-        self, x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, rows: Tensor | None
-    ) -> Tensor:
-        return _cached_causal_conv(x, weight, windows, positions, rows)
+    def cached_causal_conv(self, x: Tensor, weight: Tensor, windows: Tensor, places: Places) -> Tensor:
+        return _cached_causal_conv(x, weight, windows, *places.grid)
 
     def gated_delta(self, inputs: DeltaInputs, starts: Tensor | None, mask: Tensor | None) -> Tensor:
         return _gated_delta(*inputs, starts, mask)
@@ -107,8 +100,8 @@ class Compiled(Backend):
     ) -> list[Tensor]:
         return _gated_delta_backward(grad, *inputs, starts, mask)
 
-    def cached_gated_delta(self, inputs: DeltaInputs, states: Tensor, positions: Tensor, rows: Tensor | None) -> Tensor:
-        return _cached_gated_delta(*inputs, states, positions, rows)
+    def cached_gated_delta(self, inputs: DeltaInputs, states: Tensor, places: Places) -> Tensor:
+        return _cached_gated_delta(*inputs, states, *places.grid)
 
 
 COMPILED = Compiled()
@@ -195,8 +188,10 @@ def _attention_backward(
 
 
 @custom_op("fakmodels::store", mutates_args=("keys", "values"))
-def _store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
-    _real(k).store(k, v, keys, values, positions, rows)
+def _store(
+    k: Tensor, v: Tensor, keys: Tensor, values: Tensor, table: Tensor | None, positions: Tensor, rows: Tensor
+) -> None:
+    _real(k).store(k, v, KeyValues(keys, values, table), Places(positions, rows, [(len(k), 1)]))
 
 
 @custom_op("fakmodels::cached_attention", mutates_args=())
@@ -204,17 +199,20 @@ def _cached_attention(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
+    table: Tensor | None,
     positions: Tensor,
-    rows: Tensor | None,
+    rows: Tensor,
+    sizes: list[int],
     sinks: Tensor | None,
     scale: float,
     softcap: float | None,
     window: int | None,
     rounding: str,
 ) -> Tensor:
+    held = KeyValues(keys, values, table)
+    places = Places(positions, rows, list(zip(sizes[::2], sizes[1::2], strict=True)))
     scoring = Scoring(scale, softcap, window)
-    out = _real(q).cached_attention(q, keys, values, positions, rows, sinks, scoring, as_rounding(rounding))
-    return out.contiguous()
+    return _real(q).cached_attention(q, held, places, sinks, scoring, as_rounding(rounding)).contiguous()
 
 
 @custom_op("fakmodels::causal_conv", mutates_args=())
@@ -232,7 +230,7 @@ def _causal_conv_backward(
 
 @custom_op("fakmodels::cached_causal_conv", mutates_args=("windows",))
 def _cached_causal_conv(x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, rows: Tensor | None) -> Tensor:
-    return _real(x).cached_causal_conv(x, weight, windows, positions, rows).contiguous()
+    return _real(x).cached_causal_conv(x, weight, windows, Places.of_block(positions, rows)).contiguous()
 
 
 @custom_op("fakmodels::gated_delta", mutates_args=())
@@ -277,7 +275,8 @@ def _cached_gated_delta(
     positions: Tensor,
     rows: Tensor | None,
 ) -> Tensor:
-    return _real(q).cached_gated_delta(DeltaInputs(q, k, v, g, beta, normalize), states, positions, rows).contiguous()
+    inputs = DeltaInputs(q, k, v, g, beta, normalize)
+    return _real(q).cached_gated_delta(inputs, states, Places.of_block(positions, rows)).contiguous()
 
 
 @_attention.register_fake

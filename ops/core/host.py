@@ -1,57 +1,66 @@
-"""Indices that came from the host, which can therefore read them again without waiting for the device."""
+"""Traffic between the host and a device, none of which makes the host wait until it asks to."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-_uploaded: Any = WeakIdKeyDictionary()  # the values in each storage that `upload` has filled
-_graph_run: ContextVar[dict[Hashable, Any] | None] = ContextVar("graph_run", default=None)
+_trusted: ContextVar[bool] = ContextVar("trusted_indices", default=False)
+_for_graph: ContextVar[bool] = ContextVar("for_graph", default=False)
 
 
-def upload(indices: Tensor, target: torch.device | Tensor) -> Tensor:
-    """Copy ids, positions or rows from the CPU to a device, or into a whole tensor there. Nothing else may write to it.
+def upload(values: np.ndarray | Tensor, target: torch.device | Tensor) -> Tensor:
+    """Copy values from the host into a tensor, or to a device. For the CPU as the device, the memory is shared."""
+    source = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    device = target if isinstance(target, torch.device) else target.device
+    is_cuda = device.type == "cuda"
+    if is_cuda and type(source) is Tensor:  # a copy from ordinary memory may wait for the GPU's queue
+        source = source.pin_memory()
+    if isinstance(target, Tensor):
+        return target.copy_(source, non_blocking=is_cuda)
+    return source.to(device, non_blocking=is_cuda)
 
-    Ops then check the result, or any view of it, on the host, and read only the part of a cache that it names.
-    """
-    if isinstance(target, torch.device):
-        if target.type == "cpu":
-            return indices
-        target = torch.empty(indices.shape, dtype=indices.dtype, device=target)
-    target.copy_(indices, non_blocking=target.is_cuda)  # CUDA has read its source by the time that it returns
-    if type(indices) is Tensor and not torch.compiler.is_compiling():  # a traced tensor has no values
-        _uploaded[target.untyped_storage()] = indices.numpy().copy()
-    return target
+
+def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
+    """Start copying these to the host. The result waits for the copies, but not for any work that is queued later."""
+    device = tensors[0].device
+    if device.type != "cuda":
+        return lambda: [tensor.cpu() for tensor in tensors]
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copied = torch.cuda.current_stream(device).record_event()
+
+    def wait() -> list[Tensor]:
+        copied.synchronize()
+        return copies
+
+    return wait
 
 
 @contextmanager
-def run_for_graph() -> Iterator[None]:
-    """Around one run of a step for a CUDA graph. The graph would freeze what the host knows, so it knows nothing."""
-    token = _graph_run.set({})
+def _setting(flag: ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
     try:
         yield
     finally:
-        _graph_run.reset(token)
+        flag.reset(token)
 
 
-def graph_run() -> dict[Hashable, Any] | None:
-    """What the layers of that run share, or None outside one. No other run sees it, so a graph holds all its work."""
-    return _graph_run.get()
+def trusting_indices() -> AbstractContextManager[None]:
+    """Around a pass whose ids are known to be in range. To check them on a device, the host would have to wait."""
+    return _setting(_trusted)
 
 
-def known_values(indices: Tensor) -> np.ndarray | None:
-    """None if the host would have to wait for them, or if a graph would freeze them."""
-    if type(indices) is not Tensor:
-        return None
-    if indices.is_cpu:
-        return indices.numpy()
-    whole = _uploaded.get(indices.untyped_storage())
-    if whole is None or graph_run() is not None:
-        return None
-    strides = [stride * whole.itemsize for stride in indices.stride()]
-    return np.ndarray(indices.shape, whole.dtype, whole, int(indices.storage_offset()) * whole.itemsize, strides)
+def trusts_indices() -> bool:
+    return _trusted.get()
+
+
+def run_for_graph() -> AbstractContextManager[None]:
+    """Around one run of a step for a CUDA graph. The graph would freeze what the host knows, so it knows nothing."""
+    return _setting(_for_graph)
+
+
+def is_for_graph() -> bool:
+    return _for_graph.get()

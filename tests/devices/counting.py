@@ -1,6 +1,6 @@
 """Counts what a piece of work asks of a device: operator calls, bytes written, and waits.
 
-Meta tensors stand for a device's own. Whatever the host reads from one is counted as a wait, and given zeros.
+Meta tensors stand for a device's own. Whatever the host reads from one is counted as a wait, and given a constant.
 """
 
 from collections import Counter
@@ -29,7 +29,7 @@ class Counts(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls, self.arguments = Counter(), {}  # by the operator's name; the arguments of its last call
-        self.written = self.waits = 0
+        self.written = self.waits = self.downloaded = 0
         self._is_fused = False
 
     @classmethod
@@ -46,7 +46,8 @@ class Counts(TorchDispatchMode):
             return 0
         if operator is aten._to_copy.default and arguments[0].is_meta and options.get("device") == torch.device("cpu"):
             self.waits += 1
-            return torch.zeros(arguments[0].shape, dtype=options.get("dtype") or arguments[0].dtype)
+            self.downloaded += arguments[0].nbytes
+            return torch.ones(arguments[0].shape, dtype=options.get("dtype") or arguments[0].dtype)
         result = operator(*arguments, **options)
         if not (self._is_fused or operator.is_view or operator.overloadpacket in ALLOCATIONS):
             is_scatter = operator.overloadpacket is aten.index_put_  # it returns the whole target

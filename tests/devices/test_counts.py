@@ -4,9 +4,10 @@ import json
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
-from fakmodels.ops.backends.portable import fused, places
+from fakmodels.ops.backends.portable import fused
 
 import fakmodels
 from fakmodels import ops
@@ -14,6 +15,7 @@ from fakmodels.checkpoint.loading import find_architecture
 from fakmodels.generation.runner import Runner
 from fakmodels.layers.matrices import named_matrices
 from tests.devices.counting import counted
+from tests.generation.helpers import set_limits
 
 QUICK = ["llama-3.2-1b", "qwen3-0.6b", "gemma-3-270m", "gpt-oss-20b"]
 OTHERS = [
@@ -55,14 +57,14 @@ def built(name, tmp_path=None, **changes):
 
 
 def our_step(model, device, capacity=2048, depth=DEPTH):
-    """All of a step that follows others, with the copy of its logits to the host."""
+    """The forward pass of a step that follows others."""
     runner = Runner(model, model.new_cache())
-    runner.resize(1, capacity)
-    with runner.cache.extending({0: [0] * depth}):
-        pass
+    runner.cache.reserve(capacity)
+    (row,) = runner.cache.rows
+    runner.cache.make_room(row, depth)
+    row.length = depth
     with counted_as(device):
         runner.step({0: [1]})
-    places._known_places.cache_clear()  # or it might reuse the masks of another test's step
     with counted_as(device) as counts:
         runner.step({0: [1]})
     assert runner.replay_obstacle is None
@@ -89,7 +91,7 @@ def their_step(config, device, dtype):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
-def test_a_decode_step_makes_no_more_calls_than_transformers_and_waits_once(name, tmp_path):
+def test_a_decode_step_makes_no_more_calls_than_transformers_and_never_waits(name, tmp_path):
     config = find_architecture(name).config
     changes = {"num_hidden_layers": 6}  # which hold a layer of each kind
     if config.get("num_kv_shared_layers"):
@@ -100,23 +102,38 @@ def test_a_decode_step_makes_no_more_calls_than_transformers_and_waits_once(name
         ours = our_step(model, device)
         print(f"{name} on {device}: {ours.calls.total()} calls, and transformers {theirs.calls.total()}")
         assert ours.calls.total() <= theirs.calls.total()
-        assert ours.waits == 1
+        assert ours.waits == 0
 
 
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize("family", ["tiny-gemma", "tiny-gpt-oss"])
-def test_greedy_generation_waits_once_a_token(family, hooked):
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1}])
+def test_a_step_waits_once_for_sixteen_bytes_a_request(family, hooked, options, monkeypatch):
     """For two prompts at once, whether the steps are replayed or run through Python."""
+    set_limits(monkeypatch, "cuda", free_share=None)
     model = built(family)
     if hooked:
         model.register_forward_hook(lambda *_: None)
 
-    def waits(tokens):
+    def traffic(tokens):
         with counted_as("cuda") as counts:
-            fakmodels.generate(model, [[1, 2, 3], [4]], tokens, temperature=0, stop_ids=(), draft="off")
-        return counts.waits
+            fakmodels.generate(model, [[1, 2, 3], [4]], tokens, stop_ids=(), draft="off", **options)
+        return np.array([counts.waits, counts.downloaded])
 
-    assert waits(5) - waits(2) == 3
+    assert (traffic(5) - traffic(2)).tolist() == [3, 3 * 2 * 16]
+
+
+def test_a_gpu_reads_many_prompts_in_a_pass_and_queues_the_next_step_before_it_waits(monkeypatch):
+    set_limits(monkeypatch, "cuda", free_share=None)
+    engine = fakmodels.Engine(built("tiny-llama"), draft="off")
+    requests = [engine.add([token] * 500, max_new_tokens=3, stop_ids=(), temperature=0) for token in range(16)]
+    with counted_as("cuda") as counts:
+        engine.step()
+        assert (engine.stats.prompt_tokens, counts.waits) == (8000, 0)
+        engine.step()
+    assert counts.waits == 1
+    assert [len(request.ids) for request in requests] == [1] * 16
+    assert set(engine._cache.lengths[:16]) == {501}
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -130,27 +147,13 @@ def test_the_count_sees_waits_and_hidden_copies(mode):
     assert (counts.waits, counts.calls.total(), counts.written) == (2, 2, 12 + 24)
 
 
-def test_uploaded_ids_are_checked_on_the_host():
-    ids = ops.upload(torch.tensor([[0, 9], [3, 4]]), torch.device("meta"))
-    table = torch.empty(5, 8, device="meta")
-    with counted() as counts:
-        ops.embedding(ids[1], table)
-        ops.embedding(ids[:, 0], table)
-        with pytest.raises(IndexError, match="token id 9"):
-            ops.embedding(ids[:, 1], table)
-    assert counts.waits == 0
-
-
-@pytest.mark.parametrize(
-    ("device", "operator"),
-    [("cuda", "_scaled_dot_product_efficient_attention"), ("mps", "scaled_dot_product_attention")],
-)
-def test_decode_attention_reads_the_keys_in_use_where_they_lie(device, operator, tmp_path):
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_decode_attention_reads_the_keys_in_use_where_they_lie(device, tmp_path):
     model = built("qwen3-0.6b", tmp_path, num_hidden_layers=1)
     roomy, tight = (our_step(model, device, capacity) for capacity in (32768, 1536))
     assert roomy.written == tight.written
-    keys = roomy.arguments[operator][1]
-    assert keys.numel() == 8 * 1536 * 128  # the depth, to the next multiple of 64
+    keys = roomy.arguments["scaled_dot_product_attention"][1]
+    assert keys.numel() == 8 * (DEPTH + 2) * 128
     assert roomy.written < keys.nbytes / 2  # so no copy was made of them
 
 
@@ -158,8 +161,7 @@ def test_decode_attention_reads_the_keys_in_use_where_they_lie(device, operator,
 def test_the_step_that_is_traced_reads_no_more_of_a_larger_cache(device):
     def written(capacity):
         runner = Runner(built("tiny-llama"))
-        runner.resize(1, capacity)
-        places._known_places.cache_clear()
+        runner.cache.reserve(capacity)
         with counted_as(device) as counts:
             runner.step({0: [1]})
         return counts.written
@@ -170,19 +172,12 @@ def test_the_step_that_is_traced_reads_no_more_of_a_larger_cache(device):
 
 def test_the_mask_of_a_step_on_mps_has_an_axis_for_the_heads():
     q, new, ring = (torch.empty(2, *shape, 8, device="meta") for shape in ((4, 1), (2, 1), (2, 64)))
-    positions = ops.upload(torch.tensor([[3], [9]]), q.device)
+    host = np.array([[3, 9], [0, 1]])
+    places = ops.Places(*ops.upload(host, q.device), [(2, 1)], host)
     with counted_as("mps") as counts:
-        ops.cached_attention(q, new, new, ring, ring, positions)
+        ops.paged_attention(q, new, new, ops.KeyValues(ring, ring), places)
     mask = counts.arguments["scaled_dot_product_attention"][3]
     assert mask.shape == (2, 2, 2, 64) and mask.is_contiguous()
-
-
-def test_decode_attention_on_cuda_has_many_blocks_for_one_key_value_head(tmp_path):
-    """The kernel's grid is the batch, times the heads, times the tiles of queries."""
-    model = built("gemma-2b", tmp_path, num_hidden_layers=1)
-    assert model.spec.layers[0].attention.kv_heads == 1
-    _, keys, *_ = our_step(model, "cuda").arguments["_scaled_dot_product_efficient_attention"]
-    assert keys.shape[:3] == (1, 12, 128)
 
 
 def packed(model, format, only=""):

@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_leaves
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.cache.keys import Placement
 from tests.devices.cases import CASES, FAMILIES, loss_and_gradients, pack_and_adapt, results, tiny
 
 
@@ -41,7 +40,7 @@ def train_and_decode(model, packed=True):
     outputs = loss_and_gradients(model, ids, router_loss_weight=0.1, **layout)
     with torch.no_grad():
         cache = model.new_cache(2)
-        outputs += [model(ids, cache=cache), model(ids[:, :1], cache=Placement(cache.states, positions[:, :1]))]
+        outputs += [model(ids, cache=cache), model(ids[:, :1], cache=cache)]
     return outputs
 
 

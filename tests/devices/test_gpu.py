@@ -63,14 +63,14 @@ def test_the_guard_passes_the_widths_of_a_published_model(device):
 
 def test_a_graph_reads_its_inputs_anew_and_runs_no_python(default, device):
     x, runs = torch.ones(4, device=device), []
-    replay = default.capture(lambda: runs.append(True) or 2 * x)
+    replay = default.capture(lambda: runs.append(True) or 2 * x, {})
     x += 1
     assert replay().tolist() == [4] * 4 and len(runs) == 2
 
 
 def test_a_graph_that_differs_from_its_warm_up_is_not_used(device, caplog):
     backend, x, factors = ops.backends.Graphed(device), torch.ones(4, device=device), itertools.count(1.0)
-    replay = backend.capture(lambda: ops.multiply(x, next(factors)))
+    replay = backend.capture(lambda: ops.multiply(x, next(factors)), {})
     assert replay().tolist() == [3] * 4  # the third run was traced
     assert "its graph gives wrong values" in caplog.text
 
@@ -84,7 +84,7 @@ def test_a_failed_capture_is_named_once_and_leaves_the_gpu_usable(device, caplog
             y.tolist()
         return y
 
-    assert [backend.capture(step)().tolist() for _ in range(2)] == [[2] * 4] * 2
+    assert [backend.capture(step, {})().tolist() for _ in range(2)] == [[2] * 4] * 2
     (notice,) = caplog.messages
     assert "without a CUDA graph, since the step waits for the GPU" in notice
-    assert backend.capture(lambda: 3 * x)().tolist() == [3] * 4
+    assert backend.capture(lambda: 3 * x, {})().tolist() == [3] * 4

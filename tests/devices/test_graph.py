@@ -4,7 +4,6 @@ import pytest
 import torch
 from fakmodels.ops.backends import NotReplayable
 from fakmodels.ops.backends.capture import graph
-from fakmodels.ops.backends.portable.places import Places
 from fakmodels.ops.core.host import run_for_graph
 
 from fakmodels import ops
@@ -17,7 +16,7 @@ from tests.models.new_families import TINY
 class AsInAGraph(ops.backends.Backend):
     """Runs a step under the rules of a capture."""
 
-    def capture(self, step):
+    def capture(self, step, shared):
         with run_for_graph(), graph._NoWaiting():
             self.result = step()
         return step
@@ -26,19 +25,7 @@ class AsInAGraph(ops.backends.Backend):
 @pytest.mark.parametrize("wait", [torch.Tensor.tolist, bool])
 def test_a_step_that_waits_is_refused(wait):
     with pytest.raises(NotReplayable, match="waits for the GPU"):
-        AsInAGraph().capture(lambda: wait(torch.ones(1, device="meta")))
-
-
-def test_the_layers_of_one_run_share_places_whose_values_the_host_does_not_know():
-    positions, others, rows = ops.upload(torch.zeros(3, 2).long(), torch.device("meta"))
-    runs = []
-    for _ in range(2):
-        with run_for_graph():
-            runs.append([Places.of(at[:, None], rows) for at in (positions, positions, others)])
-    warm_up, captured = runs
-    assert captured[0] is captured[1] and captured[0] is not captured[2] and captured[0] is not warm_up[0]
-    assert all(each.host is None for each in warm_up + captured)
-    assert Places.of(positions[:, None], rows).host is not None
+        AsInAGraph().capture(lambda: wait(torch.ones(1, device="meta")), {})
 
 
 def test_portable_attention_over_a_large_cache_is_not_put_in_a_graph():
@@ -68,8 +55,8 @@ def test_the_engines_step_of_each_family_never_waits(family, format):
         if shape[-1] % 32 == 0:
             module.pack(name, ops.Packed.empty(shape, format, model.device))
     cache = model.new_cache()
-    cache.allow_rewinding()
-    cache.resize(4, 32)
+    cache.arrange(4, 5)
+    cache.reserve(32)
     backend = AsInAGraph()
-    Recording(model, cache, backend, 6)
+    Recording(model, cache, backend, 6, {})
     assert backend.result.shape == (6, model.spec.vocab_size)

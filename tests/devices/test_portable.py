@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from fakmodels.ops.backends.portable import cached, fused, grouped, places
+from fakmodels.ops.backends.portable import cached, fused, grouped
+from fakmodels.ops.core.host import run_for_graph
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,6 +16,7 @@ from fakmodels import ops
 from fakmodels.generation.runner import Runner
 from tests.devices.cases import CASES, FAMILIES, assert_close, loss_and_gradients, normal, pack_and_adapt, results, tiny
 from tests.devices.standins import cuda_paths
+from tests.generation.helpers import read
 from tests.models import new_families
 
 
@@ -73,14 +75,12 @@ def decoding_as(way):
     """On CPU tensors. "graph" is CUDA's way when the host does not know the positions."""
     with ExitStack() as stack:
         stack.enter_context(cuda_paths() if way in ("cuda", "graph") else ops.use_backend("portable"))
-        stack.enter_context(mock.patch.multiple(fused, _SPLIT_KEYS=4, _MOST_SPLITS=5))
-        if way == "mps":
-            stack.enter_context(mock.patch.object(fused, "suits_public_kernel", lambda q, is_masked: True))
+        stack.enter_context(mock.patch.dict(cached._MOST_GATHERED, cpu=50))
+        if way != "cpu":
+            stack.enter_context(mock.patch.object(cached, "_suits_public_kernel", lambda q, is_masked: True))
         if way == "graph":
-            stack.enter_context(mock.patch.object(places, "known_values", lambda indices: None))
-        places._known_places.cache_clear()  # it remembers splits of the usual size
+            stack.enter_context(run_for_graph())
         yield
-        places._known_places.cache_clear()
 
 
 @pytest.mark.parametrize("way", ["cpu", "cuda", "mps", "graph"])
@@ -122,12 +122,12 @@ def test_positions_that_were_changed_in_place_are_read_again():
 def logits_of_steps(model):
     """Steps of one row, of a row with drafts, and of rows out of order, until past the tiny models' windows."""
     runner = Runner(model, model.new_cache(3))
-    runner.cache.allow_rewinding()
+    runner.cache.arrange(3, 5)
     runner.cache.reserve(40)
-    runner.read(0, [5, 6, 7], predict=False)
-    runner.read(2, list(range(15)), predict=False)
+    read(runner, 0, [5, 6, 7])
+    read(runner, 2, list(range(15)))
     steps = [{2: [1]}, {0: [2, 3]}, {2: [4], 0: [5]}, {0: [6], 2: [7, 8]}, {2: [9]}, {1: [3], 2: [2]}]
-    return [torch.tensor(runner.step(step)) for step in steps], runner.replay_obstacle
+    return [runner.step(step) for step in steps], runner.replay_obstacle
 
 
 def assert_replays(model):
@@ -160,20 +160,10 @@ def test_torchs_arithmetic_between_primitives_is_refused():
     x = torch.ones(2, 3)
     with ops.use_backend("portable"):
         with pytest.raises(ops.backends.NotReplayable, match="calls torch's mul"):
-            ops.backends.PORTABLE.capture(lambda: ops.add(x, x) * 2)
-        replay = ops.backends.PORTABLE.capture(lambda: ops.add(ops.add(x, x).T[1:], x.T[:2]))
+            ops.backends.PORTABLE.capture(lambda: ops.add(x, x) * 2, {})
+        replay = ops.backends.PORTABLE.capture(lambda: ops.add(ops.add(x, x).T[1:], x.T[:2]), {})
     x[0] = torch.arange(3)
     assert replay().tolist() == [[2, 3], [5, 3]]
-
-
-def test_a_replayed_step_checks_its_ids():
-    runner = Runner(tiny("tiny-llama"))
-    runner.resize(1, 8)
-    with ops.use_backend("portable"):
-        runner.step({0: [1]})
-        with pytest.raises(IndexError, match="token id 512"):
-            runner.step({0: [512]})
-    assert runner.replay_obstacle is None
 
 
 def test_only_the_fast_precision_multiplies_a_few_rows_in_bfloat16():

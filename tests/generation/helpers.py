@@ -5,6 +5,8 @@ import copy
 import numpy as np
 import torch
 
+from fakmodels import ops
+from fakmodels.cache import Run
 from fakmodels.generation.constraint import Constraint
 from fakmodels.generation.grammar import PROSE
 from fakmodels.generation.schemas import json_rule
@@ -15,6 +17,24 @@ QUESTION = [{"role": "user", "content": "Hello there"}]
 
 def prompt(length):
     return torch.randint(300, (length,)).tolist()
+
+
+def set_limits(monkeypatch, like="cpu", **changes):
+    """Engines on any device then behave as they do on that kind."""
+    limits = ops.backends.limits(torch.device(like))._replace(**changes)
+    monkeypatch.setattr(ops.backends, "limits", lambda device: limits)
+
+
+def read(runner, row, ids):
+    """A chunk of a prompt, with no logits."""
+    row = runner.cache.rows[row]
+    assert runner.cache.make_room(row, row.length + len(ids))
+    runner.run([Run(row, ids, wanted=0, is_chunk=True)])
+
+
+def bytes_for(model, tokens):
+    """Of the pages of one text."""
+    return sum(pool.page_bytes for pool in model.new_cache().pools) * -(-tokens // 16)
 
 
 def finish_all(engine):
@@ -39,8 +59,12 @@ def for_call(tokenizer, tools, prompt_ids, stop_ids, required=True, **options):
     return Constraint.for_reply(tokenizer, None if required else PROSE, prompt_ids, stop_ids, tools=tools, **options)
 
 
+def allowed(constraint, vocabulary):
+    return np.unpackbits(constraint.mask(vocabulary), count=vocabulary, bitorder="little").astype(bool)
+
+
 def allows(constraint, token):
-    return constraint.mask(np.zeros(1024, np.float32))[token] == 0
+    return bool(allowed(constraint, 1024)[token])
 
 
 def allows_reply(constraint, ids, stop_id):
@@ -51,9 +75,9 @@ def allows_reply(constraint, ids, stop_id):
     return allows(constraint, stop_id)
 
 
-def blurred(model):
+def blurred(model, blur=0.1):
     """A draft that is often right, and often not."""
     draft = copy.deepcopy(model)
     for parameter in draft.parameters():
-        parameter.data += 0.1 * parameter.std() * torch.randn_like(parameter)
+        parameter.data += blur * parameter.std() * torch.randn_like(parameter)
     return draft

@@ -10,7 +10,7 @@ import fakmodels
 from fakmodels.cache import keys as layer_state
 from fakmodels.generation.runner import Runner
 from tests.checkpoints import relative_error
-from tests.generation.helpers import QUESTION, prompt
+from tests.generation.helpers import ENDLESS, QUESTION, finish_all, prompt, read
 
 IDS = torch.randint(300, (1, 24), generator=torch.Generator().manual_seed(0))
 
@@ -29,7 +29,7 @@ def failing(module):
 
 
 @pytest.mark.parametrize("where", ["model.layers.0", "lm_head"])
-@pytest.mark.parametrize(("family", "length"), [("llama", 4), ("gemma3_text", 1)])
+@pytest.mark.parametrize(("family", "length"), [("llama", 4), ("gemma3_text", 1), ("gemma3_text", 24)])
 def test_a_pass_that_fails_is_not_counted(checkpoint, family, length, where):
     model = fakmodels.load(checkpoint(family), "cpu")
     cache = model.new_cache()
@@ -40,14 +40,23 @@ def test_a_pass_that_fails_is_not_counted(checkpoint, family, length, where):
     assert relative_error(model(IDS[:, 20:], cache=cache), model(IDS)[:, 20:]) < 1e-5
 
 
-def test_a_window_that_a_failed_pass_has_overwritten_is_refused(checkpoint):
-    model = fakmodels.load(checkpoint("gemma3_text"), "cpu")
+def test_a_sliding_layer_gives_back_the_pages_of_a_long_chunk(checkpoint):
+    model = fakmodels.load(checkpoint("gpt_oss"), "cpu")
+    ids = torch.randint(300, (2, 210))
+    cache = model.new_cache(2)
+    model(ids[:, :200], cache=cache)
+    assert {pool.window: pool.pages.size for pool in cache.pools}[model.spec.layers[0].attention.window] == 2 * 4
+    assert relative_error(model(ids[:, 200:], cache=cache), model(ids)[:, 200:]) < 1e-5
+
+
+def test_a_pass_of_ones_own_after_a_chat_is_not_taken_for_that_chats_next_token(checkpoint):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
     cache = model.new_cache()
-    model(IDS[:, :20], cache=cache)
-    with failing(model.lm_head), pytest.raises(ZeroDivisionError):
-        model(IDS[:, :4], cache=cache)
-    with pytest.raises(RuntimeError, match="start a new one"):
-        model(IDS[:, 20:], cache=cache)
+    ids = prompt(12)
+    ids += fakmodels.generate(model, [ids], 4, cache=cache, stop_ids=())[0]
+    model(IDS[:, :3], cache=cache)
+    ids += prompt(3)
+    assert fakmodels.generate(model, [ids], 9, cache=cache) == fakmodels.generate(model, [ids], 9)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
@@ -108,11 +117,12 @@ def test_keys_and_values_past_float16s_range(checkpoint, backend, family, large,
     scaled_past_float16(model, large, small)
     assert relative_error(model(IDS, cache=model.new_cache())[0], expected) < 2e-3
 
-    runner = Runner(model)  # here the first to overflow is a replayed step
-    runner.resize(1, 6)
-    stepped = torch.cat([torch.tensor(runner.step({0: [token]})) for token in IDS[0, :6].tolist()])
-    assert relative_error(stepped, expected[:6]) < 2e-3
-    assert [state.keys.dtype for state in runner.cache.states] == [torch.float16, torch.float32]
+    engine = fakmodels.Engine(model, draft="off")  # here the first to overflow is a replayed step
+    request = engine.add(IDS[0, :1].tolist(), max_new_tokens=6, logprobs=0, **ENDLESS)
+    finish_all(engine)
+    logprobs = model(torch.tensor([request.tokens]))[0, :-1].log_softmax(dim=1)[range(6), request.ids]
+    assert relative_error(torch.tensor([each.logprob for each in request.logprobs]), logprobs) < 2e-3
+    assert [state.held.keys.dtype for state in engine._cache.states] == [torch.float16, torch.float32]
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2"])
@@ -127,12 +137,13 @@ def test_one_key_past_float16s_range_is_noticed_by_a_replayed_step_whatever_its_
         projection.bias = torch.nn.Parameter(torch.zeros(projection.out_features))
     attention.q_proj.weight.zero_()
     attention.q_proj.bias[6::14] = sign * 2**-20  # in each head, the channel that RoPE turns least
-    runner = Runner(model)
-    runner.resize(1, 6)
-    runner.step({0: [5]})
+    engine = fakmodels.Engine(model, draft="off")
+    request = engine.add([5], max_new_tokens=3, **ENDLESS)
+    engine.step()
     attention.k_proj.bias[6] = 70_000
-    runner.step({0: [6]})
-    assert runner.cache.states[1].keys.dtype == torch.float32
+    finish_all(engine)
+    assert request.finish == "length"
+    assert engine._cache.states[1].held.keys.dtype == torch.float32
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe"])
@@ -152,9 +163,9 @@ def test_the_last_ffn_runs_only_for_wanted_logits_unless_it_is_hooked(checkpoint
     assert relative_error(model(IDS, cache=model.new_cache(), logits_to_keep=2), expected) < 1e-5
     assert tokens == [*earlier, 2]
     runner = Runner(model)
-    runner.resize(1, 24)
+    runner.cache.reserve(24)
     tokens.clear()
-    runner.read(0, IDS[0].tolist(), predict=False)
+    read(runner, 0, IDS[0].tolist())
     assert tokens == earlier
     for module in (model.model, model.model.norm, model.model.layers[-1], model.model.layers[-1].mlp):
         tokens.clear()

@@ -12,7 +12,7 @@ import pytest
 import fakmodels
 from fakmodels.generation.constraint import MAX_SCHEMA_CHARACTERS
 from fakmodels.text import ReplyReader
-from tests.generation.helpers import allows, allows_reply, for_call, for_schema
+from tests.generation.helpers import allowed, allows, allows_reply, for_call, for_schema
 from tests.standins import STYLES
 
 PADDED = 448  # a model's vocabulary is often larger than its tokenizer's
@@ -56,7 +56,7 @@ def babble(tokenizer, constraint, prompt, seed, tools=None):
     for _ in range(3000):
         logits = random.gumbel(size=PADDED).astype(np.float32)
         logits[markup] += 2
-        token = int(constraint.mask(logits).argmax())
+        token = int(np.where(allowed(constraint, PADDED), logits, -np.inf).argmax())
         if token in tokenizer.end_of_turn_ids:
             return reader.reply("stop")
         constraint.accept(token)
@@ -163,15 +163,14 @@ def test_an_answer_may_be_indented_but_its_white_space_is_bounded(tokenizers, ra
 def test_the_stop_id_is_allowed_at_the_end_alone_and_a_copy_leaves_its_original_in_place(tokenizers):
     tokenizer = tokenizers["llama3"]
     stop = tokenizer.eos_id
-    logits = np.zeros(PADDED, np.float32)
     original = for_schema(tokenizer, {"type": "array"}, [], [stop], raw=True)
-    first_mask = original.mask(logits)
+    first_mask = original.mask(PADDED)
     constraint = original.copy()
     for token in tokenizer.encode('[1, "a"]', add_special_tokens=False):
         assert not allows(constraint, stop)
         constraint.accept(token)
-    assert np.flatnonzero(constraint.mask(logits) == 0).tolist() == [stop]
-    assert np.array_equal(original.mask(logits), first_mask)
+    assert np.flatnonzero(allowed(constraint, PADDED)).tolist() == [stop]
+    assert np.array_equal(original.mask(PADDED), first_mask)
 
 
 @pytest.mark.parametrize(

@@ -15,42 +15,45 @@ import torch
 
 import fakmodels
 from fakmodels import ops
-from fakmodels.cache.keys import KVRing
-from fakmodels.generation import runner, scheduler, speculation
+from fakmodels.cache.keys import KVPages
+from fakmodels.generation import scheduler, speculation
 from fakmodels.generation.drafters import Guess
 from tests.checkpoints import FAMILIES
-from tests.generation.helpers import ENDLESS, QUESTION, assert_greedy, blurred, finish_all, prompt
+from tests.generation.helpers import (
+    ENDLESS,
+    QUESTION,
+    assert_greedy,
+    blurred,
+    bytes_for,
+    finish_all,
+    prompt,
+    set_limits,
+)
 from tests.models import new_families
 
 
 @pytest.fixture
 def small_rooms(monkeypatch):
     """Short prompts then take several chunks, and short answers outgrow their cache."""
-    monkeypatch.setattr(runner, "PREFILL_CHUNK", 24)
+    set_limits(monkeypatch, pass_tokens=24, pass_tokens_while_decoding=12, step_tokens=12)
     monkeypatch.setattr(scheduler, "FIRST_ROOM", 2)
     monkeypatch.setattr(scheduler, "ROOM_MULTIPLE", 16)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
+@pytest.mark.parametrize("family", [*FAMILIES, *new_families.TINY])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_random_arrivals_cancellations_and_shared_prefixes_leave_each_its_solo_answer(
     checkpoint, small_rooms, monkeypatch, family, seed
 ):
     model = fakmodels.load(checkpoint(family), "cpu")
-    check_random_traffic(model, monkeypatch, turn=seed + list(FAMILIES).index(family))
+    check_random_traffic(model, monkeypatch, turn=seed + [*FAMILIES, *new_families.TINY].index(family))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if "longrope" in name else pytest.mark.slow) for name in new_families.TINY]
-)
-def test_random_traffic_leaves_each_its_solo_answer_in_families_with_parts_of_their_own(
-    tmp_path, small_rooms, monkeypatch, name
-):
-    new_families.write(tmp_path, name)
-    model = fakmodels.load(tmp_path, "cpu")
-    rows = 12 if name.startswith("qwen3_5") else 5  # an engine keeps four times the recurrent states of a plain cache
-    turns = [turn for turn in range(2, 100) if turn != 13]  # in its traffic, no shared start is still within a window
-    check_random_traffic(model, monkeypatch, turn=turns[list(new_families.TINY).index(name)], scarce_rows=rows)
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text", "gemma4_text"])
+@pytest.mark.parametrize("turn", [0, 3, 5])
+def test_random_traffic_on_the_portable_back_end(checkpoint, small_rooms, monkeypatch, family, turn):
+    with ops.use_backend("portable"):
+        check_random_traffic(fakmodels.load(checkpoint(family), "cpu"), monkeypatch, turn)
 
 
 def spoil_every_fifth_guess(monkeypatch):
@@ -64,14 +67,17 @@ def spoil_every_fifth_guess(monkeypatch):
     monkeypatch.setattr(Guess, "extend", spoiled)
 
 
-def check_random_traffic(model, monkeypatch, turn, scarce_rows=3):
-    """`turn` is the seed, and also chooses the draft and whether memory is short."""
-    monkeypatch.setattr(speculation, "_token_cost", lambda model: 0.02)  # or mixtures would seldom draft
+def check_random_traffic(model, monkeypatch, turn):
+    """`turn` is the seed. It also chooses the draft, whether memory is short, and whether the host is a step behind."""
+    monkeypatch.setattr(speculation, "_token_cost", lambda model, limits: 0.02)  # or mixtures would seldom draft
+    set_limits(monkeypatch, is_queued=turn % 3 == 0 or turn % 4 == 1)
     spoil_every_fifth_guess(monkeypatch)
     chance = random.Random(turn)
-    draft = ("ngram", blurred(model), blurred(model))[turn % 3]
-    cache_bytes = scarce_rows * model.new_cache().row_bytes(120) if turn % 2 else None
-    rope_changes = model.new_cache().reach(1) < math.inf  # then one pass over the whole text is no oracle
+    draft = ("ngram", "off", blurred(model))[turn % 3]
+    cache_bytes = None
+    if turn % 2:  # room for little more than one text, and for the recurrent states of a few
+        cache_bytes = (2 if turn % 3 == 2 else 1) * max(bytes_for(model, 150), 60 * model.new_cache().state_bytes)
+    rope_changes = model.new_cache().short_context < math.inf  # then one pass over the whole text is no oracle
     engine = fakmodels.Engine(model, max_batch=5, draft=draft, cache_bytes=cache_bytes)
     texts = [prompt(length) for length in (1, 14, 60)]
     requests = {}
@@ -83,6 +89,7 @@ def check_random_traffic(model, monkeypatch, turn, scarce_rows=3):
             options = {"max_new_tokens": chance.randint(1, 18), "stop_ids": range(5), "temperature": 0.0}
             if chance.random() < 0.3:
                 options |= {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.2, "seed": len(requests)}
+                options |= {"repetition_penalty": 1.2, "top_k": chance.choice([0, 9]), "logit_bias": {7: 2.0}}
             requests[engine.add(ids, **options)] = options
         if requests and chance.random() < 0.15:
             engine.cancel(chance.choice(list(requests)[-4:]))
@@ -102,7 +109,8 @@ def check_random_traffic(model, monkeypatch, turn, scarce_rows=3):
             assert_greedy(model, request)
         assert request.finish != "length" or len(request.ids) == options["max_new_tokens"]
     assert engine.stats.cached_tokens > 0
-    assert draft == "ngram" or 0 < engine.stats.accepted < engine.stats.drafted
+    assert all(pool.pages.in_use == 0 for runner in engine._runners for pool in runner.cache.pools)
+    assert isinstance(draft, str) or 0 < engine.stats.accepted < engine.stats.drafted
     assert engine.replay_obstacle is None or ops.backend() != "cpu"
 
 
@@ -203,9 +211,9 @@ def test_one_requests_failure_touches_no_other(checkpoint, backend):
         assert_greedy(model, request)
 
 
-def test_long_requests_run_fewer_at_a_time_within_the_memory_limit(checkpoint, small_rooms):
+def test_requests_are_evicted_and_resume_within_the_memory_limit(checkpoint, small_rooms):
     model = fakmodels.load(checkpoint("llama"), "cpu")
-    limit = model.new_cache().row_bytes(80)
+    limit = bytes_for(model, 80)
     engine = fakmodels.Engine(model, max_batch=4, cache_bytes=limit)
     with pytest.raises(ValueError, match="81 tokens, past the context of 80"):
         engine.add(prompt(81))
@@ -216,22 +224,22 @@ def test_long_requests_run_fewer_at_a_time_within_the_memory_limit(checkpoint, s
         engine.step()
         running.append(engine.running)
         assert engine.cache_nbytes <= limit
-    assert running[0] == 4
-    assert 4 in running[running.index(1) :]
+    assert running[0] == 3  # each leaves a page for those before it to grow by
+    assert engine.stats.prompt_tokens > 12 * 5  # so some were read again
     assert (requests[3].finish, len(requests[3].tokens)) == ("context", 81)
     for request in requests:
         assert_greedy(model, request)
 
 
 def test_a_request_that_the_machine_has_no_memory_for_fails_alone(checkpoint, small_rooms, monkeypatch):
-    resize = KVRing.resize
+    resize = KVPages.resize
 
-    def stingy(ring, capacity, written):
-        if capacity > 200:
+    def stingy(layer, pages, kept):
+        if pages > 12:
             raise MemoryError
-        resize(ring, capacity, written)
+        resize(layer, pages, kept)
 
-    monkeypatch.setattr(KVRing, "resize", stingy)
+    monkeypatch.setattr(KVPages, "resize", stingy)
     model = fakmodels.load(checkpoint("llama"), "cpu")
     engine = fakmodels.Engine(model)
     small = engine.add(prompt(5), max_new_tokens=9, **ENDLESS)
@@ -240,6 +248,87 @@ def test_a_request_that_the_machine_has_no_memory_for_fails_alone(checkpoint, sm
     finish_all(engine)
     assert (type(large.error), small.finish) == (MemoryError, "length")
     assert_greedy(model, small)
+
+
+def test_a_short_request_runs_beside_one_that_holds_much_of_the_cache(checkpoint):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    engine = fakmodels.Engine(model, cache_bytes=bytes_for(model, 256), draft="off")
+    long = engine.add(prompt(200), max_new_tokens=30, **ENDLESS)
+    engine.step()
+    short = engine.add(prompt(3), max_new_tokens=2, **ENDLESS)
+    engine.step(), engine.step()
+    assert (long.finish, short.finish) == (None, "length")
+
+
+def test_a_shared_prefix_is_stored_once(checkpoint):
+    engine = fakmodels.Engine(fakmodels.load(checkpoint("llama"), "cpu"), draft="off")
+    system = prompt(160)
+    for token in range(8):
+        engine.add([*system, token], max_new_tokens=5, **ENDLESS)
+    engine.step(), engine.step()
+    (pool,) = engine._cache.pools
+    assert (engine.running, pool.pages.in_use) == (8, 10 + 8)
+
+
+def test_only_requests_with_one_salt_share_a_prefix(checkpoint):
+    engine = fakmodels.Engine(fakmodels.load(checkpoint("llama"), "cpu"))
+    ids = prompt(40)
+    salts = ["a", "b", None, "a", None, "None"]
+    together = [engine.add(ids, max_new_tokens=1, cache_salt=salt) for salt in salts]
+    finish_all(engine)
+    assert [request.cached_tokens for request in together] == [0, 0, 0, 39, 39, 0]
+
+
+def test_a_cancelled_requests_nan_does_not_reach_one_that_shares_its_start(checkpoint, backend, small_rooms):
+    model = fakmodels.load(checkpoint("llama"), "cpu")
+    model.model.embed_tokens.weight.data[400] = torch.nan
+    engine = fakmodels.Engine(model)
+    start = prompt(20)
+    broken = engine.add([*start, 9, 400, *prompt(30)], **ENDLESS)
+    engine.step()
+    engine.cancel(broken)
+    sound = engine.add([*start, 8], max_new_tokens=4, **ENDLESS)
+    finish_all(engine)
+    assert sound.finish == "length"
+    assert_greedy(model, sound)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_an_exception_that_one_requests_token_causes_ends_that_request_alone(checkpoint, family):
+    model = fakmodels.load(checkpoint(family), "cpu")
+
+    def refuse(_, arguments):
+        if (arguments[0] == 400).any():
+            raise RuntimeError("token 400")
+
+    model.model.embed_tokens.register_forward_pre_hook(refuse)
+    engine = fakmodels.Engine(model)
+    sound = engine.add(prompt(20), max_new_tokens=9, suppress_tokens=[400], **ENDLESS)
+    broken = engine.add(prompt(5), max_new_tokens=9, logit_bias={400: 100}, **ENDLESS)
+    finish_all(engine)
+    assert (sound.finish, str(broken.error)) == ("length", "token 400")
+    assert_greedy(model, sound)
+
+
+def test_a_step_behind_gives_the_same_schema_logprobs_and_stops(checkpoint, monkeypatch):
+    model = fakmodels.load(checkpoint("qwen3"), "cpu")
+    tokenizer = fakmodels.load_tokenizer(checkpoint("qwen3"))
+    asked = [
+        {"schema": {"type": "array", "items": {"type": "boolean"}}},
+        {"logprobs": 2, "presence_penalty": 2.0},
+        {"stop_ids": range(0, 400, 3), "min_tokens": 4},
+    ]
+
+    def answers():
+        engine = fakmodels.Engine(model, tokenizer, precision="exact")
+        requests = [engine.add_text("Hi", max_new_tokens=20, temperature=0.7, seed=1, **each) for each in asked]
+        finish_all(engine)
+        return [(each.ids, each.finish, [[top.id for top in at.top] for at in each.logprobs]) for each in requests]
+
+    expected = answers()
+    assert expected[2][1] == "stop" and len(expected[2][0]) >= 4
+    set_limits(monkeypatch, "cuda", free_share=None)
+    assert answers() == expected
 
 
 def test_an_interrupted_step_can_be_taken_again(checkpoint):

@@ -26,7 +26,7 @@ def answered(engine, *prompts, tokens=6):
 
 
 def test_rejected_drafts_leave_no_trace(model):
-    engine = fakmodels.Engine(model, draft=blurred(model), precision="exact")
+    engine = fakmodels.Engine(model, draft=blurred(model, 0.03), precision="exact")
     answered(engine, prompt(20), prompt(9), tokens=40)
     assert 0 < engine.stats.accepted < engine.stats.drafted
 
@@ -38,7 +38,7 @@ def test_a_turn_goes_on_from_before_the_reasoning_that_its_template_dropped(mode
     think = [400, 401]
     answered(engine, chat + think)
     for _ in range(5):  # more turns than a row has snapshots
-        snapshot = len(chat + think) - 8
+        snapshot = len(chat + think) - 9
         chat = chat + prompt(15)
         (request,) = answered(engine, chat + think)
         assert request.cached_tokens == snapshot
@@ -65,11 +65,11 @@ def test_requests_that_arrive_together_share_their_start(model):
     assert [request.cached_tokens for request in requests] == [0, 60, 60]
 
 
-def test_snapshots_are_taken_in_shared_steps_too(model):
+def test_snapshots_are_taken_in_a_pass_of_several_prompts(model):
     engine = fakmodels.Engine(model, precision="exact")
     first, _ = answered(engine, prompt(30), prompt(25))
     (again,) = answered(engine, first.prompt)
-    assert again.cached_tokens == 22
+    assert again.cached_tokens == 21
 
 
 @pytest.mark.parametrize("drafts", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -13,7 +13,7 @@ from fakmodels.generation.runner import Runner
 from fakmodels.layers import Linear, RMSNorm
 from tests import checkpoints
 from tests.checkpoints import BLOCKS_OF_32, FAMILIES
-from tests.generation.helpers import QUESTION
+from tests.generation.helpers import QUESTION, read
 
 
 @pytest.fixture(autouse=True)
@@ -33,13 +33,13 @@ def python_calls(monkeypatch):
 def logits_of_steps(model, python_calls):
     runner = Runner(model, model.new_cache(2))
     runner.cache.reserve(40)
-    runner.read(0, [5, 6, 7], predict=False)
-    runner.read(1, list(range(11)), predict=False)
+    read(runner, 0, [5, 6, 7])
+    read(runner, 1, list(range(11)))
     runner.step({0: [1], 1: [2]})
     runner.step({0: [4]})
     python_calls.clear()
     steps = [{0: [3 * token], 1: [token]} if token < 8 else {0: [token]} for token in range(12)]
-    return torch.cat([torch.tensor(runner.step(step)) for step in steps])
+    return torch.cat([runner.step(step) for step in steps])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -74,12 +74,12 @@ def test_recording_notices_a_torch_call(mode):
     x, backend = torch.ones(3, 2), ops.backends.select(torch.device("cpu"), torch.float32)
     with mode():
         with pytest.raises(ops.backends.NotReplayable, match="calls torch"):
-            backend.capture(lambda: ops.add(x, x) * 2)
+            backend.capture(lambda: ops.add(x, x) * 2, {})
         with pytest.raises(ops.backends.NotReplayable, match="calls torch"):
-            backend.capture(lambda: ops.add(x, x).mul_(2))
+            backend.capture(lambda: ops.add(x, x).mul_(2), {})
         with pytest.raises(ops.backends.NotReplayable, match="calls torch"):
-            backend.capture(lambda: ops.add(x.T, x.T))  # a copy, to make it contiguous
-        replay = backend.capture(lambda: ops.add(x, x))
+            backend.capture(lambda: ops.add(x.T, x.T), {})  # a copy, to make it contiguous
+        replay = backend.capture(lambda: ops.add(x, x), {})
         x += 1
         assert replay().tolist() == [[4, 4]] * 3
 
@@ -131,7 +131,7 @@ def test_no_family_stops_replaying_at_any_size_of_step(tmp_path, family, quantiz
     changes = BLOCKS_OF_32 | ({"moe_intermediate_size": 32} if family == "qwen3_moe" else {})
     checkpoints.write(tmp_path, family, dtype=torch.bfloat16, **changes)
     runner = Runner(fakmodels.load(tmp_path, "cpu", quantize=quantize))
-    runner.resize(48, 8)
+    runner.cache.arrange(48, 2)
     with ops.precision("fast"):
         for size in (1, 3, 16, 32, 48):
             runner.step({row: [row] for row in range(size)})
@@ -198,7 +198,7 @@ def test_the_first_pass_of_a_process_can_be_a_recorded_step(checkpoint):
     attention = dataclasses.replace(spec.layers[0].attention, rope=ops.Rope(14, theta=123.0))  # used by no other test
     layer = dataclasses.replace(spec.layers[0], attention=attention)
     runner = Runner(fakmodels.Decoder(dataclasses.replace(spec, layers=(layer,))))
-    runner.resize(1, 8)
+    runner.cache.reserve(8)
     runner.step({0: [1]})
     assert runner.replay_obstacle is None
 
@@ -239,7 +239,7 @@ def test_a_change_between_calls_is_seen(checkpoint, change):
 
 def test_the_least_used_recordings_give_way(checkpoint, python_calls):
     runner = Runner(fakmodels.load(checkpoint("llama"), "cpu"))
-    runner.resize(1, 400)
+    runner.cache.reserve(400)
 
     def records(size):
         python_calls.clear()

@@ -7,22 +7,19 @@ import torch
 import transformers
 
 import fakmodels
-from fakmodels.generation.sampling import Sampler
+from fakmodels import ops
+from fakmodels.generation.request import Request
+from fakmodels.generation.sampling import Pick, Sampler
 from fakmodels.generation.settings import Settings, settings_for
 
 OFF = {"max_new_tokens": 1, "temperature": 1.0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
-def sampler(prompt=(), seed=0, **settings):
-    """Each call draws a request's next token."""
-    one = Sampler(Settings(**OFF | settings, stop_ids=(), seed=seed), prompt)
-
-    def draw(logits):
-        token = one.choose(logits)
-        one.accept(token)
-        return token
-
-    return draw
+def draws(logits, count, prompt=(0,), **settings):
+    """The next token of so many requests, which differ in their seeds, in one pass."""
+    requests = [Request(list(prompt), Settings(**OFF | settings, stop_ids=(), seed=seed), 99) for seed in range(count)]
+    picks = [Pick(request, row, len(prompt)) for row, request in enumerate(requests)]
+    return [token for token, _ in Sampler().choose(logits.expand(count, -1), picks).wait()]
 
 
 @pytest.mark.parametrize(
@@ -36,8 +33,8 @@ def sampler(prompt=(), seed=0, **settings):
     ],
     ids=str,
 )
-def test_draws_follow_the_distribution_of_transformers_processors(settings):
-    logits, draws, given = torch.randn(2500) * 4, 4000, OFF | settings
+def test_draws_follow_the_distribution_of_transformers_processors(backend, device, settings):
+    logits, count, given = torch.randn(2500) * 4, 4000, OFF | settings
     prompt = [*logits.topk(3).indices.tolist(), int(logits.argmin())]
     processors = transformers.LogitsProcessorList(
         [
@@ -49,23 +46,55 @@ def test_draws_follow_the_distribution_of_transformers_processors(settings):
         ]
     )
     expected = processors(torch.tensor([prompt]), logits[None].clone())[0].softmax(dim=0).numpy()
-    counts = np.bincount([sampler(prompt, i, **settings)(logits.numpy()) for i in range(draws)], minlength=2500)
+    counts = np.bincount(draws(logits.to(device), count, prompt, **settings), minlength=2500)
     assert not counts[expected == 0].any()
-    assert (np.abs(counts - draws * expected) <= 4.5 * np.sqrt(draws * expected) + 2).all()
+    assert (np.abs(counts - count * expected) <= 4.5 * np.sqrt(count * expected) + 2).all()
 
 
 @pytest.mark.parametrize(
     "settings", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}, {"temperature": 1e-40}], ids=str
 )
-def test_the_extremes_are_greedy(settings):
-    draw = sampler(**settings)
-    for logits in torch.randn(30, 3000).numpy():
-        assert draw(logits) == logits.argmax()
+def test_the_extremes_are_greedy(backend, device, settings):
+    logits = torch.randn(30, 3000, device=device)
+    assert draws(logits, 30, **settings) == logits.argmax(dim=1).tolist()
 
 
-def test_a_filtered_token_is_never_drawn_from_a_large_vocabulary():
-    logits, draw = torch.randn(152_000), sampler(top_k=5)
-    assert {draw(logits.numpy()) for _ in range(2000)} == set(logits.topk(5).indices.tolist())
+def test_a_filtered_token_is_never_drawn_from_a_large_vocabulary(backend, device):
+    logits = torch.randn(152_000, device=device)
+    assert set(draws(logits, 100, top_k=5)) == set(logits.topk(5).indices.tolist())
+
+
+def test_each_back_end_makes_the_same_draws_whatever_else_is_in_the_batch(backend, device):
+    logits = (torch.randn(240, 1000) * 3).bfloat16()  # with many ties
+    chance = np.random.default_rng(0)
+    settings = np.zeros(240, ops.DRAW)
+    settings["key"] = chance.integers(2**63, size=240)
+    for name, values in {"temperature": [0, 0.6, 2], "top_k": [0, 3, 40, 500], "top_p": [1, 0.3, 0.95]}.items():
+        settings[name] = chance.choice(values, 240)
+    settings["min_p"] = chance.choice([0, 0.1], 240)
+    with ops.use_backend("portable"):
+        alone = torch.cat([ops.sample(logits[row, None], settings[row, None]) for row in range(240)], dim=1)
+    assert ops.sample(logits.to(device), settings).tolist() == alone.tolist()
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_give_no_token(backend, device, temperature):
+    logits = torch.randn(5, 300)
+    logits[0, 299] = torch.nan
+    logits[1, 7] = torch.inf
+    logits[2] = -torch.inf
+    logits[3, 1:] = -torch.inf
+    assert draws(logits.to(device), 5, temperature=temperature, top_p=0.9)[:4] == [None, None, None, 0]
+
+
+def test_penalties_count_the_answers_tokens_and_a_drafts(device):
+    settings = {"temperature": 0, "presence_penalty": 0.5, "frequency_penalty": 1, "repetition_penalty": 2}
+    request = Request([0], Settings(**OFF | settings | {"max_new_tokens": 9}, stop_ids=()), 99)
+    request.tokens += [1, 1]
+    # Token 0 stays at 2, and token 3 at 2.3. The draft takes token 2 from 4.5 to 0.75, and token 1 from 2.5 to 1.5.
+    logits = torch.tensor([4, 10, 4.5, 2.3], device=device).expand(3, -1)
+    choices = Sampler().choose(logits, [Pick(request, 0, 3, draft=[2, 1])]).wait()
+    assert [token for token, _ in choices] == [2, 1, 3]
 
 
 def test_one_seed_gives_one_text(checkpoint):

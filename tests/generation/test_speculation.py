@@ -1,6 +1,7 @@
 """Drafts save passes, and change nothing else."""
 
 import dataclasses
+import itertools
 from collections import Counter
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import fakmodels
 from fakmodels.generation import request as request_module
-from tests.generation.helpers import ENDLESS, assert_greedy, blurred, finish_all, prompt
+from tests.generation.helpers import ENDLESS, assert_greedy, blurred, finish_all, prompt, set_limits
 
 TOP_K = 2
 LENGTH = 4
@@ -94,6 +95,21 @@ def test_ngrams_draft_by_default_unless_the_model_is_hooked(checkpoint):
     model.model.norm.register_forward_hook(lambda *_: None)
     assert steps() == 40
     assert steps(draft="ngram") <= 8
+
+
+def test_where_a_draft_has_a_price_ngrams_must_first_prove_right(checkpoint, monkeypatch):
+    set_limits(monkeypatch, "cuda", free_share=None)
+    model, ids = looping(checkpoint)
+
+    def stats(model, ids, **options):
+        engine = fakmodels.Engine(model)
+        engine.add(ids, max_new_tokens=80, stop_ids=(), **options)
+        finish_all(engine)
+        return engine.stats
+
+    assert stats(model, ids, temperature=0.0).steps < 30
+    misleading = [first for pair in itertools.product(range(6), repeat=2) for first in pair]  # every pair has a match
+    assert stats(model, misleading, temperature=1e9, seed=0, logit_bias=dict.fromkeys(range(6), 1e12)).drafted == 0
 
 
 def test_a_stop_inside_an_accepted_draft_ends_the_answer_there(checkpoint):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fakmodels
-from fakmodels.generation import runner, scheduler
+from fakmodels.generation import scheduler
 from tests.checkpoints import FAMILIES, oracle
-from tests.generation.helpers import prompt
+from tests.generation.helpers import prompt, set_limits
 
 
 @torch.no_grad()
@@ -32,7 +32,7 @@ def test_each_row_of_an_unequal_batch_equals_transformers_solo_run(checkpoint, b
 
 @pytest.mark.parametrize("length", [7, 8, 9, 20])
 def test_chunks_and_a_growing_cache_past_the_window(checkpoint, device, monkeypatch, length):
-    monkeypatch.setattr(runner, "PREFILL_CHUNK", 6)
+    set_limits(monkeypatch, device.type, pass_tokens=6, step_tokens=0)
     monkeypatch.setattr(scheduler, "FIRST_ROOM", 2)
     monkeypatch.setattr(scheduler, "ROOM_MULTIPLE", 1)
     model, ids = fakmodels.load(checkpoint("gpt_oss"), device), prompt(length)
@@ -48,7 +48,7 @@ def test_a_kept_cache_serves_a_second_turn_however_much_history_is_rewritten(che
     second, fed = [*history[:kept], 301, *prompt(10)], []
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel()))
     assert fakmodels.generate(model, [second], 9, cache=cache, stop_ids=()) == [without_a_cache(model, second, 9)]
-    reused = min(kept, 19) if family == "qwen3" or kept >= 18 else 0  # a window that has moved on cannot go back
+    reused = min(kept, 19) if kept >= 4 else 0  # fewer are not worth the copy of a page
     assert fed[0] == len(second) - reused
 
 

@@ -19,6 +19,10 @@ PADDED_AT_BOTH_ENDS = MASK * torch.tensor([[1] * 9 + [0] * 3, [1] * 12, [1] * 11
 PROMPTS = {"input_ids": IDS, "attention_mask": MASK, "pad_token_id": 0}
 
 
+def _assert_replayed(runner):
+    assert runner.replay_obstacle is None
+
+
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_outputs_equal_the_stock_models(both, family):
     ours, stock = both(family)
@@ -99,7 +103,7 @@ class EndsInEven(transformers.StoppingCriteria):
 )
 def test_generate_gives_the_stock_models_tokens_on_our_engine(both, options, monkeypatch, caplog):
     ours, stock = both("gemma3_text")
-    monkeypatch.setattr(runner.Runner, "_step_in_python", None)
+    monkeypatch.setattr(runner.Runner, "log_replay_obstacle", _assert_replayed)
     assert ours.generate(**PROMPTS, **options).tolist() == stock.generate(**PROMPTS, **options).tolist()
     assert "transformers' loop" not in caplog.text
 
@@ -167,7 +171,7 @@ def test_pefts_plain_layers_keep_the_fused_kernels(both, monkeypatch):
         without = stock(IDS).logits
 
     monkeypatch.setattr(torch.nn.Linear, "forward", None)  # PEFT's own code calls it for A and B
-    monkeypatch.setattr(runner.Runner, "_step_in_python", None)
+    monkeypatch.setattr(runner.Runner, "log_replay_obstacle", _assert_replayed)
     loss = ours(IDS, labels=IDS).loss
     loss.backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)

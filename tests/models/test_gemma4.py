@@ -49,7 +49,7 @@ def test_a_prompt_runs_the_borrowing_layers_only_for_the_kept_tokens(written, ke
 
 def test_borrowing_layers_have_no_cache(written):
     states = fakmodels.load(written[0], "cpu").new_cache().states
-    assert [state.row_bytes(100) > 0 for state in states] == [True] * 3 + [False] * 3
+    assert [state is not None for state in states] == [True] * 3 + [False] * 3
 
 
 @torch.no_grad()

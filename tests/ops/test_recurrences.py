@@ -28,17 +28,23 @@ class Mixer:
     def __call__(self, inputs, positions=None, rows=None):
         o = self.o
         x, a, b = inputs.split((CHANNELS, HEADS, HEADS), dim=2)
+        where = self.where(positions, rows)
         if positions is None:
             mixed = o.causal_conv(x, self.weight)
         else:
-            mixed = o.cached_causal_conv(x, self.weight, self.windows, positions, rows=rows)
+            mixed = o.cached_causal_conv(x, self.weight, self.windows, **where)
         parts = zip(mixed.split(WIDTHS, dim=2), (KEY_HEADS, KEY_HEADS, HEADS), strict=True)
         q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part, heads in parts)
         g = o.log_decay(a, self.log_rate, self.bias).mT
         beta = o.sigmoid(b).mT
         if positions is None:
             return o.gated_delta(q, k, v, g, beta, normalize=True)
-        return o.cached_gated_delta(q, k, v, g, beta, self.states, positions, rows=rows, normalize=True)
+        return o.cached_gated_delta(q, k, v, g, beta, self.states, **where, normalize=True)
+
+    def where(self, positions, rows):
+        if positions is None or self.o is ops.reference:
+            return {"positions": positions, "rows": rows}
+        return {"places": ops.Places.of_block(positions, rows)}
 
     def rings(self):
         return {"windows": self.windows.nan_to_num(7.0), "states": self.states.nan_to_num(7.0)}
@@ -104,7 +110,7 @@ def test_a_step_replayed_in_c_has_the_bits_of_a_plain_one():
     with ops.use_backend("cpu"):
         recorded, plain = Mixer(ops), Mixer(ops)
         step(plain)
-        replay = ops.backends.select(inputs.device, inputs.dtype).capture(lambda: step(recorded))
+        replay = ops.backends.select(inputs.device, inputs.dtype).capture(lambda: step(recorded), {})
         for listed in ([0, 1, 0, -1], [2, 3, 1, 2], [3, -1, -1, -1]):
             inputs.normal_()
             positions.copy_(torch.tensor(column(listed)))
@@ -209,7 +215,10 @@ def delta(**changes):
 
 
 def conv_step(**changes):
-    arguments = {"windows": torch.zeros(2, 2, 3, 5), "positions": torch.zeros(2, 1, dtype=torch.int64)}
+    arguments = {
+        "windows": torch.zeros(2, 2, 3, 5),
+        "places": ops.Places.of_block(torch.zeros(2, 1, dtype=torch.int64)),
+    }
     return ops.cached_causal_conv(**cases.causal_conv(1, 5).tensors | arguments | changes)
 
 
@@ -225,7 +234,6 @@ def conv_step(**changes):
         (lambda: conv_step(windows=torch.zeros(2, 2, 4, 5)), ValueError, "windows must have shape"),
         (lambda: conv_step(windows=torch.zeros(2, 0, 3, 5)), ValueError, "one slot"),
         (lambda: conv_step(windows=torch.zeros(2, 2, 3, 5).half()), TypeError, "windows must be torch.float32"),
-        (lambda: conv_step(rows=torch.tensor([0, 2])), IndexError, "cache row 2"),
         (lambda: conv_step(x=torch.ones(2, 1, 5, requires_grad=True)).sum().backward(), RuntimeError, "cache"),
         (lambda: ops.multiply(torch.ones(3, 1), torch.ones(3)), ValueError, "does not broadcast"),
         (lambda: ops.Rope(4, divisors=(1.0,)), ValueError, "each of 2 pairs"),

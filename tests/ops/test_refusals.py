@@ -74,6 +74,7 @@ REFUSALS = [
     ("key index 1", lambda z, n: ops.attention(*[z(1, 1, 1, 4)] * 3, indices=n(1)[None, None])),
     ("key index -2", lambda z, n: ops.attention(*[z(1, 1, 1, 4)] * 3, indices=n(-2)[None, None])),
     ("with room", lambda z, n: ops.cached_attention(*[z(1, 1, 2, 4)] * 3, *[z(1, 1, 1, 4)] * 2, n(0, 1)[None])),
+    ("cache row 1", lambda z, n: ops.cached_attention(*[z(1, 1, 1, 4)] * 5, n(0)[None], rows=n(1))),
     ("keys must have", lambda z, n: ops.cached_attention(*[z(1, 1, 1, 4)] * 3, *[z(1, 1, 2, 2)] * 2, n(0)[None])),
     ("k must be", lambda z, n: ops.route(z(2, 3), 4, renormalize=True)),
     ("k must be", lambda z, n: ops.route(z(2, 3), 0, renormalize=True)),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import ops
-from ...cache.keys import HeldKeys, KVRing, LayerState, Stateless, new_state
+from ...cache.keys import KVPages, new_state
 from ...layers import Attention, GatedFFN, Linear, RMSNorm
 from ...layers.context import Context
 from ...layers.feed_forward import Experts
@@ -28,7 +28,7 @@ class Gemma4Attention(Attention):
         elif spec.keys_as_values:
             del self.v_proj
 
-    def forward(self, x: Tensor, context: Context | None = None, cache: KVRing | None = None) -> Tensor:
+    def forward(self, x: Tensor, context: Context | None = None, cache: KVPages | None = None) -> Tensor:
         context = context or Context.counting_from_zero(x)
         if self.spec.sharing == "borrows":
             return self.o_proj(self._attend_to_borrowed(x, context))
@@ -42,35 +42,29 @@ class Gemma4Attention(Attention):
             q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
         return self.into_heads(q, k, ops.rms_norm(self._split(v), None, eps=self.spec.qk_norm.eps))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context, cache: KVRing | None) -> Tensor:
-        if self.spec.sharing != "lends":
-            return super().attend(q, k, v, context, cache)
-        if cache is None or context.placement is None:
-            context.lent_keys[self.spec.window] = HeldKeys(k, v, None)
-            return super().attend(q, k, v, context, None)
-        out, held = cache.attend_and_share(q, k, v, context.placement, **self.scoring())
-        context.lent_keys[self.spec.window] = held
-        return out.transpose(1, 2).flatten(2)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context, cache: KVPages | None) -> Tensor:
+        if self.spec.sharing == "lends":
+            context.lent_keys[self.spec.window] = (k, v) if cache is None or context.batch is None else cache
+        return super().attend(q, k, v, context, cache)
 
     def _attend_to_borrowed(self, x: Tensor, context: Context) -> Tensor:
         if self.spec.window not in context.lent_keys:
             raise ValueError("this layer reads the keys and values of an earlier one, so it cannot run without that")
-        keys, values, rows = context.lent_keys[self.spec.window]
+        lent = context.lent_keys[self.spec.window]
         q = self.q_norm(self._split(self.q_proj(x))).transpose(1, 2)
         q = context.rotated(q, self.spec.rope)
-        if context.placement is None:
+        if context.batch is None:
+            keys, values = lent
             return super().attend(q, keys, values, context, None)
-        positions = context.placement.positions
-        out = ops.cached_attention(q, None, None, keys, values, positions, rows=rows, **self.scoring())
-        return out.transpose(1, 2).flatten(2)
+        return lent.attend(q, None, None, context.batch, **self.scoring()).transpose(1, 2).flatten(2)
 
     def _split(self, projected: Tensor) -> Tensor:
         return projected.unflatten(2, (-1, self.spec.head_dim))
 
 
 @new_state.register
-def _state(spec: Gemma4AttentionSpec, rows: int, device: torch.device, dtype: torch.dtype) -> LayerState:
-    return Stateless() if spec.sharing == "borrows" else KVRing(spec, rows, device, dtype)
+def _state(spec: Gemma4AttentionSpec, device: torch.device, dtype: torch.dtype) -> KVPages | None:
+    return None if spec.sharing == "borrows" else KVPages(spec, device, dtype)
 
 
 @built_in
@@ -138,7 +132,7 @@ class Gemma4Block(nn.Module):
         self,
         x: Tensor,
         context: Context | None = None,
-        cache: LayerState | None = None,
+        cache: KVPages | None = None,
         own_input: Tensor | None = None,
     ) -> Tensor:
         """[batch, length, width] to the same. `own_input` is [batch, length, input_width]."""

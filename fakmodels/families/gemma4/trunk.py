@@ -8,7 +8,7 @@ from torch import Tensor
 from ... import ops
 from ...layers import Embedding, Linear, RMSNorm
 from ...layers.context import Context
-from ...layers.hooks import built_in, users_code
+from ...layers.hooks import built_in
 from ...layers.registry import implements
 from ...layers.trunk import Trunk
 from .specs import Gemma4Spec
@@ -38,17 +38,20 @@ class Gemma4Trunk(Trunk):
             self.per_layer_model_projection = Linear(spec.width, all_inputs, bias=False)
             self.per_layer_projection_norm = RMSNorm(spec.input_width, **vars(spec.norm))
 
-    def run_layers(self, x: Tensor, input_ids: Tensor | None, context: Context, keep: int | None) -> Tensor:
-        """The last layers store nothing, so a prompt need run them only for the `keep` tokens whose logits it wants."""
+    def run_layers(self, x: Tensor, input_ids: Tensor | None, context: Context) -> Tensor:
+        """The last layers store nothing, so a prompt need run them only for the tokens whose logits it wants."""
         own_inputs = self._own_inputs(x, input_ids)
+        keep = None
         for index, (layer, own_input) in enumerate(zip(self.layers, own_inputs, strict=True)):
-            if keep is not None and index == self.first_without_state and self._unseen_from(index):
-                if keep == 0:
-                    return x[:, :0]
-                x = x[:, -keep:]
-                context = context.of_last(keep)
+            if index == self.first_without_state and self.may_drop_positions(context, index):
+                assert context.batch is not None
+                keep = context.batch.keep
+                x = keep(x)
+                if not x.shape[1]:
+                    return x
+                context = context.of_kept()
             if own_input is not None:
-                own_input = ops.multiply(own_input[:, -x.shape[1] :], 0.5**0.5)
+                own_input = ops.multiply(keep(own_input) if keep else own_input, 0.5**0.5)
             if index in self.lenders and torch.compiler.is_compiling():  # a compiled checkpoint can lend nothing
                 x = layer(x, context, context.state(index), own_input)
             else:
@@ -65,9 +68,3 @@ class Gemma4Trunk(Trunk):
         projected = ops.multiply(self.per_layer_model_projection(x), x.shape[2] ** -0.5).unflatten(2, pieces)
         looked_up = self.embed_tokens_per_layer(input_ids).unflatten(2, pieces)
         return ops.add(self.per_layer_projection_norm(projected), looked_up).unbind(2)
-
-    def _unseen_from(self, index: int) -> bool:
-        """Whether nobody would miss these layers' outputs for the other positions."""
-        if torch.compiler.is_compiling():
-            return False
-        return not (users_code(self, recurse=False) or any(map(users_code, [*self.layers[index:], self.norm])))

@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ... import ops
-from ...cache.keys import KVRing
+from ...cache.keys import KVPages
 from ...layers import Attention, Linear
 from ...layers.context import Context
 from ...layers.hooks import built_in
@@ -30,7 +30,7 @@ class GatedAttention(Attention):
         super().__init__(width, spec)
         self.q_proj = Linear(width, 2 * spec.heads * spec.head_dim, bias=spec.qkv_bias)
 
-    def forward(self, x: Tensor, context: Context | None = None, cache: KVRing | None = None) -> Tensor:
+    def forward(self, x: Tensor, context: Context | None = None, cache: KVPages | None = None) -> Tensor:
         context = context or Context.counting_from_zero(x)
         q_and_gate, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
         q, gate = q_and_gate.unflatten(2, (self.spec.heads, -1)).chunk(2, dim=3)

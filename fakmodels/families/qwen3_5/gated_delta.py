@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from ... import ops
-from ...cache.keys import Placement, new_state
+from ...cache.keys import new_state
 from ...cache.recurrent import RecurrentState
 from ...layers import Linear, RMSNorm
 from ...layers.context import Context
@@ -54,10 +54,10 @@ class GatedDeltaSpec(MixerSpec):
 
 
 @new_state.register
-def _state(spec: GatedDeltaSpec, rows: int, device: torch.device, dtype: torch.dtype) -> RecurrentState:
+def _state(spec: GatedDeltaSpec, device: torch.device, dtype: torch.dtype) -> RecurrentState:
     last_inputs = spec.taps - 1, sum(spec.widths)
     matrices = spec.value_heads, spec.key_dim, spec.value_dim
-    return RecurrentState([last_inputs, matrices], rows, device, torch.promote_types(dtype, torch.float32))
+    return RecurrentState([last_inputs, matrices], device, torch.promote_types(dtype, torch.float32))
 
 
 @built_in
@@ -110,10 +110,10 @@ class GatedDelta(nn.Module):
         qkv, z, a, b = project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b)
         decay = ops.log_decay(a, self.A_log, self.dt_bias)
         beta = ops.sigmoid(b)
-        if cache is None or context.placement is None:
+        if cache is None or context.batch is None:
             out = self._whole(context, qkv, decay, beta)
         else:
-            out = cache.advance(self._cached, context.placement, qkv, decay, beta)
+            out = cache.advance(self._cached, context.batch, qkv, decay, beta)
         gated = ops.gated_activation(z.view(out.shape), self.norm(out), activation="silu")
         return self.out_proj(gated.flatten(2))
 
@@ -124,12 +124,11 @@ class GatedDelta(nn.Module):
         qkv = self.conv1d(qkv, **options)
         return ops.gated_delta(*self._by_head(qkv, decay, beta), normalize=True, **options).transpose(1, 2)
 
-    def _cached(self, rings: list[Tensor], placement: Placement, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+    def _cached(self, rings: list[Tensor], places: ops.Places, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         last_inputs, matrices = rings
-        positions = placement.positions
-        qkv = self.conv1d(qkv, last_inputs, positions, rows=placement.rows)
+        qkv = self.conv1d(qkv, last_inputs, places)
         heads = self._by_head(qkv, decay, beta)
-        return ops.cached_gated_delta(*heads, matrices, positions, rows=placement.rows, normalize=True).transpose(1, 2)
+        return ops.cached_gated_delta(*heads, matrices, places, normalize=True).transpose(1, 2)
 
     def _by_head(self, qkv: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """q, k, v, the decay and beta, each [batch, heads, length, ...]."""

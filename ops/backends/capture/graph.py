@@ -8,12 +8,14 @@ when it runs again on the same inputs.
 import functools
 import threading
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...core.host import graph_run, run_for_graph
+from ...core.host import is_for_graph, run_for_graph
+from ...core.places import KeyValues
 from ..guard import Guard, mismatch, summary
 from ..portable import Backend, NotReplayable, Step
 
@@ -38,23 +40,24 @@ class Graphed(Backend):
     def describe(self) -> str:
         return "portable, with CUDA graphs"
 
-    def capture(self, step: Step) -> Step:
+    def capture(self, step: Step, shared: dict[str, Any]) -> Step:
         """A step that fails to become a graph is traced instead."""
         if self.device.type != "cuda":  # Triton's interpreter
-            return super().capture(step)
+            return super().capture(step, shared)
         reason = None
         try:
-            return self._graph(step)
+            return self._graph(step, shared)
         except _CacheTooLarge:
             pass
         except Exception as error:
             reason = str(error) if isinstance(error, NotReplayable) else f"its capture failed ({summary(error)})"
-        replay = super().capture(step)  # only now is the failed capture's memory free
+        replay = super().capture(step, shared)  # only now is the failed capture's memory free
         if reason:
             self.guard.note(reason.partition("(")[0], f"A step is replayed without a CUDA graph, since {reason}.")
         return replay
 
-    def _graph(self, step: Step) -> Step:
+    def _graph(self, step: Step, shared: dict[str, Any]) -> Step:
+        graphs = shared.setdefault("graphs", WeakSet())  # a pool of memory lives as long as any graph in it
         with _capturing, torch.cuda.device(self.device):
             graph = torch.cuda.CUDAGraph()
             stream = _side_stream(self.device)
@@ -63,9 +66,15 @@ class Graphed(Backend):
                 with torch.cuda.stream(stream):  # a capture that fails does not switch back by itself
                     with run_for_graph():
                         expected = step().clone()
-                    capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-                    with capture, run_for_graph(), _NoWaiting():
-                        result = step()
+                    # Not `torch.cuda.graph`, which first waits for the GPU and empties torch's cache of memory.
+                    neighbour = next(iter(graphs), None)
+                    graph.capture_begin(neighbour and neighbour.pool(), capture_error_mode="thread_local")
+                    try:
+                        with run_for_graph(), _NoWaiting():
+                            result = step()
+                    finally:
+                        graph.capture_end()
+                    graphs.add(graph)
                     graph.replay()
                     if problem := mismatch(result, expected):
                         raise NotReplayable(f"its graph {problem}")
@@ -78,11 +87,10 @@ class Graphed(Backend):
 
         return replay
 
-    def cached_attention(self, q: Tensor, keys: Tensor, *arguments: Any, **options: Any) -> Tensor:
-        is_large = len(q) * keys.shape[2] > _MOST_PORTABLE_SLOTS
-        if is_large and graph_run() is not None:
+    def cached_attention(self, q: Tensor, held: KeyValues, *arguments: Any) -> Tensor:
+        if len(q) * held.capacity > _MOST_PORTABLE_SLOTS and is_for_graph():
             raise _CacheTooLarge("the cache is too large for portable attention in a graph")
-        return super().cached_attention(q, keys, *arguments, **options)
+        return super().cached_attention(q, held, *arguments)
 
 
 class _NoWaiting(TorchFunctionMode):

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...attention.scoring import AttentionInputs, Scoring
 from ...core.activation import ACTIVATIONS, Gating
+from ...core.places import KeyValues, Places
 from ...core.precision import Rounding
 from ...quant.packed import Matrix, Packed
 from ..portable import AdamWStep, Backend, DeltaInputs, Step
 from ..portable.quantize import INT4_SCALE_CANDIDATES
-from . import arguments, attention, recurrences
+from . import arguments, attention, cached, recurrences
 from .arguments import (
     DENSE_FORMATS,
     ceil_div,
@@ -51,7 +54,7 @@ class Cpu(Backend):
     def describe(self) -> str:
         return f"cpu ({self.kernels.build}, {torch.get_num_threads()} threads)"
 
-    def capture(self, step: Step) -> Step:
+    def capture(self, step: Step, shared: dict[str, Any]) -> Step:
         return self.kernels.record(step)
 
     # Rows
@@ -373,33 +376,22 @@ class Cpu(Backend):
         pairs = self._uses_bf16(rounding)
         return attention.shared_arguments(q, k, v, out, scoring, pairs=pairs, sinks=sinks, starts=starts, mask=mask)
 
-    def store(self, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None) -> None:
-        attention.store(self.kernels, k, v, keys, values, positions, rows)
+    def store(self, k: Tensor, v: Tensor, held: KeyValues, places: Places) -> None:
+        cached.store(self.kernels, k, v, held, places)
 
     def cached_attention(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        positions: Tensor,
-        rows: Tensor | None,
-        sinks: Tensor | None,
-        scoring: Scoring,
-        rounding: Rounding = "none",
+        self, q: Tensor, held: KeyValues, places: Places, sinks: Tensor | None, scoring: Scoring, rounding: Rounding
     ) -> Tensor:
-        is_one_query = q.shape[2] == 1
-        if not is_one_query and q.shape[3] > self._most_channels:
-            return super().cached_attention(q, keys, values, positions, rows, sinks, scoring)
-        out = empty_heads(*q.shape)
-        pairs = not is_one_query and self._uses_bf16(rounding)
-        shared = attention.shared_arguments(
-            q, keys, values, out, scoring, pairs=pairs, sinks=sinks, positions=positions, rows=rows
-        )
-        if is_one_query:
-            attention.decode(self.kernels, shared)
-        else:
-            self.launch("attention", attention=shared, lse=None)
-        return out.to(q.dtype)
+        if q.shape[2] > self._most_channels and any(length > 1 for _, length in places.shapes):
+            return super().cached_attention(q, held, places, sinks, scoring, rounding)
+        return cached.attend(self.kernels, q, held, places, sinks, scoring, self._uses_bf16(rounding)).to(q.dtype)
+
+    def sample(self, logits: Tensor, draws: np.ndarray) -> Tensor:
+        out = empty(2, len(logits), dtype=torch.int64)
+        space = empty(len(logits), 2, logits.shape[1]) if draws["temperature"].any() else None
+        settings = torch.from_numpy(np.ascontiguousarray(draws).view(np.uint8))
+        self.launch("sample", **float_rows(logits), draws=settings, space=space, out=out)
+        return out
 
     def _uses_bf16(self, rounding: Rounding) -> bool:
         return rounding == "fast" and self.kernels.has_bf16
@@ -422,12 +414,10 @@ class Cpu(Backend):
         dx = recurrences.convolve(self.kernels, self.cast(x, torch.float32), weight, sequences, grad, each_entry)
         return dx.to(grad.dtype), self.sum_rows(each_entry).view(taps, channels).mT.to(weight.dtype)
 
-    def cached_causal_conv(
-        self, x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, rows: Tensor | None
-    ) -> Tensor:
+    def cached_causal_conv(self, x: Tensor, weight: Tensor, windows: Tensor, places: Places) -> Tensor:
         if weight.shape[1] > self._most_taps:
-            return super().cached_causal_conv(x, weight, windows, positions, rows)
-        sequences = recurrences.cached(x, windows, positions, rows)
+            return super().cached_causal_conv(x, weight, windows, places)
+        sequences = recurrences.cached(x, windows, places)
         return recurrences.convolve(self.kernels, x.float(), weight, sequences).to(x.dtype)
 
     def gated_delta(self, inputs: DeltaInputs, starts: Tensor | None, mask: Tensor | None) -> Tensor:
@@ -442,10 +432,10 @@ class Cpu(Backend):
             return super().gated_delta_backward(grad, inputs, starts, mask)
         return recurrences.delta_backward(self.kernels, grad, inputs, recurrences.uncached(inputs.v, starts, mask))
 
-    def cached_gated_delta(self, inputs: DeltaInputs, states: Tensor, positions: Tensor, rows: Tensor | None) -> Tensor:
+    def cached_gated_delta(self, inputs: DeltaInputs, states: Tensor, places: Places) -> Tensor:
         if self._is_too_wide(inputs):
-            return super().cached_gated_delta(inputs, states, positions, rows)
-        return recurrences.delta_forward(self.kernels, inputs, recurrences.cached(inputs.v, states, positions, rows))
+            return super().cached_gated_delta(inputs, states, places)
+        return recurrences.delta_forward(self.kernels, inputs, recurrences.cached(inputs.v, states, places))
 
     def _is_too_wide(self, inputs: DeltaInputs) -> bool:
         return max(inputs.k.shape[3], inputs.v.shape[3]) > self._widest_delta_head

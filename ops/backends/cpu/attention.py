@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...attention.scoring import Scoring
-from .arguments import ceil_div, dense, empty, empty_heads, floats, heads, integers, round_up
+from .arguments import dense, empty, empty_heads, floats, heads, integers, round_up
 from .launch import Kernels
 from .layout import Fields
 
@@ -20,14 +20,12 @@ def shared_arguments(
     *,
     pairs: bool = False,
     sinks: Tensor | None = None,
-    positions: Tensor | None = None,
-    rows: Tensor | None = None,
     starts: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Fields:
     """`Attention` in attention.h."""
     batch, query_heads, length, dim = q.shape
-    cache_rows, kv_heads, keys, value_dim = v.shape
+    _, kv_heads, keys, value_dim = v.shape
     return {
         "q": heads(q.float()),
         "k": heads(k),
@@ -45,8 +43,8 @@ def shared_arguments(
         "window": scoring.window or 0,
         "pairs": pairs,
         "sinks": dense(sinks),
-        "positions": integers(positions),
-        "cache": {"rows": integers(rows), "count": cache_rows},
+        "positions": None,
+        "pages": {"cache": {"rows": None, "count": batch}, "table": None, "width": 0, "size": keys},
         "starts": integers(starts),
         "mask": None if mask is None else mask.contiguous(),
     }
@@ -69,31 +67,3 @@ def backward(kernels: Kernels, shared: Fields, grad: Tensor, lse: Tensor) -> tup
 def _sum_group(grads: Tensor) -> Tensor:
     """[batch, kv_heads, group, keys, dim] over the group, in a fixed order."""
     return functools.reduce(torch.add, grads.unbind(2))
-
-
-def decode(kernels: Kernels, shared: Fields) -> None:
-    """Attention for one query per batch entry."""
-    splits = ceil_div(shared["keys"], kernels.constant("split_keys"))
-    partials = empty(shared["batch"], shared["heads"], splits, 2 + shared["dim"])
-    kernels.launch("attend_splits", attention=shared, partials=partials, most_splits=splits)
-    kernels.launch("merge_splits", attention=shared, partials=partials, most_splits=splits)
-
-
-def store(
-    kernels: Kernels, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None
-) -> None:
-    batch, kv_heads, length, dim = k.shape
-    kernels.launch(
-        "store",
-        k=heads(k.float()),
-        v=heads(v.float()),
-        keys=heads(keys),
-        values=heads(values),
-        positions=integers(positions),
-        cache={"rows": integers(rows), "count": keys.shape[0]},
-        batch=batch,
-        kv_heads=kv_heads,
-        length=length,
-        capacity=keys.shape[2],
-        dim=dim,
-    )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...core.places import Places
 from ..portable import DeltaInputs
 from ..portable.delta import NORM_EPS
 from .arguments import ceil_div, dense, empty, empty_heads, floats, heads, integers, round_up, with_dense_rows
@@ -26,7 +27,8 @@ def uncached(x: Tensor, starts: Tensor | None, mask: Tensor | None) -> Fields:
     }
 
 
-def cached(x: Tensor, ring: Tensor, positions: Tensor, rows: Tensor | None) -> Fields:
+def cached(x: Tensor, ring: Tensor, places: Places) -> Fields:
+    positions, rows = places.grid
     return {
         **uncached(x, None, None),
         "ring": ring,

@@ -1,11 +1,11 @@
 """torch's fused attention kernels for CUDA, called so that they hand over the log-sum-exp. Sinks ride on that.
 
 flash      a whole causal sequence: it skips what is outside the window or the packed example
-efficient  one tile under any mask: for padding, for the cache, and for everything in a build without flash
+efficient  one tile under any mask: for padding, for a prompt in the cache, and for everything in a build without flash
 """
 
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +18,6 @@ from ...attention.scoring import Scoring
 # ruff: noqa: SLF001
 aten = torch.ops.aten
 _boundaries: Any = WeakIdKeyDictionary()  # by `starts`, which all layers share: the host waits for it once
-_SPLIT_KEYS = 128  # the most in a split, until there are too many splits
-_MOST_SPLITS = 64
 
 
 def has_kernels(q: Tensor) -> bool:
@@ -34,14 +32,6 @@ def has_kernels(q: Tensor) -> bool:
 def lacks_flash(q: Tensor) -> bool:
     """torch's builds for Windows have the efficient kernel alone."""
     return q.is_cuda and not torch.backends.cuda.is_flash_attention_available()
-
-
-def suits_public_kernel(q: Tensor, is_masked: bool) -> bool:
-    """Whether a decode step should go to torch's public attention, as on MPS.
-
-    On CUDA that would give each key/value head one block. On a CPU, a hidden key that overflows would give NaN.
-    """
-    return not q.is_cuda and not (q.is_cpu and is_masked)
 
 
 def applies(q: Tensor, v: Tensor, scoring: Scoring) -> bool:
@@ -135,52 +125,6 @@ def efficient(
     lse = lse[..., : stacked.shape[2]].reshape(q.shape[:3]).masked_fill(blind.squeeze(3), -torch.inf)
     out, lse = with_sinks(out.reshape(q.shape), lse, sinks)
     return out.masked_fill(blind, 0), lse.masked_fill(lse == -torch.inf, 0)
-
-
-class Splits(NamedTuple):
-    """A decode step's keys in equal runs. The efficient kernel takes each for a head, and so gives it a block.
-
-    Where the keys do not divide evenly the runs overlap, and a key counts in the last run that has it.
-    """
-
-    size: int
-    step: int
-    bias: Tensor  # [rows * kv_heads, splits, stacked queries, size]
-    blind: Tensor  # [rows, 1, queries, splits]: the query sees none of that split's keys
-
-    @classmethod
-    def of(cls, visible: Tensor, kv_heads: int, group: int, dtype: torch.dtype) -> "Splits":
-        """For a mask [rows, 1, queries, keys]."""
-        rows, _, queries, keys = visible.shape
-        count = min(-(-keys // _SPLIT_KEYS), _MOST_SPLITS)
-        step = keys // count
-        size = step + keys % count
-        runs = visible.unfold(3, size, step)  # [rows, 1, queries, splits, size]
-        if size > step:
-            runs = runs.clone(memory_format=torch.contiguous_format)
-            runs[..., :-1, step:] = False
-        blind = ~runs.any(dim=4, keepdim=True)  # such queries are shown the whole split, which then has no weight
-        shape = rows, kv_heads, count, group, queries, size + -size % 16  # the kernel wants its rows aligned
-        bias = torch.full(shape, -torch.inf, dtype=dtype, device=visible.device)
-        bias[..., :size].masked_fill_((runs | blind).transpose(2, 3).unsqueeze(3), 0)
-        return cls(size, step, bias.flatten(3, 4).flatten(0, 1)[..., :size], blind.squeeze(4))
-
-
-def efficient_in_splits(
-    q: Tensor, k: Tensor, v: Tensor, splits: Splits, sinks: Tensor | None, scoring: Scoring
-) -> Tensor:
-    """For a few queries. Each split's output is weighted by its share of the softmax's denominator."""
-    rows, heads, queries, dim = q.shape
-    _, count, stacked_queries, _ = splits.bias.shape
-    stacked = _aligned(q.reshape(-1, 1, stacked_queries, dim)).expand(-1, count, -1, -1)
-    k, v = (_aligned(x.flatten(0, 1).unfold(1, splits.size, splits.step).mT) for x in (k, v))
-    outs, lse, *_ = aten._scaled_dot_product_efficient_attention(stacked, k, v, splits.bias, True, scale=scoring.scale)
-    if count == 1 and sinks is None:
-        return outs.reshape(q.shape)
-    lse = lse[..., :stacked_queries].mT.reshape(rows, heads, queries, count)
-    shares = softmax_with_sinks(lse.masked_fill(splits.blind, -torch.inf), sinks)
-    outs = outs.transpose(1, 2).reshape(rows, heads, queries, count, dim)
-    return (outs * shares[..., None]).sum(dim=3).to(q.dtype)
 
 
 def efficient_backward(

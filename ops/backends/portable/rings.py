@@ -10,19 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .places import Places
+from ...core.places import Places
 
 Run = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 
-def advance(ring: Tensor, positions: Tensor, rows: Tensor | None, run: Run) -> Tensor:
+def advance(ring: Tensor, places: Places, run: Run) -> Tensor:
     """`run` takes the entries' states before their tokens, and a mask of the real tokens if there may be padding.
 
     It gives the output and their states after.
     """
+    positions, _ = places.grid
     if not positions.numel():
         return run(ring.new_zeros(len(positions), *ring.shape[2:]), positions >= 0)[0]
-    move = Places.of(positions, rows).once(_Move.of, ring.shape[1])
+    move = places.once(("move", ring.shape[1]), lambda: _Move.of(places, ring.shape[1]))
 
     # Entries that share a row depend on one another. After n rounds, the first n of each row are right.
     for _ in range(move.rounds):
@@ -50,12 +51,11 @@ class _Move(NamedTuple):
 
     @classmethod
     def of(cls, places: Places, slots: int) -> "_Move":
-        positions = places.positions
-        rows = places.ring_rows()
+        positions, rows = places.grid
         rounds = _rounds(places, slots)
         if places.host is not None and not places.may_pad:
             before = positions[:, 0] - 1
-            is_fresh = None if places.host.positions.all() else before < 0
+            is_fresh = None if places.host[0].all() else before < 0
             return cls((rows, before % slots), (rows, positions[:, -1] % slots), rounds, is_fresh)
 
         # An entry of padding alone repeats the first real one's write, or else writes back what is there.
@@ -70,10 +70,10 @@ class _Move(NamedTuple):
 
 def _rounds(places: Places, slots: int) -> int:
     """The most entries that may share a row."""
-    batch, length = places.positions.shape
-    if places.rows is None or length > 1:
+    ((batch, length),) = places.shapes
+    if length > 1:
         return 1
     if places.host is None:
         return max(1, min(batch, slots - 1))
     positions, rows = places.host
-    return max(1, int(np.bincount(rows[positions[:, 0] >= 0], minlength=1).max()))
+    return max(1, int(np.bincount(rows[positions >= 0], minlength=1).max()))

@@ -96,35 +96,6 @@ def attention_backward(draw: Draw, grad: Tensor, inputs: AttentionInputs, out: T
     return _heads(draw, grad, drawn.q.shape[2]), drawn, *Backend().attention(drawn)
 
 
-def store(
-    draw: Draw, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rows: Tensor | None
-) -> Arguments:
-    length = _length(k)
-    return _heads(draw, k, length), _heads(draw, v, length), *_rings(draw, keys, values, length, rows)
-
-
-def cached_attention(
-    draw: Draw,
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    positions: Tensor,
-    rows: Tensor | None,
-    sinks: Tensor | None,
-    scoring: Scoring,
-) -> Arguments:
-    length = _length(q)
-    rings = _rings(draw, keys, values, length, rows)
-    return _heads(draw, q, length), *rings, draw.like(sinks), _scoring(q, scoring, window=_SLOTS // 2)
-
-
-def _rings(draw: Draw, keys: Tensor, values: Tensor, length: int, rows: Tensor | None) -> Arguments:
-    """Keys, values, positions and rows."""
-    positions = draw.arange(0, length) + draw.indices(_SLOTS // 4, _BATCH, 1) + _SLOTS // 8 * 3
-    rows = None if rows is None else draw.arange(0, _BATCH).flip(0)
-    return _heads(draw, keys, _SLOTS), _heads(draw, values, _SLOTS), positions, rows
-
-
 def _length(q: Tensor) -> int:
     """As many tokens as select the same tile."""
     return min(q.shape[2], few(q.shape[2], MOST_TILE_ROWS))

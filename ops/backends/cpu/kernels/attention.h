@@ -14,22 +14,38 @@ INLINE void *head_at(const Heads *h, i64 batch, i64 head, i64 position) {
 }
 
 ARGUMENTS(CacheRows,
-    const i64 *rows;  // [batch]: the row of the keys and values that each entry uses; NULL for its own
+    const i64 *rows;  // [batch]: the row of the cache that each entry uses; NULL for its own
     i64 count;        // of rows there. Ops check against it, but cannot while a step is replayed.
 );
 
 INLINE i64 cache_row(CacheRows c, i64 batch) { return c.rows ? min(max(c.rows[batch], 0), c.count - 1) : batch; }
 
+// Keys and values are [pages, heads, size, channels]. With no table, a row has one page, and goes round it as a ring.
+ARGUMENTS(Pages,
+    CacheRows cache;
+    const void *table;  // int32 [rows, width]: each row's pages in order; or NULL
+    i64 width, size;
+);
+
+// Where `count` neighbouring positions of one entry are stored, for one head.
+INLINE void find_slots(const Pages *p, const Heads *h, i64 batch, i64 head, i64 first, i64 count, const char **slots) {
+    const i64 row = cache_row(p->cache, batch);
+    for (i64 j = 0, index = first / p->size, slot = first % p->size; j < count; index++, slot = 0) {
+        const i64 page = p->table ? ((const int32_t *)p->table)[row * p->width + min(index, p->width - 1)] : row;
+        for (; slot < p->size && j < count; slot++, j++) slots[j] = head_at(h, page, head, slot);
+    }
+}
+
 ARGUMENTS(Attention,
     Heads q, k, v, out;  // q and out are float32
     i64 batch, heads, kv_heads, length, dim, value_dim;
-    i64 keys;               // key j is in slot j % keys
+    i64 keys;               // how many there are, or in a cache the most that a row can hold
     double scale, softcap;  // 0: no cap
     i64 window;             // 0: none
     i64 pairs;              // round to bfloat16 for the matmuls
     Dense sinks;
     const i64 *positions;  // [batch, length], with -1 for padding; NULL if the queries are the last keys
-    CacheRows cache;
+    Pages pages;
     const i64 *starts;  // [batch, length]: the first key of each query's example, or NULL
     const char *mask;   // [batch, keys]: 0 for padding, or NULL
 );
@@ -37,8 +53,6 @@ ARGUMENTS(Attention,
 INLINE i64 attention_tasks(const Attention *a, i64 tasks) {
     return if_known(is_dense(a->k.format) && is_dense(a->v.format) && is_dense(a->sinks.format), tasks);
 }
-
-INLINE i64 next_slot(const Attention *a, i64 slot) { return slot + 1 == a->keys ? 0 : slot + 1; }
 
 typedef struct {
     i64 first, last;  // empty if first > last

@@ -48,12 +48,9 @@ INLINE Partial *partial_of(const Decode *a, i64 batch, i64 head, i64 split) {
 static void find_split(const Attention *a, i64 batch, i64 kv_head, i64 index, Split *split) {
     const Span span = span_of(a, batch, 0);
     const i64 first = span.first + index * SPLIT;
-    const i64 row = cache_row(a->cache, batch);
     split->count = min(SPLIT, span.last + 1 - first);
-    for (i64 j = 0, slot = first % a->keys; j < split->count; j++, slot = next_slot(a, slot)) {
-        split->keys[j] = head_at(&a->k, row, kv_head, slot);
-        split->values[j] = head_at(&a->v, row, kv_head, slot);
-    }
+    find_slots(&a->pages, &a->k, batch, kv_head, first, split->count, split->keys);
+    find_slots(&a->pages, &a->v, batch, kv_head, first, split->count, split->values);
 }
 
 // scores[head][key], for `heads` heads whose queries start at q. The values are prefetched meanwhile.

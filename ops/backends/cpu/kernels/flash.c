@@ -68,9 +68,9 @@ INLINE int is_padding(const Attention *a, i64 batch, i64 key) { return a->mask &
 // Where each key's row is stored. Padding gets NULL, and reads as zeros whatever it holds.
 static void find_rows(const Block *b, const Heads *source, Keys keys, const char **rows) {
     const Attention *a = b->a;
-    const char *ring = head_at(source, cache_row(a->cache, b->batch), b->kv_head, 0);
-    for (i64 j = 0, slot = keys.first % a->keys; j < keys.count; j++, slot = next_slot(a, slot))
-        rows[j] = is_padding(a, b->batch, slot) ? NULL : ring + slot * source->position_stride;
+    find_slots(&a->pages, source, b->batch, b->kv_head, keys.first, keys.count, rows);
+    for (i64 j = 0; a->mask && j < keys.count; j++)
+        if (is_padding(a, b->batch, keys.first + j)) rows[j] = NULL;
 }
 
 INLINE void prefetch_ahead(const Heads *source, const char *row, i64 dim) {

@@ -1,14 +1,14 @@
-// Writing new keys and values into the cache's rings.
+// Writing new keys and values into a cache.
 #include "attention.h"
 
 #define FLOAT16_LIMIT 65520  // the least number that rounds to infinity
 
 ARGUMENTS(Store,
-    Heads k, v;            // float32
-    Heads keys, values;    // the rings
-    const i64 *positions;  // [batch, length], with -1 for padding
-    CacheRows cache;
-    i64 batch, kv_heads, length, capacity, dim;
+    Heads k, v;            // float32 [tokens, kv_heads, 1, dim]
+    Heads keys, values;    // of the cache
+    const i64 *positions;  // [tokens], with -1 for padding
+    Pages pages;
+    i64 tokens, kv_heads, dim;
 );
 
 // What float16 cannot hold is stored as NaN, which reaches the logits. An infinite key could pass unseen.
@@ -20,20 +20,19 @@ INLINE void store_head(Format format, const float *from, i64 dim, char *to) {
     }
 }
 
-static void store_token(const Store *a, const Heads *source, const Heads *ring, i64 token) {
-    const i64 batch = token / a->length;
-    const i64 slot = a->positions[token] % a->capacity;
+static void store_token(const Store *a, const Heads *source, const Heads *target, i64 token) {
+    const char *slot;
+    find_slots(&a->pages, target, token, 0, a->positions[token], 1, &slot);
     for (i64 head = 0; head < a->kv_heads; head++) {
-        const float *from = head_at(source, batch, head, token % a->length);
-        WITH_DENSE_FORMAT(ring->format, store_head, from, a->dim,
-                          head_at(ring, cache_row(a->cache, batch), head, slot));
+        const float *from = head_at(source, token, head, 0);
+        WITH_DENSE_FORMAT(target->format, store_head, from, a->dim, (char *)slot + head * target->head_stride);
     }
 }
 
 KERNEL(store, Store,
        if_known(is_dense(a->keys.format) && is_dense(a->values.format),
-                row_tasks(a->batch * a->length, a->kv_heads * a->dim))) {
-    EACH_ROW(token, task, a->batch * a->length, a->kv_heads * a->dim) {
+                row_tasks(a->tokens, a->kv_heads * a->dim))) {
+    EACH_ROW(token, task, a->tokens, a->kv_heads * a->dim) {
         if (a->positions[token] < 0) continue;
         store_token(a, &a->k, &a->keys, token);
         store_token(a, &a->v, &a->values, token);

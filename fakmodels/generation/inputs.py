@@ -1,0 +1,70 @@
+"""All that the device is told of a pass: five numbers for each token, which reach it in one copy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..cache import Batch, Cache, Run
+from ..decoder import Decoder
+
+_ID, _POSITION, _ROW, _SOURCE, _IS_LONG = range(5)
+
+
+def columns_of(runs: Sequence[Run]) -> np.ndarray:
+    """[5, tokens]"""
+    firsts = [(0, row.length, row.index, source or 0, row.is_long) for row, _, _, _, source in runs]
+    columns = np.array(firsts, np.int64).T
+    ids = [token for run in runs for token in run.ids]
+    if len(ids) > len(runs):
+        counts = np.array([len(run.ids) for run in runs])
+        columns[_POSITION] -= counts.cumsum() - counts
+        columns = columns.repeat(counts, axis=1)
+        columns[_POSITION] += np.arange(len(ids))
+    columns[_ID] = ids
+    return columns
+
+
+class Inputs:
+    """Fixed tensors for passes of these blocks. A recorded step has its own, and is filled before each replay."""
+
+    def __init__(self, cache: Cache, shapes: Sequence[tuple[int, int]], *, is_recorded: bool = False) -> None:
+        tokens = sum(entries * length for entries, length in shapes)
+        self._states = cache.states
+        self._is_recorded = is_recorded
+        self._host = np.zeros((5, tokens), np.int64)
+        self._host[_POSITION] = -1  # capturing may run the step, and padding leaves the cache as it is
+        with torch.inference_mode(False):  # or they could not be written outside that mode
+            self._tensor = ops.upload(self._host, cache.device)  # on a CPU, the same memory
+            self._is_long = cache.long_flags(self._host[_IS_LONG])
+        self.ids, positions, rows, self._sources, _ = self._tensor
+        self.places = ops.Places(positions, rows, shapes, self._host[_POSITION : _ROW + 1])
+
+    def fill(self, columns: np.ndarray, chosen: Tensor | None = None, fed: int = 0) -> None:
+        """The first `fed` ids are taken from `chosen`, on the device. Tokens beyond the columns are padding."""
+        count = columns.shape[1]
+        self._host[:, :count] = columns
+        if count < len(self.ids):
+            self._host[:, count:] = 0
+            self._host[_ID, count:] = columns[_ID, 0]  # which wakes no other expert
+            self._host[_POSITION, count:] = -1
+        if not self._tensor.is_cpu:
+            ops.upload(self._host, self._tensor)
+        if self._is_long is not None:
+            ops.upload(self._host[_IS_LONG].astype(np.float32), self._is_long)
+        if chosen is not None and fed:
+            torch.index_select(chosen, 0, self._sources[:fed], out=self.ids[:fed])
+        self.places.forget()
+
+    def run_step(self, model: Decoder) -> Tensor:
+        """Logits [tokens, vocabulary] of a pass with no chunk. The layers see [tokens, 1, width]."""
+        self.places.forget()  # whatever an earlier run found would be missing from a recording of this one
+        batch = Batch(self._states, self.places, (len(self.ids), 1), None, self._is_long, self._is_recorded)
+        return model(self.ids[:, None], cache=batch)[:, 0]
+
+    def run_chunks(self, model: Decoder, kept: np.ndarray | None) -> Tensor:
+        """Logits [kept, vocabulary] of any other pass. The layers see [1, tokens, width]."""
+        batch = Batch(self._states, self.places, (1, len(self.ids)), kept, self._is_long)
+        return model(self.ids[None], cache=batch)[0]
