@@ -19,8 +19,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-# Triton's interpreter is slow, so it gets the ops and the block layouts. tests/devices/test_triton.py has whole models.
-INTERPRETED = ("tests.ops.", "tests.models.test_configs")
+# Triton's interpreter is slow, so it gets the ops that have kernels, and the block layouts.
+# tests/devices/test_triton.py has whole models.
+INTERPRETED = (
+    *(f"tests.ops.test_{name}" for name in ("agreement", "attention", "isolation", "torch_compat", "values")),
+    "tests.models.test_configs",
+)
 
 
 def pytest_addoption(parser):

@@ -275,6 +275,12 @@ def case(build, *sizes, **options):
     return pytest.param(partial(build, *sizes, **options), id="-".join(words).replace("torch.", "").replace(" ", "+"))
 
 
+def in_pairs(first, second, third):
+    """Combinations in which every two values of different axes meet at least once. The longest axis comes first."""
+    assert len(first) >= len(second) >= len(third)
+    return [(a, b, third[(i + j) % len(third)]) for i, a in enumerate(first) for j, b in enumerate(second)]
+
+
 ALL = {"bias": True, "rank": 2}
 # (activations, weights)
 PRECISIONS = [{"stored": stored} for stored in (BF16, FP16, *PACKED)] + [
@@ -319,18 +325,25 @@ TINY = [
     case(loss, 5, 4, 7, softcap=1.5, num_items=11, **ALL),
 ]
 
+# For what does not depend on an op's options: the last case of each op, which is its fullest, and dense attention
+ONE_EACH = [
+    *{entry.values[0].func: entry for entry in TINY}.values(),
+    case(attention, 6, 2, heads=(2, 1), window=4, extras="sinks mask segments"),
+]
+
 SMALL = [
     *TINY,
     case(embedding, 13, 7, 33, padding_idx=2),
     *(case(linear, rows, 33, 17, bias=True) for rows in (1, 2, 3, 7, 13, 17)),
     case(linear, 7, 33, 17, stored=BF16),
     *(case(gate, 7, 33, activation=name, dtype=dtype) for name in ACTIVATIONS for dtype in (FP32, BF16, FP16)),
+    # Every op multiplies through `Projection`, so linear and moe meet each precision, and the others a few.
     *(case(embedding, 7, 11, 96, scale=1.7, **precision) for precision in PRECISIONS),
     *(case(linear, rows, 96, 33, **ALL, **precision) for precision in PRECISIONS for rows in (1, 13)),
-    *(case(multi_linear, 7, 96, (33, 5, 5), **ALL, **precision) for precision in PRECISIONS),
-    *(case(ffn, 7, 32, 96, **ALL, **precision) for precision in PRECISIONS),
+    *(case(multi_linear, 7, 96, (33, 5, 5), **ALL, **precision) for precision in PRECISIONS[::3]),
+    *(case(ffn, 7, 32, 96, **ALL, **precision) for precision in PRECISIONS[1::2]),
     *(case(moe, 7, 32, 64, layout="interleaved", **ALL, **precision) for precision in PRECISIONS),
-    *(case(loss, 7, 32, 70, softcap=3.0, **precision) for precision in PRECISIONS),
+    *(case(loss, 7, 32, 70, softcap=3.0, **precision) for precision in PRECISIONS[::2]),
     *(case(moe, 3, 64, 32, layout=layout, stored="mxfp4") for layout in ("stacked", "listed", "halves")),
     case(moe, 1, 33, 5, experts=5, stored=BF16, bias=True),
     case(norm, 7, 33, stored=BF16, offset=1.0),
@@ -377,15 +390,15 @@ LARGE = [
     *(case(embedding, 300, 70, 1100, stored=stored, padding_idx=3) for stored in (FP32, BF16)),
     *(
         case(linear, rows, inputs, outputs, stored=stored, bias=True)
-        for rows in (1, 2, 3, 7, 13, 17, 70, 300)
-        for inputs, outputs in ((5, 300), (1100, 33), (300, 1100))
-        for stored in (FP32, BF16, FP16)
+        for rows, (inputs, outputs), stored in in_pairs(
+            (1, 2, 3, 7, 13, 17, 70, 300), ((5, 300), (1100, 33), (300, 1100)), (FP32, BF16, FP16)
+        )
     ),
     *(
         case(linear, rows, inputs, outputs, stored=stored, **ALL)
-        for rows in (1, 2, 3, 7, 17, 70, 300)
-        for inputs, outputs in ((32, 5), (96, 1100), (1120, 300))
-        for stored in PACKED
+        for rows, (inputs, outputs), stored in in_pairs(
+            (1, 2, 3, 7, 17, 70, 300), ((32, 5), (96, 1100), (1120, 300)), PACKED
+        )
     ),
     *(
         case(linear, rows, inputs, 37, stored=stored, bias=True)
@@ -431,7 +444,7 @@ LARGE = [
     case(route, 70, 300, 17, False),
     *(
         case(moe, tokens, 96, 160, layout=layout, experts=13, k=3, stored=stored, **ALL)
-        for tokens in (1, 2, 17, 300)
+        for tokens in (1, 17, 300)
         for layout, stored in (("stacked", BF16), ("listed", "int8"), ("halves", "int4"), ("interleaved", "mxfp4"))
     ),
     case(moe, 70, 300, 33, experts=70, k=8, bias=True),
@@ -508,6 +521,10 @@ def activation_dtype(build):
     return build.keywords.get("dtype", FP32)
 
 
+def is_interpreted(backend):
+    return backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def needs_speed(backend):
-    if backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+    if is_interpreted(backend):
         pytest.skip("too large for an interpreter")

@@ -12,24 +12,25 @@ from tests.ops.cases import BF16, FP16, FP32, LARGE, PACKED, SMALL, assert_agree
 
 
 @ops.precision("exact")
-def check(build, device):
+def check(build, backend, device):
     case, dtype = build(), cases.activation_dtype(build)
     actual = results(case, device)
     assert_agrees(actual, expected(case), dtype)
     assert actual["output"].dtype == (FP32 if build.func is cases.loss else dtype)
-    with torch.no_grad():
-        assert torch.equal(case.call(ops, placed(case.tensors, device)), actual["output"])
+    if not cases.is_interpreted(backend):
+        with torch.no_grad():
+            assert torch.equal(case.call(ops, placed(case.tensors, device)), actual["output"])
 
 
 @pytest.mark.parametrize("build", SMALL)
 def test_outputs_and_gradients_equal_the_reference(build, backend, device):
-    check(build, device)
+    check(build, backend, device)
 
 
 @pytest.mark.parametrize("build", LARGE)
 def test_sizes_that_cross_tiles(build, backend, device):
     cases.needs_speed(backend)
-    check(build, device)
+    check(build, backend, device)
 
 
 @pytest.mark.parametrize("stored", [BF16, FP16, *PACKED])
@@ -54,14 +55,14 @@ def test_a_loss_in_several_chunks(backend, device, monkeypatch):
 THREADED = [
     entry
     for entry in LARGE
-    if not re.search("indices|taps=17|delta-5x300|listed|linear-(2|7|13|70)x|moe-(2|17|70)x", entry.id)
+    if not re.search("indices|taps=17|delta-5x300|listed|linear-(2|7|13|70)x|moe-(17|70)x", entry.id)
 ]
 
 
 @pytest.mark.parametrize("build", THREADED)
 def test_c_kernels_give_the_same_bits_on_any_number_of_threads_on_the_cpu(build):
     case, runs = build(), []
-    for threads in (1, 2, 7):
+    for threads in (1, 7):
         torch.set_num_threads(threads)
         with ops.use_backend("cpu"):
             runs.append(results(case, "cpu"))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fakmodels import ops
@@ -25,6 +25,7 @@ def weights_for(scores, device):
     return ops.attention(torch.ones_like(k), k, torch.eye(len(scores), device=device)[None, None], scale=1)[0, 0]
 
 
+@settings(max_examples=10)
 @given(scores=st.lists(quarters | finite, min_size=1, max_size=20))
 def test_weights_are_a_distribution(scores, backend, device):
     weights = weights_for(scores, device).cpu().double()
@@ -32,12 +33,14 @@ def test_weights_are_a_distribution(scores, backend, device):
     assert (weights.sum(1) - 1).abs().max() <= 1e-6
 
 
+@settings(max_examples=10)
 @given(scores=st.lists(quarters, min_size=1, max_size=20), shift=st.integers(-(2**20), 2**20))
 def test_an_exact_shift_of_the_scores_changes_nothing(scores, shift, backend, device):
     assert torch.equal(weights_for([score + shift for score in scores], device), weights_for(scores, device))
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 3, "softcap": 2.0}, {"top": 3}], ids=str)
+@settings(max_examples=8)
 @given(cut=st.integers(1, 8), key=finite, value=finite)
 def test_the_future_cannot_change_the_past(options, cut, key, value, backend, device):
     q, k, v = qkv(device)

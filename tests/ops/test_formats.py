@@ -94,7 +94,7 @@ def test_a_layer_keeps_its_format_through_moves_copies_and_state_dicts():
 
 
 @ops.precision("exact")
-def test_a_mix_of_types_compiles_as_one_graph(backend, device):
+def test_a_mix_of_types_compiles_as_one_graph(device):
     names = {"table": "q6_k", "gate": "q4_k", "up": "iq4_xs", "down": "q5_0", "head": "q4_0"}
     tensors = {key: cases.matrix(256, 256, stored=name) for key, name in names.items()}
     tensors |= {"ids": torch.arange(5), "gate.a": cases.matrix(2, 256), "gate.b": cases.matrix(256, 2)}

@@ -32,7 +32,7 @@ def test_gradcheck_through_packed_weights(stored):
 
 
 @pytest.mark.parametrize("build", TINY)
-def test_backward_is_written_by_hand(build, backend, device, monkeypatch):
+def test_backward_is_written_by_hand(build, device, monkeypatch):
     case = build()
     tensors = placed(case.tensors, device)
     out = case.call(ops, tensors)
@@ -53,7 +53,7 @@ def test_a_second_derivative_is_an_error(backend, device):
 
 
 @pytest.mark.parametrize("second", [torch.autograd.grad, lambda total, x: total.backward()])
-@pytest.mark.parametrize("build", [each for each in cases.TINY if each.values[0].func is not cases.add])
+@pytest.mark.parametrize("build", [each for each in cases.ONE_EACH if each.values[0].func is not cases.add])
 def test_a_second_derivative_never_leaves_an_op_out(build, second):
     """Beside torch's own operators, and where the op's incoming gradient is a constant."""
     case = build()

@@ -9,7 +9,7 @@ from tests.ops.cases import TINY, placed
 
 
 @pytest.mark.parametrize("build", TINY)
-def test_spoiling_any_one_argument_is_refused(build, backend, device):
+def test_spoiling_any_one_argument_is_refused(build, device):
     case = build()
     tensors = placed(case.tensors, device)
     for name, tensor in tensors.items():

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fakmodels import ops
 from tests.ops import cases
-from tests.ops.cases import TINY, assert_agrees, assert_identical, case, differentiate, expected, placed, results
+from tests.ops.cases import ONE_EACH, assert_agrees, assert_identical, case, differentiate, expected, placed, results
 
 
 @pytest.mark.parametrize(
@@ -14,8 +14,8 @@ from tests.ops.cases import TINY, assert_agrees, assert_identical, case, differe
     [
         case(cases.embedding, 7, 11, 33),
         *(case(cases.linear, 13, 33, 17, bias=bias, rank=2) for bias in (False, True)),
-        *(case(cases.ffn, 13, 33, 40, bias=bias) for bias in (False, True)),
-        *(case(cases.moe, 13, 33, 40, bias=bias) for bias in (False, True)),
+        case(cases.ffn, 13, 33, 40),
+        case(cases.moe, 13, 33, 40, bias=True),
         *(case(cases.loss, 13, 33, 70, bias=bias) for bias in (False, True)),
         case(cases.attention, 13, 16, heads=(16, 4), window=5, extras="sinks"),  # four sinks are too few to average
         case(cases.norm, 13, 33),
@@ -51,7 +51,9 @@ def padded_rows(tensor):
 
 
 @pytest.mark.parametrize("layout", [spaced, transposed, padded_rows])
-@pytest.mark.parametrize("build", [*TINY, *(case(cases.ffn, 2, 64, 32, stored=stored) for stored in cases.PACKED)])
+@pytest.mark.parametrize(
+    "build", [*ONE_EACH, *(case(cases.linear, 2, 64, 32, stored=stored) for stored in cases.PACKED)]
+)
 @ops.precision("exact")
 def test_strided_inputs_and_gradients(build, layout, backend, device):
     example = build()
@@ -61,7 +63,7 @@ def test_strided_inputs_and_gradients(build, layout, backend, device):
     assert_agrees(differentiate(out, tensors, layout(cases.upstream(out))), expected(example))
 
 
-@pytest.mark.parametrize("build", TINY)
+@pytest.mark.parametrize("build", ONE_EACH)
 def test_the_stride_zero_gradient_of_a_sum(build, backend, device):
     example = build()
     tensors = placed(example.tensors, device)
@@ -70,7 +72,7 @@ def test_the_stride_zero_gradient_of_a_sum(build, backend, device):
     assert_agrees(differentiate(out, tensors, one.expand(out.shape)), differentiate(out, tensors, torch.ones_like(out)))
 
 
-@pytest.mark.parametrize("build", TINY)
+@pytest.mark.parametrize("build", ONE_EACH)
 def test_nothing_is_mutated_and_a_second_backward_repeats_the_first(build, backend, device):
     example = build()
     tensors = placed(example.tensors, device)
@@ -82,8 +84,8 @@ def test_nothing_is_mutated_and_a_second_backward_repeats_the_first(build, backe
     assert torch.equal(grad, cases.upstream(out)) and torch.equal(out, before)
 
 
-@pytest.mark.parametrize("build", TINY)
-def test_inputs_that_another_backward_needs(build, backend, device):
+@pytest.mark.parametrize("build", ONE_EACH)
+def test_inputs_that_another_backward_needs(build, device):
     """exp saves its own output, so an op that wrote over its input would spoil exp's gradient."""
     call, tensors = build()
     example = cases.Case(
@@ -95,8 +97,8 @@ def test_inputs_that_another_backward_needs(build, backend, device):
         assert (tensor.cpu() - wanted[name]).abs().max() <= 1e-5 * max(x.abs().max() for x in wanted.values())
 
 
-@pytest.mark.parametrize("build", TINY)
-def test_freezing_one_input_leaves_the_other_gradients(build, backend, device):
+@pytest.mark.parametrize("build", ONE_EACH)
+def test_freezing_one_input_leaves_the_other_gradients(build, device):
     example = build()
     wanted = expected(example)
     for name in [name for name in wanted if name != "output"][:10]:
@@ -134,7 +136,7 @@ def test_a_frozen_weight_gets_no_buffer(build, bases, backend, device):
 
 
 @pytest.mark.parametrize("extras", ["sinks", "indices"])
-def test_attention_saves_memory_linear_in_length(extras, backend, device):
+def test_attention_saves_memory_linear_in_length(extras, device):
     def saved(length):
         example, sizes = cases.attention(length, 4, heads=(1, 1), extras=extras), []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
