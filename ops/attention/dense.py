@@ -1,4 +1,9 @@
-"""Causal attention. It keeps the output and the log-sum-exp, never a length x length matrix."""
+"""Causal attention over whole sequences, as in training.
+
+It keeps the output and each query's log-sum-exp, never a length x length matrix. From those the backward pass finds
+the softmax's weights again, as flash attention does. Windows, padding and packed examples only change which keys a
+query sees. cached.py is the form for generation, and sparse.py the one that reads listed keys.
+"""
 
 from typing import Any
 

@@ -1,4 +1,9 @@
-"""What the autograd Functions have in common: how they meet autocast, and that they differentiate once."""
+"""What the autograd Functions have in common.
+
+An op is a function that checks its arguments, and a Function beneath it whose backward pass is written by hand. The
+first calls the second through `apply`, which picks the back end and turns autocast off. A Function derives from `Op`,
+and marks its backward pass with `manual_backward`, so that a second derivative is an error and not a wrong number.
+"""
 
 import functools
 from collections.abc import Callable, Iterator

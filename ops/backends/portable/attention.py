@@ -1,4 +1,9 @@
-"""Attention in torch, one tile of queries at a time, so that memory is linear in length."""
+"""Attention in torch, one tile of queries at a time, so that memory is linear in length.
+
+A tile meets only the keys that its queries can reach, and a mask says which of those each query sees. The backward
+pass walks the same tiles, and finds their weights again from the log-sum-exp. On CUDA, torch's own kernels take a
+whole sequence or a tile where they can (see fused.py).
+"""
 
 from collections.abc import Iterator, Sequence
 
