@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fakmodels.text import Tokenizer, label_chat
+from fakmodels.text import ReplyReader, Tokenizer, label_chat
 from fakmodels.text.labels import LabelledChat, label_text
+from fakmodels.text.messages import Message
 from fakmodels.utils.escaping import one_line
 
 from .example import Item, labelled_example, labelled_tokens, sequences_of, token_count
@@ -124,6 +125,17 @@ class Reading:
             thinking=self.thinking,
             variables=chat.variables,
         )
+
+    def expected(self, chat: Chat) -> str | Message | None:
+        """The answer to compare with. A templated one may have a header and a stop token, which no answer has."""
+        templated = as_templated(chat, self.tokenizer)
+        if templated is None or chat.expected is None:
+            return chat.expected
+        ids = self.tokenizer.vocabulary.encode_continuation(templated.reply.rstrip())
+        reader = ReplyReader(self.tokenizer, self.tokenizer.encode(templated.prompt))
+        for token in ids:
+            reader.feed(token)
+        return reader.reply("stop").text
 
     def encode_prompt(self, chat: Chat) -> list[int]:
         """The ids that the chat's last reply follows. A model with no template continues the prompt's text."""

@@ -96,7 +96,7 @@ def _question(row: Row, place: Place, reading: Reading) -> Question:
         question.answer = sequences_of(items(add_examples))
     if chat.has_prompt:
         question.prompt = prompt_of(chat, row, shape, place, reading)
-        question.expected = chat.expected
+        question.expected = reading.expected(chat)
         question.tools = chat.tools
     return question
 

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from fakmodels.data import load_examples, show
 from fakmodels.data.dataset import Reading, load_rows
+from fakmodels.data.formats import recognize
 from fakmodels.data.pairs import add_pair
 from fakmodels.data.prompts import add_prompt
+from fakmodels.data.row import Row
 from fakmodels.data.shapes import Columns
 from fakmodels.text import Tokenizer
 from tests.standins import STYLES, write_tokenizer
@@ -160,6 +162,7 @@ def test_a_templated_row_is_not_templated_again(tokenizers, style):
     reading = Reading(tokenizer, 4096, Columns())
     [pair] = load_rows([row], reading, add_pair).examples
     assert [show(each, tokenizer) for each in pair.sequences] == [f"{prompt}[[{x}.{end}]]" for x in ("Oak", "Cod")]
+    assert reading.expected(recognize(Row(row), Columns())) == "Oak."
     [asked] = load_rows([row], reading, add_prompt).examples
     assert asked.ids == tokenizer.encode_chat(chat("One?", "First.", "Tree?"))
     with pytest.raises(ValueError, match="template applied already"):
