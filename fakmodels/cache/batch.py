@@ -37,10 +37,12 @@ class Batch:
 
     def of_kept(self) -> "Batch":
         """The same pass, for layers that store nothing and run on the kept columns alone."""
-        if self.kept is None or self.places.host is None:
+        if self.kept is None:
             return self
-        host = self.places.host.reshape(2, *self.shape)[..., self.kept].reshape(2, -1).copy()
-        positions, rows = ops.upload(host, self.places.positions.device)
+        positions, rows = (self.keep(x.view(self.shape)).flatten() for x in (self.places.positions, self.places.rows))
+        host = self.places.host
+        if host is not None:
+            host = host.reshape(2, *self.shape)[..., self.kept].reshape(2, -1)
         places = ops.Places(positions, rows, [(len(rows), 1)], host)
         is_long = None if self.is_long is None else self.keep(self.is_long.view(self.shape)).flatten()
         return replace(self, places=places, shape=(self.shape[0], len(self.kept)), kept=None, is_long=is_long)

@@ -40,9 +40,9 @@ class Places:
     @property
     def host(self) -> np.ndarray | None:
         """None if the host would have to wait for the values, or if a graph would freeze them."""
-        if is_for_graph():
+        if is_for_graph() or type(self.positions) is not Tensor:  # a traced tensor has no values
             return None
-        if self._host is None and self.positions.is_cpu and type(self.positions) is Tensor:
+        if self._host is None and self.positions.is_cpu:
             self._host = np.stack([self.positions.numpy(), self.rows.numpy()])
         return self._host
 
