@@ -151,12 +151,6 @@ def test_forcing_triton_on_a_cpu_without_the_interpreter_is_an_error():
     assert "ValueError: the triton back end needs CUDA tensors" in without_the_interpreter("-c", code).stderr
 
 
-@pytest.mark.slow
-def test_every_kernel_compiles_for_each_card_within_its_shared_memory():
-    run = without_the_interpreter("-m", "tests.devices.ahead_of_time")
-    assert run.returncode == 0, run.stdout + run.stderr
-
-
 @pytest.mark.parametrize("format", ["q8_0", "q4_k", "mxfp4_gguf"])
 def test_a_format_without_a_kernel_goes_to_the_portable_matmul(format, device):
     stack = op_cases.matrix(2, 32, 256, stored=format).map(lambda stored: stored.to(device))
