@@ -103,7 +103,7 @@ class FileTarget:
             raise ValueError("a GGUF file needs a tokenizer, and this model has none: give --tokenizer")
         kept = read_vocabulary(writing.vocabulary_keys(model, tokenizer))
         assert kept is not None
-        check_tokenizer(Tokenizer.from_parts(kept, self.path), tokenizer)
+        check_tokenizer(Tokenizer(self.path, kept), tokenizer)
         return int(keys[f"{layout_for(model.origin.config).name}.context_length"])
 
     @contextmanager

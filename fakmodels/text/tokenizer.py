@@ -15,20 +15,11 @@ from .vocabulary import Vocabulary, unescape
 class Tokenizer:
     """Turns text and chats into token ids, and ids into text."""
 
-    def __init__(self, folder: Path) -> None:
-        self._set_up(read_tokenizer(Path(folder)), Path(folder), has_files=True)
-
-    @classmethod
-    def from_parts(cls, published: Published, file: Path) -> "Tokenizer":
-        """One that was read from a GGUF file, which is then its `folder`."""
-        tokenizer = cls.__new__(cls)
-        Tokenizer._set_up(tokenizer, published, file, has_files=False)
-        return tokenizer
-
-    def _set_up(self, published: Published, folder: Path, has_files: bool) -> None:
-        self.folder = folder
-        self.published = published
-        self._has_files = has_files
+    def __init__(self, folder: Path, published: Published | None = None) -> None:
+        """`published` is what was read from a GGUF file, which is then the `folder`."""
+        self.folder = Path(folder)
+        self._has_files = published is None
+        self.published = published = published or read_tokenizer(self.folder)
         self._sources = published.templates
         self._templates: dict[str, ChatTemplate] = {}  # compiled on first use: plain prompts need none
 

@@ -94,7 +94,7 @@ def test_real_vocabularies_give_the_ids_of_the_models_own(llama_cpp, name):
     tokenizer = fakmodels.load_tokenizer(path)
     keys = write_vocabulary(tokenizer.published, tokenizer.vocab_size, [], with_merges=name == "gemma-4")
     assert keys.get("tokenizer.ggml.pre") == {"llama-spm": "default", "gemma-4": None}.get(name, name)
-    written = fakmodels.Tokenizer.from_parts(read_vocabulary(keys), path)
+    written = fakmodels.Tokenizer(path, read_vocabulary(keys))
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
         if name == "qwen35" and not unicodedata.is_normalized("NFC", text):

@@ -118,7 +118,7 @@ class GgufCheckpoint:
         table = self._file.tensors.get("token_embd.weight")
         if published and table and (count := published.backend.get_vocab_size()) > table.shape[0]:
             log.warning("%s lists %d tokens, of which the model can read only %d", self.path, count, table.shape[0])
-        return published and Tokenizer.from_parts(published, self.path)
+        return published and Tokenizer(self.path, published)
 
     def _layout(self) -> GgufLayout:
         return layout_named(ollama.ARCHITECTURES.get(self._name, self._name))
