@@ -7,6 +7,7 @@ import pytest
 import torch
 from fakmodels.ops.core.function import Op
 
+from fakmodels import ops
 from tests.devices.cases import CASES, assert_close, loss_and_gradients, pack_and_adapt, results, tiny
 
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -67,6 +68,7 @@ def test_a_result_that_is_also_an_intermediate_value_gets_its_gradient():
 
 
 @pytest.mark.slow
+@ops.precision("exact")
 def test_a_packed_model_with_adapters_and_checkpointing_compiles(device):
     model = pack_and_adapt(tiny("tiny-llama", device), "int4").checkpoint_activations()
     ids = torch.randint(512, (2, 7), device=device)
