@@ -50,8 +50,9 @@ class Op(torch.autograd.Function):
     def __init_subclass__(cls) -> None:
         forward = cls.forward
 
-        def unaliased(ctx: Any, *arguments: Any) -> Any:
-            results = forward(ctx, *arguments)
+        # One parameter, since torch 2.10 leaves out `ctx` where a call has as many arguments as there are parameters.
+        def unaliased(*arguments: Any) -> Any:
+            results = forward(*arguments)
             if not torch.compiler.is_compiling():
                 return results
             if isinstance(results, Tensor):
