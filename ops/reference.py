@@ -182,9 +182,9 @@ def gated_activation(gate: Tensor, up: Tensor, *, activation: str, alpha: float 
             return gate / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) * up
         case "gelu_erf":
             return gate / 2 * (1 + torch.erf(gate / math.sqrt(2))) * up
-        case "clamped_swiglu":
-            gate = gate.clamp(max=limit)
-            up = up.clamp(-limit, limit)
+        case "clamped_swiglu":  # not with `clamp`, whose gradient right at the limit depends on torch's version
+            gate = gate.masked_fill(gate > limit, limit)
+            up = up.masked_fill(up > limit, limit).masked_fill(up < -limit, -limit)
             return gate * torch.sigmoid(alpha * gate) * (up + 1)
     raise ValueError(f"unknown activation {activation!r}")
 
