@@ -1,10 +1,14 @@
-"""Imports run one way."""
+"""Imports run one way, between the parts and inside each, and few files lie loose."""
 
 import ast
+import graphlib
 from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
+SOURCES = {path.relative_to(ROOT).as_posix() for top in ("fakmodels", "ops") for path in (ROOT / top).rglob("*.py")}
 # A part may import those on earlier lines.
 LEVELS = [
     ("ops", "origin"),
@@ -23,6 +27,12 @@ LEVELS = [
     ("cli",),
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+# The imports that may close a circle. A back end calls back into what chose it, and into the projections that it runs.
+CALLS_BACK = {
+    ("ops/backends/portable/__init__.py", "ops/backends/__init__.py"),
+    ("ops/backends/portable/__init__.py", "ops/core/projection.py"),
+    ("ops/backends/compiled.py", "ops/backends/__init__.py"),
+}
 
 
 def imports(folder):
@@ -41,6 +51,42 @@ def test_imports_run_one_way():
     edges = {(module[1], target[1]) for module, target in imports("fakmodels") if target[0] == "fakmodels"}
     assert ("decoder", "layers") in edges
     assert [(a, b) for a, b in edges if a not in (b, "__init__") and LEVEL[a] <= LEVEL[b]] == []
+
+
+def file_of(name):
+    """The file of ours that holds a module or one of its members, if any."""
+    for length in range(len(name), 0, -1):
+        path = "/".join(name[:length])
+        for file in (f"{path}.py", f"{path}/__init__.py"):
+            if file in SOURCES:
+                return file
+    return None
+
+
+def circle_in(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+@pytest.mark.parametrize("package", ["fakmodels", "ops"])
+def test_no_files_import_each_other_in_a_circle(package):
+    """An import inside a function, or only for types, counts too: a reader must still follow it."""
+    graph = {}
+    for module, target in imports(package):
+        if target[0] == package and (edge := (file_of(module), file_of(target))) not in CALLS_BACK:
+            graph.setdefault(edge[0], set()).add(edge[1])
+    assert len(graph) > 20
+    assert circle_in(graph) is None
+    first, imported = next(iter(graph.items()))
+    assert circle_in(graph | {min(imported): {first}})
+
+
+@pytest.mark.parametrize(("package", "most"), [("fakmodels", 7), ("ops", 22)])
+def test_few_files_lie_loose(package, most):
+    assert len(list((ROOT / package).glob("*.py"))) <= most
 
 
 def test_ops_know_nothing_of_models():
