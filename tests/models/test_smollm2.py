@@ -21,9 +21,9 @@ TEXT = (
 
 @functools.cache
 @torch.no_grad()
-def in_transformers(folder):
+def in_transformers(folder, dtype=torch.float32):
     ids = torch.tensor([fakmodels.load_tokenizer(folder).encode(TEXT)])
-    return ids, checkpoints.oracle(folder)(ids).logits
+    return ids, checkpoints.oracle(folder, dtype)(ids).logits
 
 
 def perplexity(logits, ids):
@@ -37,13 +37,22 @@ def test_float32_logits(smollm2, backend, device):
 
 
 @torch.no_grad()
-def test_perplexity_at_default_precision_on_a_cpu(smollm2, backend):
+def test_its_bfloat16_weights_on_a_cpu(smollm2, backend):
+    """`exact` keeps float32's perplexity. The default, which rounds, is nearer to float32 than transformers is."""
+
+    def whole_and_cached():
+        cache = model.new_cache()
+        parts = [model(chunk, cache=cache) for chunk in ids.split([ids.shape[1] - 3, 1, 1, 1], 1)]
+        return model(ids), torch.cat(parts, 1)
+
     (ids, wanted), model = in_transformers(smollm2), fakmodels.load(smollm2, "cpu")
-    cache = model.new_cache()
-    cached = torch.cat([model(chunk, cache=cache) for chunk in ids.split([ids.shape[1] - 3, 1, 1, 1], 1)], 1)
     assert model.dtype == torch.bfloat16 and perplexity(wanted, ids) < 30
-    for logits in (model(ids), cached):
-        assert perplexity(logits, ids) == pytest.approx(perplexity(wanted, ids), rel=1e-3)
+    with ops.precision("exact"):
+        for logits in whole_and_cached():
+            assert perplexity(logits, ids) == pytest.approx(perplexity(wanted, ids), rel=1e-3)
+    _, theirs = in_transformers(smollm2, torch.bfloat16)
+    for logits in whole_and_cached():
+        assert (logits - wanted).norm() <= (theirs - wanted).norm()
 
 
 @pytest.mark.slow
