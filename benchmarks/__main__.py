@@ -29,6 +29,8 @@ SECTIONS = {
     "release-decode": "generation.decode_against_release",
     "release-lora": "training.lora_against_release",
     "release-prefill": "generation.prefill_against_release",
+    "release-engine": "release_engine.against_release",
+    "host": "host.step_time",
     "long-context": "generation.long_context",
     "experts": "generation.experts",
     "transformers": "generation.against_transformers",

@@ -44,9 +44,7 @@ def _timed_generation(model: Any) -> Callable[..., float]:
     """A function of a prompt and a number of new tokens, which gives the seconds that they take, without drafts."""
     import fakmodels
 
-    settings: dict[str, Any] = {"stop_ids": ()}
-    if hasattr(fakmodels, "Engine"):  # the release has neither an engine nor drafts
-        settings["draft"] = "off"
+    settings: dict[str, Any] = {"stop_ids": (), "draft": "off"}
     if _has_experts(model):  # greedy tokens of random weights repeat, and would keep the same experts in the cache
         settings |= {"temperature": 100.0, "top_k": 20}
 
@@ -158,7 +156,7 @@ def ours_training(
 ) -> None:
     """One run of `train`, which waits for its turn before each forward pass. A round is all that lies between two."""
     import fakmodels
-    from fakmodels.data import Example
+    from fakmodels.training.splits import Example  # where the last release has it too
 
     model = _load(folder)
     started: float | None = None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .harness import WORK
 
-COMMIT = "48ad7ce"
+COMMIT = "d044142"
 
 
 def source() -> Path:

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from .harness import Figures, Samples, by_turns, held_to_avx2, peak_mib
+from .harness import Figures, Samples, by_turns, peak_mib
 
 TakeTurn = Callable[[Figures], None]
 RunRound = Callable[[], Figures]
@@ -72,11 +72,7 @@ def _serve(connection: Connection, source: Path | None, contestant: Callable[...
 
 def _import_release(source: Path) -> None:
     sys.path.insert(0, str(source))
-    from fakmodels.ops.backends.cpu import launch
-
     import fakmodels
 
     if not Path(fakmodels.__file__).is_relative_to(source):
         raise ImportError(f"fakmodels came from {fakmodels.__file__}, and not from {source}")
-    if held_to_avx2():  # the release has no switch: it indexes this list by what the processor can do
-        vars(launch)["BUILDS"] = ("scalar", "avx2", "avx2")

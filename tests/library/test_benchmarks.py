@@ -12,6 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import page
 from benchmarks.generation import step_rows
+from benchmarks.gpu import ours
+from benchmarks.gpu.tasks import TABLES
 from benchmarks.harness import Row
 from benchmarks.kernels import ffn_operations
 from benchmarks.quality import against_gguf, from_gguf
@@ -70,19 +72,24 @@ def test_quantising_moves_the_real_model_no_more_than_ggufs_quantisers():
     assert int4.ratio < 1
 
 
+@pytest.mark.parametrize("table", TABLES)
+def test_our_side_of_the_gpu_benchmark_runs_on_a_cpu(table):
+    case = TABLES[table][0]._replace(model="tiny-qwen3")
+    for task in case.tasks:
+        ((runner, rate),) = ours.rates(case, task, torch.device("cpu"), shrink=128)
+        assert runner == "fakmodels" and rate > 0
+
+
 @pytest.mark.slow
-def test_the_gpu_benchmark_runs_on_a_cpu():
-    options = ["--device", "cpu", "--models", "tiny-qwen3", "tiny-gpt-oss", "--tokens", "32", "--new-tokens", "4"]
+def test_the_gpu_benchmark_sets_each_rate_against_the_best_peer():
+    options = ["quantized", "--device", "cpu", "--model", "tiny-qwen3", "--shrink", "128"]
     command = [sys.executable, "-m", "benchmarks.gpu", *options]
     table = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
     rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| tiny")]
-    assert len(rows) == 23 and all(row[4].endswith("x") for row in rows), table
+    assert len(rows) == 5 and all(row[4].endswith("x") for row in rows), table
     rates = defaultdict(dict)
-    for model, task, runner, rate, *_ in rows:
-        rates[model, task][runner] = float(rate.replace(",", ""))
-    assert {task for _, task in rates} == {"decode", "prefill", "lora"}
-    for model, task, runner, _, ratio, *_ in rows:
-        contest = rates[model, task]
-        best_peer = max(rate for name, rate in contest.items() if not name.startswith("fakmodels"))
-        assert contest["fakmodels, default"] > 0 and contest["fakmodels, portable"] > 0
-        assert float(ratio.removesuffix("x")) == pytest.approx(contest[runner] / best_peer, rel=0.01, abs=0.01), table
+    for _, task, runner, rate, *_ in rows:
+        rates[task][runner] = float(rate.replace(",", ""))
+    for _, task, runner, _, ratio, *_ in rows:
+        best_peer = max(rate for name, rate in rates[task].items() if name != "fakmodels")
+        assert float(ratio.removesuffix("x")) == pytest.approx(rates[task][runner] / best_peer, rel=0.01, abs=0.01)

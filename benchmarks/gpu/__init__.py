@@ -1,0 +1,1 @@
+"""Generating and fine-tuning on a GPU, beside transformers and PEFT: python -m benchmarks.gpu"""
