@@ -156,7 +156,7 @@ def ours_training(
 ) -> None:
     """One run of `train`, which waits for its turn before each forward pass. A round is all that lies between two."""
     import fakmodels
-    from fakmodels.training.splits import Example  # where the last release has it too
+    from fakmodels.training.splits import Example  # a name that the last release has too
 
     model = _load(folder)
     started: float | None = None

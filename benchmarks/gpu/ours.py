@@ -23,10 +23,8 @@ _TIMED_STEPS = 8
 
 def rates(case: Case, task: Task, device: torch.device, shrink: int) -> Iterator[tuple[str, float]]:
     model = _model(case, device)
-    yield (
-        "fakmodels",
-        _generating(model, task, shrink) if isinstance(task, Generate) else _training(model, task, shrink),
-    )
+    rate = _generating(model, task, shrink) if isinstance(task, Generate) else _training(model, task, shrink)
+    yield "fakmodels", rate
 
 
 def _model(case: Case, device: torch.device) -> fakmodels.Decoder:

@@ -6,6 +6,7 @@ and marks its backward pass with `manual_backward`, so that a second derivative 
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -59,6 +60,8 @@ class Op(torch.autograd.Function):
                 return results.clone()
             return tuple(None if result is None else result.clone() for result in results)
 
+        # Without gradients, the compiler counts the parameters to see whether `ctx` is one of them.
+        unaliased.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
         cls.forward = staticmethod(unaliased)  # type: ignore[method-assign]
 
 

@@ -24,7 +24,7 @@ def _tensors(*trees):
 
 
 class Counts(TorchDispatchMode):
-    """Views and allocations are no calls: they launch nothing."""
+    """Views, allocations and the host's own arithmetic are no calls: they launch nothing."""
 
     def __init__(self):
         super().__init__()
@@ -49,7 +49,8 @@ class Counts(TorchDispatchMode):
             self.downloaded += arguments[0].nbytes
             return torch.ones(arguments[0].shape, dtype=options.get("dtype") or arguments[0].dtype)
         result = operator(*arguments, **options)
-        if not (self._is_fused or operator.is_view or operator.overloadpacket in ALLOCATIONS):
+        is_on_host = all(x.is_cpu for x in _tensors(arguments, result))
+        if not (self._is_fused or is_on_host or operator.is_view or operator.overloadpacket in ALLOCATIONS):
             is_scatter = operator.overloadpacket is aten.index_put_  # it returns the whole target
             self._add(operator.overloadpacket.__name__, arguments, arguments[2] if is_scatter else result)
         return result

@@ -58,6 +58,7 @@ def test_a_step_is_set_against_the_larger_of_its_two_floors():
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+@ops.precision("exact")
 def test_the_peers_blocks_reach_our_kernels_without_loss(kind):
     matrix, blocks = torch.randn(5, 96), gguf.GGMLQuantizationType[kind]
     expected = gguf.quants.dequantize(gguf.quants.quantize(matrix.numpy(), blocks), blocks)

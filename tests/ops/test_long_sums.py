@@ -52,3 +52,14 @@ def test_no_matmul_of_either_pass_sums_more_than_the_limit(build, monkeypatch):
         actual = results(example, "cpu")
     assert longest.terms == 20
     assert_agrees(actual, expected(example))
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_attention_over_a_long_cache_sums_in_pieces_too(length, monkeypatch):
+    monkeypatch.setattr(matmul, "most_terms", lambda x: 20)
+    q, rings = torch.randn(1, 2, length, 8), torch.randn(2, 1, 2, 60, 8)
+    arguments = q, None, None, *rings, torch.arange(50, 50 + length)[None]
+    with ops.use_backend("portable"), LongestSum() as longest:
+        actual = ops.cached_attention(*arguments)
+    assert longest.terms == 20
+    torch.testing.assert_close(actual, ops.reference.cached_attention(*arguments))

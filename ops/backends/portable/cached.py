@@ -18,7 +18,7 @@ from ...attention.scoring import Scoring
 from ...core.dtypes import wide_dtype
 from ...core.host import upload
 from ...core.places import KeyValues, Places
-from . import attention, fused
+from . import attention, fused, matmul
 
 _MOST_GATHERED = {"cpu": 2**12}  # slots at once, by device: few enough to stay in a processor's cache
 _MOST_GATHERED_ELSEWHERE = 2**16
@@ -106,7 +106,8 @@ def _step(q: Tensor, k: Tensor, v: Tensor, reading: _Reading, sinks: Tensor | No
     group = q.shape[1] // kv_heads
     stacked = attention.stacked(q, kv_heads)
     masks = reading.masks
-    if sinks is None and scoring.softcap is None and _suits_public_kernel(q, is_masked=not reading.sees_all):
+    is_plain = sinks is None and scoring.softcap is None and k.shape[2] <= (matmul.most_terms(q) or k.shape[2])
+    if is_plain and _suits_public_kernel(q, is_masked=not reading.sees_all):
         # Before torch 2.13, MPS gives every text the first one's mask if that is broadcast over the heads.
         if not reading.sees_all and group not in masks:
             masks[group] = reading.visible().repeat(1, kv_heads, group, 1)
@@ -125,7 +126,7 @@ def _step(q: Tensor, k: Tensor, v: Tensor, reading: _Reading, sinks: Tensor | No
             masks["hidden"] = ~reading.visible()
         scores.masked_fill_(masks["hidden"], -torch.inf)
     weights = fused.softmax_with_sinks(scores, sinks)
-    return (attention.stacked(weights, kv_heads) @ v.to(dtype)).view(q.shape)
+    return matmul.product(attention.stacked(weights, kv_heads), v.to(dtype)).view(q.shape)
 
 
 def _suits_public_kernel(q: Tensor, is_masked: bool) -> bool:
