@@ -37,11 +37,16 @@ class KVPages:
         keys = self.held.keys
         return 2 * math.prod(keys.shape[1:]) * keys.element_size()
 
-    def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, batch: Batch, **scoring: Any) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, batch: Batch, **options: Any) -> Tensor:
         """Store k and v, and attend to everything held. Without them, an earlier layer's call has stored its own."""
-        if k is not None and v is not None and not batch.is_recorded and self._would_overflow(k, v):
+        if k is not None and v is not None and self.may_widen_for(k, batch) and _overflows(k, v):
             self._widen()
-        return ops.paged_attention(q, k, v, self.held, batch.places, **scoring)
+        return ops.paged_attention(q, k, v, self.held, batch.places, **options)
+
+    def may_widen_for(self, heads: Tensor, batch: Batch) -> bool:
+        """Whether it looks at this pass's keys and values for any that float16 cannot hold. They must be final then."""
+        narrows = self.held.keys.dtype == torch.float16 and heads.dtype != torch.float16
+        return narrows and heads.is_cpu and not batch.is_recorded and not torch.compiler.is_compiling()
 
     def use_table(self, table: Tensor, host_table: np.ndarray) -> None:
         self.held = self.held._replace(table=table, host_table=host_table)
@@ -61,12 +66,6 @@ class KVPages:
         for stored in (self.held.keys, self.held.values):
             stored[targets] = stored[sources]
 
-    def _would_overflow(self, k: Tensor, v: Tensor) -> bool:
-        narrows = self.held.keys.dtype == torch.float16 and k.dtype != torch.float16
-        if not narrows or not k.is_cpu or torch.compiler.is_compiling():
-            return False
-        return any(x.amax() > _FLOAT16_MAX or x.amin() < -_FLOAT16_MAX for x in (k, v))
-
     def _widen(self) -> None:
         self.resize(len(self.held.keys), slice(None), torch.float32)
         self.widenings += 1
@@ -79,6 +78,10 @@ def new_state(spec: MixerSpec, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 new_state.register(AttentionSpec, KVPages)
+
+
+def _overflows(*tensors: Tensor) -> bool:
+    return any(x.amax() > _FLOAT16_MAX or x.amin() < -_FLOAT16_MAX for x in tensors)
 
 
 def _zeros(pages: int, heads: int, dim: int, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -99,8 +99,9 @@ class GrowingAttentionSpec(AttentionSpec):
 class GrowingAttention(Attention):
     spec: GrowingAttentionSpec
 
-    def rotate(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        return context.rotated(q, self.spec.query_rope), context.rotated(k, self.spec.rope)
+    def turns(self, context: Context, dtype: torch.dtype) -> tuple[ops.Turn | None, ops.Turn | None]:
+        _, k_turn = super().turns(context, dtype)
+        return ops.Turn(*context.rope_table(self.spec.query_rope, dtype)), k_turn
 
 
 @reference_for.register

@@ -76,9 +76,9 @@ class OlmoAttention(Attention):
         self.q_norm = RMSNorm(spec.heads * spec.head_dim, **vars(spec.norm))
         self.k_norm = RMSNorm(spec.kv_heads * spec.head_dim, **vars(spec.norm))
 
-    def heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def projections(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
-        return self.into_heads(self.q_norm(q), self.k_norm(k), v)
+        return self.q_norm(q), self.k_norm(k), v
 
 
 @reference_for.register

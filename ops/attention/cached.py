@@ -10,6 +10,7 @@ from ..core.checks import check_devices, check_float, check_integer, check_same_
 from ..core.function import Gradients, apply, autocast_input
 from ..core.places import KeyValues, Places
 from ..core.precision import Rounding, resolve_rounding
+from .preparation import Preparation, by_token
 from .scoring import Scoring, checked_scoring
 
 
@@ -67,6 +68,7 @@ def paged_attention(
     v: Tensor | None,
     held: KeyValues,
     places: Places,
+    preparation: Preparation | None = None,
     *,
     sinks: Tensor | None = None,
     window: int | None = None,
@@ -74,7 +76,10 @@ def paged_attention(
     scale: float | None = None,
     allow_rounding: bool = False,
 ) -> Tensor:
-    """`cached_attention` for any pass of an engine. The batch x length tokens of q are those of `places`, in order."""
+    """`cached_attention` for any pass of an engine. The batch x length tokens of q are those of `places`, in order.
+
+    With a `preparation`, q, k and v are as they were projected, and get its norms and turns on the way.
+    """
     q = autocast_input(q)
     batch, heads, length, dim = q.shape
     if k is None and v is None:
@@ -89,19 +94,23 @@ def paged_attention(
     check_shape("positions", places.positions.shape, batch * length)
     if held.keys.dtype == torch.float64 and q.dtype != torch.float64:
         raise TypeError(f"a float64 cache needs float64 queries, not {q.dtype}")
-    k, v = (None if x is None else _by_token(x) for x in (k, v))
-    out = apply(CachedAttention, _by_token(q), k, v, held, places, sinks, scoring, resolve_rounding(allow_rounding))
+    if preparation is not None:
+        _check_norms(preparation, q)
+    out = apply(CachedAttention, q, k, v, preparation, held, places, sinks, scoring, resolve_rounding(allow_rounding))
     return out.view(batch, length, heads, dim).transpose(1, 2)
 
 
-def _by_token(x: Tensor) -> Tensor:
-    return x.transpose(1, 2).flatten(0, 1)
+def _check_norms(preparation: Preparation, q: Tensor) -> None:
+    for norm in (preparation.q_norm, preparation.k_norm, preparation.v_norm):
+        if norm is not None and norm.weight is not None:
+            check_shape("weight", check_float("weight", norm.weight).shape, q.shape[3])
+            check_devices(q, norm.weight)
 
 
 class CachedAttention(torch.autograd.Function):
     """Each token's k and v go to its slot; then out = softmax(scale * q keysᵀ where visible) values.
 
-    q, k, v and the output are [tokens, heads, dim].
+    q, k and v are [batch, heads, length, dim], and the output is [tokens, heads, dim].
     """
 
     @staticmethod
@@ -111,17 +120,20 @@ class CachedAttention(torch.autograd.Function):
         q: Tensor,
         k: Tensor | None,
         v: Tensor | None,
+        preparation: Preparation | None,
         held: KeyValues,
         places: Places,
         sinks: Tensor | None,
         scoring: Scoring,
         rounding: Rounding,
     ) -> Tensor:
-        if not len(q):
-            return torch.empty_like(q)
-        if k is not None and v is not None:
-            backend.store(k, v, held, places)
-        return backend.cached_attention(q, held, places, sinks, scoring, rounding)
+        if not q.numel():
+            return torch.empty_like(by_token(q))
+        if preparation is not None:
+            q = backend.prepare_heads(q, k, v, preparation, held, places)
+        elif k is not None and v is not None:
+            backend.store(by_token(k), by_token(v), held, places)
+        return backend.cached_attention(by_token(q), held, places, sinks, scoring, rounding)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:

@@ -23,6 +23,7 @@ class Gemma4Attention(Attention):
 
     def __init__(self, width: int, spec: Gemma4AttentionSpec) -> None:
         super().__init__(width, spec)
+        self.value_eps = spec.qk_norm.eps
         if spec.sharing == "borrows":
             del self.k_proj, self.v_proj, self.k_norm
         elif spec.keys_as_values:
@@ -32,34 +33,33 @@ class Gemma4Attention(Attention):
         context = context or Context.counting_from_zero(x)
         if self.spec.sharing == "borrows":
             return self.o_proj(self._attend_to_borrowed(x, context))
+        if self.spec.sharing == "lends" and cache is not None and context.batch is not None:
+            context.lent_keys[self.spec.window] = cache
         return super().forward(x, context, cache)
 
-    def heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if self.spec.keys_as_values:
-            q, k = project(x, self.q_proj, self.k_proj)
-            v = k
-        else:
-            q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
-        return self.into_heads(q, k, ops.rms_norm(self._split(v), None, eps=self.spec.qk_norm.eps))
+    def projections(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not self.spec.keys_as_values:
+            return super().projections(x)
+        q, k = project(x, self.q_proj, self.k_proj)
+        return q, k, k
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context, cache: KVPages | None) -> Tensor:
+    def attend_without_cache(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         if self.spec.sharing == "lends":
-            context.lent_keys[self.spec.window] = (k, v) if cache is None or context.batch is None else cache
-        return super().attend(q, k, v, context, cache)
+            context.lent_keys[self.spec.window] = k, v
+        return super().attend_without_cache(q, k, v, context)
 
     def _attend_to_borrowed(self, x: Tensor, context: Context) -> Tensor:
         if self.spec.window not in context.lent_keys:
             raise ValueError("this layer reads the keys and values of an earlier one, so it cannot run without that")
         lent = context.lent_keys[self.spec.window]
-        q = self.q_norm(self._split(self.q_proj(x))).transpose(1, 2)
-        q = context.rotated(q, self.spec.rope)
+        q = self.q_proj(x)
+        if self.is_one_op(x, context, lent):
+            return self.in_one_op(q, None, None, context, lent)
+        q = context.rotated(self.q_norm(self.split(q)).transpose(1, 2), self.spec.rope)
         if context.batch is None:
             keys, values = lent
-            return super().attend(q, keys, values, context, None)
+            return self.attend_without_cache(q, keys, values, context)
         return lent.attend(q, None, None, context.batch, **self.scoring()).transpose(1, 2).flatten(2)
-
-    def _split(self, projected: Tensor) -> Tensor:
-        return projected.unflatten(2, (-1, self.spec.head_dim))
 
 
 @new_state.register

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ... import ops
@@ -50,16 +51,22 @@ class FusedAttention(Attention):
         del self.q_proj, self.k_proj, self.v_proj
         self.qkv_proj = Linear(width, sum(spec.widths), bias=spec.qkv_bias)
 
-    def heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.into_heads(*self.qkv_proj(x).split(self.spec.widths, dim=2))
+    def projections(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.qkv_proj(x).split(self.spec.widths, dim=2)
 
-    def rotate(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def turns(self, context: Context, dtype: torch.dtype) -> tuple[ops.Turn | None, ops.Turn | None]:
         if self.spec.rope is None or self.spec.long_rope is None:
-            return super().rotate(q, k, context)
+            return super().turns(context, dtype)
+        if context.batch is None or torch.compiler.is_compiling():
+            turn = self._by_length(context, dtype)
+        else:
+            turn = context.batch.places.once(self.spec.ropes, lambda: self._by_length(context, dtype))
+        return turn, turn
+
+    def _by_length(self, context: Context, dtype: torch.dtype) -> ops.Turn:
         is_long = context.is_long(self.spec.short_context)[..., None]
-        tables = zip(*(context.rope_table(rope, q.dtype) for rope in self.spec.ropes), strict=True)
-        cos, sin = (_where(is_long, long, short) for short, long in tables)
-        return ops.rope(q, cos, sin, partial=True), ops.rope(k, cos, sin, partial=True)
+        tables = zip(*(context.rope_table(rope, dtype) for rope in self.spec.ropes), strict=True)
+        return ops.Turn(*(_where(is_long, long, short) for short, long in tables))
 
 
 def _where(flags: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:

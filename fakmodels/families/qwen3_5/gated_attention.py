@@ -11,7 +11,6 @@ from ...cache.keys import KVPages
 from ...layers import Attention, Linear
 from ...layers.context import Context
 from ...layers.hooks import built_in
-from ...layers.linear import project
 from ...layers.registry import implements
 from ...spec import AttentionSpec
 from ..reference import ReferenceModel, reference_for
@@ -32,11 +31,12 @@ class GatedAttention(Attention):
 
     def forward(self, x: Tensor, context: Context | None = None, cache: KVPages | None = None) -> Tensor:
         context = context or Context.counting_from_zero(x)
-        q_and_gate, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
+        q_and_gate, k, v = self.projections(x)
         q, gate = q_and_gate.unflatten(2, (self.spec.heads, -1)).chunk(2, dim=3)
-        q, k, v = self.into_heads(q, k, v)
-        q, k = self.rotate(q, k, context)
-        out = self.attend(q, k, v, context, cache)
+        if self.is_one_op(x, context, cache):
+            out = self.in_one_op(q, k, v, context, cache)
+        else:
+            out = self.in_stages(*self.into_heads(q, k, v), context, cache)
         return self.o_proj(ops.multiply(out, ops.sigmoid(gate).flatten(2)))
 
 
