@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .core.weight import Weight
 from .quant.packed import Matrix, Packed
+from .quant.tables import NF4
 from .rope import Rope
 
 __all__ = [
@@ -50,8 +51,10 @@ def unpack(matrix: Matrix, dtype: torch.dtype) -> Tensor:
         return matrix.to(dtype)
     if matrix.scales is None:
         dense = _unpack_gguf(matrix.blocks, matrix.format).to(dtype)
-    else:
+    elif matrix.format in ("int8", "int4", "mxfp4"):
         dense = _unpack_blocks(matrix.blocks, matrix.scales, dtype)
+    else:
+        dense = _unpack_groups(matrix.blocks.cpu(), matrix.scales.cpu(), matrix.format).to(matrix.blocks.device, dtype)
     return dense.mT if matrix.transposed else dense
 
 
@@ -81,6 +84,34 @@ def _unpack_blocks(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor
     return (values * scales.to(dtype)[..., None]).flatten(-2)
 
 
+def _unpack_groups(blocks: Tensor, scales: Tensor, format: str) -> Tensor:
+    """In float32, which is how these formats' values are defined."""
+    codes = blocks.flatten(-2)
+    if blocks.shape[-1] == 16:
+        codes = torch.stack([codes % 16, codes // 16], dim=-1).flatten(-2)
+    rows, width = codes.shape[-2:]
+    if not codes.numel():
+        return codes.float()
+
+    def spread(of_groups: Tensor) -> Tensor:
+        return of_groups.repeat_interleave(width // of_groups.shape[-1], dim=-1)
+
+    if format == "nvfp4":
+        factor = scales[..., :2].flatten().clone().view(torch.float32).view(*codes.shape[:-1], 1)
+        small = scales.view(torch.float8_e4m3fn)[..., 4:].float()
+        return torch.tensor(_E2M1, device="cpu")[codes.int()] * spread(small * factor)
+    floats = scales[..., :rows, :].view(torch.float32)
+    if format == "fp8":
+        return codes.view(torch.float8_e4m3fn).float() * spread(floats)
+    if format == "nf4":
+        return torch.tensor(NF4, device="cpu")[codes.int()] * spread(floats)
+    values = (codes * spread(floats[..., 0::2]).double() + spread(floats[..., 1::2])).float()
+    if format.endswith("_reordered"):
+        inputs = scales[..., rows:, :].reshape(*codes.shape[:-2], 1, width).long()
+        return values.scatter(-1, inputs.expand_as(values), values)
+    return values
+
+
 def _packed_part(packed: Packed, index: int | Tensor) -> Packed:
     return Packed(packed.blocks[index], None if packed.scales is None else packed.scales[index], format=packed.format)
 
@@ -89,7 +120,9 @@ def embedding(
     ids: Tensor, weight: Matrix, *, scale: float = 1.0, padding_idx: int | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
     flat = ids.flatten()
-    if isinstance(weight, Packed):
+    if isinstance(weight, Packed) and weight.format.endswith("_reordered"):
+        rows = unpack(weight, dtype or torch.float32)[flat]
+    elif isinstance(weight, Packed):
         rows = unpack(_packed_part(weight, flat), dtype or torch.float32)
     else:
         rows = weight[flat].to(dtype or weight.dtype)

@@ -1,6 +1,6 @@
-"""Each packed format's bytes as whole-number codes and float32 scales, in torch. formats.py lists the formats.
+"""Each packed format's bytes as codes and float32 scales, in torch. formats.py lists the formats.
 
-Codes stay one byte each until `Decoded.values` writes the result, so that unpacking moves little memory.
+Most codes stay one byte each until `Decoded.values` writes the result, so that unpacking moves little memory.
 """
 
 import struct
@@ -9,11 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .tables import look_up
+
 # What the sixteen codes stand for. E2M1's values are doubled, which makes them whole numbers.
 _E2M1 = struct.pack("16b", 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 _IQ4 = struct.pack("16b", -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _E2M1_WORDS = struct.unpack("4i", _E2M1)
 _IQ4_WORDS = struct.unpack("4i", _IQ4)
+_E4M3_UNIT = 256
 
 
 class Decoded(NamedTuple):
@@ -39,12 +42,34 @@ def int8(blocks: Tensor, scales: Tensor) -> Decoded:
 
 
 def int4(blocks: Tensor, scales: Tensor) -> Decoded:
-    codes = torch.stack((blocks & 15, blocks >> 4), dim=-1).flatten(-2)
-    return int8(_less(codes, 8), scales)
+    return int8(_less(_nibbles(blocks), 8), scales)
 
 
 def mxfp4(blocks: Tensor, scales: Tensor) -> Decoded:
     return Decoded(_look_up(_E2M1_WORDS, blocks), _half_powers(scales)[..., None, None])
+
+
+def nvfp4(blocks: Tensor, scales: Tensor) -> Decoded:
+    factor = _typed(scales[..., :2], torch.float32)
+    small = _e4m3(_typed(scales[..., 2:], torch.uint8)).float() * (_E4M3_UNIT / 2)
+    return _in_parts(_look_up(_E2M1_WORDS, blocks).flatten(-3), small * factor)
+
+
+def fp8(blocks: Tensor, scales: Tensor) -> Decoded:
+    return _in_parts(_e4m3(blocks).flatten(-2), scales.view(torch.float32) * _E4M3_UNIT)
+
+
+def nf4(blocks: Tensor, scales: Tensor) -> Decoded:
+    return _in_parts(look_up("nf4", blocks).flatten(-3), scales.view(torch.float32))
+
+
+def affine4(blocks: Tensor, scales: Tensor) -> Decoded:
+    return affine8(_nibbles(blocks), scales)
+
+
+def affine8(blocks: Tensor, scales: Tensor) -> Decoded:
+    pairs = scales.view(torch.float32)
+    return _in_parts(blocks.flatten(-2), pairs[..., 0::2], pairs[..., 1::2])
 
 
 # GGUF's blocks of 32. `d` is a float16 scale and `m` a float16 minimum.
@@ -127,6 +152,72 @@ def iq4_xs(blocks: Tensor) -> Decoded:
     return Decoded(_look_up(_IQ4_WORDS, codes.unflatten(-1, (8, 16))).mT, scales[..., None, None])
 
 
+# GGUF's blocks of 256 whose codes are entries of a codebook. A part's scale is an odd multiple of a fraction of `d`.
+
+
+def iq1_s(blocks: Tensor) -> Decoded:
+    d, low, words = blocks.split((2, 32, 16), dim=-1)
+    words = _typed(words, torch.int16)[..., None]  # four times three high bits, a scale, and the sign of the eighth
+    high = _cut(words, 3, 4) | words >> 12 & 8
+    codes = look_up("iq1_s", low + 256 * high.flatten(-2))
+    return _odd_multiples(codes, words[..., 0] >> 12 & 7, _float16(d) / 8)
+
+
+def iq1_m(blocks: Tensor) -> Decoded:
+    low, high, words = blocks.split((32, 16, 8), dim=-1)
+    tops = words[..., 1::2] >> 4  # each word has four scales, and then a quarter of `d`
+    d = tops[..., 0::2] | tops[..., 1::2] << 4
+    small = _cut(_typed(words, torch.int16)[..., None], 3, 4).flatten(-2)
+    return _odd_multiples(look_up("iq1_m", low + 256 * _nibbles(high).int()), small, _float16(d) / 8)
+
+
+def iq2_xxs(blocks: Tensor) -> Decoded:
+    d, parts = blocks.split((2, 64), dim=-1)
+    indices, words = parts.unflatten(-1, (8, 8)).chunk(2, dim=-1)
+    return _signed_by_words(look_up("iq2_xxs", indices).flatten(-3), words, _float16(d) / 8)
+
+
+def iq2_xs(blocks: Tensor) -> Decoded:
+    d, words, small = blocks.split((2, 64, 8), dim=-1)
+    words = _typed(words, torch.int16)
+    codes = look_up("iq2_xs", words & 511).mul_(look_up("seven_signs", words >> 9 & 127))
+    return _odd_multiples(codes, _nibbles(small), _float16(d) / 8)
+
+
+def iq2_s(blocks: Tensor) -> Decoded:
+    d, low, signs, high, small = blocks.split((2, 32, 32, 8, 8), dim=-1)
+    codes = look_up("iq2_s", _fields(high, 2, 1).int().mul_(256).add_(low)).mul_(look_up("signs", signs))
+    return _odd_multiples(codes, _nibbles(small), _float16(d) / 8)
+
+
+def iq3_xxs(blocks: Tensor) -> Decoded:
+    d, indices, words = blocks.split((2, 64, 32), dim=-1)
+    return _signed_by_words(look_up("iq3_xxs", indices).flatten(-2), words.unflatten(-1, (8, 4)), _float16(d) / 4)
+
+
+def iq3_s(blocks: Tensor) -> Decoded:
+    d, low, high, signs, small = blocks.split((2, 64, 8, 32, 4), dim=-1)
+    entries = look_up("iq3_s", _fields(high, 1, 1).short().mul_(256).add_(low))
+    codes = entries.view(*signs.shape, 8).mul_(look_up("signs", signs))
+    return _odd_multiples(codes, _nibbles(small), _float16(d))
+
+
+def _signed_by_words(entries: Tensor, words: Tensor, unit: Tensor) -> Decoded:
+    """Each 32 weights have a word of four bytes: four times seven signs, and a scale."""
+    signs = look_up("seven_signs", _cut(_typed(words, torch.int32), 7, 4).flatten(-2))
+    return _odd_multiples(signs.mul_(entries.view_as(signs)), words[..., 3] >> 4, unit)
+
+
+def _odd_multiples(codes: Tensor, small: Tensor, unit: Tensor) -> Decoded:
+    return _in_parts(codes.flatten(-2), unit * (2 * small + 1))
+
+
+def _cut(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` numbers of `bits` bits in each of `words` [..., 1]."""
+    shifts = torch.arange(0, count * bits, bits, dtype=words.dtype, device=words.device)
+    return (words >> shifts).bitwise_and_(2**bits - 1)
+
+
 def _scales_and_mins(header: Tensor) -> tuple[Tensor, Tensor]:
     """Eight of each, in six bits. The last four have their low bits in `rest`, and their top two in the first four."""
     d, m, first, rest = header.split((2, 2, 8, 4), dim=-1)
@@ -136,7 +227,7 @@ def _scales_and_mins(header: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _in_parts(codes: Tensor, scales: Tensor, mins: Tensor | None = None) -> Decoded:
-    parts = codes.unflatten(-1, (scales.shape[-1], codes.shape[-1] // scales.shape[-1]))
+    parts = codes.unflatten(-1, (scales.shape[-1], codes.shape[-1] // max(scales.shape[-1], 1)))
     return Decoded(parts, scales[..., None], None if mins is None else mins[..., None])
 
 
@@ -145,6 +236,15 @@ def _fields(data: Tensor, bits: int, width: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
     runs = data.unflatten(-1, (data.shape[-1] // width, 1, width))
     return (runs >> shifts[:, None]).bitwise_and_(2**bits - 1).flatten(-3)
+
+
+def _nibbles(data: Tensor) -> Tensor:
+    return torch.stack((data & 15, data >> 4), dim=-1).flatten(-2)
+
+
+def _e4m3(data: Tensor) -> Tensor:
+    """The values over _E4M3_UNIT, by putting their bits in a float16's places. Not every device has torch's float8."""
+    return data.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16)
 
 
 def _less(codes: Tensor, bias: int) -> Tensor:
@@ -161,8 +261,12 @@ def _look_up(table_words: tuple[int, ...], data: Tensor) -> Tensor:
 
 
 def _float16(pair: Tensor) -> Tensor:
-    """Two bytes, which may lie at an odd address."""
-    return pair.clone(memory_format=torch.contiguous_format).view(torch.float16).float()
+    return _typed(pair, torch.float16).float()
+
+
+def _typed(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bytes, which may lie at an odd address."""
+    return data.clone(memory_format=torch.contiguous_format).view(dtype)
 
 
 def _half_powers(exponents: Tensor) -> Tensor:

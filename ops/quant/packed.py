@@ -27,12 +27,19 @@ class Packed:
         object.__setattr__(self, "format", format.name)
         if dtypes != (format.code_dtype, format.scale_dtype):
             raise TypeError(f"{format.name} does not have {dtypes[0]} blocks and {dtypes[1]} scales")
-        leading = self.blocks.shape[:-1] if self.scales is None else self.scales.shape
+        is_unnamed = self.scales is not None and format.name in formats.UNNAMED
+        leading = self.scales.shape if self.scales is not None and is_unnamed else self.blocks.shape[:-1]
         if len(leading) not in (2, 3):
             each_row = f"in/{format.block}"
             raise ValueError(f"scales must be [out, {each_row}] or [experts, out, {each_row}], not {list(leading)}")
         check_shape("blocks", self.blocks.shape, *leading, format.block_bytes)
         check_devices(self.blocks, self.scales)
+        if self.scales is not None and not is_unnamed:
+            width = leading[-1] * format.block
+            group = self.group
+            if group < format.block or group != format.group_for(width, group):
+                raise ValueError(f"a group must be a whole row or a power of two from 32 up, not {group} of {width}")
+            check_shape("scales", self.scales.shape, *format.scales_shape((*leading[:-1], width), group))
 
     @classmethod
     def from_gguf(cls, data: Tensor, name: str) -> "Packed":
@@ -45,14 +52,15 @@ class Packed:
         return cls(data.unflatten(-1, (data.shape[-1] // size, size)), None, format=name)
 
     @classmethod
-    def empty(cls, shape: Sequence[int], format: str, device: torch.device) -> "Packed":
-        """Room for a matrix [out, in], or for a stack."""
+    def empty(cls, shape: Sequence[int], format: str, device: torch.device, shared_by: int | None = None) -> "Packed":
+        """Room for a matrix [out, in], or for a stack, in which `shared_by` inputs have the same scales."""
         layout = formats.named(format)
         if shape[-1] % layout.block:
             raise ValueError(f"{format} needs a width that is a multiple of {layout.block}, not {shape[-1]}")
         leading = *shape[:-1], shape[-1] // layout.block
         blocks = torch.empty(*leading, layout.block_bytes, dtype=layout.code_dtype, device=device)
-        scales = None if layout.is_gguf else blocks.new_empty(leading, dtype=layout.scale_dtype)
+        scales_shape = layout.scales_shape(shape, layout.group_for(shape[-1], shared_by))
+        scales = None if layout.is_gguf else blocks.new_empty(scales_shape, dtype=layout.scale_dtype)
         return cls(blocks, scales, format=format)
 
     @classmethod
@@ -76,19 +84,53 @@ class Packed:
         return self.blocks.nbytes + (0 if self.scales is None else self.scales.nbytes)
 
     @property
+    def group(self) -> int:
+        """The inputs in a block, or those that share scales in a format that lets each matrix choose."""
+        format = formats.FORMATS[self.format]
+        groups = 0 if self.scales is None or format.group is None else self.scales.shape[-1] // format.group_scales
+        return self.blocks.shape[-2] * format.block // groups if groups else format.block
+
+    @property
+    def is_reordered(self) -> bool:
+        return formats.FORMATS[self.format].is_reordered
+
+    def reordered(self, order: Tensor) -> "Packed":
+        """The matrix whose column order[j] is column j of this affine one. `order` is [in], or [experts, in]."""
+        assert self.scales is not None
+        order_rows = order.int().unflatten(-1, (self.group // 2, self.scales.shape[-1]))
+        scales = torch.cat([self.scales, order_rows], dim=-2)
+        return Packed(self.blocks, scales, self.transposed, self.format + formats.REORDERED)
+
+    def as_stored(self) -> tuple["Packed", Tensor]:
+        """Views of what `reordered` was given."""
+        assert self.scales is not None
+        rows = self.blocks.shape[-3]
+        format = self.format.removesuffix(formats.REORDERED)
+        stored = Packed(self.blocks, self.scales[..., :rows, :], self.transposed, format)
+        return stored, self.scales[..., rows:, :].flatten(-2)
+
+    @property
     def mT(self) -> "Packed":
         return Packed(self.blocks, self.scales, not self.transposed, self.format)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
-        """The same format, with each of its tensors moved, copied or indexed by `function`."""
+        """The same format, with each of its tensors moved or copied by `function`."""
         scales = None if self.scales is None else function(self.scales)
         return Packed(function(self.blocks), scales, self.transposed, self.format)
 
     def __getitem__(self, index: Index | tuple[Index, Index]) -> "Packed":
         """Experts of a stack, stored rows of a matrix, or both."""
-        return self.map(lambda tensor: tensor[index])
+        if not self.is_reordered:
+            return self.map(lambda tensor: tensor[index])
+        stored, order = self.as_stored()
+        experts = index[0] if isinstance(index, tuple) else index
+        return stored[index].reordered(order[experts] if order.dim() == 2 else order)
 
     def unpack(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.is_reordered:
+            stored, order = self.as_stored()
+            places = order.argsort().unsqueeze(-1 if self.transposed else -2)
+            return stored.unpack(dtype).take_along_dim(places, dim=-2 if self.transposed else -1)
         decode = formats.FORMATS[self.format].decode
         decoded = decode(self.blocks) if self.scales is None else decode(self.blocks, self.scales)
         dense = decoded.values(dtype).flatten(self.blocks.dim() - 2)

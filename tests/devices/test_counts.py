@@ -16,6 +16,7 @@ from fakmodels.generation.runner import Runner
 from fakmodels.layers.matrices import named_matrices
 from tests.devices.counting import counted
 from tests.generation.helpers import set_limits
+from tests.ops.cases import WIDENED
 
 QUICK = ["llama-3.2-1b", "qwen3-0.6b", "gemma-3-270m", "gpt-oss-20b"]
 OTHERS = [
@@ -33,7 +34,7 @@ OTHERS = [
     "granite-4.1-30b",
     "smollm3-3b",
 ]
-TWO_FIELDS = ("q3_k", "q5_0", "q5_1", "q5_k", "q6_k")  # joining each code's high and low bits takes more passes
+MORE_PASSES = ("q3_k", "q5_0", "q5_1", "q5_k", "q6_k", "nvfp4", *WIDENED)  # to join each code's bits, or to look it up
 DEPTH = 1500  # tokens in the cache, which is past Gemma 3's window and gpt-oss's
 
 
@@ -202,7 +203,7 @@ def test_a_step_writes_a_few_times_the_unpacked_matrices(format, tmp_path):
     dense = our_step(model, "cuda").written
     unpacked = packed(model, format)
     ratio = (our_step(model, "cuda").written - dense) / unpacked
-    assert 1 <= ratio <= (4.5 if format in TWO_FIELDS else 3)
+    assert 1 <= ratio <= (4.5 if format in MORE_PASSES else 3)
 
 
 @pytest.mark.parametrize(

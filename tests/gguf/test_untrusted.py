@@ -41,7 +41,7 @@ LIES = {
     "token_type must be a list of int, one a token": key("tokenizer.ggml.token_type", [1, 1]),
     "the merge 'zz z' is of tokens that the vocabulary lacks": key("tokenizer.ggml.merges", ["zz z"]),
     "unsupported kind of tokenizer 'bert'": key("tokenizer.ggml.model", "bert"),
-    "unsupported type IQ2_XXS": tensor("output.weight", Type.IQ2_XXS, 419, 66),
+    "unsupported type TQ2_0": tensor("output.weight", Type.TQ2_0, 419, 66),
     "only matrices may be packed": tensor("output_norm.weight", Type.Q8_0, 102),
     "holds 'extra.weight', which this architecture does not have": tensor("extra.weight", Type.F32, 3),
     "RoPE needs a divisor for each of 8 pairs": tensor("rope_freqs.weight", Type.F32, 3),

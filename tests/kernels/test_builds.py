@@ -19,6 +19,7 @@ from fakmodels.ops.backends.cpu.launch import Kernels
 
 from fakmodels import ops
 from tests.kernels.platforms import ARM, LINUX, WINDOWS
+from tests.ops.cases import WIDENED
 
 ROOT = Path(__file__).parents[2]
 SANITIZERS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -40,7 +41,7 @@ BUILDS = [
 # Parts of the tests' names, for pytest's -k.
 COMPACT = [
     "test_outputs_and_gradients_equal_the_reference",  # every op and dtype, at small and awkward sizes
-    "x37-stored",  # each of GGUF's types, by one row, by a few, and by enough for a panel
+    "x37-stored",  # GGUF's types and the imported formats, by one row, by a few, and by enough for a panel
     "linear-3x1100x33",  # past the matmuls' tiles
     "linear-17x1100x33",
     "linear-3x96x1100",
@@ -49,7 +50,7 @@ COMPACT = [
     "gated_delta-130x16x16",
     "test_every_matmul and not moe and not 300",
     "test_no_integer_sum_overflows",
-    "test_gguf_types_are_read_exactly",
+    "are_read_exactly",
     "test_cached_equals_uncached",
     "test_chunks_and_steps_give_what_one_pass_does",
     "test_rope_frequencies",
@@ -94,8 +95,9 @@ def check_build(folder, name, target, flags, environment, chosen):
     sources = "".join(path.read_text(encoding="utf-8") for path in build.SOURCES.glob("*.c"))
     unused = set(re.findall(r"^KERNEL\((\w+)", sources, re.MULTILINE)) - launched.keys()
     assert {kernel for kernel in unused if name == "avx2" or "bf16" not in kernel} == set()
-    assert set(launched["integer_matmul"]) >= ops.formats.FORMATS.keys()
-    assert set(launched["float_matmul"]) >= {*ops.formats.FORMATS, "float32", "bfloat16", "float16"}
+    formats = {name for name, format in ops.formats.FORMATS.items() if not format.is_reordered}
+    assert set(launched["integer_matmul"]) >= formats - set(WIDENED)
+    assert set(launched["float_matmul"]) >= {*formats, "float32", "bfloat16", "float16"}
 
 
 @pytest.mark.slow

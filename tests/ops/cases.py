@@ -17,6 +17,9 @@ from tests.checkpoints import relative_error
 ACTIVATIONS = ("silu", "gelu_tanh", "gelu_erf", "clamped_swiglu")
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 PACKED = ("int8", "int4", "mxfp4")
+# The formats that checkpoints are imported into, and about how large a code is
+IMPORTED = {"nvfp4": 3, "fp8": 100, "nf4": 0.5, "affine4": 5, "affine8": 70}
+IMPORTED |= {f"{name}_reordered": IMPORTED[name] for name in ("affine4", "affine8")}
 # GGUF's types: where a block's float16 factors lie, and about how large its other bytes make a weight
 GGUF = {
     "q8_0": ((0,), 70),
@@ -32,7 +35,15 @@ GGUF = {
     "q5_k": ((0, 2), 650),
     "q6_k": ((208,), 1400),
     "iq4_xs": ((0,), 1300),
+    "iq1_s": ((0,), 8),
+    "iq1_m": ((), 8),
+    "iq2_xxs": ((0,), 50),
+    "iq2_xs": ((0,), 50),
+    "iq2_s": ((0,), 50),
+    "iq3_xxs": ((0,), 150),
+    "iq3_s": ((0,), 150),
 }
+WIDENED = ("fp8", "nf4", *(name for name in GGUF if name.startswith(("iq1", "iq2", "iq3"))))  # x is never rounded
 
 
 class Case(NamedTuple):
@@ -40,10 +51,12 @@ class Case(NamedTuple):
     tensors: dict  # on the CPU; the floating-point ones are differentiated
 
 
-def matrix(*shape, stored=FP32):
+def matrix(*shape, stored=FP32, group=None):
     """Random weights that keep activations near 1. Packed ones use every code, and scales of both signs."""
     if stored in GGUF:
         return gguf_matrix(shape, stored)
+    if stored in IMPORTED:
+        return imported_matrix(shape, stored, group)
     if stored not in PACKED:
         return (torch.randn(shape) * max(shape[-1], 1) ** -0.5).to(stored)
     blocks = (*shape[:-1], shape[-1] // 32)
@@ -56,6 +69,23 @@ def matrix(*shape, stored=FP32):
     return ops.Packed(codes, ((size / 3).log2().round() + 127).to(torch.uint8))
 
 
+def imported_matrix(shape, name, group):
+    packed = ops.Packed.empty(shape, name.removesuffix("_reordered"), "cpu", group)
+    blocks = packed.blocks.random_(256)
+    size = (torch.rand(packed.scales.shape) + 0.5) * max(shape[-1], 1) ** -0.5 / IMPORTED[name]
+    if name == "nvfp4":
+        packed.scales.view(torch.uint8).random_(127)
+        packed.scales[..., :2] = (size[..., :1] / 100).view(torch.int16)
+        return packed
+    if name == "fp8":
+        blocks[blocks % 128 == 127] = 0  # NaN
+    scales = (size * torch.randn(size.shape).sign()).half().float()
+    if name.startswith("affine"):
+        scales[..., 1::2] = scales[..., 0::2] * -IMPORTED[name] * (torch.rand(size[..., 1::2].shape) + 1).bfloat16()
+    packed.scales.copy_(scales.view(torch.int32))
+    return packed if name == packed.format else packed.reordered(torch.rand(*shape[:-2], shape[-1]).argsort())
+
+
 def gguf_matrix(shape, name):
     places, typical = GGUF[name]
     packed = ops.Packed.empty(shape, name, "cpu")
@@ -63,14 +93,18 @@ def gguf_matrix(shape, name):
     size = (torch.rand(*blocks.shape[:-1], 1) + 0.5) * max(shape[-1], 1) ** -0.5 / typical
     for place in places:
         blocks[..., place : place + 2] = (size * torch.randn(size.shape).sign()).half().view(torch.uint8)
-    if not places:
+    if name == "iq1_m":  # its float16 lies in the top four bits of the last four words
+        for index in range(4):
+            quarter = size.half().view(torch.int16)[..., 0] >> 4 * index & 15
+            blocks[..., 49 + 2 * index] = blocks[..., 49 + 2 * index] & 15 | quarter << 4
+    elif not places:
         blocks[..., :1] = size.log2().round() + 127
     return packed
 
 
-def projection(name, *shape, stored=FP32, bias=False, rank=0):
+def projection(name, *shape, stored=FP32, bias=False, rank=0, group=None):
     *stack, outputs, inputs = shape
-    tensors = {name: matrix(*shape, stored=stored)}
+    tensors = {name: matrix(*shape, stored=stored, group=group)}
     if bias:
         tensors[f"{name}.bias"] = torch.randn(*stack, outputs).to(BF16 if isinstance(stored, str) else stored)
     if rank:
@@ -406,7 +440,15 @@ LARGE = [
         for rows, width in ((1, 544), (3, 1120), (23, 576))  # in blocks of 32, each leaves another part of a step
         for inputs in [width if ops.formats.named(stored).block == 32 else 768]
     ),
+    *(
+        case(linear, rows, inputs, 37, stored=stored, bias=True, group=group)
+        for stored in IMPORTED
+        for rows, inputs, group in ((1, 544, 544), (2, 1280, 128), (3, 1120, 32), (23, 576, 64), (14, 96, 96))
+    ),
     *(case(embedding, 7, 11, 512, scale=1.7, stored=stored) for stored in ("q5_0", "q6_k")),
+    *(case(moe, 7, 256, 128, layout="stacked", stored=stored, **ALL) for stored in ("fp8", "affine4_reordered")),
+    case(moe, 40, 128, 256, layout="interleaved", stored="nvfp4", **ALL),
+    case(loss, 17, 256, 300, stored="affine4_reordered", rank=2),
     *(case(linear, 70, 1280, 300, stored=stored, **ALL) for stored in ("q4_k", "q5_1")),
     case(linear, 13, 256, 33, dtype=BF16, stored="q4_k", **ALL),
     case(ffn, 7, 256, 512, stored="q5_k", **ALL),

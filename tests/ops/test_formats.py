@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fakmodels import layers, ops
 from tests.ops import cases
-from tests.ops.cases import BF16, GGUF, PACKED
+from tests.ops.cases import BF16, GGUF, IMPORTED, PACKED, WIDENED
 
 
 def test_the_cases_know_every_format():
-    assert {*PACKED, *GGUF} == set(ops.formats.FORMATS)
+    assert {*PACKED, *IMPORTED, *GGUF} == set(ops.formats.FORMATS)
 
 
 @pytest.mark.parametrize("name", GGUF)
@@ -29,6 +29,39 @@ def test_gguf_types_are_read_exactly_from_an_odd_address(name, backend, device):
     data = torch.cat([rows.new_zeros(1), rows.flatten()]).to(device)[1:].view(rows.shape)
     packed = ops.Packed.from_gguf(data, name)
     assert (packed.shape, packed.format, packed.blocks.data_ptr()) == ((37, width), name, data.data_ptr())
+    assert_read_exactly(packed, wanted, device)
+
+
+@pytest.mark.parametrize("name", IMPORTED)
+@ops.precision("exact")
+def test_imported_formats_are_read_exactly(name, backend, device):
+    packed = cases.matrix(37, 192, stored=name)
+    wanted = ops.reference.unpack(packed, torch.float32)
+    assert_read_exactly(packed.map(lambda tensor: tensor.to(device)), wanted, device)
+    stack = cases.matrix(3, 5, 64, stored=name)
+    assert torch.equal(stack.mT[1:, 2:4].unpack(), ops.reference.unpack(stack, torch.float32)[1:, 2:4].mT)
+
+
+def test_fp8_is_the_nearest_e4m3_to_each_groups_scaled_values():
+    matrix = torch.randn(2, 5, 192) * torch.logspace(-6, 3, 5)[:, None]
+    matrix[0, 0, :64] = 0
+    packed = ops.quantize(matrix, "fp8")
+    assert (packed.format, packed.shape, packed.group) == ("fp8", (2, 5, 192), 64)
+    largest = matrix.unflatten(2, (3, 64)).abs().amax(dim=3).repeat_interleave(64, dim=2)
+    half_a_step = torch.maximum(matrix.abs() / 16, largest / 448 / 1024)
+    assert ((packed.unpack() - matrix).abs() <= half_a_step * 1.0001).all()
+    with pytest.raises(ValueError, match="not finite"):
+        ops.quantize(torch.full((1, 32), torch.inf), "fp8")
+
+
+@pytest.mark.parametrize("scales", [(2, 3), (2, 4), (2, 24), (1, 2), (2, 0)])
+def test_scales_that_do_not_fit_their_codes_are_refused(scales):
+    with pytest.raises(ValueError, match=r"scales|group"):
+        ops.Packed(torch.zeros(2, 6, 16).byte(), torch.zeros(scales).int(), format="affine4")
+
+
+def assert_read_exactly(packed, wanted, device):
+    width = wanted.shape[1]
     assert torch.equal(packed.unpack().cpu(), wanted)
     assert torch.equal(packed.unpack(BF16).cpu(), wanted.to(BF16))
     assert torch.equal(ops.embedding(torch.arange(37, device=device), packed).cpu(), wanted)
@@ -69,11 +102,11 @@ class Written(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", [*PACKED, *GGUF])
+@pytest.mark.parametrize("name", [*PACKED, *IMPORTED, *GGUF])
 def test_unpacking_writes_little_more_than_its_result(name):
-    packed = cases.matrix(64, 1024, stored=name)
-    has_two_planes = name in ("q5_0", "q5_1", "q3_k", "q5_k", "q6_k")
-    for dtype, most in ((BF16, 4.5 if has_two_planes else 3), (torch.float32, 3)):
+    packed = cases.matrix(64, 1024, stored=name.removesuffix("_reordered"))  # a matmul reorders x instead
+    takes_more_passes = name in ("q5_0", "q5_1", "q3_k", "q5_k", "q6_k", "nvfp4", *WIDENED)
+    for dtype, most in ((BF16, 4.5 if takes_more_passes else 3), (torch.float32, 3)):
         with Written() as written:
             dense = packed.unpack(dtype)
         assert dense.nbytes <= written.total <= most * dense.nbytes

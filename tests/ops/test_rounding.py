@@ -12,14 +12,14 @@ import torch
 from fakmodels import ops
 from tests.checkpoints import relative_error
 from tests.ops import cases
-from tests.ops.cases import BF16, FP32, GGUF, LARGE, PACKED, SMALL, differentiate, expected, placed
+from tests.ops.cases import BF16, FP32, GGUF, IMPORTED, LARGE, PACKED, SMALL, WIDENED, differentiate, expected, placed
 
 WITH_MATMULS = (cases.linear, cases.multi_linear, cases.ffn, cases.moe, cases.loss)
 
 
 def is_roundable(entry):
     (build,) = entry.values
-    coarse = build.keywords.get("stored") in (BF16, *PACKED, *GGUF)
+    coarse = build.keywords.get("stored") in (BF16, *PACKED, *IMPORTED, *GGUF)
     return build.func in WITH_MATMULS and coarse and cases.activation_dtype(build) == FP32
 
 
@@ -33,6 +33,15 @@ def in_8_bits(x):
     multiples = blocks / step
     near_tie = (multiples % 1 - 0.5).abs() < 1e-4  # float32 may round these either way
     return (multiples.round() * step).flatten(1), (near_tie * step).flatten(1)
+
+
+def in_8_bits_as_stored(x, matrix, offsets):
+    """A block is 32 stored columns, which in a reordered matrix are not neighbours."""
+    if not matrix.is_reordered:
+        return in_8_bits(x)
+    _, order = matrix.as_stored()
+    order = order.expand_as(x) if offsets is None else order.repeat_interleave(offsets.diff(), dim=0)
+    return [part.gather(1, order.argsort()) for part in in_8_bits(x.gather(1, order.long()))]
 
 
 def per_expert(x, matrix, offsets):
@@ -78,8 +87,8 @@ class Audited:
         weights = ops.reference.unpack(matrix, torch.float64)
         may_round = rounding == "fast"
         slack = 0.0
-        if isinstance(matrix, ops.Packed) and not matrix.transposed and may_round:
-            rounded, doubt = in_8_bits(x)
+        if isinstance(matrix, ops.Packed) and not matrix.transposed and may_round and matrix.format not in WIDENED:
+            rounded, doubt = in_8_bits_as_stored(x, matrix, offsets)
             operands = [(rounded, weights)]
             slack = abs(scale) * per_expert(doubt, weights.abs(), offsets)
         else:  # whether bfloat16 pays depends on the processor and on the sizes
@@ -140,16 +149,26 @@ def test_the_oracle_sees_one_input_that_is_off_by_one_step(stored, audited, monk
         ops.linear(torch.randn(3, 1120), cases.matrix(40, 1120, stored=stored))
 
 
-EXTREME_BYTES = {"q8_0": (0x80, 0x7F), "mxfp4_gguf": (0xFF, 0x77)}  # the other types' are 0x00 and 0xFF
+EXTREME_BYTES = {
+    "q8_0": (0x80, 0x7F),
+    "mxfp4_gguf": (0xFF, 0x77),
+    "nvfp4": (0xFF, 0x77),
+}  # or 0x00 and 0xFF
 
 
 @pytest.mark.parametrize(
-    ("stored", "byte"), [(stored, byte) for stored in GGUF for byte in EXTREME_BYTES.get(stored, (0x00, 0xFF))]
+    ("stored", "byte"),
+    [
+        (stored, byte)
+        for stored in (*GGUF, "nvfp4", "affine4", "affine8")
+        if stored not in WIDENED
+        for byte in EXTREME_BYTES.get(stored, (0x00, 0xFF))
+    ],
 )
 def test_no_integer_sum_overflows_at_the_extremes_on_the_cpu(stored, byte, audited):
     """Every code is the least or the greatest, and every input rounds to 127 or -127."""
     packed = cases.matrix(5, 256, stored=stored)
-    factors = [place + offset for place in GGUF[stored][0] for offset in (0, 1)] or [0]
+    factors = ([place + offset for place in GGUF[stored][0] for offset in (0, 1)] or [0]) if stored in GGUF else []
     packed.blocks[..., [place for place in range(packed.blocks.shape[-1]) if place not in factors]] = byte
     with torch.no_grad():
         for rows in (2, 14):

@@ -63,6 +63,8 @@ class Cpu(Backend):
         return indices if current_recording() else super().checked_indices(indices, size, what, lowest)
 
     def gather_rows(self, table: Matrix, ids: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+        if isinstance(table, Packed) and table.is_reordered:
+            return super().gather_rows(table, ids, dtype, scale)
         table_rows, width = table.shape
         out = empty(len(ids), width)
         self.launch(

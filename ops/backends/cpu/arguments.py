@@ -6,12 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...quant import tables
+from ...quant.formats import BLOCK
 from ...quant.packed import Matrix, Packed
 from .layout import Fields
 from .recording import aligned_bytes, current_recording
 
 DENSE_FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _LARGE_BYTES = 2**20
+_WHOLE_ROW = 40  # a shift that puts every block in the first group
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -87,8 +90,11 @@ def heads(x: Tensor) -> Fields:
 def matrix(m: Matrix) -> Fields:
     """`Matrix` in formats.h: the stored rows of a matrix or a stack."""
     is_stack = len(m.shape) == 3
+    group_shift = 0
     if isinstance(m, Packed):
         format = m.format
+        group_blocks = m.group // BLOCK
+        group_shift = _WHOLE_ROW if group_blocks == m.blocks.shape[-2] else group_blocks.bit_length() - 1
         data = m.blocks if m.blocks.stride()[-2:] == (m.blocks.shape[-1], 1) else m.blocks.contiguous()
         scales = None if m.scales is None else with_dense_rows(m.scales)
     else:
@@ -102,9 +108,10 @@ def matrix(m: Matrix) -> Fields:
         "data": data,
         "expert_stride": expert_stride,
         "row_stride": row_stride,
-        "scales": scales,
+        "scales": tables.table(format, data.device) if format in tables.CODEBOOKS else scales,
         "scales_expert_stride": scales_expert_stride,
         "scales_row_stride": scales_row_stride,
+        "group_shift": group_shift,
     }
 
 

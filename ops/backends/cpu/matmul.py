@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...core.precision import Rounding
-from ...quant import formats
+from ...quant import formats, tables
 from ...quant.packed import Matrix, Packed
 from . import arguments
 from .arguments import ceil_div, empty, floats, round_up
@@ -14,6 +14,7 @@ from .launch import Kernels
 
 Arithmetic = Literal["float32", "bfloat16", "int8"]  # of the products; sums are always float32
 
+WIDENED = ("fp8", "nf4", *tables.CODEBOOKS)  # the packed formats that no integer kernel reads
 _STREAM_BYTES = 2**20  # of weights in a task of few tokens: long enough to stream, short enough to even out the threads
 _WHOLE_STRIPS = 24  # tokens: a multiple of what each kernel takes at a time
 _TASK_TOKENS = 22 * _WHOLE_STRIPS  # so that a chunk of 512 converts its weights once
@@ -43,7 +44,7 @@ def choose_arithmetic(matrix: Matrix, rounding: Rounding, has_bf16: bool) -> Ari
         return "float32"
     # A packed matrix's transpose has its scales along the outputs, where no integer sum can share one.
     if isinstance(matrix, Packed) and not matrix.transposed:
-        return "int8"
+        return "float32" if matrix.format in WIDENED else "int8"
     return "bfloat16" if has_bf16 else "float32"
 
 
@@ -88,6 +89,24 @@ class Matmuls:
         self.kernels.launch(kernel, x=arguments.matrix(stored), tokens=tokens, width=width, out=pairs)
         return pairs
 
+    def _reordered(self, x: Tensor, order: Tensor, offsets: Tensor | None) -> Tensor:
+        """Each row of x, with its columns in its expert's order."""
+        tokens, width = x.shape
+        order = arguments.with_dense_rows(order)
+        out = empty(tokens, width)
+        self.kernels.launch(
+            "reorder_inputs",
+            x=floats(x),
+            tokens=tokens,
+            width=width,
+            order=order,
+            expert_stride=order.stride(0),
+            offsets=offsets,
+            experts=1 if offsets is None else len(order),
+            out=out,
+        )
+        return out
+
     def multiply(
         self,
         input: Input,
@@ -99,6 +118,14 @@ class Matmuls:
         scale: float = 1.0,
     ) -> Tensor:
         """scale * x @ matrix.T + bias in float32, or added to `into`."""
+        if isinstance(matrix, Packed) and matrix.is_reordered:
+            matrix, order = matrix.as_stored()
+            if matrix.transposed:  # a backward pass, whose results come in the stored order
+                assert bias is None
+                y = self.multiply(input, matrix, rounding, None, offsets, scale=scale)
+                y = self._reordered(y, order.argsort().int(), offsets)
+                return y if into is None else into.add_(y)
+            input = as_input(self._reordered(input.x, order, offsets))
         tokens, inputs = input.x.shape
         outputs = matrix.shape[-2]
         experts = 1 if offsets is None else matrix.shape[0]

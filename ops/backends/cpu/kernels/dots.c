@@ -78,7 +78,41 @@ INLINE void dot_dense(Format format, const int pairs, i64 tokens, Operands p) {
     if (p.width % (pairs ? 2 * LANES : LANES)) add_leftovers(format, pairs, tokens, p);
 }
 
+// FP8's scale is applied once for each group.
+INLINE void sum_fp8(const int tokens, Operands p) {
+    const i64 group = min((i64)BLOCK << p.rows[0].group_shift, p.width);
+    vec sums[REGISTER_TOKENS][STREAMS], partial[REGISTER_TOKENS][STREAMS];
+    CLEAR(sums, tokens, STREAMS);
+    for (i64 start = 0, at = 0; start < p.width; start += group, at += scale_bytes(FP8)) {
+        CLEAR(partial, tokens, STREAMS);
+        NOT_UNROLLED for (i64 block = start; block < start + group; block += BLOCK) {
+            const char *data[STREAMS];
+            UNROLLED for (int r = 0; r < STREAMS; r++) data[r] = p.rows[r].data + block;
+            if (block % 64 == 0) prefetch_streams(data, 64);
+            UNROLLED for (int i = 0; i < BLOCK; i += FP8_STEP) {
+                UNROLLED for (int r = 0; r < STREAMS; r++) {
+                    vec codes[FP8_STEP / LANES];
+                    load_fp8(data[r] + i, codes);
+                    UNROLLED for (int t = 0; t < tokens; t++) {
+                        const float *x = p.x + t * p.x_row + block + i;
+                        UNROLLED for (int j = 0; j < FP8_STEP / LANES; j++)
+                            partial[t][r] = madd(codes[j], load(x + j * LANES), partial[t][r]);
+                    }
+                }
+            }
+        }
+        UNROLLED for (int t = 0; t < tokens; t++)
+            UNROLLED for (int r = 0; r < STREAMS; r++)
+                sums[t][r] = madd(partial[t][r], load_splat(p.rows[r].scales + at), sums[t][r]);
+    }
+    UNROLLED for (int t = 0; t < tokens; t++) {
+        sum4(sums[t][0], sums[t][1], sums[t][2], sums[t][3], p.out[t]);
+        UNROLLED for (int r = 0; r < STREAMS; r++) p.out[t][r] *= E4M3_UNIT;
+    }
+}
+
 INLINE void sum_packed(Format format, const int tokens, Operands p) {
+    if (format == FP8) return sum_fp8(tokens, p);
     vec sums[REGISTER_TOKENS][STREAMS];
     CLEAR(sums, tokens, STREAMS);
     for (i64 block = 0; block < p.width / BLOCK; block++) {
@@ -112,7 +146,7 @@ INLINE void dot_packed(Format format, i64 tokens, Operands p) {
     }
 }
 
-// GGUF's types are widened first, a stretch of each row at a time.
+// The other formats are widened first, a stretch of each row at a time.
 #define STRETCH 512
 static void dot_widened(Format format, i64 tokens, Operands p) {
     float wide[STREAMS][STRETCH] __attribute__((aligned(64)));
@@ -134,8 +168,9 @@ static void dot_widened(Format format, i64 tokens, Operands p) {
 void dot_rows(Format format, const Row *rows, const float *x, i64 x_row, i64 tokens, i64 width, Dots *out) {
     Operands p = {.rows = rows, .x = x, .x_row = x_row, .width = width, .out = out};
     if (is_dense(format)) WITH_DENSE_FORMAT(format, dot_dense, 0, tokens, p);
-    else if (is_gguf(format)) dot_widened(format, tokens, p);
-    else WITH_SPLIT_FORMAT(format, dot_packed, tokens, p);
+    else if (is_blockwise(format)) WITH_FORMAT(EACH_BLOCKWISE, format, dot_packed, tokens, p);
+    else if (format == FP8) dot_packed(FP8, tokens, p);
+    else dot_widened(format, tokens, p);
 }
 
 void dot_bf16_rows(const Row *rows, const float *x, i64 x_row, i64 tokens, i64 width, Dots *out) {

@@ -2,8 +2,9 @@
 #include "formats_gguf.h"
 
 EXPORT const char format_names[] =
-    "float32 bfloat16 float16 int8 int4 mxfp4 "
-    "q8_0 q4_0 q4_1 q5_0 q5_1 iq4_nl mxfp4_gguf q2_k q3_k q4_k q5_k q6_k iq4_xs";
+    "float32 bfloat16 float16 int8 int4 mxfp4 nvfp4 affine4 affine8 "
+    "q8_0 q4_0 q4_1 q5_0 q5_1 iq4_nl mxfp4_gguf q2_k q3_k q4_k q5_k q6_k iq4_xs "
+    "fp8 nf4 iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s";
 
 INLINE void widen_dense(Format format, Row row, i64 start, i64 count, float *out) {
     i64 i = 0;
@@ -11,13 +12,54 @@ INLINE void widen_dense(Format format, Row row, i64 start, i64 count, float *out
     if (i < count) store_some(out + i, count - i, load_dense_some(format, row.data, start + i, count - i));
 }
 
-INLINE void widen_split(Format format, Row row, i64 start, i64 count, float *out) {
+INLINE void widen_blockwise(Format format, Row row, i64 start, i64 count, float *out) {
     for (i64 i = 0; i < count; i += BLOCK) {
         vec codes[BLOCK_VECTORS];
         vec scale = load_block(format, row, (start + i) / BLOCK, codes);
         UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++)
             store(out + i + j * LANES, codes[j] * block_unit(format) * scale);
     }
+}
+
+INLINE void widen_nf4(const uint8_t *pairs, float scale, float *out) {
+    static const float values[16] = {
+        -1.0f,      -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f, -0.091050036f, 0.0f,
+        0.0795803f, 0.1609302f,  0.2461123f,   0.33791524f, 0.44070983f,  0.562617f,    0.72295684f,   1.0f,
+    };
+    UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
+        vec codes;
+        UNROLLED for (int j = 0; j < LANES; j++) codes[j] = values[pairs[(i + j) / 2] >> j % 2 * 4 & 15];
+        store(out + i, codes * scale);
+    }
+}
+
+INLINE void widen_block(Format format, Row row, i64 block, float *out) {
+    static const int8_t unsigned_values[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const char *data = row.data + block * block_bytes(format);
+    const char *scales = row.scales + scales_at(format, row.group_shift, block);
+    if (format == NF4) return widen_nf4((const uint8_t *)data, *(const float *)scales, out);
+    vec codes[BLOCK_VECTORS];
+    if (format == AFFINE4) load_nibbles(data, unsigned_values, codes);
+    if (format == NVFP4) load_nibbles(data, MXFP4_VALUES, codes);
+    UNROLLED for (int i = 0; format == FP8 && i < BLOCK; i += FP8_STEP) load_fp8(data + i, codes + i / LANES);
+    UNROLLED for (int j = 0; j < BLOCK_VECTORS; j++) {
+        vec values;
+        if (format == FP8) {
+            values = codes[j] * (load_splat(scales) * E4M3_UNIT);
+        } else if (format == NVFP4) {
+            const uvec small = splat_word((uint8_t)scales[j * LANES / HALF]);
+            values = codes[j] * NIBBLE_UNIT * nvfp4_scales(small, load_splat(row.scales));
+        } else {
+            vec whole = format == AFFINE4 ? codes[j] * NIBBLE_UNIT : load_i8(data + j * LANES);
+            if (format == AFFINE8) whole = choose(whole < 0, whole + 256, whole);
+            values = madd(whole, load_splat(scales), load_splat(scales + sizeof(float)));
+        }
+        store(out + j * LANES, values);
+    }
+}
+
+INLINE void widen_grouped(Format format, Row row, i64 start, i64 count, float *out) {
+    for (i64 i = 0; i < count; i += BLOCK) widen_block(format, row, (start + i) / BLOCK, out + i);
 }
 
 // So many blocks from `first`, which may lie inside a step.
@@ -49,7 +91,11 @@ INLINE void widen_gguf(Format format, const char *row, i64 first, i64 blocks, fl
 void widen_row(Format format, Row row, i64 start, i64 count, float *out) {
     if (is_dense(format)) WITH_DENSE_FORMAT(format, widen_dense, row, start, count, out);
     else if (is_gguf(format)) WITH_GGUF_FORMAT(format, widen_gguf, row.data, start / BLOCK, count / BLOCK, out);
-    else WITH_SPLIT_FORMAT(format, widen_split, row, start, count, out);
+    else if (has_codebook(format)) widen_from_codebook(format, row, start / BLOCK, count / BLOCK, out);
+    else if (is_blockwise(format)) WITH_FORMAT(EACH_BLOCKWISE, format, widen_blockwise, row, start, count, out);
+    else if (format == FP8) widen_grouped(FP8, row, start, count, out);
+    else if (format == NF4) widen_grouped(NF4, row, start, count, out);
+    else WITH_FORMAT(EACH_GROUPED, format, widen_grouped, row, start, count, out);
 }
 
 ARGUMENTS(Gather,

@@ -1,4 +1,4 @@
-// Every packed format as whole-number codes and their scales: value = (code - code_bias) * scale + min.
+// The formats that have whole-number codes: value = (code - code_bias) * scale + min.
 //
 // GGUF's types differ only in where those bits lie. TYPES says so for the codes, and `scales_of` for the scales.
 // Widening, the dots and the panels all read through them. Nothing is aligned, and no load leaves its stored block.
@@ -27,6 +27,9 @@ static const Type TYPES[FORMATS] = {
     [INT8] = {1, 32, BYTE_BIAS, 255},
     [INT4] = {1, 16, 8, 15},
     [MXFP4] = {1, 16, 12, 24},
+    [NVFP4] = {1, 16, 12, 24, .has_halves = 1},
+    [AFFINE4] = {1, 16, 0, 15, .has_mins = 1},
+    [AFFINE8] = {1, 32, 0, 255, .has_mins = 1},
     [Q8_0] = {1, 34, BYTE_BIAS, 255, .low = {2, 8, 32}},
     [Q4_0] = {1, 18, 8, 15, .low = {2, 4, 16}},
     [Q4_1] = {1, 20, 0, 15, .low = {4, 4, 16}, .has_mins = 1},
@@ -40,6 +43,9 @@ static const Type TYPES[FORMATS] = {
     [Q5_K] = {8, 176, 0, 31, .low = {48, 4, 32}, .high = {16, 1, 32}, .has_mins = 1},
     [Q6_K] = {8, 210, 32, 63, .low = {0, 4, 64}, .high = {128, 2, 32}, .has_halves = 1},
     [IQ4_XS] = {8, 136, BYTE_BIAS, 255, .low = {8, 4, 16}},
+    // Of the formats that are only widened, the sizes alone.
+    [FP8] = {1, 32}, [NF4] = {1, 16}, [IQ1_S] = {8, 50}, [IQ1_M] = {8, 56}, [IQ2_XXS] = {8, 66}, [IQ2_XS] = {8, 74},
+    [IQ2_S] = {8, 82}, [IQ3_XXS] = {8, 98}, [IQ3_S] = {8, 110},
 };
 
 INLINE uint32_t code_bias(Format format) { return TYPES[format].bias; }
@@ -58,7 +64,8 @@ INLINE uvec in_each_byte(uint32_t value) { return splat_word(value * 0x01010101u
 INLINE uvec biased(Format format, uvec codes) {
     static const uint8_t mxfp4[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     static const int8_t iq4[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    if (format == MXFP4 || format == MXFP4_GGUF) return look_up(mxfp4, codes);
+    if (format == MXFP4 || format == MXFP4_GGUF || format == NVFP4) return look_up(mxfp4, codes);
+    if (format == AFFINE8) return codes ^ in_each_byte(128 - BYTE_BIAS);  // `grouped_scales` makes up for it
     if (format == IQ4_NL || format == IQ4_XS) codes = look_up(iq4, codes);
     return has_byte_codes(format) ? codes ^ in_each_byte(BYTE_BIAS) : codes;
 }
@@ -209,4 +216,38 @@ INLINE Header step_header(Format format, const char *const *rows, i64 count) {
 
 INLINE Scales step_scales(Format format, const Header *header, i64 block) {
     return scales_of(format, header, block, piece_numbers(), 1);
+}
+
+// Up to eight bytes, then zeros, in each pair of lanes.
+INLINE vec load_splat_pair(const char *from, i64 bytes) {
+    typedef uint64_t pairs __attribute__((vector_size(BYTES)));
+    uint64_t pair = 0;
+    memcpy(&pair, from, bytes);
+    return (vec)(pair + (pairs){0});
+}
+
+// The same step of NVFP4 or an affine format, of which `count` blocks exist.
+INLINE Scales grouped_scales(Format format, const Row *rows, i64 block, i64 count) {
+    const i64 shift = rows[0].group_shift;
+    const i64 bytes = format == NVFP4 ? count * scale_bytes(format) : scale_bytes(format);
+    vec words[4];
+    UNROLLED for (int r = 0; r < 4; r++)
+        words[r] = load_splat_pair(rows[r].scales + scales_at(format, shift, block), bytes);
+    if (is_affine(format) && (i64)(STEP_BLOCKS - 1) >> shift) {  // the step has several groups
+        UNROLLED for (uint32_t b = 1; b < STEP_BLOCKS; b++) {
+            const i64 at = scales_at(format, shift, block + min(b, count - 1));
+            UNROLLED for (int r = 0; r < 4; r++)
+                words[r] = choose(piece_numbers() == b, load_splat_pair(rows[r].scales + at, bytes), words[r]);
+        }
+    }
+    transpose_pieces(words);
+    if (is_affine(format)) {
+        const vec mins = format == AFFINE8 && !BYTE_BIAS ? madd(words[0], splat(128), words[1]) : words[1];
+        return (Scales){.scales = {words[0]}, .mins = {mins}};
+    }
+    vec factors[4];
+    UNROLLED for (int r = 0; r < 4; r++) factors[r] = load_splat(rows[r].scales);
+    transpose_pieces(factors);
+    const uvec both = (uvec)choose(piece_numbers() < 2, words[0], words[1]) >> piece_numbers() % 2 * 16;
+    return (Scales){.scales = {nvfp4_scales(both, factors[0]), nvfp4_scales(both >> 8, factors[0])}};
 }

@@ -8,7 +8,8 @@
 // Sixteen blocks of one token. x is [inputs / 512, tokens] of these, so that a piece of the weights meets every token
 // in one sweep of memory. A token's last run is padded with zeros to a multiple of LANES blocks.
 typedef struct {
-    // A block's front and back. For int4 and mxfp4 weights, its even and odd inputs, as their nibbles hold them.
+    // A block's front and back. For 4-bit weights whose scales lie apart, its even and odd inputs, as their nibbles
+    // hold them. NVFP4's halves have their own scales, so there each half has its even inputs and then its odd ones.
     int8_t halves[2][RUN_BLOCKS][HALF];
     float scales[RUN_BLOCKS];
     // The sum of a block's codes, or of each half's if the weights have halves. It is multiplied by -code_bias, or by

@@ -25,15 +25,21 @@ INLINE vec gather_scales(Format format, const Row *rows, i64 block) {
 INLINE void unpack(Format format, const Row *rows, i64 block, Weights *w) {
     UNROLLED for (int r = 0; r < STREAMS; r++) {
         const char *data = rows[r].data + block * block_bytes(format);
-        if (format == INT8) {
+        if (block_bytes(format) == BLOCK) {
             split_blocks(data, w->halves[r]);
+        } else if (format == NVFP4) {  // a half's eight bytes, twice: for their low nibbles, and for their high ones
+            const uvec word = (uvec)lane_numbers() % 4;
+            UNROLLED for (uint32_t half = 0; half < 2; half++) {
+                const uvec places = 0x03020100 + (2 * half + word % 2) * 0x04040404;
+                w->halves[r][half] = low_nibbles(shuffle_pieces((uvec)load(data), places) >> word / 2 * 4);
+            }
         } else {
             w->halves[r][0] = low_nibbles((uvec)load(data));
             w->halves[r][1] = high_nibbles((uvec)load(data));
         }
         UNROLLED for (int half = 0; half < 2; half++) w->halves[r][half] = biased(format, w->halves[r][half]);
     }
-    w->s.scales[0] = gather_scales(format, rows, block);
+    if (is_blockwise(format)) w->s.scales[0] = gather_scales(format, rows, block);
 }
 
 // Each row's sums lie in four lanes a block, each of so many products. They meet in one vector, as the scales lie.
@@ -68,6 +74,7 @@ INLINE vec add_token(Format format, const Weights *w, const Run *x, i64 block, v
 INLINE void dot_step(Format format, const Row *rows, i64 block, const Run *x, i64 at, i64 tokens, vec *sums) {
     Weights w;
     unpack(format, rows, block, &w);
+    if (!is_blockwise(format)) w.s = grouped_scales(format, rows, block, STEP_BLOCKS);
     NOT_UNROLLED for (i64 t = 0; t < tokens; t++) sums[t] = add_token(format, &w, x + t, at, sums[t]);
 }
 
@@ -80,10 +87,14 @@ INLINE void last_dot_step(Format format, const Row *rows, i64 block, i64 left, c
         const char *stored = rows[r].data + block * block_bytes(format);
         data[r][0] = load_bytes_some(stored, bytes);
         data[r][1] = bytes > BYTES ? load_bytes(stored + BYTES, bytes - BYTES) : splat(0);
-        scales[r] = load_bytes(rows[r].scales + block * scale_bytes(format), left * scale_bytes(format));
-        copies[r] = (Row){(char *)data[r], (char *)&scales[r]};
+        if (is_blockwise(format))
+            scales[r] = load_bytes(rows[r].scales + block * scale_bytes(format), left * scale_bytes(format));
+        copies[r] = (Row){.data = (char *)data[r], .scales = (char *)&scales[r]};
     }
-    dot_step(format, copies, 0, x, block % RUN_BLOCKS, tokens, sums);
+    Weights w;
+    unpack(format, copies, 0, &w);
+    if (!is_blockwise(format)) w.s = grouped_scales(format, rows, block, left);
+    NOT_UNROLLED for (i64 t = 0; t < tokens; t++) sums[t] = add_token(format, &w, x + t, block % RUN_BLOCKS, sums[t]);
 }
 
 INLINE void prefetch_step(Format format, const Row *rows, i64 block) {
@@ -97,7 +108,7 @@ INLINE void add_split_rows(Format format, const IntegerMatmul *a, i64 token, i64
     for (i64 first = 0; first < whole; first += RUN_BLOCKS) {
         const Run *x = run_of(a, token, first);
         UNROLLED for (int r = 0; r < STREAMS; r++)
-            __builtin_prefetch(rows[r].scales + first * scale_bytes(format) + 256);
+            __builtin_prefetch(rows[r].scales + scales_at(format, rows[0].group_shift, first) + 256);
         NOT_UNROLLED for (i64 block = first; block < min(first + RUN_BLOCKS, whole); block += STEP_BLOCKS) {
             prefetch_step(format, rows, block);
             dot_step(format, rows, block, x, block - first, tokens, sums);
@@ -153,12 +164,12 @@ INLINE void sum_rows(Format format, const IntegerMatmul *a, i64 token, i64 token
 
 NOINLINE void dot_one_token(const IntegerMatmul *a, i64 token, const Row *rows, Dots *out) {
     vec sums[1];  // in a register
-    WITH_PACKED_FORMAT(a->m.w.format, sum_rows, a, token, 1, rows, sums, out);
+    WITH_INTEGER_FORMAT(a->m.w.format, sum_rows, a, token, 1, rows, sums, out);
 }
 
 NOINLINE void dot_tokens(const IntegerMatmul *a, i64 token, i64 tokens, const Row *rows, Dots *out) {
     vec sums[MOST_DOT_TOKENS];
-    WITH_PACKED_FORMAT(a->m.w.format, sum_rows, a, token, tokens, rows, sums, out);
+    WITH_INTEGER_FORMAT(a->m.w.format, sum_rows, a, token, tokens, rows, sums, out);
 }
 
 static void multiply_by_integer_dots(const IntegerMatmul *a, Part part) {
@@ -172,7 +183,7 @@ static void multiply_by_integer_dots(const IntegerMatmul *a, Part part) {
 // From more tokens than this, turning the weights into panels pays.
 #define MOST_INTEGER_DOT_TOKENS (LANES == 16 ? 12 : 7)
 
-KERNEL(integer_matmul, IntegerMatmul, if_known(is_packed(a->m.w.format), matmul_tasks(&a->m))) {
+KERNEL(integer_matmul, IntegerMatmul, if_known(has_integer_codes(a->m.w.format), matmul_tasks(&a->m))) {
     Part part = part_of(&a->m, task);
     if (part.expert_tokens <= MOST_INTEGER_DOT_TOKENS) multiply_by_integer_dots(a, part);
     else multiply_by_integer_panels(a, part, scratch);

@@ -47,8 +47,14 @@ INLINE void pack_codes(Format format, const Row *rows, i64 first, i64 blocks, in
             uvec(*codes)[PANEL_VECTORS] = panel->codes[(uint64_t)(i / 4 + j) / stored_words];
             const i64 word = (uint64_t)(i / 4 + j) % stored_words;
             const uvec stored = (uvec)square[j];
-            codes[word][vector] = biased(format, format == INT8 ? stored : low_nibbles(stored));
-            if (format != INT8) codes[word + WORDS / 2][vector] = biased(format, high_nibbles(stored));
+            if (stored_words == WORDS) {
+                codes[word][vector] = biased(format, stored);
+                continue;
+            }
+            const i64 evens = WORDS / 2 / parts_of(format);  // words of a part, which its odd inputs follow
+            const i64 low = word + word / evens * evens;
+            codes[low][vector] = biased(format, low_nibbles(stored));
+            codes[low + evens][vector] = biased(format, high_nibbles(stored));
         }
     }
 }
@@ -64,6 +70,25 @@ INLINE void pack_scales(Format format, const Row *rows, i64 first, i64 blocks, i
         }
         transpose(square);
         UNROLLED for (int j = 0; j < LANES; j++) panel->scales[0][block + j][vector] = square[j];
+    }
+}
+
+// The scales of a step of four rows, as the dots read them, go to those rows' lanes.
+INLINE void place_step(vec step, int row, i64 block, int vector, vec (*of_blocks)[PANEL_VECTORS]) {
+    UNROLLED for (int b = 0; b < STEP_BLOCKS; b++)
+        memcpy((float *)&of_blocks[block + b][vector] + row, (float *)&step + 4 * b, 4 * sizeof(float));
+}
+
+INLINE void pack_grouped_scales(Format format, const Row *rows, i64 first, i64 blocks, int vector, Panel *panel) {
+    NOT_UNROLLED for (i64 block = 0; block < blocks; block += STEP_BLOCKS) {
+        const i64 left = blocks - block;
+        NOT_UNROLLED for (int r = 0; r < LANES; r += 4) {
+            const Scales s = left >= STEP_BLOCKS ? grouped_scales(format, rows + r, first + block, STEP_BLOCKS)
+                                                 : grouped_scales(format, rows + r, first + block, left);
+            UNROLLED for (int part = 0; part < parts_of(format); part++)
+                place_step(s.scales[part], r, block, vector, panel->scales[part]);
+            if (is_affine(format)) place_step(s.mins[0], r, block, vector, panel->mins[0]);
+        }
     }
 }
 
@@ -125,7 +150,10 @@ NOINLINE void pack_panel(Format format, const Row *rows, i64 first, i64 blocks, 
             WITH_GGUF_FORMAT(format, pack_gguf_scales, rows, first, blocks, vector, panel);
         } else {
             WITH_SPLIT_FORMAT(format, pack_codes, rows, first, blocks, vector, panel, prefetch);
-            WITH_SPLIT_FORMAT(format, pack_scales, rows, first, blocks, vector, panel);
+            if (is_blockwise(format))
+                WITH_FORMAT(EACH_BLOCKWISE, format, pack_scales, rows, first, blocks, vector, panel);
+            else
+                WITH_FORMAT(EACH_GROUPED, format, pack_grouped_scales, rows, first, blocks, vector, panel);
         }
     }
 }
@@ -190,10 +218,11 @@ INLINE void multiply_panel(Format format, const int tokens, const Run *restrict 
 // Once they are in a panel, formats differ only in their arithmetic. One of each kind stands for the rest.
 #define EACH_KIND(X, ...)                                                               \
     X(INT8, __VA_ARGS__) X(INT4, __VA_ARGS__) X(Q5_0, __VA_ARGS__) X(Q2_K, __VA_ARGS__) \
-    X(Q4_K, __VA_ARGS__) X(Q5_K, __VA_ARGS__) X(Q6_K, __VA_ARGS__)
+    X(Q4_K, __VA_ARGS__) X(Q5_K, __VA_ARGS__) X(Q6_K, __VA_ARGS__) X(AFFINE8, __VA_ARGS__)
 
 INLINE Format kind_of(Format format) {
-    if (has_byte_codes(format)) return BYTE_BIAS ? INT4 : INT8;  // with a bias, bytes and nibbles share an instruction
+    if (format == AFFINE8) return BYTE_BIAS ? Q4_K : AFFINE8;  // with a bias, bytes and nibbles share an instruction
+    if (has_byte_codes(format)) return BYTE_BIAS ? INT4 : INT8;
     if (parts_of(format) == 2) return TYPES[format].has_mins ? Q2_K : Q6_K;
     if (TYPES[format].has_mins) return may_overflow(format, WORDS) ? Q5_K : Q4_K;
     return may_overflow(format, WORDS) ? Q5_0 : INT4;

@@ -14,12 +14,18 @@ ARGUMENTS(RoundToInt8,
 );
 
 INLINE void store_codes(Format format, const vec *codes, Run *run, i64 block) {
-    const int alternates = format == INT4 || format == MXFP4;
+    const int alternates = !is_gguf(format) && block_bytes(format) < BLOCK;
     UNROLLED for (int j = 0; j < BLOCK_VECTORS / 2; j++) {
         vec first = alternates ? even_lanes(codes[2 * j], codes[2 * j + 1]) : codes[j];
         vec second = alternates ? odd_lanes(codes[2 * j], codes[2 * j + 1]) : codes[BLOCK_VECTORS / 2 + j];
         store_low_bytes(run->halves[0][block] + j * LANES, (uvec)first);
         store_low_bytes(run->halves[1][block] + j * LANES, (uvec)second);
+    }
+    if (format == NVFP4) {  // the back's even inputs change places with the front's odd ones
+        int8_t evens[HALF / 2];
+        memcpy(evens, run->halves[0][block] + HALF / 2, HALF / 2);
+        memcpy(run->halves[0][block] + HALF / 2, run->halves[1][block], HALF / 2);
+        memcpy(run->halves[1][block], evens, HALF / 2);
     }
 }
 
@@ -64,12 +70,35 @@ INLINE void round_token(Format format, const int parts, const RoundToInt8 *a, i6
     }
 }
 
-KERNEL(round_to_int8, RoundToInt8, if_known(is_packed(a->format), row_tasks(a->tokens, a->width))) {
+KERNEL(round_to_int8, RoundToInt8, if_known(has_integer_codes(a->format), row_tasks(a->tokens, a->width))) {
     const Format format = a->format;
     EACH_ROW(token, task, a->tokens, a->width) {
-        if (!is_gguf(format)) WITH_SPLIT_FORMAT(format, round_token, 1, a, token);
+        if (is_blockwise(format)) WITH_FORMAT(EACH_BLOCKWISE, format, round_token, 1, a, token);
+        else if (format == NVFP4) round_token(NVFP4, 2, a, token);
+        else if (format == AFFINE4) round_token(AFFINE4, 1, a, token);
+        else if (format == AFFINE8) round_token(AFFINE8, 1, a, token);
         else if (parts_of(format) == 1) round_token(format, 1, a, token);
         else round_token(format, 2, a, token);
+    }
+}
+
+ARGUMENTS(ReorderInputs,
+    const float *x;  // [tokens, width]
+    i64 tokens, width;
+    const void *order;  // int32 [experts, width]: the input of each stored column
+    i64 expert_stride;
+    const i64 *offsets;  // [experts + 1], or NULL
+    i64 experts;
+    float *out;
+);
+
+KERNEL(reorder_inputs, ReorderInputs, row_tasks(a->tokens, a->width)) {
+    i64 expert = 0;
+    EACH_ROW(token, task, a->tokens, a->width) {
+        while (expert + 1 < a->experts && token >= a->offsets[expert + 1]) expert++;
+        const uint32_t *order = (const uint32_t *)a->order + expert * a->expert_stride;
+        const float *x = a->x + token * a->width;
+        for (i64 i = 0; i < a->width; i++) a->out[token * a->width + i] = order[i] < a->width ? x[order[i]] : NAN;
     }
 }
 
