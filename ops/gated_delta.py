@@ -8,7 +8,6 @@ from torch import Tensor
 from .backends import Backend
 from .backends.portable import DeltaInputs
 from .core.checks import as_rows, check_devices, check_float, check_same_dtype, check_shape
-from .core.dtypes import widen
 from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from .core.places import Places
 from .core.precision import resolve_rounding, saved_dtype
@@ -182,6 +181,7 @@ class LogDecay(Op):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, log_rate, bias = ctx.saved_tensors
         backend: Backend = ctx.backend
-        dx = -grad * log_rate.to(grad.dtype).exp() * backend.sigmoid(widen(x) + bias.to(grad.dtype))
-        dlog_rate = backend.sum_rows(grad * backend.log_decay(x, log_rate, bias))
-        return None, dx, dlog_rate, backend.sum_rows(dx)
+        _backend, _dx, needs_dlog_rate, needs_dbias = ctx.needs_input_grad
+        dx = backend.log_decay_backward(grad, x, log_rate, bias)
+        dlog_rate = backend.sum_rows(grad * backend.log_decay(x, log_rate, bias)) if needs_dlog_rate else None
+        return None, dx, dlog_rate, backend.sum_rows(dx) if needs_dbias else None

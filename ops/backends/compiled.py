@@ -260,7 +260,7 @@ def _gated_delta_backward(
     mask: Tensor | None,
 ) -> list[Tensor]:
     grads = _real(grad).gated_delta_backward(grad, DeltaInputs(q, k, v, g, beta, normalize), starts, mask)
-    return [x.contiguous() for x in grads]
+    return [x.to(wide_dtype(grad.dtype)).contiguous() for x in grads]
 
 
 @custom_op("fakmodels::cached_gated_delta", mutates_args=("states",))
