@@ -38,6 +38,7 @@ BUILDS = [
     pytest.param("avx512bw", LINUX, [], id="avx512bw", marks=ON_AVX512),
     pytest.param("avx512", LINUX, SANITIZERS, id="avx512 sanitised", marks=ON_AVX512),
 ]
+KERNELS_TESTS = ["tests/ops", "tests/kernels/test_launch.py", "tests/generation/test_sampling.py"]
 # Parts of the tests' names, for pytest's -k.
 COMPACT = [
     "test_outputs_and_gradients_equal_the_reference",  # every op and dtype, at small and awkward sizes
@@ -57,6 +58,8 @@ COMPACT = [
     "test_quantising_is_no_worse_than_plain_rounding",
     "test_the_gguf_package_reads_back_weights",
     "test_one_adamw_step",
+    "test_each_back_end_makes_the_same_draws",
+    "test_the_extremes_are_greedy",
 ]
 
 
@@ -86,7 +89,7 @@ def check_build(folder, name, target, flags, environment, chosen):
         "KERNEL_REPORT": str(folder / "launched.json"),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    tests = ["tests/ops", "tests/kernels/test_launch.py", "-k", f"(cpu or adamw) and ({chosen})"]
+    tests = [*KERNELS_TESTS, "-k", f"(cpu or adamw) and ({chosen})"]
     command = [sys.executable, "-m", "pytest", "-qxs", "-p", "tests.kernels.remote", *tests]
     result = subprocess.run(command, env=environment | settings, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
