@@ -42,7 +42,7 @@ def run_on_import(node):
 
 
 def posix_in(nodes):
-    """The modules and names that are used, and that no `hasattr` asks about."""
+    """The modules and names that are used, and that neither `hasattr` nor a test of the platform asks about."""
     used, asked = set(), set()
     for node in nodes:
         match node:
@@ -55,6 +55,8 @@ def posix_in(nodes):
                 used.add(name)
             case ast.Call(func=ast.Name(id="hasattr"), args=[_, ast.Constant(value=name)]):
                 asked.add(name)
+            case ast.If(test=test, body=body) if ast.unparse(test) == "sys.platform != 'win32'":
+                asked |= posix_in(inner for statement in body for inner in ast.walk(statement))
     return used - asked
 
 
