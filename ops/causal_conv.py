@@ -10,7 +10,7 @@ from .core.checks import check_devices, check_float, check_shape
 from .core.function import Gradients, Op, apply, manual_backward, needs_grad
 from .core.places import Places
 from .core.precision import resolve_rounding, saved_dtype
-from .core.recurrence import check_ring
+from .core.recurrence import ThroughCache, check_block, check_ring
 from .core.segments import Segments, checked_starts
 
 
@@ -41,6 +41,7 @@ def cached_causal_conv(x: Tensor, weight: Tensor, windows: Tensor, places: Place
     """
     _check(x, weight)
     channels, taps = weight.shape
+    check_block(x, places)
     check_ring("windows", windows, (taps - 1, channels), x, places)
     return apply(CachedCausalConv, x, weight, windows, places)
 
@@ -83,11 +84,7 @@ class CausalConv(Op):
         return None, dx, dweight, None, None, None
 
 
-class CachedCausalConv(torch.autograd.Function):
+class CachedCausalConv(ThroughCache):
     @staticmethod
     def forward(ctx: Any, backend: Backend, x: Tensor, weight: Tensor, windows: Tensor, places: Places) -> Tensor:
         return backend.cached_causal_conv(x, weight, windows, places)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Gradients:
-        raise RuntimeError("gradients do not flow through a cache: train without cache=")

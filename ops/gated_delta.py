@@ -11,7 +11,7 @@ from .core.checks import as_rows, check_devices, check_float, check_same_dtype, 
 from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from .core.places import Places
 from .core.precision import resolve_rounding, saved_dtype
-from .core.recurrence import check_ring
+from .core.recurrence import MixerWeights, ThroughCache, check_block, check_ring
 from .core.segments import Segments, checked_starts, quarantined
 
 
@@ -68,8 +68,45 @@ def cached_gated_delta(
     of position. The state before them then survives, so the step can be run again or taken back.
     """
     q, k, v = _checked(q, k, v, g, beta)
+    check_block(q, places)
     check_ring("states", states, (v.shape[1], k.shape[3], v.shape[3]), q, places)
     return apply(CachedGatedDelta, q, k, v, g, beta, bool(normalize), states, places)
+
+
+def cached_delta_mixer(
+    qkv: Tensor, z: Tensor, a: Tensor, b: Tensor, weights: MixerWeights, windows: Tensor, states: Tensor, places: Places
+) -> Tensor:
+    """All of a gated delta layer that lies between its projections, for a whole pass. There is no backward pass.
+
+        q, k, v = cached_causal_conv(qkv)
+        out = silu(z) * rms_norm(cached_gated_delta(q, k, v, log_decay(a), sigmoid(b), normalize=True))
+
+    qkv is [tokens, channels], a and b are [tokens, heads], and z and the result [tokens, heads * value_dim].
+    """
+    tensors = {"qkv": qkv, "z": z, "a": a, "b": b} | dict(zip(weights._fields[:4], weights[:4], strict=True))
+    for name, tensor in tensors.items():
+        check_float(name, tensor)
+    check_devices(*tensors.values())
+    qkv, z = autocast_input(qkv), autocast_input(z)
+    check_same_dtype(qkv=qkv, z=z)
+    check_ring("states", states, ("heads", "key_dim", "value_dim"), qkv, places)
+    _, _, heads, key_dim, value_dim = states.shape
+    tokens = len(places.positions)
+    check_shape("qkv", qkv.shape, tokens, "channels")
+    channels = qkv.shape[1]
+    check_shape("z", z.shape, tokens, heads * value_dim)
+    check_shape("a", a.shape, tokens, heads)
+    check_shape("b", b.shape, tokens, heads)
+    check_shape("taps", weights.taps.shape, channels, "taps")
+    check_shape("log_rate", weights.log_rate.shape, heads)
+    check_shape("bias", weights.bias.shape, heads)
+    check_shape("gain", weights.gain.shape, value_dim)
+    check_ring("windows", windows, (weights.taps.shape[1] - 1, channels), qkv, places)
+    check_shape("windows", windows.shape[:2], *states.shape[:2])
+    key_heads, unused = divmod(channels - heads * value_dim, 2 * max(key_dim, 1))
+    if unused or min(key_heads, heads, key_dim, value_dim) < 1 or heads % key_heads:
+        raise ValueError(f"{channels} channels are not the q, k and v of states of shape {list(states.shape[2:])}")
+    return apply(CachedDeltaMixer, qkv, z, a, b, windows, states, places, *weights)
 
 
 def log_decay(x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
@@ -143,7 +180,7 @@ class GatedDelta(Op):
         return None, dq, dk, dv, dg, dbeta, None, None, None, None
 
 
-class CachedGatedDelta(torch.autograd.Function):
+class CachedGatedDelta(ThroughCache):
     @staticmethod
     def forward(
         ctx: Any,
@@ -159,9 +196,22 @@ class CachedGatedDelta(torch.autograd.Function):
     ) -> Tensor:
         return backend.cached_gated_delta(DeltaInputs(q, k, v, g, beta, normalize), states, places)
 
+
+class CachedDeltaMixer(ThroughCache):
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Gradients:
-        raise RuntimeError("gradients do not flow through a cache: train without cache=")
+    def forward(
+        ctx: Any,
+        backend: Backend,
+        qkv: Tensor,
+        z: Tensor,
+        a: Tensor,
+        b: Tensor,
+        windows: Tensor,
+        states: Tensor,
+        places: Places,
+        *weights: Any,
+    ) -> Tensor:
+        return backend.cached_delta_mixer(qkv, z, a, b, MixerWeights(*weights), windows, states, places)
 
 
 class LogDecay(Op):

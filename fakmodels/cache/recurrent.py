@@ -7,10 +7,12 @@ Snapshots hold it where a later prompt is likely to part from this text, and are
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from .. import ops
 from .batch import Batch
 from .keys import lazy_zeros
 from .pages import Tokens
@@ -40,11 +42,8 @@ class RecurrentState:
 
     def advance(self, run: Callable[..., Tensor], batch: Batch, *inputs: Tensor) -> Tensor:
         """`run(rings, places, *inputs)` for each block of the pass. Inputs and result are [batch, length, ...]."""
-        outputs = []
-        for tokens, block in batch.places.blocks:
-            parts = (each.flatten(0, 1)[tokens].unflatten(0, block.shapes[0]) for each in inputs)
-            outputs.append(run(self.rings, block, *parts).flatten(0, 1))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unflatten(0, batch.shape)
+        tokens = (each.flatten(0, 1) for each in inputs)
+        return ops.by_block(partial(run, self.rings), batch.places, *tokens).unflatten(0, batch.shape)
 
 
 class Snapshots:

@@ -13,7 +13,7 @@ from ...cache.keys import new_state
 from ...cache.recurrent import RecurrentState
 from ...layers import Linear, RMSNorm
 from ...layers.context import Context
-from ...layers.hooks import built_in
+from ...layers.hooks import built_in, users_code
 from ...layers.linear import allows_rounding, project
 from ...layers.registry import implements
 from ...ops import reference
@@ -108,6 +108,11 @@ class GatedDelta(nn.Module):
         """[batch, length, width] to the same."""
         context = context or Context.counting_from_zero(x)
         qkv, z, a, b = project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b)
+        if cache is not None and context.batch is not None and (weights := self._fusable_weights()):
+            qkv, z, a, b = (each.flatten(0, 1) for each in (qkv, z, a, b))
+            windows, states = cache.rings
+            gated = ops.cached_delta_mixer(qkv, z, a, b, weights, windows, states, context.batch.places)
+            return self.out_proj(gated.unflatten(0, context.batch.shape))
         decay = ops.log_decay(a, self.A_log, self.dt_bias)
         beta = ops.sigmoid(b)
         if cache is None or context.batch is None:
@@ -116,6 +121,14 @@ class GatedDelta(nn.Module):
             out = cache.advance(self._cached, context.batch, qkv, decay, beta)
         gated = ops.gated_activation(z.view(out.shape), self.norm(out), activation="silu")
         return self.out_proj(gated.flatten(2))
+
+    def _fusable_weights(self) -> ops.MixerWeights | None:
+        """For one op in place of the calls of the convolution and the norm, or None if either must be called."""
+        conv, norm = self.conv1d, self.norm
+        if type(conv) is not CausalConv or type(norm) is not RMSNorm or users_code(conv) or users_code(norm):
+            return None
+        taps = conv.weight[:, 0]
+        return ops.MixerWeights(taps, self.A_log, self.dt_bias, norm.weight, norm.eps, norm.offset, norm.round_first)
 
     def _whole(self, context: Context, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         """[batch, length, value_heads, value_dim], from states of zero."""
@@ -131,13 +144,7 @@ class GatedDelta(nn.Module):
         return ops.cached_gated_delta(*heads, matrices, places, normalize=True).transpose(1, 2)
 
     def _by_head(self, qkv: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """q, k, v, the decay and beta, each [batch, heads, length, ...]."""
-        spec = self.spec
-        q, k, v = qkv.split(list(spec.widths), dim=2)
-        q = q.unflatten(2, (spec.key_heads, -1)).transpose(1, 2)
-        k = k.unflatten(2, (spec.key_heads, -1)).transpose(1, 2)
-        v = v.unflatten(2, (spec.value_heads, -1)).transpose(1, 2)
-        return q, k, v, decay.transpose(1, 2), beta.transpose(1, 2)
+        return ops.by_head(qkv, decay, beta, self.spec.key_dim, self.spec.value_dim)
 
 
 @reference_for.register

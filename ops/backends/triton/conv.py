@@ -46,9 +46,10 @@ def _meet(starts, order, reals, origin, t, count, example, depth):
     """That token, whether it is real, where its example begins, and how many of that example came before it."""
     is_real = t < count
     token = _token(order, origin, t, is_real)
+    depth += 1  # also without examples: if `_within` folded away, Triton would not prefetch for the loop
     if starts is not None:
         start = tl.load(starts + token, is_real, 0).to(tl.int32)
-        depth = tl.where(start == example, depth + 1, 0)
+        depth = tl.where(start == example, depth, 0)
         example = start
     if reals is not None:
         is_real = tl.load(reals + origin + t, is_real, 0) != 0
