@@ -45,6 +45,7 @@ class Decoder(nn.Module):
         self.origin = Origin()
         self.retrained = False  # whether the weights are no longer those of the origin
         self.kept = _Kept()
+        self.draft_head: Decoder | None = None
         self.model: Trunk = module_for(spec)(spec)
         with torch.device("meta" if spec.tied else torch.get_default_device()):
             self.lm_head = Linear(spec.width, spec.vocab_size, bias=False)
@@ -94,7 +95,7 @@ class Decoder(nn.Module):
                 share_prefixes=share_prefixes,
             )
             if labels is None:
-                return self._logits(hidden[:, -keep:] if batch is None else batch.keep(hidden))  # 0 keeps them all
+                return self.logits_of(hidden[:, -keep:] if batch is None else batch.keep(hidden))  # 0 keeps them all
             if logprobs:
                 predicted = self._logprobs(hidden, next_tokens(labels, hidden, position_ids), temperature)
                 return predicted.roll(1, dims=1)  # from the position that predicts a label to the label's own
@@ -109,7 +110,8 @@ class Decoder(nn.Module):
                 router_loss_weight=router_loss_weight,
             )
 
-    def _logits(self, hidden: Tensor) -> Tensor:
+    def logits_of(self, hidden: Tensor) -> Tensor:
+        """From final states [batch, length, width]."""
         if not hidden.shape[1]:
             return hidden.new_empty(len(hidden), 0, self.spec.vocab_size)
         logits = self.lm_head(hidden)
@@ -119,7 +121,7 @@ class Decoder(nn.Module):
         """The head and the cross-entropy, summed over tokens: `num_items=1` leaves the division to the caller."""
         head = fusable_weight(self.lm_head)
         if head is None:
-            logits = self._logits(hidden).flatten(0, 1)
+            logits = self.logits_of(hidden).flatten(0, 1)
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
             return nn.functional.cross_entropy(logits, targets.flatten().long(), reduction="sum")
         return ops.linear_cross_entropy(hidden, head, targets, softcap=self.spec.logit_softcap, num_items=1)
@@ -127,7 +129,7 @@ class Decoder(nn.Module):
     def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         head = fusable_weight(self.lm_head)
         if head is None:
-            logits = self._logits(hidden)
+            logits = self.logits_of(hidden)
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
             return -nn.functional.cross_entropy(logits.mT, targets.long(), reduction="none")
         # The head is linear, so dividing its input and its cap divides the logits.
@@ -169,6 +171,10 @@ class Decoder(nn.Module):
         twin.kept = _Kept()
         return twin
 
+    def use_draft_head(self, head: "Decoder | None") -> None:
+        """It moves with the model, but is no submodule."""
+        vars(self)["draft_head"] = head
+
     def new_cache(self, batch: int = 1) -> Cache:
         """An empty key/value cache. On a CPU, 16-bit weights get float16, which is eight times finer than bfloat16.
 
@@ -206,6 +212,8 @@ class Decoder(nn.Module):
         super()._apply(fn, recurse)
         if tied:
             self.tie_weights()
+        if self.draft_head is not None:
+            self.draft_head._apply(fn)  # noqa: SLF001
         return self
 
 

@@ -18,6 +18,7 @@ from ..text import TOKENIZER_FILES
 from ..utils.devices import check_fits, choose_device, choose_dtype, free_memory, gibibytes
 from ..utils.files import read_settings
 from .architecture import CONFIG, OWN_TYPE, Architecture, read_config_file
+from .draft_head import attach_head, take_head_tensors
 from .fingerprint import source_fingerprint
 from .gguf.reading import GgufCheckpoint, natural_dtype
 from .load_weights import fill, stored_dtype
@@ -58,6 +59,7 @@ def load(
     else:
         found = _open_folder(source, base, adapter_source, partial(_check_will_fit, device, dtype, quantize))
     architecture, tensors, adaptation, origin = found
+    head_tensors = take_head_tensors(tensors)
     if architecture.ignored:
         what = "Ignoring the file's keys" if origin.file else "Left out of config.json, as transformers leaves it out"
         log.warning("%s: %.200s", what, ", ".join(architecture.ignored))
@@ -82,6 +84,7 @@ def load(
     model = architecture.on_meta(origin)
     format = _format_for(quantize, None if is_quantized(tensors) else adaptation)
     fill(model, tensors, replacements, device, dtype, format, mixed=mixed)
+    attach_head(model, head_tensors, format, mixed=mixed)
     if adaptation:
         if adapter is None and adapter_source != base:  # the adapter chose the base
             adaptation.check_base(model)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .. import ops
 from ..decoder import Decoder
+from ..families.draft_head import stored_name
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, named_matrices
 from ..origin import Usage
@@ -55,7 +57,9 @@ def save(
     tokenizer = tokenizer or own_tokenizer(model)
 
     folder.mkdir(parents=True, exist_ok=True)
-    write_shards(folder, _tensors(model, unpacked, dtype, published=config["model_type"] != OWN_TYPE), SHARD_BYTES)
+    published = config["model_type"] != OWN_TYPE
+    tensors = chain(_tensors(model, unpacked, dtype, published), _head_tensors(model, dtype, published))
+    write_shards(folder, tensors, SHARD_BYTES)
     if tokenizer is not None:
         tokenizer.save(folder)
     _write_or_remove(folder / GENERATION_CONFIG, _generation_config(model, tokenizer))
@@ -105,7 +109,7 @@ def _tensors(
     model: Decoder, unpacked: set[tuple[Matrices, str]], dtype: torch.dtype, published: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """In the published layout, each expert's matrices are stored apart, unless the family keeps the stacks."""
-    tied = saved_spec(model).tied
+    tied = model.spec.tied and saved_spec(model).tied
     for path, module in model.named_modules():
         if path.endswith("_lora") or (module is model.lm_head and tied):
             continue
@@ -129,6 +133,12 @@ def _tensors(
                 yield from zip(names, tensor.detach().flatten(0, 1).chunk(len(names)), strict=True)
             else:
                 yield f"{path}.{name}", tensor.detach()
+
+
+def _head_tensors(model: Decoder, dtype: torch.dtype, published: bool) -> Iterator[tuple[str, Tensor]]:
+    if head := model.draft_head:
+        for name, tensor in _tensors(head, _matrices_to_unpack(head), dtype, published):
+            yield stored_name(name), tensor
 
 
 def _merged_and_packed(

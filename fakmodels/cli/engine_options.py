@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 @dataclass(kw_only=True)
 class EngineOptions(ModelOptions):
     draft: str | None = None
-    """Speculative decoding: a smaller model of the same vocabulary, in any form of --model; ngram (default); or off."""
+    """Speculative decoding: a smaller model, in any form of --model; mtp; ngram; or off. By default mtp or ngram."""
     draft_quantize: Literal["int8", "int4"] | None = None
     """Quantise the draft model as it loads."""
     precision: Literal["fast", "exact"] | None = None
@@ -22,7 +22,7 @@ class EngineOptions(ModelOptions):
 
     @property
     def draft_model(self) -> str | None:
-        return None if self.draft in ("ngram", "off") else self.draft
+        return None if self.draft in ("mtp", "ngram", "off") else self.draft
 
     def load(self) -> "Decoder":
         if self.draft_quantize and self.draft_model is None:

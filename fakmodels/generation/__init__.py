@@ -5,7 +5,7 @@ engine       one step for all requests
 prompts      ids, texts and chats into requests, with `settings`
 request      one answer being written, with any `constraint`
 scheduler    which requests run, and what each pass holds, within the `memory` allowed
-speculation  how many tokens to draft, from `drafters`
+speculation  how many tokens to draft, from `drafters` or the `head_drafter`
 runner       the model's passes on their `inputs`, through `replay` where it can
 sampling     choosing the next tokens, on the device
 """

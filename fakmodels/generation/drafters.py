@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
+
 from .. import ops
 from ..cache import Row, Run
 from .request import Request
@@ -144,7 +146,7 @@ class ModelDrafter:
         self._share = share
         self._sampler = Sampler(scores_all=True)
         self._pass_tokens = ops.backends.limits(draft.model.device).pass_tokens
-        self._rows: dict[Request, tuple[Row, int]] = {}  # of this step, with each request's length before it
+        self._rows: dict[Request, Row] = {}  # that have guessed in this step
         self._rates: WeakKeyDictionary[Request, AcceptanceRates] = WeakKeyDictionary()
 
     def guess(self, requests: Mapping[int, Request], limits: Mapping[int, int], others: int) -> dict[int, Guess]:
@@ -162,8 +164,9 @@ class ModelDrafter:
             picks = []
             for run in runs:
                 request, guessed = requests[run.row.index], guesses[run.row.index].tokens
+                self._rows[request] = run.row
                 picks.append(Pick(request, run.row.index, len(request.tokens) + len(guessed), guessed=guessed))
-            choices = self._sampler.choose(self._runner.run(runs)[:, : self._vocab_size], picks)
+            choices = self._sampler.choose(self._logits(runs, [pick.request for pick in picks]), picks)
             spent += self._share * self._step_cost(len(runs))
             active = []
             for run, pick, (token, scores) in zip(runs, picks, choices.wait(), strict=True):
@@ -181,8 +184,14 @@ class ModelDrafter:
         if not guess.tokens:
             guess.rates.fade(self._ANY)  # so that drafting is tried again after a while
         if request in self._rows:
-            row, length = self._rows.pop(request)
-            self._runner.cache.rewind(row, min(length + sum(outcomes), len(request.tokens) - 1))
+            self._take_back(self._rows.pop(request), request, len(actual) - sum(outcomes))
+
+    def _take_back(self, row: Row, request: Request, unforeseen: int) -> None:
+        """Leave in the row only the request's own tokens, of which the last are `unforeseen`."""
+        self._runner.cache.rewind(row, len(request.tokens) - max(1, unforeseen))
+
+    def _logits(self, runs: Sequence[Run], requests: Sequence[Request]) -> Tensor:
+        return self._runner.run(runs)[:, : self._vocab_size]
 
     def _empty_guess(self, request: Request) -> Guess:
         return Guess(self._rates.setdefault(request, AcceptanceRates(self._PRIORS)))
@@ -213,7 +222,6 @@ class ModelDrafter:
         row = cache.rows[index]
         if not guess.tokens and not self._catch_up(row, request):
             return None
-        self._rows[request] = row, len(request.tokens)
         ids = guess.tokens[-1:] or request.tokens[row.length :]
         return Run(row, ids) if cache.make_room(row, row.length + len(ids)) else None
 

@@ -60,7 +60,8 @@ class Engine(RequestMaker):
 
     max_batch    The most requests that run at once. By default as many as suit the device.
     cache_bytes  A bound on their keys and values. Requests wait while it is reached.
-    draft        A smaller model, "ngram" or "off". By default n-grams, unless the model is hooked.
+    draft        A smaller model, "mtp", "ngram" or "off". By default the model's own head if it has one, or else
+                 n-grams; but nothing if the model is hooked.
     precision    As in `ops.precision`. By default that of the enclosing block, or else "fast".
     cache        A one-row cache to use and leave the keys in, in place of the engine's own.
     exclusive    A promise that nobody changes the model meanwhile, which saves looking before each step.
@@ -87,9 +88,12 @@ class Engine(RequestMaker):
         if cache is not None and len(cache.rows) != 1:
             raise ValueError("a cache that is kept between calls serves one chat, and must have a batch of 1")
 
-        self._runner = Runner(model, cache)
+        head = model.draft_head if draft in (None, "mtp") else None
+        self._runner = Runner(model, cache, head=model.logits_of if head else None)
         self._cache = self._runner.cache
-        draft_runner = None if draft is None or isinstance(draft, str) else Runner(draft)
+        draft_runner = Runner(head, head=model.logits_of) if head else None
+        if draft is not None and not isinstance(draft, str):
+            draft_runner = Runner(draft)
         self._runners = [self._runner] if draft_runner is None else [self._runner, draft_runner]
         caches = [each.cache for each in self._runners]
         most_bytes = cache_bytes
@@ -270,6 +274,8 @@ class Engine(RequestMaker):
         may_replay = not (has_suspects and any(running[run.row].is_careful for run in runs))
         try:
             logits = self._runner.run(runs, self._flight and self._flight.choices.tokens, may_replay=may_replay)
+            if self._speculation:
+                self._speculation.observe(runs, running)
             if self._flight and any(pick.request.constraint for pick in picks):
                 self._collect(events)  # a schema's mask follows from the token before
             flight = _Flight(rows, turns, picks, self._sampler.choose(logits, picks)) if picks else None

@@ -1,6 +1,7 @@
 """All that the device is told of a pass: five numbers for each token, which reach it in one copy."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,13 @@ from ..cache import Batch, Cache, Run
 from ..decoder import Decoder
 
 _ID, _POSITION, _ROW, _SOURCE, _IS_LONG = range(5)
+
+
+class Form(NamedTuple):
+    """What a pass takes and gives, if not ids and logits."""
+
+    is_trunk: bool = False  # it gives the final states
+    embeds: tuple[int, torch.dtype] | None = None  # the width and dtype of what it takes
 
 
 def columns_of(runs: Sequence[Run]) -> np.ndarray:
@@ -30,19 +38,26 @@ def columns_of(runs: Sequence[Run]) -> np.ndarray:
 class Inputs:
     """Fixed tensors for passes of these blocks. A recorded step has its own, and is filled before each replay."""
 
-    def __init__(self, cache: Cache, shapes: Sequence[tuple[int, int]], *, is_recorded: bool = False) -> None:
+    def __init__(
+        self, cache: Cache, shapes: Sequence[tuple[int, int]], form: Form, *, is_recorded: bool = False
+    ) -> None:
         tokens = sum(entries * length for entries, length in shapes)
         self._states = cache.states
+        self._is_trunk = form.is_trunk
         self._is_recorded = is_recorded
         self._host = np.zeros((5, tokens), np.int64)
         self._host[_POSITION] = -1  # capturing may run the step, and padding leaves the cache as it is
         with torch.inference_mode(False):  # or they could not be written outside that mode
             self._tensor = ops.upload(self._host, cache.device)  # on a CPU, the same memory
             self._is_long = cache.long_flags(self._host[_IS_LONG])
+            self._embeds = None
+            if form.embeds:
+                width, dtype = form.embeds
+                self._embeds = torch.zeros(tokens, width, dtype=dtype, device=cache.device)
         self.ids, positions, rows, self._sources, _ = self._tensor
         self.places = ops.Places(positions, rows, shapes, self._host[_POSITION : _ROW + 1])
 
-    def fill(self, columns: np.ndarray, chosen: Tensor | None = None, fed: int = 0) -> None:
+    def fill(self, columns: np.ndarray, chosen: Tensor | None, fed: int, embeds: Tensor | None) -> None:
         """The first `fed` ids are taken from `chosen`, on the device. Tokens beyond the columns are padding."""
         count = columns.shape[1]
         self._host[:, :count] = columns
@@ -56,15 +71,23 @@ class Inputs:
             ops.upload(self._host[_IS_LONG].astype(np.float32), self._is_long)
         if chosen is not None and fed:
             torch.index_select(chosen, 0, self._sources[:fed], out=self.ids[:fed])
+        if self._embeds is not None and embeds is not None:
+            self._embeds[:count] = embeds
         self.places.forget()
 
     def run_step(self, model: Decoder) -> Tensor:
         """Logits [tokens, vocabulary] of a pass with no chunk. The layers see [tokens, 1, width]."""
         self.places.forget()  # whatever an earlier run found would be missing from a recording of this one
         batch = Batch(self._states, self.places, (len(self.ids), 1), None, self._is_long, self._is_recorded)
-        return model(self.ids[:, None], cache=batch)[:, 0]
+        return self._call(model, batch)[:, 0]
 
     def run_chunks(self, model: Decoder, kept: np.ndarray | None) -> Tensor:
         """Logits [kept, vocabulary] of any other pass. The layers see [1, tokens, width]."""
         batch = Batch(self._states, self.places, (1, len(self.ids)), kept, self._is_long)
-        return model(self.ids[None], cache=batch)[0]
+        return self._call(model, batch)[0]
+
+    def _call(self, model: Decoder, batch: Batch) -> Tensor:
+        module = model.model if self._is_trunk else model
+        if self._embeds is None:
+            return module(self.ids.view(batch.shape), cache=batch)
+        return module(inputs_embeds=self._embeds.view(*batch.shape, -1), cache=batch)

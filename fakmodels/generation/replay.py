@@ -12,16 +12,16 @@ from ..layers.hooks import users_code
 from ..layers.matrices import named_matrices
 from ..layers.torch_internals import forward_hooks_of, global_hooks, members_of, writes_to
 from ..utils.devices import advise_on_decoding
-from .inputs import Inputs
+from .inputs import Form, Inputs
 
 
 class Recording:
     """One size of step. Raises NotReplayable if it cannot be captured."""
 
     def __init__(
-        self, model: Decoder, cache: Cache, backend: ops.backends.Backend, size: int, shared: dict[str, Any]
+        self, model: Decoder, cache: Cache, backend: ops.backends.Backend, size: int, form: Form, shared: dict[str, Any]
     ) -> None:
-        self.inputs = inputs = Inputs(cache, [(size, 1)], is_recorded=True)
+        self.inputs = inputs = Inputs(cache, [(size, 1)], form, is_recorded=True)
         for rope in model.model.ropes:  # its frequencies are found on first use, with torch's arithmetic
             rope.table(inputs.places.positions[:, None])
         weak_model: Any = weakref.proxy(model)
@@ -47,13 +47,13 @@ class Recordings:
         self._by_size.clear()
         self.obstacle = self.users_code
 
-    def get(self, model: Decoder, cache: Cache, tokens: int) -> Recording | None:
+    def get(self, model: Decoder, cache: Cache, tokens: int, form: Form) -> Recording | None:
         """The smallest step that holds so many tokens, recorded now if need be."""
         if self.users_code:
             return None
         backend = ops.backends.select(self._device, self._dtype)
         autocast = torch.is_autocast_enabled(self._device.type) and torch.get_autocast_dtype(self._device.type)
-        conditions = cache.allocations, backend, ops.current_precision(), autocast
+        conditions = cache.allocations, backend, ops.current_precision(), autocast, form
         if conditions != self._conditions:
             self._conditions = conditions
             self.clear()
@@ -64,7 +64,7 @@ class Recordings:
             while self._by_size and sum(self._by_size) + size > max(self._limits.recorded_tokens, 3 * size):
                 del self._by_size[next(iter(self._by_size))]
             try:
-                recording = Recording(model, cache, backend, size, self._shared)
+                recording = Recording(model, cache, backend, size, form, self._shared)
             except ops.backends.NotReplayable as reason:
                 self.obstacle = str(reason)
                 recording = None

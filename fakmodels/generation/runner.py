@@ -1,7 +1,7 @@
 """Running a model on a cache: one pass for any mix of answers, drafts and chunks of prompts."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import ops
 from ..cache import Cache, Run
 from ..decoder import Decoder
-from .inputs import Inputs, columns_of
+from .inputs import Form, Inputs, columns_of
 from .replay import Recordings
 from .settings import notice_once
 
@@ -25,8 +25,13 @@ class Runner:
     It takes them out of `model.kept`, so two threads never have the same.
     """
 
-    def __init__(self, model: Decoder, lent: Cache | None = None) -> None:
+    def __init__(
+        self, model: Decoder, lent: Cache | None = None, head: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """With `head`, only the trunk is recorded, and `head` makes the logits. Each pass then leaves its `states`."""
         self.model = model
+        self.states: Tensor | None = None  # [tokens, width], after the final norm; the next pass may overwrite them
+        self._head = head
         self._is_lent = lent is not None
         if lent is None:
             cache, recordings = model.kept.pop("own cache", (None, None))
@@ -80,28 +85,39 @@ class Runner:
             self.cache.forget_prefixes()
 
     @torch.no_grad()
-    def run(self, runs: Sequence[Run], chosen: Tensor | None = None, *, may_replay: bool = True) -> Tensor:
+    def run(
+        self,
+        runs: Sequence[Run],
+        chosen: Tensor | None = None,
+        *,
+        embeds: Tensor | None = None,
+        may_replay: bool = True,
+    ) -> Tensor:
         """Add these runs to their rows, and return the logits [wanted, vocabulary], which the next pass may overwrite.
 
-        Runs with a source in `chosen` come first, and chunks last. Ids must be in the vocabulary.
+        Runs with a source in `chosen` come first, and chunks last. Ids must be in the vocabulary. A draft head reads
+        `embeds` [tokens, width] in their place.
         """
         host = columns_of(runs)
-        kept = _wanted_tokens(runs, host.shape[1])
+        tokens = host.shape[1]
+        kept = _wanted_tokens(runs, tokens)
         is_step = not runs[-1].is_chunk
         fed = 0 if chosen is None else sum([run.source is not None for run in runs])
-        shapes = [(host.shape[1], 1)] if is_step else self._shapes(runs)
+        head = self._head if self.is_plain or embeds is not None else None  # a hook on the whole model must be called
+        form = Form(is_trunk=head is not None, embeds=None if embeds is None else (embeds.shape[1], embeds.dtype))
+        shapes = [(tokens, 1)] if is_step else self._shapes(runs)
         with self.cache.advancing(runs), ops.trusting_indices() if self.is_plain else nullcontext():
-            recording = self._recordings.get(self.model, self.cache, host.shape[1]) if is_step and may_replay else None
-            if recording:
-                recording.inputs.fill(host, chosen, fed)
-                logits = recording.replay()[: host.shape[1]]
+            recording = self._recordings.get(self.model, self.cache, tokens, form) if is_step and may_replay else None
+            inputs = recording.inputs if recording else Inputs(self.cache, shapes, form)
+            inputs.fill(host, chosen, fed, embeds)
+            if is_step:
+                outputs = (recording.replay() if recording else inputs.run_step(self.model))[:tokens]
             else:
-                inputs = Inputs(self.cache, shapes)
-                inputs.fill(host, chosen, fed)
-                if not is_step:
-                    return inputs.run_chunks(self.model, kept)
-                logits = inputs.run_step(self.model)
-            return logits if kept is None else logits[ops.upload(kept, logits.device)]
+                outputs = inputs.run_chunks(self.model, None if head else kept)
+            self.states = outputs if head else None
+            if kept is not None and len(kept) < len(outputs):
+                outputs = outputs[ops.upload(kept, outputs.device)]
+            return head(outputs[None])[0] if head else outputs
 
     def step(self, new_ids: Mapping[int, Sequence[int]]) -> Tensor:
         """With no scheduler: add these ids to these rows in one step, and return the logits after each."""

@@ -1,7 +1,7 @@
 """How many guessed tokens a step should check. It goes by counts and a model of cost, never by a clock."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Literal
 
@@ -11,21 +11,24 @@ from .. import ops
 from ..cache import Row, Run
 from ..decoder import Decoder
 from .drafters import Drafter, Guess, ModelDrafter, NgramDrafter
+from .head_drafter import HeadDrafter
 from .request import Request
 from .runner import Runner
 from .scheduler import Plan, Turn
 
-Draft = Decoder | Literal["ngram", "off"] | None
+Draft = Decoder | Literal["mtp", "ngram", "off"] | None
 
 _LEAST_GAIN = 1.05
 _MOST_DRAFT_SHARE = 0.25  # a draft model that was asked for gets its chance, however large it is
 
 
 def check_draft(model: Decoder, draft: Draft) -> None:
-    if draft is None or draft in ("ngram", "off"):
+    if draft == "mtp" and model.draft_head is None:
+        raise ValueError('this model has no draft head (mtp): choose "ngram", or a smaller model')
+    if draft is None or draft in ("mtp", "ngram", "off"):
         return
     if not hasattr(draft, "spec"):
-        raise ValueError(f'draft must be a loaded model, "ngram" or "off", not {draft!r:.60}')
+        raise ValueError(f'draft must be a loaded model, "mtp", "ngram" or "off", not {draft!r:.60}')
     ours = model.spec.vocab_size
     theirs = draft.spec.vocab_size
     if abs(ours - theirs) > ours // 100:  # models of one family may pad their tables differently
@@ -33,7 +36,7 @@ def check_draft(model: Decoder, draft: Draft) -> None:
 
 
 class Speculation:
-    """Drafts with the model of `draft`, or else with n-grams."""
+    """Drafts with the model of `draft`, which may be the main one's own head, or else with n-grams."""
 
     def __init__(self, main: Runner, draft: Runner | None, limits: ops.backends.Limits) -> None:
         model = main.model
@@ -48,8 +51,18 @@ class Speculation:
         self._size_multiple = 4 if draft is None else 1
         self._has_model = draft is not None
         if draft is not None:
-            share = min(_MOST_DRAFT_SHARE, 1.3 * _weight_bytes(draft.model) / _weight_bytes(model))
-            self._drafter = ModelDrafter(draft, model.spec.vocab_size, self._step_cost, share)
+            is_head = draft.model is model.draft_head
+            draft_bytes = _weight_bytes(draft.model) + (_weight_bytes(model.lm_head) if is_head else 0)
+            share = min(_MOST_DRAFT_SHARE, 1.3 * draft_bytes / _weight_bytes(model))
+            if is_head:
+                self._drafter = HeadDrafter(main, draft, self._step_cost, share)
+            else:
+                self._drafter = ModelDrafter(draft, model.spec.vocab_size, self._step_cost, share)
+
+    def observe(self, runs: Sequence[Run], running: Mapping[Row, Turn]) -> None:
+        """After each pass of the model's. A batch that is too large for drafts spares the head its work."""
+        if isinstance(self._drafter, HeadDrafter) and len(running) < self._limits.largest_drafted_step:
+            self._drafter.observe(runs, running)
 
     def would_draft(self, running: Mapping[Row, Turn]) -> bool:
         """Whether to wait for the tokens in flight, so as to draft after them. It guesses at those very tokens."""

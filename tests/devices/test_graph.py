@@ -7,6 +7,7 @@ from fakmodels.ops.backends.capture import graph
 from fakmodels.ops.core.host import run_for_graph
 
 from fakmodels import ops
+from fakmodels.generation.inputs import Form
 from fakmodels.generation.replay import Recording
 from fakmodels.layers.matrices import named_matrices
 from tests.devices.cases import FAMILIES, built
@@ -58,5 +59,5 @@ def test_the_engines_step_of_each_family_never_waits(family, format):
     cache.arrange(4, 5)
     cache.reserve(32)
     backend = AsInAGraph()
-    Recording(model, cache, backend, 6, {})
+    Recording(model, cache, backend, 6, Form(), {})
     assert backend.result.shape == (6, model.spec.vocab_size)

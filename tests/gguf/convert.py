@@ -28,5 +28,5 @@ TextModel._create_vocab_sentencepiece = pieces
 for folder in map(Path, sys.argv[1:]):
     architecture = get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT)
     converter = get_model_class(architecture)
-    converter.no_mtp = True  # the tiny Qwen3.5 has no layer for drafts
+    converter.no_mtp = "mtp_num_hidden_layers" not in (folder / "config.json").read_text(encoding="utf-8")
     converter(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf", eager=True).write()

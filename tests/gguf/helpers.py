@@ -50,6 +50,21 @@ def write_model(folder, name, **changes):
     return folder
 
 
+def add_draft_head(folder):
+    """As Qwen3.5 has one: a layer like the last of attention, with its own weights, and four more tensors."""
+    generator = torch.Generator().manual_seed(0)
+
+    def add(tensors):
+        last = max(name.partition("self_attn")[0] for name in tensors if "self_attn" in name)
+        width = len(tensors["model.norm.weight"])
+        shapes = {name.replace(last, "layers.0."): each.shape for name, each in tensors.items() if last in name}
+        shapes |= {f"{norm}.weight": [width] for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+        shapes["fc.weight"] = [width, 2 * width]
+        tensors |= {f"mtp.{name}": 0.2 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+
+    return checkpoints.edit_config(checkpoints.edit_tensors(folder, add), mtp_num_hidden_layers=1)
+
+
 def merge_as_sentencepiece(folder):
     """It joins any two tokens that make a third, where the stand-in adds a character at a time."""
     saved = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))

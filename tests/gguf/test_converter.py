@@ -13,7 +13,7 @@ import torch
 import fakmodels
 from fakmodels.text.gguf_vocabulary import read_vocabulary, write_vocabulary
 from tests import checkpoints
-from tests.gguf.helpers import IDS, MODELS, exported, load, logits, read, values, write_model
+from tests.gguf.helpers import IDS, MODELS, add_draft_head, exported, load, logits, read, values, write_model
 
 pytestmark = pytest.mark.slow
 SOURCE = "llama_cpp_python-0.3.38"
@@ -43,6 +43,7 @@ def llama_cpp(tmp_path_factory):
 def converted(llama_cpp, tmp_path_factory):
     folders = {name: write_model(tmp_path_factory.mktemp("folder"), name) for name in MODELS}
     folders["mxfp4"] = checkpoints.write_mxfp4(tmp_path_factory.mktemp("folder"))
+    add_draft_head(folders["qwen3_5_text"])
     (folders["gemma3_text"] / "tokenizer.model").touch()  # or it takes the vocabulary for a byte-level one
     path = os.pathsep.join(map(str, [llama_cpp, llama_cpp / "gguf-py"]))
     command = [sys.executable, Path(__file__).with_name("convert.py"), *folders.values()]

@@ -169,8 +169,6 @@ def test_a_built_model_learns_and_its_memory_is_foreseen(name, tiny):
 def test_the_text_model_of_a_published_checkpoint(name, tiny, tmp_path):
     folder, theirs = tiny(name)
     folder = shutil.copytree(folder, tmp_path / "published")
-    if name.startswith("qwen"):
-        checkpoints.edit_tensors(folder, lambda tensors: tensors.update({"mtp.norm.weight": torch.ones(64)}))
     model = fakmodels.load(folder, "cpu")
     assert relative_error(model(IDS), theirs(input_ids=IDS).logits) <= LIMIT
 

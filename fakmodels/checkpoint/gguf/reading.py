@@ -20,6 +20,7 @@ from ...utils.config_reader import ConfigReader
 from ...utils.errors import errors_in
 from ...utils.validation import validated
 from ..architecture import Architecture
+from ..draft_head import empty_head
 from ..fingerprint import source_fingerprint
 from ..notes import GGUF_NOTES, usage_in
 from ..safetensors.reading import Stored
@@ -27,7 +28,7 @@ from . import ollama
 from .container import GgufFile, GgufTensor, block_sizes
 from .layout import Contents, GgufLayout
 from .settings import layout_named, read_settings
-from .slots import Slot, block_order, slots
+from .slots import Slot, block_order, head_slots, slots
 
 log = logging.getLogger("fakmodels")
 ROPE_FREQS = "rope_freqs.weight"
@@ -76,6 +77,9 @@ class GgufCheckpoint:
         model = architecture.on_meta()
         layout = self._layout()
         wanted = list(slots(model, layout))
+        last = len(model.spec.layers)
+        if f"blk.{last}.nextn.eh_proj.weight" in self._tensors:
+            wanted += head_slots(empty_head(model.spec), layout, last)
         unmatched = {name: tensor for name, tensor in self._tensors.items() if name != ROPE_FREQS}
         with errors_in(self.path):
             _split_fused(unmatched, {name: slot for slot in wanted for name in slot.names})
@@ -83,7 +87,7 @@ class GgufCheckpoint:
             ours = {theirs: name for name, theirs in layout.tensors.items()}
             for name in unmatched:
                 within = re.fullmatch(r"blk\.(\d{1,4})\.(\w+)\..*", name)
-                is_draft = within and int(within[1]) >= len(model.spec.layers)
+                is_draft = within and int(within[1]) >= last
                 is_unused = within and model.ignores_tensor(f"model.layers.{within[1]}.{ours.get(within[2])}.weight")
                 has_drafts = f"{layout.name}.nextn_predict_layers" in self._file.metadata
                 if not (name.startswith(_OTHER_MEDIA) or is_unused or (is_draft and has_drafts)):

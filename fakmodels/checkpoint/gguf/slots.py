@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -10,10 +10,18 @@ from torch import Tensor, nn
 
 from ... import ops
 from ...decoder import Decoder
+from ...families.draft_head import stored_name
 from ...layers import RMSNorm
 from ...layers.feed_forward import Experts
 from ...layers.matrices import Matrices
 from .layout import GgufLayout
+
+_HEAD_TENSORS = {
+    "fc": "eh_proj",
+    "pre_fc_norm_embedding": "enorm",
+    "pre_fc_norm_hidden": "hnorm",
+    "model.norm": "shared_head_norm",
+}
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,14 @@ def slots(model: Decoder, layout: GgufLayout) -> Iterator[Slot]:
         own = [*module.named_parameters(recurse=False), *([] if matrices else module.named_buffers(recurse=False))]
         for leaf in dict.fromkeys([*matrices, *(name for name, _ in own)]):
             yield _slot(model, layout, f"{path}.{leaf}", module)
+
+
+def head_slots(head: Decoder, layout: GgufLayout, layer: int) -> Iterator[Slot]:
+    """A draft head is the file's last layer, which has this number. Its slots have a checkpoint's names."""
+    own = {name: f"blk.0.nextn.{theirs}" for name, theirs in _HEAD_TENSORS.items()}
+    for slot in slots(head, replace(layout, tensors={**layout.tensors, **own})):
+        names = tuple(f"blk.{layer}.{name.removeprefix('blk.0.')}" for name in slot.names)
+        yield replace(slot, name=stored_name(slot.name), names=names, layer=layer)
 
 
 def _slot(model: Decoder, layout: GgufLayout, name: str, module: nn.Module) -> Slot:

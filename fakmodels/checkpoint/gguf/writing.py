@@ -26,7 +26,7 @@ from .layout import Contents, GgufLayout, rope
 from .mxfp4 import for_gguf
 from .reading import ROPE_FREQS, SAMPLING
 from .settings import difference, layout_for, read_settings, rope_divisors, write_settings
-from .slots import Slot, block_order, slots
+from .slots import Slot, block_order, head_slots, slots
 
 log = logging.getLogger("fakmodels")
 DENSE_TYPE_OF = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -48,6 +48,9 @@ def describe(model: Decoder) -> dict[str, Any]:
         raise ValueError(f"GGUF's {layout.name} architecture has no place for some of this model's layers") from None
     if where := difference(spec, read_back.spec):
         raise ValueError(f"GGUF's {layout.name} architecture cannot describe this model: {where} would change")
+    if model.draft_head:  # one more layer, of attention
+        keys |= {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
+        keys["attention.recurrent_layers"].append(False)
     return {f"{layout.name}.{key}": value for key, value in keys.items()}
 
 
@@ -144,6 +147,8 @@ def _add_keys(writer: Any, keys: Mapping[str, Any]) -> None:
 def _write_tensors(writer: Any, model: Decoder, layout: GgufLayout) -> None:
     divisors = rope_divisors(layout, model.spec)
     placed = list(slots(model, layout))
+    if model.draft_head:
+        placed += head_slots(model.draft_head, layout, len(model.spec.layers))
     if divisors:
         _list_tensor(writer, ROPE_FREQS, (len(divisors),), "F32")
     for slot in placed:

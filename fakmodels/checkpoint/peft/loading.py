@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...decoder import Decoder
+from ...families.draft_head import PREFIX as DRAFT_HEAD
 from ...utils.config_reader import ConfigReader
 from ...utils.errors import errors_in
 from ..architecture import Architecture
@@ -110,7 +111,7 @@ class Adapter:
         others = {}
         for stored_name, stored in open_file(self.folder / ADAPTER_WEIGHTS).items():
             key = stored_name.removeprefix(PREFIX)
-            if our_name(cls, key) is None:
+            if our_name(cls, key) is None or key.startswith(DRAFT_HEAD):
                 continue
             if stored.dtype not in FLOATS or not stored.shape or 0 in stored.shape:
                 raise ValueError(f"{stored_name} is not a LoRA matrix")
