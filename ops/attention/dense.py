@@ -7,7 +7,6 @@ query sees. cached.py is the form for generation, and sparse.py the one that rea
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import backends
@@ -15,7 +14,7 @@ from ..backends import Backend
 from ..core.checks import check_devices, check_float, check_integer, check_shape
 from ..core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from ..core.precision import Rounding, resolve_rounding, saved_dtype
-from ..core.segments import Segments, checked_starts, quarantined
+from ..core.segments import Segments, checked_starts
 from .scoring import AttentionInputs, Scoring, checked_scoring
 from .softmax import sink_gradient
 from .sparse import SparseAttention
@@ -98,12 +97,9 @@ class Attention(Op):
         # in bfloat16 is rounded first, with or without autograd.
         dtype = q.dtype
         saved_as = saved_dtype(q, rounding)
-        (k, v), is_spoilt = quarantined((k, v), q.shape[2], starts, mask)
         q, k, v = [backend.cast(x, saved_as) for x in (q, k, v)]
         inputs = AttentionInputs(backend.cast(q, dtype), k, v, sinks, starts, mask, scoring, rounding)
         out, lse = backend.attention(inputs)
-        if is_spoilt is not None:
-            out.masked_fill_(is_spoilt, torch.nan)
         if differentiated:
             ctx.backend = backend
             ctx.scoring = scoring

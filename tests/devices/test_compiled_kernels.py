@@ -13,14 +13,9 @@ pytest.importorskip("triton")
 HEADS = [(64, 8, 64), (32, 8, 128), (8, 4, 256)]  # gpt-oss-20b, Qwen3-8B, Gemma 2 2B
 
 
-def call_attention(backend, dtype):
-    for heads, kv_heads, dim in HEADS:
-        q, k = (empty(2, 1024, count, dim, dtype=dtype).transpose(1, 2) for count in (heads, kv_heads))
-        sinks, scoring = empty(heads) if dim == 64 else None, Scoring(0.1, 50.0 if dim == 256 else None, None)
-        positions, mask = empty(2, 1024, dtype=torch.long), empty(2, 1024, dtype=torch.bool) if dim == 64 else None
-        inputs = AttentionInputs(q, k, k, sinks, positions, mask, scoring)
-        out, lse = backend.attention(inputs)
-        backend.attention_backward(out, inputs, out, lse)
+def call_rotate(backend, dtype):
+    for heads, _, dim in HEADS:
+        q = empty(2, 1024, heads, dim, dtype=dtype).transpose(1, 2)
         backend.rotate(q, *empty(2, 1, 1024, dim // 2, dtype=torch.float32))
 
 
@@ -74,7 +69,7 @@ def call_with_sizes_of_one(backend):
 
 
 def call_all(backend, dtype=torch.bfloat16):
-    for call in (call_rows, call_products, call_attention):
+    for call in (call_rows, call_products, call_rotate):
         call(backend, dtype)
 
 

@@ -57,24 +57,6 @@ def test_each_op_equals_the_portable_one(name, dtype, device):
     check(call, draw(7), device, dtype)
 
 
-@pytest.mark.parametrize(
-    ("length", "keys", "window", "example", "dtype"),
-    [
-        (150, 150, None, 70, torch.float32),
-        (70, 200, 65, None, torch.float32),
-        pytest.param(200, 200, None, None, torch.bfloat16, marks=pytest.mark.slow),
-        pytest.param(130, 190, 3, 64, torch.float16, marks=pytest.mark.slow),
-    ],
-)
-def test_attention_over_several_tiles(length, keys, window, example, dtype, device):
-    def call(q, k, v, sinks):
-        segments = example and (torch.arange(keys, device=q.device) // example)[None]
-        return ops.attention(q, k, v, sinks=sinks, window=window, segments=segments)
-
-    arguments = [torch.randn(1, 3, length, 20), torch.randn(1, 1, keys, 20), torch.randn(1, 1, keys, 40), normal(3)]
-    check(call, arguments, device, dtype)
-
-
 @pytest.mark.parametrize(("window", "newest"), [(None, 399), (300, 1000)])
 def test_decoding_with_split_keys(window, newest, device):
     def call(q, k, v, keys, values, sinks, positions):

@@ -358,10 +358,10 @@ class Cpu(Backend):
 
     # Attention. Heads too wide for the kernels' scratch space go to the portable code.
 
-    def attention(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+    def finite_attention(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
         q, v = inputs.q, inputs.v
         if max(q.shape[3], v.shape[3]) > self._most_channels:
-            return super().attention(inputs)
+            return super().finite_attention(inputs)
         out = empty_heads(*q.shape[:3] + v.shape[3:])
         lse = empty(*q.shape[:3])
         self.launch("attention", attention=self._attention_fields(inputs, out), lse=lse)

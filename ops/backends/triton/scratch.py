@@ -9,17 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention.scoring import AttentionInputs, Scoring
 from ...quant.packed import Matrix
 from ..guard import Draw
-from ..portable import Backend
-from .attention import MOST_TILE_ROWS
 from .matmul import MANY_ROWS
 
 Arguments = tuple[Any, ...]
 _LARGEST_DRAWN = 2**24  # elements of a matrix. Adapters are smaller, and must be drawn since they start as zeros.
 _BATCH = 2
-_SLOTS = 512  # of a ring: enough for its keys to be split among programs
 
 
 def few(count: int, least: int = 16) -> int:
@@ -77,34 +73,3 @@ def outer(draw: Draw, grad: Tensor, x: Tensor, offsets: Tensor) -> Arguments:
 def _offsets(draw: Draw, rows: int, experts: int) -> Tensor:
     choices, _ = draw.indices(experts, rows).sort()
     return torch.searchsorted(choices, draw.arange(0, experts + 1))
-
-
-def attention(draw: Draw, inputs: AttentionInputs) -> Arguments:
-    q, k, v, sinks, starts, mask, scoring, _ = inputs
-    length = _length(q)
-    count = length if k.shape[2] == q.shape[2] else length + few(k.shape[2] - q.shape[2])
-    if starts is not None:
-        starts = (draw.arange(count - length, count) // 100 * 100).repeat(_BATCH, 1)
-    if mask is not None:
-        mask = draw.indices(8, _BATCH, count) > 0
-    heads = _heads(draw, q, length), _heads(draw, k, count), _heads(draw, v, count)
-    return (AttentionInputs(*heads, draw.like(sinks), starts, mask, _scoring(q, scoring, window=80)),)
-
-
-def attention_backward(draw: Draw, grad: Tensor, inputs: AttentionInputs, out: Tensor, lse: Tensor) -> Arguments:
-    (drawn,) = attention(draw, inputs)
-    return _heads(draw, grad, drawn.q.shape[2]), drawn, *Backend().attention(drawn)
-
-
-def _length(q: Tensor) -> int:
-    """As many tokens as select the same tile."""
-    return min(q.shape[2], few(q.shape[2], MOST_TILE_ROWS))
-
-
-def _heads(draw: Draw, x: Tensor, length: int) -> Tensor:
-    return draw.like(x, _BATCH, x.shape[1], length)
-
-
-def _scoring(q: Tensor, scoring: Scoring, window: int) -> Scoring:
-    """With a cap and a window that these few small scores meet."""
-    return Scoring(q.shape[3] ** -0.5, scoring.softcap and 2.0, scoring.window and window)
