@@ -69,15 +69,11 @@ class Projection:
         lora_a = self.tensors.lora_a
         lora_b = self.tensors.lora_b
         g = self.backend.matmul_input(grad)  # rounded at most once for all the matmuls below
-        dbase = dbias = dlora_a = dlora_b = None
+        dlora_a = dlora_b = None
 
         if needs_dx:
             dx = matmul(g, self.matrix.mT, offsets, into=dx, rounding=rounding)
-        if needs.base:
-            assert x is not None
-            dbase = outer(g, x, offsets, into=self.base_total, rounding=rounding)
-        if needs.bias:
-            dbias = outer(grad.new_ones(grad.shape[0], 1), grad, offsets).squeeze(-2)  # a sum in a fixed order
+        base_grads = self.base_grads(grad, g, x, offsets)
 
         if lora_a is not None and lora_b is not None and (needs_dx or needs.lora_a):
             low_rank_grad = matmul(g, lora_b.mT, offsets, rounding=rounding)  # g B
@@ -89,7 +85,18 @@ class Projection:
         if needs.lora_b:
             assert self.low_rank is not None
             dlora_b = outer(g, self.low_rank * scale, offsets, rounding=rounding)
-        return dx, WeightTensors(base=dbase, scales=None, bias=dbias, lora_a=dlora_a, lora_b=dlora_b)
+        return dx, base_grads._replace(lora_a=dlora_a, lora_b=dlora_b)
+
+    def base_grads(self, grad: Tensor, g: Any, x: Tensor | None, offsets: Tensor | None = None) -> WeightTensors:
+        """Those of the base and the bias alone. g is `grad`, or what `Backend.matmul_input` made of it."""
+        outer = self.backend.outer
+        dbase = dbias = None
+        if self.meta.needs_grad.base:
+            assert x is not None
+            dbase = outer(g, x, offsets, into=self.base_total, rounding=self.meta.rounding)
+        if self.meta.needs_grad.bias:
+            dbias = outer(grad.new_ones(grad.shape[0], 1), grad, offsets).squeeze(-2)  # a sum in a fixed order
+        return WeightTensors(base=dbase, scales=None, bias=dbias, lora_a=None, lora_b=None)
 
 
 def unflatten(backend: Backend, metas: Sequence[WeightMeta], tensors: Sequence[Tensor | None]) -> list[Projection]:

@@ -42,6 +42,11 @@ def linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias
 
 
+def adds_in_place(x: Tensor, matrix: Matrix, into: Tensor) -> bool:
+    """Whether torch's matmul can add this product to `into` by itself, which saves a pass over the result."""
+    return isinstance(matrix, Tensor) and x.dtype == matrix.dtype == into.dtype and most_terms(x) is None
+
+
 def dense(x: Tensor, matrix: Matrix, bias: Tensor | None, scale: float, rounding: Rounding = "none") -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
     if rounding == "fast" and isinstance(matrix, Tensor) and _suits_bfloat16(x, matrix):
