@@ -252,6 +252,20 @@ def call_the_others(backend):
     call_attention(backend, 32, 4, 512, 256, mixed)  # Gemma 4
     call_attention(backend, 16, 8, 128, 64, mixed, torch.float32)
     call_the_rest(backend, 262144, torch.float32)
+    call_with_parts_missing(backend)
+
+
+def call_with_parts_missing(backend):
+    """On float16 rings, as the public op may have."""
+    places = ops.Places(*empty(2, 1, dtype=torch.long), [(1, 1)])
+    rings = ops.KeyValues(*empty(2, 1, 1, 64, 64, dtype=torch.float16))
+    x, norm, table = empty(1, 1, 1, 64), ops.HeadNorm(empty(64), 1e-6, 1.0, True), empty(1, 1, 16, dtype=torch.float32)
+    backend.store(x[0], x[0], rings, places)
+    backend.prepare_heads(x, x, x, ops.Preparation(v_norm=ops.HeadNorm(None, 1e-6)), rings, places)
+    backend.prepare_heads(x, None, None, ops.Preparation(norm, q_turn=ops.Turn(table, table)), rings, places)
+    backend.cached_attention(x[0], rings, places, None, Scoring(0.1, None, None), "none")
+    backend.rotate(x, table, table)
+    backend.rope_table(places.positions[None], table[0, 0], 1.0, 0.1, 8192, torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -269,7 +283,7 @@ def check_binaries(binaries):
     assert [binary for binary in binaries if not binary.fits] == []
     assert [binary for binary in binaries if binary.spills] == []
     for binary in binaries:
-        assert binary.count("ACQBULK") == (binary.card == 90), binary
+        assert binary.count("ACQBULK") == (binary.card == 90 and binary.name != "rotate_kernel"), binary
         if binary.name == "attend_kernel":
             assert any(name.startswith("LDG") and ".128" in name for name in binary.instructions), binary
 

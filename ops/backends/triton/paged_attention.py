@@ -29,7 +29,7 @@ from ...core.places import KeyValues, Places
 from ...core.precision import Rounding
 from ..capture.graph import Graphed
 from ..guard import Draw
-from .common import block, capped, dot, get, launch_dependent, program, put, wait_for_inputs
+from .common import block, capability, capped, dot, get, launch_dependent, program, put, wait_for_inputs
 from .pages import CHANGING, cache_arguments, cache_variant, scratch_cache, scratch_places, slot_offsets
 
 _LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2, whose powers are the card's own instruction
@@ -256,6 +256,8 @@ def _tiling(q: Tensor, held: KeyValues, is_chunk: bool) -> _Tiling:
     keys = block(2**13 // channels, most=64)
     if not is_chunk:
         return _Tiling(least, keys, 4 if channels <= 128 else 8, 1)
+    if channels == 128 and capability(q.device)[0] != 9:  # other cards pass both factors of a product through registers
+        keys = 32
     return _Tiling(max(least, block(2**14 // channels, most=128)), keys, 8, 2)  # with four warps, the sums spill
 
 
