@@ -160,6 +160,31 @@ def rope(length, dim, dtype=FP32, table_rows=2):
     return Case(call, {"x": torch.randn(2, length, 3, dim).to(dtype)})
 
 
+def residual_norm(*shape, dtype=FP32, stored=FP32, has_branch=True, **options):
+    """The sum, and then its norm."""
+    tensors = {name: torch.randn(shape).to(dtype) for name in ("x", "branch")[: 1 + has_branch]}
+
+    def call(o, t):
+        if o is ops:
+            return torch.cat(o.residual_norm(t["x"], t.get("branch"), t["w"], eps=1e-2, **options))
+        total = t["x"] + t.get("branch", 0)
+        return torch.cat((total, o.rms_norm(total, t["w"], eps=1e-2, **options)))
+
+    return Case(call, tensors | {"w": torch.randn(shape[-1]).to(stored)})
+
+
+def normed_rope(length, heads, dim, dtype=FP32, stored=FP32, table_rows=2, **options):
+    angles = torch.randn(table_rows, length, dim // 2) * 3
+
+    def call(o, t):
+        table = [1.3 * wave.to(t["x"].device) for wave in (angles.cos(), angles.sin())]
+        if o is ops:
+            return o.normed_rope(t["x"], t["w"], *table, eps=1e-2, **options)
+        return o.rope(o.rms_norm(t["x"], t["w"], eps=1e-2, **options).transpose(1, 2), *table).transpose(1, 2)
+
+    return Case(call, {"x": torch.randn(2, length, heads, dim).to(dtype), "w": torch.randn(dim).to(stored)})
+
+
 def add(*shape, dtype=FP32):
     return Case(lambda o, t: o.add(t["x"], t["y"]), {name: torch.randn(shape).to(dtype) for name in "xy"})
 
