@@ -110,8 +110,10 @@ class Experts(Matrices):
 
     def _halves(self) -> list[ops.Weight]:
         """They share the adapter's A, and each has its own rows of B."""
-        lora = self.adapter("gate_up_proj")
-        pairs = [(lora.a, b, lora.scale) for b in halves_of(lora.b, self.spec.interleaved)] if lora else [None, None]
+        pairs: list[Any] = [None, None]
+        if whole := self.pair("gate_up_proj"):
+            a, b, scale = whole
+            pairs = [(a, half, scale) for half in halves_of(b, self.spec.interleaved)]
         return [
             ops.Weight(self.matrix(name), bias=self.bias_of(name), lora=pair)
             for name, pair in zip(_HALVES, pairs, strict=True)

@@ -16,17 +16,11 @@ class Linear(Matrices, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:  # nn.Linear's name for it
         lora = self.adapter()
-        if lora is None or not self.drops_inputs:
+        if lora is None or not lora.must_be_called:
             return ops.linear(input, self.as_weight("weight", self.bias))
-        dropped = nn.functional.dropout(input, lora.dropout).to(lora.a.dtype)
-        update = ops.linear(ops.linear(dropped, lora.a), lora.b) * lora.scale
+        update = lora(input)
         base = ops.linear(input, ops.Weight(self.matrix(), bias=self.bias))
         return ops.add(base, update.to(base.dtype))
-
-    @property
-    def drops_inputs(self) -> bool:
-        lora = self.adapter()
-        return self.training and lora is not None and lora.dropout > 0
 
 
 _ORIGINAL_FORWARD = Linear.forward
@@ -38,9 +32,10 @@ def fusable_weight(module: nn.Module) -> ops.Weight | None:
         base = fusable_weight(adapted.base)
         return None if base is None or base.lora else replace(base, lora=adapted.pair)
     is_patched = Linear.forward is not _ORIGINAL_FORWARD
-    if type(module) is not Linear or is_patched or is_watched(module) or module.drops_inputs:
+    if type(module) is not Linear or is_patched or is_watched(module):
         return None
-    return module.as_weight("weight", module.bias)
+    lora = module.adapter()
+    return None if lora is not None and lora.must_be_called else module.as_weight("weight", module.bias)
 
 
 def project(x: Tensor, *modules: nn.Module) -> list[Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .lora import LoRA
+from .torch_internals import hooks_of
 
 INIT_STD = 0.02
 
@@ -63,8 +64,15 @@ class Matrices(nn.Module):
         self.add_module(f"{name}_lora", lora.train(self.training))
 
     def as_weight(self, name: str, bias: Tensor | None) -> ops.Weight:
+        return ops.Weight(self.matrix(name), bias=bias, lora=self.pair(name))
+
+    def pair(self, name: str) -> tuple[Tensor, Tensor, float] | None:
+        """A, B and the scale, for an op that reads them in place of calling the adapter."""
         lora = self.adapter(name)
-        return ops.Weight(self.matrix(name), bias=bias, lora=None if lora is None else (lora.a, lora.b, lora.scale))
+        if lora is not None and any(hooks_of(lora)):
+            owner = type(self).__name__
+            raise ValueError(f"{name}_lora is never called, and so cannot have a hook: hook the {owner} that holds it")
+        return None if lora is None else (lora.a, lora.b, lora.scale)
 
     def reset_parameters(self) -> None:
         for name, parameter in self.named_parameters(recurse=False):

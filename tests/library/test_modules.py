@@ -86,6 +86,35 @@ def test_a_hook_on_any_module_is_called_alone_and_obeyed(checkpoint, family):
                 assert model(IDS, labels=IDS).isnan(), name
 
 
+def adapted(family, *targets):
+    model = fakmodels.add_lora(tiny(family), rank=2, targets=targets)
+    adapters = {name: module for name, module in model.named_modules() if name.endswith("_lora")}
+    for adapter in adapters.values():
+        nn.init.normal_(adapter.b, std=0.1)
+    return model, adapters
+
+
+@pytest.mark.parametrize(("family", "others"), [("tiny-qwen3", []), ("phi3", ["lm_head"]), ("qwen3_5_text", [])])
+@torch.no_grad()
+def test_a_hook_on_an_adapter_is_called_and_obeyed(family, others):
+    model, adapters = adapted(family, "layers.0", *others)
+    for call in (lambda: model(IDS, labels=IDS), lambda: model(IDS[:1], cache=model.new_cache())):
+        plain = call()
+        for name, adapter in adapters.items():
+            with adapter.register_forward_hook(lambda *_: None):
+                assert relative_error(call(), plain) < 1e-5, name
+            with adapter.register_forward_hook(lambda _, inputs, output: spoilt(output)):
+                assert call().isnan().any(), name
+
+
+def test_a_hook_on_the_adapter_of_stacked_experts_is_refused():
+    model, adapters = adapted("tiny-gpt-oss", "layers.0.mlp.experts")
+    assert len(adapters) == 2
+    for name, adapter in adapters.items():
+        with adapter.register_forward_hook(lambda *_: None), pytest.raises(ValueError, match=name.split(".")[-1]):
+            model(IDS)
+
+
 @pytest.mark.parametrize("family", [*FAMILIES, *new_families.TINY])
 @torch.no_grad()
 def test_hooks_are_called_through_a_cache_too(checkpoint, family):
