@@ -11,9 +11,11 @@ from ..layers.matrices import mapped_tables
 from ..utils.devices import free_memory, gibibytes
 from .objectives import objective_of
 from .recipe import Recipe
+from .rollouts import CacheSize
 from .run_settings import choose_precision
 
 _RUNTIME = 320 * 2**20  # Python and torch
+_USABLE = 0.8  # of the free memory. The rest is for the allocator's gaps, and for what the estimate misses.
 
 
 @dataclass
@@ -24,20 +26,29 @@ class Estimate:
     weights: int
     training: int  # gradients and the optimiser's state
     logits: int  # a chunk of them, with what the loss makes of it
+    cache: CacheSize  # for sampling
     activations: int
     checkpointed: int  # the activations, if only each layer's input is kept
 
-    def is_short_on(self, device: torch.device) -> bool:
-        """Whether a step that keeps all of its activations would come near the end of the free memory."""
+    def divide(self, device: torch.device) -> tuple[int | None, float]:
+        """The bytes of the free memory that sampling may take, and those that are then left for activations.
+
+        A CPU's cache needs no bound, since its pages cost nothing until they are written.
+        """
         mapped = self.weights if device.type == "cpu" else 0  # the system counts a mapped file's pages as free
-        return mapped + self.training + self.logits + self.activations > 0.8 * free_memory(device)
+        room = _USABLE * free_memory(device) - mapped - self.training - self.logits
+        if device.type == "cpu" or not self.cache.full:
+            return None, room - self.cache.full
+        cache_bytes = max(self.cache.least, min(self.cache.full, int(room / 2)))
+        return cache_bytes, room - cache_bytes
 
     def __str__(self) -> str:
-        fixed = _RUNTIME + self.weights + self.training + self.logits
+        fixed = _RUNTIME + self.weights + self.training + self.logits + self.cache.full
+        cache = f", cache for sampling {gibibytes(self.cache.full)}" if self.cache.full else ""
         return (
             f"about {gibibytes(fixed + self.activations)} for a batch of {self.tokens:,} tokens, or "
             f"{gibibytes(fixed + self.checkpointed)} with activation checkpointing "
-            f"(weights {gibibytes(self.weights)}, gradients and optimiser {gibibytes(self.training)})"
+            f"(weights {gibibytes(self.weights)}, gradients and optimiser {gibibytes(self.training)}{cache})"
         )
 
 
@@ -60,6 +71,7 @@ def estimate(model: Decoder, examples: list[Item], recipe: Recipe, device: torch
         weights=_weight_bytes(model, device),
         training=_training_bytes(model, recipe),
         logits=min(tokens * spec.vocab_size, ops.most_logits(device)) * _logit_size(device),
+        cache=objective_of(recipe).sampling_cache(model, examples, recipe, device),
         activations=tokens * (sum(saved) * saved_size + one_backward_pass),
         checkpointed=tokens * (layer_inputs + one_backward_pass),
     )

@@ -1,7 +1,14 @@
 """Answers sampled from the very weights that are being trained."""
 
+import heapq
 from typing import Any, NamedTuple
 
+import torch
+
+from .. import ops
+from ..cache import Cache
+from ..cache.cache import LEAST_SLOTS
+from ..cache.pages import pages_for
 from ..data import Example, Prompt
 from ..data.rewards import read_completion
 from ..decoder import Decoder
@@ -14,12 +21,37 @@ from .recipe import Recipe
 
 # The gradient is that of the model's own distribution, so none of its generation defaults may shape the samples.
 _UNSHAPED: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "suppress_tokens": ()}
+_STATES_A_ROW = LEAST_SLOTS + 3  # of a recurrent layer: its ring, and the most snapshots that an engine takes
 
 
 class Answer(NamedTuple):
     example: Example  # the prompt, and then the answer with its stop token, labelled
     text: str
     is_cut_off: bool
+
+
+class CacheSize(NamedTuple):
+    """In bytes."""
+
+    least: int = 0  # in which the longest answer can be finished, while the others wait
+    full: int = 0  # in which no answer waits
+
+
+def cache_size(model: Decoder, prompts: list[Prompt], recipe: Recipe, device: torch.device) -> CacheSize:
+    """Of the engine's cache, for a batch of the longest prompts. The model may be on the meta device."""
+    rows = recipe.batch_size * recipe.group_size
+    cache = Cache([layer.attention for layer in model.spec.layers], rows, torch.device("meta"), model.dtype)
+    cache.arrange(rows, LEAST_SLOTS, ops.backends.limits(device).pass_tokens)
+    columns = pages_for(model.spec.context)
+
+    def size(pages: int, recurrent_rows: int) -> int:
+        paged = sum(min(pages, cache.most_pages(pool, rows, columns)) * pool.page_bytes for pool in cache.pools)
+        states = recurrent_rows * _STATES_A_ROW * cache.state_bytes
+        return 2 * max(paged, states) if states else paged  # an engine gives its states up to half of the memory
+
+    shared = heapq.nlargest(recipe.batch_size, (pages_for(len(prompt.ids)) for prompt in prompts))
+    own = pages_for(recipe.max_new_tokens) + 2  # with a copy of the prompt's last page, and one to spare
+    return CacheSize(least=size(shared[0] + own, 1), full=size(sum(shared) + rows * own, rows))
 
 
 def sample(
@@ -29,10 +61,12 @@ def sample(
     seeds: list[list[int]],
     temperature: float,
     recipe: Recipe,
+    cache_bytes: int | None,
 ) -> list[list[Answer]]:
     """For each prompt, an answer for each of its seeds. The engine reads a prompt once, and stores its keys once."""
+    rows = recipe.batch_size * recipe.group_size
     # Without drafts, recurrent layers keep fewer states. A step of many answers would gain nothing from them.
-    engine = Engine(model, tokenizer, max_batch=recipe.batch_size * recipe.group_size, draft="off", exclusive=True)
+    engine = Engine(model, tokenizer, max_batch=rows, cache_bytes=cache_bytes, draft="off", exclusive=True)
 
     def add(prompt: Prompt, seed: int) -> Request:
         limit = recipe.max_new_tokens

@@ -19,19 +19,21 @@ log = logging.getLogger("fakmodels")
 
 def make_ready(
     model: Decoder, examples: list[Item], recipe: Recipe, settings: RunSettings, processes: Processes
-) -> None:
+) -> int | None:
+    """Returns the bytes that sampling may take."""
     had_adapter = has_adapter(model)
     mark_trainable(model, recipe)
     if settings.steps == 0:
-        return
+        return None
     if had_adapter:
         log.info("Training the model's adapter further, with its own rank, alpha, targets and dropout")
     if recipe.method == "full":
         model.retrained = True
 
+    memory = estimate(model, examples, recipe, processes.device)
+    cache_bytes, room = memory.divide(processes.device)
     if recipe.activation_checkpointing == "auto":
-        memory = estimate(model, examples, recipe, processes.device)
-        checkpointing = processes.any(model.model.checkpointing or memory.is_short_on(processes.device))
+        checkpointing = processes.any(model.model.checkpointing or memory.activations > room)
     else:
         checkpointing = recipe.activation_checkpointing == "on"
     model.checkpoint_activations(checkpointing)
@@ -46,6 +48,7 @@ def make_ready(
         f"{settings.steps:,}",
         ", with activation checkpointing" if checkpointing else "",
     )
+    return cache_bytes
 
 
 def mark_trainable(model: Decoder, recipe: Recipe) -> None:

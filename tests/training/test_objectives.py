@@ -298,8 +298,8 @@ def test_grpo_samples_from_the_weights_that_it_trains_and_reads_each_prompt_once
     sample, engines = grpo.sample, []
     monkeypatch.setattr(rollouts, "Engine", lambda *a, **k: engines.append(Engine(*a, **k)) or engines[-1])
 
-    def checked(model, tokenizer, prompts, seeds, temperature, recipe):
-        groups = sample(model, tokenizer, prompts, seeds, temperature, recipe)
+    def checked(model, tokenizer, prompts, seeds, temperature, recipe, cache_bytes):
+        groups = sample(model, tokenizer, prompts, seeds, temperature, recipe, cache_bytes)
         assert engines[-1].stats.prompt_tokens <= sum(len(prompt.ids) + recipe.group_size for prompt in prompts)
         assert engines[-1].replay_obstacle is None
         if len(engines) % 10 == 2:  # a few steps suffice, once the weights have moved

@@ -17,8 +17,9 @@ from torch import Tensor
 from ...data import Example, Prompt, labelled_tokens, token_count
 from ...data.prompts import add_prompt
 from ...data.rewards import Reward, RewardError, RewardFunction, find_function
+from ...decoder import Decoder
 from ..recipe import Recipe
-from ..rollouts import Answer, sample
+from ..rollouts import Answer, CacheSize, cache_size, sample
 from .objective import Objective, Setup, Tally
 from .reference import frozen_reference
 
@@ -67,6 +68,10 @@ class Grpo(Objective):
     @staticmethod
     def largest_pass(items: list[Prompt], recipe: Recipe) -> list[int]:
         return [max(len(prompt.ids) for prompt in items) + recipe.max_new_tokens] * recipe.group_size
+
+    @staticmethod
+    def sampling_cache(model: Decoder, items: list[Prompt], recipe: Recipe, device: torch.device) -> CacheSize:
+        return cache_size(model, items, recipe, device)
 
     def passes(self, items: list[Prompt], step: int, tally: Tally) -> list[Group]:
         """A group to a pass. One whose rewards are all equal has no gradient without the KL, and needs none."""
@@ -125,7 +130,7 @@ class Grpo(Objective):
         assert setup.reward is not None and setup.tokenizer is not None
         prompts = [prompt for batch in setup.own_batches(items) for prompt in batch]
         own_seeds = [seeds[id(prompt)] for prompt in prompts]
-        groups = sample(setup.model, setup.tokenizer, prompts, own_seeds, temperature, setup.recipe)
+        groups = sample(setup.model, setup.tokenizer, prompts, own_seeds, temperature, setup.recipe, setup.cache_bytes)
         rewarded = []
         with setup.processes.failing_together(RewardError):
             for prompt, answers in zip(prompts, groups, strict=True):

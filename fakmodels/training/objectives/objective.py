@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from ...data import Example, Item, sequences_of, token_count
@@ -20,6 +21,7 @@ from ...decoder import Decoder
 from ...text import Tokenizer
 from ..distributed import Processes
 from ..recipe import Recipe
+from ..rollouts import CacheSize
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Setup:
     processes: Processes
     tokenizer: Tokenizer | None
     reward: Reward | None = None
+    cache_bytes: int | None = None  # that sampling may take
 
     def own_batches(self, items: list[Any]) -> list[list[Any]]:
         """This process's. Every process gets the same number, so the last may be empty."""
@@ -109,6 +112,11 @@ class Objective(ABC):
         """The lengths of the sequences in the pass that takes the most memory."""
         largest: list[Item] = heapq.nlargest(recipe.batch_size, items, key=lambda item: token_count(item.sequences))
         return [len(sequence.ids) for sequence in sequences_of(largest)]
+
+    @staticmethod
+    def sampling_cache(model: Decoder, items: list[Any], recipe: Recipe, device: torch.device) -> CacheSize:
+        """Nothing, unless it samples from the model."""
+        return CacheSize()
 
     def begin(self, steps: Iterable[list[Any]]) -> None:  # noqa: B027
         """Called before any weight changes or is restored, with the items of the first epoch and those held out."""
