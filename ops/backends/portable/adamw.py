@@ -34,7 +34,7 @@ def _update_chunk(
 ) -> None:
     whole = weight.float()
     whole_bits = whole.view(torch.int32).add_(low)
-    grad = grad.float().mul_(step.grad_scale)
+    grad = grad.to(torch.float32, copy=True).mul_(step.grad_scale)
     mean = exp_avg.float().lerp_(grad, 1 - step.beta1)
     square = exp_avg_sq.float().mul_(step.beta2).addcmul_(grad, grad, value=1 - step.beta2)
     denominator = square.sqrt().div_(step.sqrt_correction2).add_(step.eps)
