@@ -2,10 +2,13 @@
 
 The logits of a batch, [rows, vocabulary], would be the largest tensor of a training step. So these ops take the head's
 input and its weight, and loop over chunks of rows. For each chunk they find the logits, the loss and the logits'
-gradient, take that back through the head, and drop the logits. Rows without a label are never computed.
+gradient, take that back through the head, and drop the logits. Rows without a label are not computed, except
+a few under `at_most_labels`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +30,7 @@ _CPU_CHUNK = 40 * 2**20
 _GPU_CHUNK = 2**27
 _SCALED_ROWS = 128  # of a gradient, few enough to stay in the processor's cache
 _NO_GRADS = NeedsGrad(base=False, scales=False, bias=False, lora_a=False, lora_b=False)
+_most_labels: ContextVar[int | None] = ContextVar("most_labels", default=None)
 
 
 def linear_cross_entropy(
@@ -54,6 +58,16 @@ def token_logprobs(x: Tensor, weight: Weight | Matrix, labels: Tensor, *, softca
     """log softmax(softcap(x @ weight.T))[label] for labels [...], in float32 or wider; 0 for a label of -100."""
     rows, (meta, tensors) = _checked(x, weight, labels, softcap)
     return apply(TokenLogprobs, rows, labels.reshape(-1).long(), softcap, meta, *tensors).view(labels.shape)
+
+
+@contextmanager
+def at_most_labels(count: int) -> Iterator[None]:
+    """A promise that no loss in this block has more labelled rows. Each then computes just so many, and never waits."""
+    token = _most_labels.set(count)
+    try:
+        yield
+    finally:
+        _most_labels.reset(token)
 
 
 def _checked(x: Tensor, weight: Weight | Matrix, labels: Tensor, softcap: float | None) -> tuple[Tensor, FlatWeight]:
@@ -195,7 +209,14 @@ def _in_chunks(
 ) -> list[Tensor]:
     results = _Results.zeroed(head.backend, x, head.tensors, needs_dx, head.meta.needs_grad)
     head.base_total = results.weight_grads.base
-    for rows in _labelled_chunks(head, labels):
+    is_ignored = labels == IGNORED
+    labels = labels.masked_fill(is_ignored, 0)
+    head.backend.checked_indices(labels, head.meta.shape[0], "label")
+    # Unlabelled rows fill a promised count. As zeros they add nothing to the head's gradients, but for a bias's.
+    count = None if head.meta.needs_grad.bias else _most_labels.get()
+    if count is not None:
+        x = x.masked_fill(is_ignored[:, None], 0)
+    for rows in _chunks(head, _labelled_rows(is_ignored, count)):
         hidden = x[rows]
         (logits,) = head.backend.project([head], hidden)
         results.losses[rows] = head.backend.cross_entropy(logits, labels[rows], softcap)  # logits become their gradient
@@ -203,6 +224,10 @@ def _in_chunks(
             logits.mul_(factors[rows, None])
         results.add_gradients(head, logits, hidden, rows)
         del logits
+    if count is not None:
+        results.losses.masked_fill_(is_ignored, 0)
+        if results.dx is not None:
+            results.dx.masked_fill_(is_ignored[:, None], 0)
     return results.without_nones()
 
 
@@ -236,16 +261,20 @@ def most_logits(device: torch.device) -> int:
     return _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
 
 
-def _labelled_chunks(head: Projection, labels: Tensor) -> tuple[Tensor, ...]:
-    """The indices of the labelled rows, in chunks. A label that is outside the vocabulary is refused."""
+def _labelled_rows(is_ignored: Tensor, count: int | None) -> Tensor:
+    """Their indices, and after them those of other rows up to a `count`."""
+    if count is not None or is_ignored.is_meta:
+        return is_ignored.byte().argsort(stable=True)[:count]
+    return (~is_ignored).nonzero().squeeze(1)
+
+
+def _chunks(head: Projection, rows: Tensor) -> tuple[Tensor, ...]:
     vocabulary, _ = head.meta.shape
-    head.backend.checked_indices(labels.masked_fill(labels == IGNORED, 0), vocabulary, "label")
-    rows = torch.empty_like(labels) if labels.is_meta else (labels != IGNORED).nonzero().squeeze(1)
-    logits = most_logits(labels.device)
-    if labels.is_cpu and head.meta.rounding == "fast":  # a rounded copy of their gradient takes half as much again
+    logits = most_logits(rows.device)
+    if rows.is_cpu and head.meta.rounding == "fast":  # a rounded copy of their gradient takes half as much again
         logits = logits * 2 // 3
     size = max(1, logits // max(vocabulary, 1))
-    if labels.device.type == "mps":
+    if rows.device.type == "mps":
         return rows.split(few_sizes(len(rows), size))
     return rows.split(size)
 
