@@ -2,11 +2,13 @@
 
 A step runs once as a warm-up, in which its kernels compile and the guard compares each with the portable path. It is
 then captured, and the graph is kept only if a replay gives what the warm-up gave. So a step must give the same result
-when it runs again on the same inputs.
+when it runs again on the same inputs. Training's passes add to the gradients, so it uses `GraphPool` in its own way.
 """
 
 import functools
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -16,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.host import is_for_graph, run_for_graph
 from ...core.places import KeyValues
-from ..guard import Guard, mismatch, summary
+from ..guard import Guard, T, mismatch, summary
 from ..portable import Backend, NotReplayable, Step
 
 # In a graph, portable attention copies and reads each entry's whole row of the cache. Outside one it reads the keys
@@ -50,47 +52,91 @@ class Graphed(Backend):
         except _CacheTooLarge:
             pass
         except Exception as error:
-            reason = str(error) if isinstance(error, NotReplayable) else f"its capture failed ({summary(error)})"
+            reason = str(error) if isinstance(error, NotReplayable) else f"its warm-up failed ({summary(error)})"
         replay = super().capture(step, shared)  # only now is the failed capture's memory free
         if reason:
             self.guard.note(reason.partition("(")[0], f"A step is replayed without a CUDA graph, since {reason}.")
         return replay
 
     def _graph(self, step: Step, shared: dict[str, Any]) -> Step:
-        graphs = shared.setdefault("graphs", WeakSet())  # a pool of memory lives as long as any graph in it
-        with _capturing, torch.cuda.device(self.device):
-            graph = torch.cuda.CUDAGraph()
-            stream = _side_stream(self.device)
-            stream.wait_stream(torch.cuda.current_stream())
-            try:
-                with torch.cuda.stream(stream):  # a capture that fails does not switch back by itself
-                    with run_for_graph():
-                        expected = step().clone()
-                    # Not `torch.cuda.graph`, which first waits for the GPU and empties torch's cache of memory.
-                    neighbour = next(iter(graphs), None)
-                    graph.capture_begin(neighbour and neighbour.pool(), capture_error_mode="thread_local")
-                    try:
-                        with run_for_graph(), _NoWaiting():
-                            result = step()
-                    finally:
-                        graph.capture_end()
-                    graphs.add(graph)
-                    graph.replay()
-                    if problem := mismatch(result, expected):
-                        raise NotReplayable(f"its graph {problem}")
-            finally:
-                torch.cuda.current_stream().wait_stream(stream)
-
-        def replay(_owner_of_the_inputs: Step = step) -> Tensor:
-            graph.replay()
-            return result
-
+        pool = shared.setdefault("graphs", GraphPool(self.device))
+        expected = pool.rehearse(step).clone()
+        replay = pool.capture(step)
+        pool.check(replay(), expected)
         return replay
 
     def cached_attention(self, q: Tensor, held: KeyValues, *arguments: Any) -> Tensor:
         if len(q) * held.capacity > _MOST_PORTABLE_SLOTS and is_for_graph():
             raise _CacheTooLarge("the cache is too large for portable attention in a graph")
         return super().cached_attention(q, held, *arguments)
+
+
+class GraphPool:
+    """Makes graphs that share their memory, so each result must be used before the next of them runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # the memory lives as long as any of them
+
+    def rehearse(self, step: Callable[[], T]) -> T:
+        """Run a step as its graph will."""
+        with self._on_side_stream(), run_for_graph():
+            return step()
+
+    def capture(self, step: Callable[[], T]) -> Callable[[], T]:
+        """Nothing runs until the result is called. Raises NotReplayable, with the reason, if there can be no graph."""
+
+        def without_waiting() -> T:
+            with run_for_graph(), _NoWaiting():
+                return step()
+
+        try:
+            with self._on_side_stream():
+                return self._captured(without_waiting)
+        except NotReplayable:
+            raise
+        except Exception as error:
+            raise NotReplayable(f"its capture failed ({summary(error)})") from error
+
+    @staticmethod
+    def check(replayed: Any, rehearsed: Any) -> None:
+        if problem := mismatch(replayed, rehearsed):
+            raise NotReplayable(f"its graph {problem}")
+
+    def _captured(self, step: Callable[[], T]) -> Callable[[], T]:
+        """Not by `torch.cuda.graph`, which first waits for the GPU and empties torch's cache of memory."""
+        graph = torch.cuda.CUDAGraph()
+        neighbour = next(iter(self._graphs), None)
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        random_state = generator.clone_state()
+        graph.capture_begin(neighbour and neighbour.pool(), capture_error_mode="thread_local")
+        try:
+            result = step()
+        finally:
+            try:
+                graph.capture_end()
+            except RuntimeError:  # the generator still takes itself to be in a capture, and would refuse every draw
+                generator.graphsafe_set_state(random_state)
+                raise
+        self._graphs.add(graph)
+
+        def replay(_owner_of_the_inputs: Callable[[], T] = step) -> T:
+            graph.replay()
+            return result
+
+        return replay
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        """CUDA captures only there."""
+        with _capturing, torch.cuda.device(self.device):
+            stream = _side_stream(self.device)
+            stream.wait_stream(torch.cuda.current_stream())
+            try:
+                with torch.cuda.stream(stream):
+                    yield
+            finally:
+                torch.cuda.current_stream().wait_stream(stream)
 
 
 class _NoWaiting(TorchFunctionMode):
