@@ -16,6 +16,7 @@ from .layers.linear import Linear, fusable_weight
 from .layers.loss import next_token_loss, next_tokens
 from .layers.registry import module_for
 from .layers.routing import Routing
+from .layers.shared_prefixes import SharedPrefixes
 from .layers.trunk import Trunk, placed
 from .origin import Origin
 from .spec import Spec
@@ -66,7 +67,7 @@ class Decoder(nn.Module):
         router_loss_weight: float = 0.0,
         logprobs: bool = False,
         temperature: float = 1.0,
-        share_prefixes: bool = False,
+        share_prefixes: bool | SharedPrefixes = False,
         **unset: None,  # PEFT passes transformers' output flags, as None
     ) -> Tensor:
         """Logits [batch, length, vocabulary], or only the last `logits_to_keep`; with `labels`, the loss.

@@ -1,5 +1,9 @@
 """How a batch of examples becomes tensors."""
 
+from collections.abc import Callable, Iterable
+from itertools import chain
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,37 +13,46 @@ from . import Example, token_count
 _PLACEHOLDER = Example([0], [IGNORED])  # for a process with no example, which must still take part
 
 
-def collate(examples: list[Example], packing: bool, device: torch.device) -> dict[str, Tensor]:
-    """The model's arguments for one batch."""
-    arguments = rows_of(examples or [_PLACEHOLDER], packing, few_lengths=device.type == "mps")
-    return {name: torch.tensor(rows, device=device) for name, rows in arguments.items()}
-
-
-def rows_of(examples: list[Example], packing: bool, few_lengths: bool) -> dict[str, list[list[int]]]:
+class Layout:
     """A row for each example, or with `packing` one for all, in which positions that start again keep them apart.
 
-    Rows are padded on the right. MPS wants `few_lengths`, since it compiles and keeps a graph for each.
+    Rows are padded on the right, to `padded` of the longest. In a packed row each token of the padding has position 0,
+    and so is an example by itself.
     """
-    rows = [examples] if packing else [[example] for example in examples]
-    longest = max(map(token_count, rows))
-    length = _rounded_up(longest) if few_lengths else longest
 
-    def padded(parts: list[list[int]], filler: int) -> list[int]:
-        values = [value for part in parts for value in part]
-        return values + [filler] * (length - len(values))
+    def __init__(self, examples: list[Example], packing: bool, padded: Callable[[int], int] = int) -> None:
+        self.examples = examples or [_PLACEHOLDER]
+        self.packing = packing
+        lengths = [token_count(self.examples)] if packing else [len(each.ids) for each in self.examples]
+        self.is_real = np.arange(padded(max(lengths))) < np.array(lengths)[:, None]  # [rows, length]
 
-    arguments = {
-        "input_ids": [padded([example.ids for example in row], 0) for row in rows],
-        "labels": [padded([example.labels for example in row], IGNORED) for row in rows],
-    }
-    if packing:
-        arguments["position_ids"] = [padded([list(range(len(example.ids))) for example in examples], 0)]
-    if few_lengths or not packing:
-        arguments["attention_mask"] = [padded([[True] * token_count(row)], False) for row in rows]
-    return arguments
+    def spread(self, parts: Iterable[Iterable[float]], filler: float) -> Tensor:
+        """[rows, length] on the host, from a value for each token. They take the type of the padding's `filler`."""
+        rows = np.full(self.is_real.shape, filler, np.int64 if isinstance(filler, int) else np.float64)
+        rows[self.is_real] = list(chain.from_iterable(parts)) or filler
+        return torch.from_numpy(rows)
+
+    def arguments(self, is_masked: bool) -> dict[str, Tensor]:
+        """The model's, on the host. A packed row has an attention mask only if it `is_masked`."""
+        arguments = {
+            "input_ids": self.spread((each.ids for each in self.examples), 0),
+            "labels": self.spread((each.labels for each in self.examples), IGNORED),
+        }
+        if self.packing:
+            arguments["position_ids"] = self.spread((range(len(each.ids)) for each in self.examples), 0)
+        if is_masked or not self.packing:
+            arguments["attention_mask"] = torch.from_numpy(self.is_real)
+        return arguments
 
 
-def _rounded_up(length: int) -> int:
-    """To one of four lengths in each octave, and at least to a multiple of 64."""
-    step = max(64, 2 ** (length.bit_length() - 3))
+def collate(examples: list[Example], packing: bool, device: torch.device) -> dict[str, Tensor]:
+    """The model's arguments for one batch. MPS gets few lengths, since it compiles and keeps a graph for each."""
+    is_mps = device.type == "mps"
+    arguments = Layout(examples, packing, rounded_up if is_mps else int).arguments(is_masked=is_mps)
+    return {name: tensor.to(device) for name, tensor in arguments.items()}
+
+
+def rounded_up(length: int, per_octave: int = 4) -> int:
+    """To one of a few lengths in each octave, and at least to a multiple of 64."""
+    step = max(64, 2 ** (length.bit_length() - 1) // per_octave)
     return length + -length % step

@@ -19,6 +19,10 @@ def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
     return [*forward_hooks_of(module), module._backward_hooks, module._backward_pre_hooks]
 
 
+def has_gradient_hook(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def members_of(module: nn.Module) -> list[dict[str, Any]]:
     """The live dicts of its submodules, parameters and buffers."""
     return [module._modules, module._parameters, module._buffers]

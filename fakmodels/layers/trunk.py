@@ -46,7 +46,7 @@ class Trunk(nn.Module):
         inputs_embeds: Tensor | None = None,
         cache: Cache | Batch | None = None,
         routing: list[Routing] | None = None,
-        share_prefixes: bool = False,
+        share_prefixes: bool | SharedPrefixes = False,
     ) -> Tensor:
         """Routers add their choices to `routing`. Positions that a `Batch` does not keep may be dropped."""
         batch, length = _shape_of(input_ids, inputs_embeds)
@@ -60,7 +60,9 @@ class Trunk(nn.Module):
 
         is_packed_row = batch == 1 and attention_mask is None and cache is None and routing is None
         if share_prefixes and is_packed_row and input_ids is not None and position_ids is not None:
-            shared = SharedPrefixes.find(input_ids, position_ids) if self.can_share else None
+            shared = share_prefixes if isinstance(share_prefixes, SharedPrefixes) else None
+            if shared is None and self.can_share:
+                shared = SharedPrefixes.find(input_ids, position_ids)
             if shared is not None and not users_code(self):  # a hook would miss the repeated tokens
                 segments = (position_ids == 0).cumsum(dim=1)
                 context = Context(shared.once(position_ids), self.ropes, x.dtype, segments=segments, shared=shared)

@@ -76,8 +76,11 @@ class Processes:
             return str(self.device)
         return f"{self.count} {'shards' if self.sharded else 'replicas'}"
 
-    def wrap(self, model: Decoder) -> nn.Module:
-        """What to call for the loss. Gradients are summed between processes in float32, so trained weights widen."""
+    def wrap(self, model: Decoder, is_graphed: bool) -> nn.Module:
+        """What to call for the loss. Gradients are summed between processes in float32, so trained weights widen.
+
+        A graph holds only a replica's own work. It gets no wrapper, and its gradients must be given to `average`.
+        """
         if self.count == 1:
             return model
         is_bfloat16 = any(each.requires_grad and each.dtype == torch.bfloat16 for each in model.parameters())
@@ -89,6 +92,11 @@ class Processes:
             return self._shard(model, in_bfloat16=self.mixed or (may_round and ops.current_precision() == "fast"))
         if model.model.norm.weight.requires_grad:  # and so does every weight
             model.float()
+        if is_graphed:
+            for weight in model.parameters():  # all start from the first one's weights
+                weight.data = weight.data.contiguous()
+                distributed.broadcast(weight.data, 0)
+            return model
         return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def _has_bfloat16(self) -> bool:
@@ -117,9 +125,18 @@ class Processes:
         return wrapped.no_sync() if is_replica and not last else nullcontext()  # type: ignore[operator]
 
     def total(self, *values: Tensor | float) -> list[float]:
-        """Each value summed over the processes."""
-        mine = torch.stack([torch.as_tensor(value, dtype=torch.float32, device=self.device) for value in values])
+        """Each value summed over the processes. It waits for the device at most once."""
+        known = torch.tensor([0 if isinstance(value, Tensor) else value for value in values], dtype=torch.float32)
+        if self.count == 1 and not any(isinstance(value, Tensor) for value in values):
+            return known.tolist()
+        pairs = zip(values, ops.upload(known, self.device), strict=True)
+        mine = torch.stack([value.float() if isinstance(value, Tensor) else uploaded for value, uploaded in pairs])
         return self.summed(mine).tolist()
+
+    def average(self, tensor: Tensor) -> None:
+        """In place."""
+        if self.count > 1:
+            self.summed(tensor).div_(self.count)
 
     def summed(self, tensor: Tensor) -> Tensor:
         """In place."""

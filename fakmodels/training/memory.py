@@ -97,7 +97,7 @@ def _training_bytes(model: Decoder, recipe: Recipe) -> int:
     for parameter in model.parameters():
         if parameter.requires_grad:
             size = parameter.element_size()
-            gradient = max(size, 4) if recipe.grad_accum > 1 else size
+            gradient = max(size, 4) if objective.has_several_passes(recipe) else size
             moments = 2 * size
             low_half = 2 if parameter.dtype == torch.bfloat16 else 0
             total += parameter.numel() * (gradient + moments + low_half + objective.extra_bytes(parameter, recipe))

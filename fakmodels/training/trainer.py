@@ -15,7 +15,7 @@ from .metrics import MetricsLog
 from .order import Order
 from .recipe import rate_factor
 from .run_settings import RunSettings
-from .train_step import TrainStep, held_out_figures
+from .train_step import TrainStep
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Trainer:
     def _evaluate_if_due(self) -> None:
         is_due = self.step % self.eval_every == 0 or self.step == self.settings.steps
         if is_due and self.held_out and not self.metrics.has_held_out(self.step):
-            line = {"step": self.step, **held_out_figures(self.train_step.objective, self.held_out)}
+            line = {"step": self.step, **self.train_step.held_out_figures(self.held_out)}
             self.metrics.add_held_out(line)
             self.display.held_out(line)
 

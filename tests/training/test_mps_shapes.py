@@ -7,7 +7,7 @@ import torch
 
 import fakmodels
 from fakmodels.checkpoint.loading import find_architecture
-from fakmodels.data.batches import rows_of
+from fakmodels.data.batches import Layout, rounded_up
 from fakmodels.training.memory import estimate
 from tests.training.helpers import examples, load
 
@@ -16,7 +16,7 @@ from tests.training.helpers import examples, load
 def test_batches_have_few_lengths(packing):
     draw = random.Random(0)
     batches = [examples(*(draw.randrange(10, 250) for _ in range(4))) for _ in range(200)]
-    plain, few = ({len(rows_of(batch, packing, few)["input_ids"][0]) for batch in batches} for few in (False, True))
+    plain, few = ({Layout(each, packing, padded).is_real.shape for each in batches} for padded in (int, rounded_up))
     assert len(plain) > 80
     assert len(few) <= 12
 
@@ -25,8 +25,8 @@ def test_batches_have_few_lengths(packing):
 def test_their_padding_changes_neither_the_loss_nor_the_routers(checkpoint, packing):
     model = load(checkpoint("gpt_oss"))
     losses = []
-    for few_lengths in (False, True):
-        batch = {name: torch.tensor(rows) for name, rows in rows_of(examples(9, 2, 14), packing, few_lengths).items()}
+    for padded in (int, rounded_up):
+        batch = Layout(examples(9, 2, 14), packing, padded).arguments(is_masked=padded is rounded_up)
         losses.append(model(**batch, router_loss_weight=0.5).item())
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
 

@@ -3,10 +3,10 @@
 from ..recipe import Recipe
 from .dpo import Dpo
 from .grpo import Grpo
-from .objective import Objective, Setup, Tally
+from .objective import Objective, Setup, Tally, Totals
 from .sft import Sft
 
-__all__ = ["Objective", "Setup", "Tally", "objective_of"]
+__all__ = ["Objective", "Setup", "Tally", "Totals", "objective_of"]
 
 _OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
 

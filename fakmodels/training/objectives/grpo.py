@@ -18,9 +18,11 @@ from ...data import Example, Prompt, labelled_tokens, token_count
 from ...data.prompts import add_prompt
 from ...data.rewards import Reward, RewardError, RewardFunction, find_function
 from ...decoder import Decoder
+from ...ops import IGNORED
+from ..passes import Inputs, Pass
 from ..recipe import Recipe
 from ..rollouts import Answer, CacheSize, cache_size, sample
-from .objective import Objective, Setup, Tally
+from .objective import Objective, Setup, Tally, Totals
 from .reference import frozen_reference
 
 log = logging.getLogger("fakmodels")
@@ -60,10 +62,12 @@ class Grpo(Objective):
         return Reward(find_function(given), items)
 
     @staticmethod
+    def has_several_passes(recipe: Recipe) -> bool:
+        return True
+
+    @staticmethod
     def extra_bytes(weight: Tensor, recipe: Recipe) -> int:
-        reference = weight.element_size() if recipe.beta else 0
-        widening = 4 - weight.element_size() if recipe.grad_accum == 1 else 0  # groups' gradients add up in float32
-        return reference + widening
+        return weight.element_size() if recipe.beta else 0  # the reference
 
     @staticmethod
     def largest_pass(items: list[Prompt], recipe: Recipe) -> list[int]:
@@ -73,13 +77,15 @@ class Grpo(Objective):
     def sampling_cache(model: Decoder, items: list[Prompt], recipe: Recipe, device: torch.device) -> CacheSize:
         return cache_size(model, items, recipe, device)
 
-    def passes(self, items: list[Prompt], step: int, tally: Tally) -> list[Group]:
+    def batches(self, items: list[Prompt], step: int, tally: Tally) -> list[Group]:
         """A group to a pass. One whose rewards are all equal has no gradient without the KL, and needs none."""
         recipe = self.setup.recipe
         draw = random.Random(f"{recipe.seed} step {step}").random  # for all prompts, whichever process has them
         seeds = {id(prompt): [int(draw() * 2**53) for _ in range(recipe.group_size)] for prompt in items}
+        with self.setup.scoring():
+            rewarded = self._rewarded(items, seeds, recipe.temperature, tally)
         groups = []
-        for answers, rewards in self._rewarded(items, seeds, recipe.temperature, tally):
+        for answers, rewards in rewarded:
             examples = [answer.example for answer in answers]
             spread = stdev(rewards)
             self._note_spread(spread, rewards[0])
@@ -90,27 +96,29 @@ class Grpo(Objective):
                 groups.append(Group(examples, [(each - fmean(rewards)) / (spread + _LEAST_SPREAD) for each in rewards]))
         return groups or [Group([], [])]
 
-    def loss(self, batch: Group, tally: Tally) -> Tensor:
-        setup = self.setup
-        examples = batch.examples
-        logprobs = setup.logprobs(setup.wrapped, examples, setup.recipe.temperature)
-        advantages = [
-            advantage if label == token else 0.0
-            for example, advantage in zip(examples, batch.advantages, strict=True)
-            for token, label in zip(example.ids, example.labels, strict=True)
-        ]
-        losses = -logprobs.new_tensor(advantages)
+    def prepare(self, batch: Group, tally: Tally) -> Pass:
+        prepared = self.setup.new_pass(batch.examples, shares_prefixes=True)
+        advantages = (
+            [0.0 if label == IGNORED else advantage for label in example.labels]
+            for example, advantage in zip(batch.examples, batch.advantages, strict=True)
+        )
+        prepared.inputs["advantages"] = prepared.layout.spread(advantages, 0.0).float()
         if self.reference is not None:
-            with torch.no_grad():
-                reference = setup.logprobs(self.reference, examples, setup.recipe.temperature)
-            difference = reference - logprobs  # 0 in the prompt, where both are
-            kl = difference.exp() - difference - 1
-            losses = losses + self.beta * kl
-            tally.add("kl", kl, labelled_tokens(examples))
+            tally.add("kl", 0.0, labelled_tokens(batch.examples))
+        return prepared
+
+    def totals(self, inputs: Inputs) -> Totals:
+        setup = self.setup
+        logprobs = setup.logprobs(setup.wrapped, inputs, setup.recipe.temperature)
         ratio = (logprobs - logprobs.detach()).exp()
-        loss = (ratio * losses).sum()
-        tally.add("loss", loss)
-        return loss
+        losses = -inputs["advantages"]
+        if self.reference is None:
+            return {"loss": (ratio * losses).sum()}
+        with torch.no_grad():
+            reference = setup.logprobs(self.reference, inputs, setup.recipe.temperature)
+        difference = reference - logprobs  # 0 in the prompt and the padding, where both are
+        kl = difference.exp() - difference - 1
+        return {"loss": (ratio * (losses + self.beta * kl)).sum(), "kl": kl.sum()}
 
     def evaluate(self, items: list[Prompt], tally: Tally) -> None:
         """One greedy answer to each prompt."""

@@ -1,12 +1,14 @@
 """What the rest of training asks of an objective.
 
 The class says how its rows are read, which options it takes, their defaults and its cost in memory, so no other file
-needs to know which objective a run has. An instance computes the losses of one run.
+needs to know which objective a run has. An instance computes the losses of one run. It does so in two parts, so that
+the second can be a CUDA graph: `prepare` works on the host, and `totals` on the device.
 """
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,14 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from ...data import Example, Item, sequences_of, token_count
-from ...data.batches import collate
+from ...data.batches import Layout, rounded_up
 from ...data.dataset import AddRow
 from ...data.rewards import Reward, RewardFunction
 from ...decoder import Decoder
 from ...text import Tokenizer
 from ..distributed import Processes
+from ..passes import Inputs, Pass, model_arguments, shared_prefixes
 from ..recipe import Recipe
 from ..rollouts import CacheSize
+
+Totals = dict[str, Tensor]  # of one pass, by figure: "loss", which has a gradient, and any others
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class Setup:
     tokenizer: Tokenizer | None
     reward: Reward | None = None
     cache_bytes: int | None = None  # that sampling may take
+    pass_tokens: int | None = None  # a batch with more is split
+    is_bucketed: bool = False  # for CUDA graphs
 
     def own_batches(self, items: list[Any]) -> list[list[Any]]:
         """This process's. Every process gets the same number, so the last may be empty."""
@@ -40,13 +47,29 @@ class Setup:
         size = self.recipe.batch_size * count
         return [items[start : start + size][index::count] for start in range(0, len(items), size)]
 
-    def logprobs(self, model: nn.Module, examples: list[Example], temperature: float = 1.0) -> Tensor:
-        """[tokens]: those of the examples' labels, end to end, with 0 where a token has none."""
-        arguments = collate(examples, self.recipe.packing, self.processes.device)
-        logprobs = model(**arguments, logprobs=True, temperature=temperature, share_prefixes=True).flatten()
-        if "attention_mask" in arguments:
-            logprobs = logprobs[arguments["attention_mask"].flatten()]
-        return logprobs[: token_count(examples)]  # which leaves out the placeholder of an empty batch
+    def new_pass(self, examples: list[Example], *, is_masked: bool = False, shares_prefixes: bool = False) -> Pass:
+        """A packed row's padding needs a mask only if something counts its tokens, as the routers' loss does."""
+        if self.is_bucketed:
+            shares_prefixes &= self.model.model.can_share
+            return Pass.bucketed(
+                examples, self.model.spec.vocab_size, is_masked=is_masked, shares_prefixes=shares_prefixes
+            )
+        is_mps = self.processes.device.type == "mps"  # which compiles and keeps a graph of its own for each length
+        return Pass(Layout(examples, self.recipe.packing, rounded_up if is_mps else int), is_masked=is_mps)
+
+    def logprobs(self, model: nn.Module, inputs: Inputs, temperature: float = 1.0) -> Tensor:
+        """[rows, length]: those of the labels, with 0 where a token has none."""
+        shared = shared_prefixes(inputs) or True
+        return model(**model_arguments(inputs), logprobs=True, temperature=temperature, share_prefixes=shared)
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """For passes that no backward pass follows. They have no dropout."""
+        self.wrapped.eval()
+        with torch.no_grad(), self.processes.autocast():
+            yield
+        if self.processes.sharded:  # the outermost weights would stay gathered
+            self.wrapped.reshard()  # type: ignore[operator]
 
 
 class Tally:
@@ -58,6 +81,10 @@ class Tally:
     def add(self, name: str, total: Tensor | float, count: int = 0) -> None:
         self.sums[name][0] += total.detach().sum() if isinstance(total, Tensor) else total
         self.sums[name][1] += count
+
+    def add_totals(self, totals: Totals) -> None:
+        for name, total in totals.items():
+            self.add(name, total)
 
     def pool(self, processes: Processes) -> None:
         totals = processes.total(*(value for pair in self.sums.values() for value in pair))
@@ -103,6 +130,11 @@ class Objective(ABC):
         return None
 
     @staticmethod
+    def has_several_passes(recipe: Recipe) -> bool:
+        """Whether a step may sum the gradients of several, even if no batch is split."""
+        return recipe.grad_accum > 1
+
+    @staticmethod
     def extra_bytes(weight: Tensor, recipe: Recipe) -> int:
         """What it holds for each value of a trained weight, beyond the gradient and the optimiser's state."""
         return 0
@@ -121,14 +153,20 @@ class Objective(ABC):
     def begin(self, steps: Iterable[list[Any]]) -> None:  # noqa: B027
         """Called before any weight changes or is restored, with the items of the first epoch and those held out."""
 
-    def passes(self, items: list[Any], step: int, tally: Tally) -> list[Any]:
-        """What this process is to give to `loss`, a forward pass at a time. There is always at least one."""
+    def batches(self, items: list[Any], step: int, tally: Tally) -> list[Any]:
+        """What this process is to give to `prepare`, a pass at a time. There is always at least one."""
         return self.setup.own_batches(items)
 
     @abstractmethod
-    def loss(self, batch: Any, tally: Tally) -> Tensor:
-        """The summed loss of one pass."""
+    def prepare(self, batch: Any, tally: Tally) -> Pass:
+        """Lay a batch out, and tally what the host knows of it, such as the figures' counts."""
+
+    @abstractmethod
+    def totals(self, inputs: Inputs) -> Totals:
+        """The summed loss and figures of a pass. Only `inputs` may vary from call to call, and no value may be read."""
 
     def evaluate(self, items: list[Any], tally: Tally) -> None:
         for batch in self.setup.own_batches(items):
-            self.loss(batch, tally)
+            prepared = self.prepare(batch, tally)
+            with prepared.promised():
+                tally.add_totals(self.totals(prepared.uploaded(self.setup.processes.device)))

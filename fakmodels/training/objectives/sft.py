@@ -1,13 +1,11 @@
 """Supervised fine-tuning: the cross-entropy of the labelled tokens."""
 
-from torch import Tensor
-
 from ...data import Example, labelled_tokens, token_count
-from ...data.batches import collate
 from ...data.dataset import add_examples
 from ...decoder import Decoder
+from ..passes import Inputs, Pass
 from ..recipe import Recipe
-from .objective import Objective, Tally
+from .objective import Objective, Tally, Totals
 
 
 class Sft(Objective):
@@ -24,11 +22,12 @@ class Sft(Objective):
         is_pretrained = model.origin.source is not None
         return 2e-5 if is_pretrained else 1e-3
 
-    def loss(self, batch: list[Example], tally: Tally) -> Tensor:
-        setup = self.setup
-        arguments = collate(batch, setup.recipe.packing, setup.processes.device)
-        router_loss_weight = setup.recipe.router_loss_weight if setup.wrapped.training else 0.0
-        loss: Tensor = setup.wrapped(**arguments, num_items=1, router_loss_weight=router_loss_weight)  # the sum
-        tally.add("loss", loss, labelled_tokens(batch))
+    def prepare(self, batch: list[Example], tally: Tally) -> Pass:
+        tally.add("loss", 0.0, labelled_tokens(batch))
         tally.add("tokens", token_count(batch))
-        return loss
+        return self.setup.new_pass(batch, is_masked=self.setup.recipe.router_loss_weight > 0)
+
+    def totals(self, inputs: Inputs) -> Totals:
+        setup = self.setup
+        router_loss_weight = setup.recipe.router_loss_weight if setup.wrapped.training else 0.0
+        return {"loss": setup.wrapped(**inputs, num_items=1, router_loss_weight=router_loss_weight)}  # the sum

@@ -106,10 +106,10 @@ class GraphPool:
     def _captured(self, step: Callable[[], T]) -> Callable[[], T]:
         """Not by `torch.cuda.graph`, which first waits for the GPU and empties torch's cache of memory."""
         graph = torch.cuda.CUDAGraph()
-        neighbour = next(iter(self._graphs), None)
+        pool = next((neighbour.pool() for neighbour in self._graphs), None)
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         random_state = generator.clone_state()
-        graph.capture_begin(neighbour and neighbour.pool(), capture_error_mode="thread_local")
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             result = step()
         finally:
