@@ -167,6 +167,10 @@ class Processes:
         (count,) = self.total(holds_here)
         return count > 0
 
+    def least(self, value: float) -> float:
+        """The smallest of the processes' values."""
+        return min(self.total(*(value if index == self.index else 0.0 for index in range(self.count))))
+
     def wait_for_all(self) -> None:
         if self.count > 1:
             distributed.barrier()

@@ -1,4 +1,9 @@
-"""An estimate of what a training step holds in memory."""
+"""An estimate of what a training step holds in memory, and how a run fits into what is free.
+
+Weights, gradients and the optimiser's state take what they take. Activations grow with the tokens of a pass, and can
+shrink in two ways. To split a batch into several passes costs nothing, so that comes first. Activation checkpointing
+runs each layer twice, and is for when even the smallest pass would not fit.
+"""
 
 from dataclasses import dataclass
 
@@ -7,14 +12,17 @@ import torch
 from .. import ops
 from ..data import Item
 from ..decoder import Decoder
+from ..layers.lora import LoRA
 from ..layers.matrices import mapped_tables
 from ..utils.devices import free_memory, gibibytes
 from .objectives import objective_of
+from .passes import tokens_in_pass
 from .recipe import Recipe
 from .rollouts import CacheSize
 from .run_settings import choose_precision
 
 _RUNTIME = 320 * 2**20  # Python and torch
+_LEAST_PASS = 512  # tokens. A shorter pass would save little memory, and reads all the weights just the same.
 _USABLE = 0.8  # of the free memory. The rest is for the allocator's gaps, and for what the estimate misses.
 
 
@@ -23,8 +31,10 @@ class Estimate:
     """In bytes, for one process and its largest batch."""
 
     tokens: int
+    least_tokens: int  # to which its passes can be cut
     weights: int
     training: int  # gradients and the optimiser's state
+    summing: int  # what the gradients gain if a batch is split
     logits: int  # a chunk of them, with what the loss makes of it
     cache: CacheSize  # for sampling
     activations: int
@@ -42,12 +52,28 @@ class Estimate:
         cache_bytes = max(self.cache.least, min(self.cache.full, int(room / 2)))
         return cache_bytes, room - cache_bytes
 
+    def tokens_that_fit(self, room: float, checkpointing: bool) -> int:
+        """In one pass, whose activations have this room: all of the largest batch's, or fewer."""
+        activations = self.checkpointed if checkpointing else self.activations
+        return self.tokens if activations <= room else int(self.tokens * (room - self.summing) / activations)
+
+    @property
+    def least(self) -> int:
+        """All that a step needs with the smallest passes and activation checkpointing."""
+        summing = self.summing if self.least_tokens < self.tokens else 0
+        return self._fixed + summing + self.checkpointed * self.least_tokens // self.tokens
+
+    @property
+    def _fixed(self) -> int:
+        return _RUNTIME + self.weights + self.training + self.logits + self.cache.full
+
     def __str__(self) -> str:
-        fixed = _RUNTIME + self.weights + self.training + self.logits + self.cache.full
         cache = f", cache for sampling {gibibytes(self.cache.full)}" if self.cache.full else ""
+        split = f" and {gibibytes(self.least)} in passes of {self.least_tokens:,} tokens"
         return (
-            f"about {gibibytes(fixed + self.activations)} for a batch of {self.tokens:,} tokens, or "
-            f"{gibibytes(fixed + self.checkpointed)} with activation checkpointing "
+            f"about {gibibytes(self._fixed + self.activations)} for a batch of {self.tokens:,} tokens, or "
+            f"{gibibytes(self._fixed + self.checkpointed)} with activation checkpointing"
+            f"{split if self.least_tokens < self.tokens else ''} "
             f"(weights {gibibytes(self.weights)}, gradients and optimiser {gibibytes(self.training)}{cache})"
         )
 
@@ -55,8 +81,11 @@ class Estimate:
 def estimate(model: Decoder, examples: list[Item], recipe: Recipe, device: torch.device) -> Estimate:
     """The model may be on the meta device. What it will train must be marked already."""
     spec = model.spec
-    lengths = objective_of(recipe).largest_pass(examples, recipe)
-    tokens = sum(lengths) if recipe.packing else max(lengths) * len(lengths)
+    objective = objective_of(recipe)
+    batch = objective.largest_batch(examples, recipe)
+    tokens = tokens_in_pass([length for lengths in batch for length in lengths], recipe.packing, device)
+    longest = max(tokens_in_pass(lengths, recipe.packing, device) for lengths in batch)
+    training = _training_bytes(model, recipe, objective.has_several_passes(recipe))
 
     # Bytes a value. A CPU computes in float32, and in the fast precision saves bfloat16 around bfloat16 weights.
     computed_size = 4 if device.type == "cpu" else model.dtype.itemsize
@@ -68,13 +97,21 @@ def estimate(model: Decoder, examples: list[Item], recipe: Recipe, device: torch
     layer_inputs = len(spec.layers) * spec.width * computed_size
     return Estimate(
         tokens=tokens,
+        least_tokens=min(tokens, max(longest, _LEAST_PASS)) if may_split(model, recipe) else tokens,
         weights=_weight_bytes(model, device),
-        training=_training_bytes(model, recipe),
+        training=training,
+        summing=_training_bytes(model, recipe, sums_passes=True) - training,
         logits=min(tokens * spec.vocab_size, ops.most_logits(device)) * _logit_size(device),
-        cache=objective_of(recipe).sampling_cache(model, examples, recipe, device),
+        cache=objective.sampling_cache(model, examples, recipe, device),
         activations=tokens * (sum(saved) * saved_size + one_backward_pass),
         checkpointed=tokens * (layer_inputs + one_backward_pass),
     )
+
+
+def may_split(model: Decoder, recipe: Recipe) -> bool:
+    """Routers are balanced within a pass, dropout draws for each, and shards must all make the same number."""
+    has_dropout = any(isinstance(module, LoRA) and module.dropout for module in model.modules())
+    return not (recipe.router_loss_weight or has_dropout or recipe.shard)
 
 
 def _logit_size(device: torch.device) -> int:
@@ -91,13 +128,13 @@ def _weight_bytes(model: Decoder, device: torch.device) -> int:
     return total
 
 
-def _training_bytes(model: Decoder, recipe: Recipe) -> int:
+def _training_bytes(model: Decoder, recipe: Recipe, sums_passes: bool) -> int:
     total = 0
     objective = objective_of(recipe)
     for parameter in model.parameters():
         if parameter.requires_grad:
             size = parameter.element_size()
-            gradient = max(size, 4) if objective.has_several_passes(recipe) else size
+            gradient = max(size, 4) if sums_passes else size
             moments = 2 * size
             low_half = 2 if parameter.dtype == torch.bfloat16 else 0
             total += parameter.numel() * (gradient + moments + low_half + objective.extra_bytes(parameter, recipe))

@@ -6,7 +6,7 @@ labels and the examples' boundaries remain values, which only the device reads. 
 it, so it adds nothing to the loss or the gradients.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -85,8 +85,8 @@ def shared_prefixes(inputs: Inputs) -> SharedPrefixes | None:
     return SharedPrefixes(inputs["distinct"], inputs["sources"]) if "distinct" in inputs else None
 
 
-def lengths_of(items: Sequence[Item]) -> list[int]:
-    return [len(sequence.ids) for item in items for sequence in item.sequences]
+def lengths_of(item: Item) -> list[int]:
+    return [len(sequence.ids) for sequence in item.sequences]
 
 
 def tokens_in_pass(lengths: list[int], packing: bool, device: torch.device) -> int:

@@ -34,9 +34,9 @@ class Recipe:
     epochs: Positive | None = None
     """Passes over the data. By default 3."""
     batch_size: Count = 4
-    """Examples or pairs per forward pass, in each process. With grpo, the prompts that are answered together."""
+    """Examples, pairs or grpo's prompts per batch, in each process. A batch that does not fit in memory is split."""
     grad_accum: Count = 1
-    """Forward passes per optimiser step."""
+    """Batches per optimiser step."""
     max_length: Length | None = None
     """The most tokens in an example. By default 2048, or the model's context if that is shorter."""
     prompt_column: str | None = None
@@ -70,7 +70,7 @@ class Recipe:
     thinking: Literal["on", "off"] | None = None
     """Prompt a model that can think before it answers to do so, or not to."""
     activation_checkpointing: Literal["auto", "on", "off"] = "auto"
-    """Run each layer again in the backward pass, to save memory. auto does so if memory looks short."""
+    """Run each layer again in the backward pass, to save memory. auto does so if to split batches is not enough."""
     precision: Literal["fast", "exact"] | None = None
     """Whether a CPU's matmuls may round their inputs to suit the weights. By default fast, or a resumed run's own."""
     mixed_precision: bool = False

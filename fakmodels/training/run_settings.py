@@ -9,6 +9,7 @@ from .. import ops
 from ..checkpoint.fingerprint import first_values_fingerprint
 from ..checkpoint.packing import quantization
 from ..decoder import Decoder
+from ..utils.validation import Count, validated
 from .fingerprints import data_fingerprints, files_fingerprint, weights_fingerprint
 from .objectives import objective_of
 from .order import Order
@@ -36,9 +37,11 @@ class RunSettings:
     precision: ops.Precision
     fixed: dict[str, Any]  # a resumed run must keep these
     adjustable: dict[str, Any]  # and may change these, like the three above, with a warning
+    pass_tokens: int | None  # into which batches are split, as the memory that was free when the run began decided
 
     def as_json(self) -> dict[str, Any]:
-        return {**self.fixed, "steps": self.steps, "lr": self.lr, "precision": self.precision, **self.adjustable}
+        chosen = {"steps": self.steps, "lr": self.lr, "precision": self.precision, "pass_tokens": self.pass_tokens}
+        return self.fixed | chosen | self.adjustable
 
 
 def choose_precision(recipe: Recipe, default: ops.Precision = "fast") -> ops.Precision:
@@ -69,7 +72,10 @@ def settings_of(
         fixed["reference"] = weights_fingerprint(model, with_adapter=True)
     precision = choose_precision(recipe, stopped.settings["precision"]) if stopped else choose_precision(recipe)
     lr = objective.default_rate(model, recipe) if recipe.lr is None else recipe.lr
-    return RunSettings(order.steps, lr, precision, fixed, adjustable)
+    pass_tokens = (
+        validated(Count | None, stopped.settings.get("pass_tokens"), "the run's pass_tokens") if stopped else None
+    )
+    return RunSettings(order.steps, lr, precision, fixed, adjustable, pass_tokens)
 
 
 def check_same_run(model: Decoder, settings: RunSettings, stopped: StoppedRun, path: Path) -> None:

@@ -1,6 +1,7 @@
-"""Makes a model ready to train: which weights learn, where they lie, and which activations are kept."""
+"""Makes a model ready to train: which weights learn, where they lie, and how much a pass may hold."""
 
 import logging
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -10,21 +11,27 @@ from ..decoder import Decoder
 from ..layers.lora import LoRA
 from ..lora import add_lora, has_adapter
 from .distributed import Processes
-from .memory import estimate
+from .memory import estimate, may_split
 from .recipe import Recipe
 from .run_settings import RunSettings
 
 log = logging.getLogger("fakmodels")
 
 
+class Budget(NamedTuple):
+    """None stands for no bound."""
+
+    pass_tokens: int | None = None
+    cache_bytes: int | None = None  # for sampling
+
+
 def make_ready(
-    model: Decoder, examples: list[Item], recipe: Recipe, settings: RunSettings, processes: Processes
-) -> int | None:
-    """Returns the bytes that sampling may take."""
+    model: Decoder, examples: list[Item], recipe: Recipe, settings: RunSettings, processes: Processes, resumes: bool
+) -> Budget:
     had_adapter = has_adapter(model)
     mark_trainable(model, recipe)
     if settings.steps == 0:
-        return None
+        return Budget()
     if had_adapter:
         log.info("Training the model's adapter further, with its own rank, alpha, targets and dropout")
     if recipe.method == "full":
@@ -32,23 +39,30 @@ def make_ready(
 
     memory = estimate(model, examples, recipe, processes.device)
     cache_bytes, room = memory.divide(processes.device)
+    room = processes.least(room)
+    # Other passes would round in another way, so a resumed run keeps its own. Checkpointing changes no result.
+    pass_tokens = settings.pass_tokens if may_split(model, recipe) else None
+    least_tokens = (pass_tokens or memory.tokens) if resumes else memory.least_tokens
+    checkpointing = recipe.activation_checkpointing == "on"
     if recipe.activation_checkpointing == "auto":
-        checkpointing = processes.any(model.model.checkpointing or memory.activations > room)
-    else:
-        checkpointing = recipe.activation_checkpointing == "on"
+        is_short = memory.tokens_that_fit(room, checkpointing=False) < min(least_tokens, memory.tokens)
+        checkpointing = model.model.checkpointing or is_short
     model.checkpoint_activations(checkpointing)
+    if not resumes and (most := max(least_tokens, memory.tokens_that_fit(room, checkpointing))) < memory.tokens:
+        pass_tokens = most
 
     if not processes.sharded:  # sharding makes copies of its own
         model.train()  # copies the trained weights out of their file's mapping, before the optimiser takes its memory
     trained = trained_parameters(model).values()
     log.info(
-        "Training %s weights on %s for %s steps%s",
+        "Training %s weights on %s for %s steps%s%s",
         f"{sum(parameter.numel() for parameter in trained):,}",
         processes,
         f"{settings.steps:,}",
+        f", in passes of up to {pass_tokens:,} tokens" if pass_tokens else "",
         ", with activation checkpointing" if checkpointing else "",
     )
-    return cache_bytes
+    return Budget(pass_tokens, cache_bytes)
 
 
 def mark_trainable(model: Decoder, recipe: Recipe) -> None:

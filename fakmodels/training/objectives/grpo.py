@@ -70,15 +70,15 @@ class Grpo(Objective):
         return weight.element_size() if recipe.beta else 0  # the reference
 
     @staticmethod
-    def largest_pass(items: list[Prompt], recipe: Recipe) -> list[int]:
-        return [max(len(prompt.ids) for prompt in items) + recipe.max_new_tokens] * recipe.group_size
+    def largest_batch(items: list[Prompt], recipe: Recipe) -> list[list[int]]:
+        return [[max(len(prompt.ids) for prompt in items) + recipe.max_new_tokens]] * recipe.group_size
 
     @staticmethod
     def sampling_cache(model: Decoder, items: list[Prompt], recipe: Recipe, device: torch.device) -> CacheSize:
         return cache_size(model, items, recipe, device)
 
     def batches(self, items: list[Prompt], step: int, tally: Tally) -> list[Group]:
-        """A group to a pass. One whose rewards are all equal has no gradient without the KL, and needs none."""
+        """A pass for each group, if it fits. Without the KL, one whose rewards are all equal needs none."""
         recipe = self.setup.recipe
         draw = random.Random(f"{recipe.seed} step {step}").random  # for all prompts, whichever process has them
         seeds = {id(prompt): [int(draw() * 2**53) for _ in range(recipe.group_size)] for prompt in items}
@@ -93,7 +93,8 @@ class Grpo(Objective):
             tally.add("loss", 0.0, labelled_tokens(examples))
             tally.add("tokens", token_count(examples))
             if spread > 0 or self.reference is not None:
-                groups.append(Group(examples, [(each - fmean(rewards)) / (spread + _LEAST_SPREAD) for each in rewards]))
+                advantages = [(each - fmean(rewards)) / (spread + _LEAST_SPREAD) for each in rewards]
+                groups += [Group(examples[part], advantages[part]) for part in self.setup.split(examples)]
         return groups or [Group([], [])]
 
     def prepare(self, batch: Group, tally: Tally) -> Pass:

@@ -7,22 +7,23 @@ the second can be a CUDA graph: `prepare` works on the host, and `totals` on the
 
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ...data import Example, Item, sequences_of, token_count
+from ...data import Example, Item
 from ...data.batches import Layout, rounded_up
 from ...data.dataset import AddRow
 from ...data.rewards import Reward, RewardFunction
 from ...decoder import Decoder
 from ...text import Tokenizer
 from ..distributed import Processes
-from ..passes import Inputs, Pass, model_arguments, shared_prefixes
+from ..passes import Inputs, Pass, lengths_of, model_arguments, shared_prefixes, tokens_in_pass
 from ..recipe import Recipe
 from ..rollouts import CacheSize
 
@@ -42,10 +43,27 @@ class Setup:
     is_bucketed: bool = False  # for CUDA graphs
 
     def own_batches(self, items: list[Any]) -> list[list[Any]]:
-        """This process's. Every process gets the same number, so the last may be empty."""
+        """This process's, each small enough for one pass. Unless they are split, every process gets the same number.
+
+        So the last may be empty.
+        """
         index, count = self.processes.index, self.processes.count
         size = self.recipe.batch_size * count
-        return [items[start : start + size][index::count] for start in range(0, len(items), size)]
+        batches = [items[start : start + size][index::count] for start in range(0, len(items), size)]
+        return [batch[part] for batch in batches for part in self.split(batch)]
+
+    def split(self, batch: Sequence[Item]) -> list[slice]:
+        """Into the largest passes that fit, in order. There is at least one, and each has at least one item."""
+        if self.pass_tokens is None:
+            return [slice(None)]
+        starts = [0]
+        lengths: list[int] = []  # in the last pass
+        for index, own in enumerate(map(lengths_of, batch)):
+            lengths += own
+            if index and tokens_in_pass(lengths, self.recipe.packing, self.processes.device) > self.pass_tokens:
+                starts.append(index)
+                lengths = own
+        return [slice(start, stop) for start, stop in pairwise([*starts, len(batch)])]
 
     def new_pass(self, examples: list[Example], *, is_masked: bool = False, shares_prefixes: bool = False) -> Pass:
         """A packed row's padding needs a mask only if something counts its tokens, as the routers' loss does."""
@@ -140,10 +158,9 @@ class Objective(ABC):
         return 0
 
     @staticmethod
-    def largest_pass(items: list[Any], recipe: Recipe) -> list[int]:
-        """The lengths of the sequences in the pass that takes the most memory."""
-        largest: list[Item] = heapq.nlargest(recipe.batch_size, items, key=lambda item: token_count(item.sequences))
-        return [len(sequence.ids) for sequence in sequences_of(largest)]
+    def largest_batch(items: list[Any], recipe: Recipe) -> list[list[int]]:
+        """The one that takes the most memory. For each part that cannot be split, the lengths of its sequences."""
+        return heapq.nlargest(recipe.batch_size, map(lengths_of, items), key=sum)
 
     @staticmethod
     def sampling_cache(model: Decoder, items: list[Any], recipe: Recipe, device: torch.device) -> CacheSize:
