@@ -12,6 +12,7 @@ import torch
 from fakmodels import Recipe, ops
 from fakmodels.data import Example
 from fakmodels.layers.matrices import named_matrices
+from fakmodels.ops import losses
 from fakmodels.training import graphs
 from fakmodels.training.optimizer import AdamW
 from tests import checkpoints
@@ -168,7 +169,7 @@ def test_an_obstacle_is_named_once_and_the_run_goes_on_without_graphs(checkpoint
             curves.append([line["grad_norm"] for line in fit(model, DATA, steps=3, method="full").metrics])
     (notice,) = [message for message in caplog.messages if "without CUDA graphs" in message]
     assert reason in notice
-    assert curves[1] == pytest.approx(curves[0], rel=1e-4)
+    assert curves[1] == pytest.approx(curves[0], rel=1e-5)
 
 
 @pytest.mark.parametrize("example", [Example([1, 10**6], [-100, 1]), Example([1, 2], [-100, -5])])
@@ -193,6 +194,16 @@ def test_what_finds_no_room_beside_the_graphs_goes_on(checkpoint, monkeypatch, c
         assert len(captured) == 2
         train_step.take(examples(10), 0.0)
     assert len(captured) == 3 and full.call_count == 2 and "without CUDA graphs" not in caplog.text
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_real_graphs_give_the_unpadded_steps_gradients(device, objective):
+    if device.type != "cuda":
+        pytest.skip("needs --device cuda")
+    recipe = Recipe(objective=objective, batch_size=2, clip_norm=0, **OBJECTIVES[objective])
+    steps = [items_of(objective, *lengths) for lengths in [(9, 4), (3, 9), (2, 90, 7), (5, 5)]]
+    (_, expected), (_, graphed) = (results_of(tiny("tiny-gpt-oss", device), recipe, steps, on) for on in (False, True))
+    assert max(map(relative_error, graphed, expected)) < 1e-3
 
 
 def replica(folder, rank):
@@ -233,7 +244,9 @@ def test_two_replicas_graph_their_own_passes_and_match_one_process(tmp_path, mon
         for objective, kind in [(list(OBJECTIVES)[row % 3], ("dropout", "full", "q4_0", "full")[row % 4])]
     ],
 )
-def test_a_step_waits_only_to_read_its_figures(family, objective, kind):
+def test_a_step_waits_only_to_read_its_figures(monkeypatch, family, objective, kind):
+    labelled_rows = mock.Mock(wraps=losses._labelled_rows)  # which would wait, were it not given their count
+    monkeypatch.setattr(losses, "_labelled_rows", labelled_rows)
     model = built(family, device="meta", dtype=torch.bfloat16).checkpoint_activations(kind == "dropout")
     for _, module, name in list(named_matrices(model)) if kind == "q4_0" else ():
         if (shape := module.matrix(name).shape)[-1] % 32 == 0:
@@ -246,6 +259,7 @@ def test_a_step_waits_only_to_read_its_figures(family, objective, kind):
         train_step.take(items, 1e-3)
     assert train_step.graphs is not None
     assert counts.waits == 1 and counts.downloaded < 100 and "nonzero" not in counts.calls
+    assert {call.args[1] for call in labelled_rows.call_args_list} == {16}
 
 
 @pytest.mark.parametrize(("objective", "most"), [("sft", 8), ("dpo", 15), ("grpo", 16)])
