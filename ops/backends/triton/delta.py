@@ -409,7 +409,7 @@ def backward(grad: Tensor, inputs: DeltaInputs, starts: Tensor | None, mask: Ten
     ready.sweep(None, None, states, updates)
 
     arguments = *ready.qk, *grads, ready.squares, ready.scales, dstates, solved, *ready.sizes
-    warps = 8 if ready.columns == 64 else 4
+    warps = {16: 4, 32: ready.warps, 64: 8}[ready.columns]
     launch(sweep_back_kernel, ready.sweep_grid, *arguments, ready.columns, ready.stages, num_warps=warps)
 
     shares = v.new_empty(2, batch, length, heads, dim)
