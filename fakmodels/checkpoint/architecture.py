@@ -17,6 +17,7 @@ from ..utils.devices import DTYPES
 from ..utils.errors import errors_in
 from ..utils.files import read_settings
 from ..utils.validation import refuse_unknown
+from .quantized.methods import importer_for, with_method_named, with_side_files
 from .saved_spec import spec_from_json, spec_to_json
 
 CONFIG = "config.json"
@@ -77,7 +78,7 @@ class Architecture(NamedTuple):
 def read_config_file(path: Path) -> Architecture:
     config = read_settings(path)
     with errors_in(path):
-        return read_architecture(config)
+        return read_architecture(with_side_files(config, path.parent) if path.name == CONFIG else config)
 
 
 def read_architecture(config: dict[str, Any], *, strict: bool = False) -> Architecture:
@@ -85,19 +86,15 @@ def read_architecture(config: dict[str, Any], *, strict: bool = False) -> Archit
     if config.get("model_type") == OWN_TYPE:
         return _read_own(ConfigReader(config))
     family = family_of(config.get("model_type"))
-    config = family.respell_config(config)
+    config = family.respell_config(with_method_named(config))
     if family.old_rope_keys:
         config = with_old_rope_keys(config)
     reader = Config(config)
     reader.get("model_type", str)
     quantization = reader.get("quantization_config", dict, None)
-    if quantization and quantization.get("quant_method") != "mxfp4":
-        raise ValueError(
-            f"unsupported quantization_config {quantization.get('quant_method')!r}: load the unquantised model, "
-            "with quantize= to make it smaller, and with adapter= for an adapter that was trained on this one"
-        )
+    importer = importer_for(config)
     spec = family.read_config(reader)
-    if quantization and not any(layer.has_experts for layer in spec.layers):
+    if quantization and not importer and not any(layer.has_experts for layer in spec.layers):
         raise ValueError("quantization_config says mxfp4, which is for experts, and this model has none")
     if strict:
         refuse_unknown(reader.unread(), reader.asked | _HARMLESS)
@@ -130,7 +127,7 @@ def config_to_save(model: Decoder, packed_formats: set[str], dtype: torch.dtype 
     if model.origin.config is not None:
         name = str(dtype or model.dtype).removeprefix("torch.")
         published = dict(model.origin.config, dtype=name, torch_dtype=name, tie_word_embeddings=spec.tied)
-        if "mxfp4" in packed_formats:
+        if "mxfp4" in packed_formats and not importer_for(published):
             published.setdefault("quantization_config", _MXFP4)
         else:
             published.pop("quantization_config", None)

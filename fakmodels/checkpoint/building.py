@@ -10,7 +10,7 @@ from ..spec import Spec
 from ..utils.devices import DTYPES, check_fits, choose_device, choose_dtype
 from .architecture import Architecture
 from .loading import find_architecture
-from .packing import expect_packed, packed_formats
+from .packing import expected_packing
 
 
 def build(
@@ -41,10 +41,10 @@ def random_model(
 def meta_model(architecture: Architecture, dtype: str | None, quantize: str | None) -> Decoder:
     """On the meta device, with the dtypes and packing that loading would give."""
     model = architecture.on_meta().to(DTYPES[dtype] if dtype else architecture.published_dtype)
-    formats = packed_formats(model, None if quantize == "none" else quantize)
+    packed = expected_packing(model, None if quantize == "none" else quantize)
     for path, module, name in named_matrices(model):
-        if format := formats.get(f"{path}.{name}"):
-            expect_packed(module, name, format)
+        if matrix := packed.get(f"{path}.{name}"):
+            module.pack(name, matrix)
     if model.spec.tied:
         model.tie_weights()
     return model

@@ -8,6 +8,8 @@ from ..decoder import Decoder
 from ..families.draft_head import PREFIX, DraftHead, head_name
 from ..spec import Spec
 from .load_weights import fill
+from .quantized.matrices import import_matrices
+from .quantized.methods import importer_for
 from .safetensors.reading import Stored
 
 
@@ -27,6 +29,8 @@ def attach_head(model: Decoder, tensors: dict[str, Stored], quantize: str | None
         return
     head = empty_head(model.spec)
     try:
+        if importer := importer_for(model.origin.config):
+            tensors = import_matrices(head, tensors, importer)
         fill(head, tensors, {}, model.device, model.dtype, quantize, mixed=mixed)
     except (ValueError, MemoryError) as error:
         logging.getLogger("fakmodels").warning("The draft head (mtp) is left out, since %s", error)

@@ -9,10 +9,11 @@ from .. import ops
 from ..decoder import Decoder
 from ..layers import Embedding
 from ..layers.feed_forward import Experts
-from ..layers.matrices import Matrices, mapped_tables
+from ..layers.matrices import Matrices, mapped_tables, named_matrices
 from ..utils.devices import check_fits
 from ..utils.errors import errors_in
 from .packing import adopt_stored_formats, report_awkward, to_quantize
+from .quantized.matrices import Repacked
 from .rounding import round_unbiased
 from .safetensors.names import match_tensors
 from .safetensors.reading import FLOATS, Stored, pieces
@@ -41,9 +42,11 @@ def fill(
     can be used on a CPU whatever `dtype` is.
     """
     adopt_stored_formats(model, tensors, quantize)
-    whole = {name: stored for name, stored in tensors.items() if stored.packed_as}
+    matrices = {f"{path}.{name}" for path, _, name in named_matrices(model)}
+    whole = {name: stored for name, stored in tensors.items() if stored.packed_as and name in matrices}
     others = {name: stored for name, stored in tensors.items() if name not in whole}
-    sources = match_tensors(model, others, skip={*replacements, *(f"{name}_blocks" for name in whole)})
+    packed_parts = (f"{name}_{part}" for name in whole for part in ("blocks", "scales"))
+    sources = match_tensors(model, others, skip={*replacements, *packed_parts})
     packing, awkward = to_quantize(model) if quantize else ({}, [])
     report_awkward(awkward)
     state = model.state_dict(keep_vars=True)
@@ -89,12 +92,17 @@ def _stays_in_file(stored: Stored, device: torch.device) -> bool:
 
 
 def _pack_whole(model: Decoder, name: str, stored: Stored, device: torch.device) -> None:
-    """A packed matrix that is one tensor, as in a GGUF file."""
+    """A packed matrix that is one entry: a GGUF file's tensor, or what an importer has gathered."""
     path, _, leaf = name.rpartition(".")
     module = cast(Matrices, model.get_submodule(path))
     format = str(stored.packed_as)
     keeps_bias = f"{name}_bias" in model.origin.adapter_tensors  # to be saved again by that name
-    if isinstance(module, Experts) and stored.halves and device.type == "cpu" and not keeps_bias:
+    if isinstance(stored, Repacked):
+        packed, expected = stored.repack(device.type == "cpu"), module.matrix(leaf).shape
+        if packed.shape != expected:
+            raise ValueError(f"{name} has shape {list(packed.shape)}, but the config implies {list(expected)}")
+        module.pack(leaf, packed.map(lambda tensor: tensor.to(device)))
+    elif isinstance(module, Experts) and stored.halves and device.type == "cpu" and not keeps_bias:
         gate, up = (ops.Packed.from_gguf(half.map(), format) for half in stored.halves)
         module.hold_apart(gate, up)
     else:
@@ -122,17 +130,16 @@ def _quantized(
     name: str, parts: list[Stored], like: Tensor, inputs_first: bool, format: str, device: torch.device
 ) -> ops.Packed:
     result = ops.Packed.empty((like.mT if inputs_first else like).shape, format, device)
-    blocks = result.blocks.flatten(0, -2)  # one row a block
     assert result.scales is not None
-    scales = result.scales.view(-1)
+    blocks, scales = result.blocks.flatten(0, -3), result.scales.flatten(0, -2)  # the experts' rows in turn
     start = 0
     for piece in pieces(*parts):
         matrix = piece.mT if inputs_first else piece
         with errors_in(name):
             packed = ops.quantize(matrix.to(device), format)
         assert packed.scales is not None
-        stop = start + packed.scales.numel()
-        blocks[start:stop] = packed.blocks.flatten(0, -2)
-        scales[start:stop] = packed.scales.view(-1)
+        stop = start + matrix.shape[:-1].numel()
+        blocks[start:stop] = packed.blocks.flatten(0, -3)
+        scales[start:stop] = packed.scales.flatten(0, -2)
         start = stop
     return result

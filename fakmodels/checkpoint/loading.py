@@ -23,9 +23,12 @@ from .fingerprint import source_fingerprint
 from .gguf.reading import GgufCheckpoint, natural_dtype
 from .load_weights import fill, stored_dtype
 from .notes import ADAPTER_NOTES, MODEL_NOTES, read_optional, usage_in
-from .packing import is_quantized, packed_formats, quantization, weight_bytes
+from .packing import expected_packing, is_quantized, quantization, weight_bytes
 from .peft.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from .peft.loading import Adapter
+from .quantized.matrices import import_matrices, with_own_matrices
+from .quantized.methods import importer_for
+from .quantized.mlx import with_conversion_undone
 from .safetensors.names import by_our_names, drop_repeated_head
 from .safetensors.reading import Stored, open_tensors
 from .sources.catalog import config_file, read_entry
@@ -38,7 +41,7 @@ def load(
     source: str | Path,
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
-    quantize: Literal["int8", "int4", "none"] | None = None,
+    quantize: Literal["int8", "int4", "fp8", "none"] | None = None,
     adapter: str | Path | None = None,
     *,
     revision: str | None = None,
@@ -57,7 +60,7 @@ def load(
     if base.is_gguf:
         found = _open_gguf(base, adapter_source, device)
     else:
-        found = _open_folder(source, base, adapter_source, partial(_check_will_fit, device, dtype, quantize))
+        found = _open_folder(source, base, adapter_source, quantize, partial(_check_will_fit, device, dtype, quantize))
     architecture, tensors, adaptation, origin = found
     head_tensors = take_head_tensors(tensors)
     if architecture.ignored:
@@ -95,9 +98,9 @@ def load(
 
 
 def _format_for(quantize: str | None, adapter: Adapter | None) -> str | None:
-    """What to quantise to as the weights load. A GGUF file's types come only with that file."""
+    """What to quantise to as the weights load. The types of a GGUF file or an import come only with those."""
     format = quantize or (adapter.usage.quantize if adapter else None)
-    return format if format in ("int8", "int4") else None
+    return format if format in ops.formats.QUANTIZABLE else None
 
 
 class _Opened(NamedTuple):
@@ -108,11 +111,17 @@ class _Opened(NamedTuple):
 
 
 def _open_folder(
-    source: str | Path, base: Source, adapter: Source | None, check_fit: Callable[[Adapter | None, Path, int], None]
+    source: str | Path,
+    base: Source,
+    adapter: Source | None,
+    quantize: str | None,
+    check_fit: Callable[[Adapter | None, Path, int], None],
 ) -> _Opened:
     """Whatever is wrong with the config or the adapter shows before the weights are downloaded."""
-    cls = _architecture(source, base.fetch(CONFIG)).cls
-    adaptation = Adapter(_fetch_adapter(adapter), cls) if adapter else None
+    architecture = _architecture(source, base.fetch(CONFIG))
+    if quantize not in (None, "none") and (importer := importer_for(architecture.config)):
+        raise ValueError(f"this model is already {importer.label}: make {quantize} from the original weights")
+    adaptation = Adapter(_fetch_adapter(adapter), architecture.cls) if adapter else None
     folder = base.fetch_weights(partial(check_fit, adaptation))
     _report_adapter_in_base(base, folder, adapter)
     architecture = _architecture(source, folder)
@@ -123,7 +132,13 @@ def _open_folder(
         fingerprint=source_fingerprint(read_settings(_changed_config(source) or folder / CONFIG), stored),
         usage=usage_in(read_optional(folder / MODEL_NOTES)),
     )
-    return _Opened(architecture, by_our_names(architecture.cls, stored), adaptation, origin)
+    tensors = with_own_matrices(with_conversion_undone(by_our_names(architecture.cls, stored)))
+    if importer := importer_for(architecture.config):
+        tensors = import_matrices(architecture.on_meta(), tensors, importer)
+        if not is_quantized(tensors):
+            advice = "If these weights were dequantised, remove quantization_config"
+            raise ValueError(f"the config says {importer.label}, but no matrix is stored so. {advice}")
+    return _Opened(architecture, tensors, adaptation, origin)
 
 
 def _open_gguf(base: Source, adapter: Source | None, device: torch.device) -> _Opened:
@@ -188,13 +203,17 @@ def _check_will_fit(
     model = architecture.on_meta()
     dense_bytes = (dtype or architecture.published_dtype).itemsize
     seldom_read = sum(table.numel() for table in mapped_tables(model).values()) if device.type == "cpu" else 0
-    needed = weight_bytes(model, _format_for(quantize, adapter), dense_bytes) - seldom_read * dense_bytes
+    format = None if importer_for(architecture.config) else _format_for(quantize, adapter)
+    needed = weight_bytes(model, format, dense_bytes) - seldom_read * dense_bytes
     if read_settings(folder / CONFIG).get("model_type") == OWN_TYPE:  # which does not say whether it is packed
         needed = min(needed, file_bytes)
-    published_packed = packed_formats(model, None)
+    published_packed = expected_packing(model, None)
     dense_weights = sum(each.numel() for name, each in model.named_parameters() if name not in published_packed)
+    shrinkable, fixed = dense_weights - seldom_read, weight_bytes(model, None, dense_bytes=0)
+    if importer_for(architecture.config):  # which cannot be quantised further
+        shrinkable, fixed = 0, needed
     try:
-        check_fits(needed, dense_weights - seldom_read, device, fixed=weight_bytes(model, None, dense_bytes=0))
+        check_fits(needed, shrinkable, device, fixed)
     except MemoryError as error:
         raise MemoryError(f"{error}. No weights were downloaded; `hf download` gets them regardless") from None
 

@@ -8,7 +8,8 @@ from .. import ops
 from ..decoder import Decoder
 from ..layers.feed_forward import Experts
 from ..layers.matrices import Matrices, named_matrices
-from .safetensors.names import HEAD
+from .quantized.methods import importer_for
+from .safetensors.names import HEAD, TABLE
 from .safetensors.reading import Stored
 
 log = logging.getLogger("fakmodels")
@@ -21,9 +22,16 @@ def formats_held(model: Decoder) -> list[str]:
 
 
 def quantization(model: Decoder) -> str | None:
-    """The format of most of the model's quantised matrices. Those in MXFP4 were published so."""
+    """The method of an imported checkpoint, or the format of most quantised matrices. MXFP4 was published so."""
+    if importer := importer_for(model.origin.config):
+        return importer.label
     formats = [format for format in formats_held(model) if not format.startswith("mxfp4")]
     return max(formats, key=formats.count, default=None)
+
+
+def is_foreign(model: Decoder) -> bool:
+    """Whether it came from a GGUF file or another tool's quantised folder. Export starts by dequantising those."""
+    return model.origin.file is not None or importer_for(model.origin.config) is not None
 
 
 def is_quantized(tensors: dict[str, Stored]) -> bool:
@@ -43,7 +51,7 @@ def adopt_stored_formats(model: Decoder, tensors: dict[str, Stored], quantize: s
     for path, module, name in named_matrices(model):
         whole = tensors.get(f"{path}.{name}")
         if whole and whole.packed_as:
-            if quantize:
+            if quantize not in (None, whole.packed_as):
                 raise ValueError(f"this model is already quantised: make {quantize} from the original weights")
             expect_packed(module, name, whole.packed_as)
         blocks = tensors.get(f"{path}.{name}_blocks")
@@ -93,20 +101,29 @@ def report_awkward(names: list[str]) -> None:
         log.warning("Not quantised, as %s: %d matrices, from %s", reason, len(names), names[0])
 
 
-def packed_formats(model: Decoder, quantize: str | None) -> dict[str, str]:
-    """Of a model built on the meta device, the matrices that would be packed once it is loaded."""
-    formats = {}
-    if quantize:
-        chosen, _ = to_quantize(model)
-        formats = dict.fromkeys(chosen, quantize)
-    if (model.origin.config or {}).get("quantization_config"):
-        experts = (f"{path}.{name}" for path, module, name in named_matrices(model) if isinstance(module, Experts))
-        formats |= dict.fromkeys(experts, "mxfp4")
-    return formats
+def expected_packing(model: Decoder, quantize: str | None) -> dict[str, ops.Packed]:
+    """Of a model built on the meta device, the matrices that would be packed once it is loaded, as they would be.
+
+    Only its tensors tell how a checkpoint mixes formats, so the smallest that its config lists stands for all.
+    """
+    importer = importer_for(model.origin.config)
+    has_mxfp4 = not importer and (model.origin.config or {}).get("quantization_config")
+    chosen, _ = to_quantize(model) if quantize or importer else ({}, [])
+    expected = {}
+    for path, module, name in named_matrices(model):
+        key, shape = f"{path}.{name}", module.matrix(name).shape
+        if has_mxfp4 and isinstance(module, Experts):
+            expected[key] = ops.Packed.empty(shape, "mxfp4", torch.device("meta"))
+        elif key in chosen and importer:
+            if (importer.packs_vocabulary or key not in (TABLE, HEAD)) and not importer.skips(path):
+                expected[key] = importer.smallest(shape)
+        elif key in chosen and quantize:
+            expected[key] = ops.Packed.empty(shape, quantize, torch.device("meta"))
+    return expected
 
 
 def weight_bytes(model: Decoder, quantize: str | None, dense_bytes: int = 2) -> int:
     """What such a model would hold, with `dense_bytes` for each weight that is not packed."""
-    formats = packed_formats(model, quantize)
-    sizes = {name: ops.formats.named(format).bytes_per_weight for name, format in formats.items()}
-    return round(sum(parameter.numel() * sizes.get(name, dense_bytes) for name, parameter in model.named_parameters()))
+    packed = expected_packing(model, quantize)
+    dense = sum(parameter.numel() for name, parameter in model.named_parameters() if name not in packed)
+    return dense * dense_bytes + sum(matrix.nbytes for matrix in packed.values())

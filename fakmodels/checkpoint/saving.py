@@ -33,23 +33,28 @@ SHARD_BYTES = 2**31  # a shard is held in memory while it is written
 
 
 def save(
-    model: Decoder, folder: str | Path, *, tokenizer: Tokenizer | None = None, dtype: torch.dtype | None = None
+    model: Decoder,
+    folder: str | Path,
+    *,
+    tokenizer: Tokenizer | None = None,
+    dtype: torch.dtype | None = None,
+    dequantize: bool = False,
 ) -> None:
     """Write the weights, with any LoRA merged in, the configs and the tokenizer (by default the model's own).
 
     A packed matrix with an adapter is written dense, since packing it again could erase the adapter. So is one from
-    a GGUF file, whose types safetensors cannot name. Dense weights are rounded without bias to `dtype`, which is
-    the model's by default.
+    a GGUF file, whose types safetensors cannot name, and with `dequantize` so are all but MXFP4 experts. Dense weights
+    are rounded without bias to `dtype`, which is the model's by default.
     """
     dtype = dtype or model.dtype
     folder = Path(folder).expanduser()
     if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it on top of the merged weights
         raise FileExistsError(f"{folder} holds an adapter: save the whole model to a folder of its own")
     check_matches_spec(model)
-    unpacked = _matrices_to_unpack(model)
+    unpacked = _matrices_to_unpack(model, dequantize)
     if unpacked:
         size = sum(torch.Size(module.matrix(name).shape).numel() for module, name in unpacked) * dtype.itemsize
-        cause = "Leaving GGUF" if model.origin.file else "Merging the adapter"
+        cause = "Leaving GGUF" if model.origin.file else "Dequantising" if dequantize else "Merging the adapter"
         log.warning("%s unpacks %d matrices, to %s on disk", cause, len(unpacked), gibibytes(size))
     matrices = [module.matrix(name) for _, module, name in named_matrices(model) if (module, name) not in unpacked]
     formats = {matrix.format.removesuffix("_gguf") for matrix in matrices if isinstance(matrix, ops.Packed)}
@@ -58,7 +63,7 @@ def save(
 
     folder.mkdir(parents=True, exist_ok=True)
     published = config["model_type"] != OWN_TYPE
-    tensors = chain(_tensors(model, unpacked, dtype, published), _head_tensors(model, dtype, published))
+    tensors = chain(_tensors(model, unpacked, dtype, published), _head_tensors(model, dtype, published, dequantize))
     write_shards(folder, tensors, SHARD_BYTES)
     if tokenizer is not None:
         tokenizer.save(folder)
@@ -88,7 +93,7 @@ def _generation_config(model: Decoder, tokenizer: Tokenizer | None) -> Mapping[s
     return {**origin.generation_config, "eos_token_id": [*stop_ids, *turn_ends]}
 
 
-def _matrices_to_unpack(model: Decoder) -> set[tuple[Matrices, str]]:
+def _matrices_to_unpack(model: Decoder, dequantize: bool) -> set[tuple[Matrices, str]]:
     """The packed ones that have an adapter, or a type that only GGUF can name.
 
     transformers takes all of gpt-oss's experts in MXFP4, or none.
@@ -99,7 +104,9 @@ def _matrices_to_unpack(model: Decoder) -> set[tuple[Matrices, str]]:
             is_published = matrix.format == "mxfp4_gguf" and module.inputs_first
             packed[module, name] = "mxfp4" if is_published else matrix.format
     unpacked = {
-        (module, name) for module, name in packed if module.adapter(name) or packed[module, name] in ops.formats.GGUF
+        (module, name)
+        for (module, name), format in packed.items()
+        if module.adapter(name) or format in ops.formats.GGUF or (dequantize and format != "mxfp4")
     }
     mxfp4 = {matrix for matrix, format in packed.items() if format == "mxfp4"}
     return unpacked | mxfp4 if unpacked & mxfp4 else unpacked
@@ -135,9 +142,11 @@ def _tensors(
                 yield f"{path}.{name}", tensor.detach()
 
 
-def _head_tensors(model: Decoder, dtype: torch.dtype, published: bool) -> Iterator[tuple[str, Tensor]]:
+def _head_tensors(
+    model: Decoder, dtype: torch.dtype, published: bool, dequantize: bool
+) -> Iterator[tuple[str, Tensor]]:
     if head := model.draft_head:
-        for name, tensor in _tensors(head, _matrices_to_unpack(head), dtype, published):
+        for name, tensor in _tensors(head, _matrices_to_unpack(head, dequantize), dtype, published):
             yield stored_name(name), tensor
 
 
@@ -152,8 +161,9 @@ def _merged_and_packed(
         elif isinstance(matrix, ops.Packed):
             matrix = for_safetensors(matrix)
             assert matrix.scales is not None
-            tensors[f"{name}_blocks"] = matrix.blocks
-            tensors[f"{name}_scales"] = matrix.scales
+            stem = f"{name}_" if matrix.format in ops.formats.UNNAMED else f"{name}.{matrix.format}."
+            tensors[f"{stem}blocks"] = matrix.blocks
+            tensors[f"{stem}scales"] = matrix.scales
     return tensors
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class EngineOptions(ModelOptions):
     draft: str | None = None
     """Speculative decoding: a smaller model, in any form of --model; mtp; ngram; or off. By default mtp or ngram."""
-    draft_quantize: Literal["int8", "int4"] | None = None
+    draft_quantize: Literal["int8", "int4", "fp8"] | None = None
     """Quantise the draft model as it loads."""
     precision: Literal["fast", "exact"] | None = None
     """fast (default) rounds a matmul's inputs where that saves time; exact never; auto mostly for quantised weights."""

@@ -12,8 +12,8 @@ class Options(ModelOptions):
 
     output: str
     """The folder to write, or a file whose name ends in .gguf, which gets a Modelfile for Ollama beside it."""
-    quantize: Literal["int8", "int4", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None = None  # type: ignore[assignment]
-    """int8 or int4 for a folder, and the others for a GGUF file. By default the weights are not quantised."""
+    quantize: Literal["int8", "int4", "fp8", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"] | None = None  # type: ignore[assignment]
+    """int8, int4 or fp8 for a folder, and the others for a GGUF file. By default the weights are not quantised."""
     calibrate: str | None = None
     """Training data of any kind. Quantising then keeps each layer's output on it, which is slower and more faithful."""
     calibration_tokens: int = 32_768

@@ -60,7 +60,7 @@ class ModelOptions:
     """cpu, cuda, cuda:1 or mps. By default the best one here."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """How weights are stored. By default as in the file; float32 is the most accurate."""
-    quantize: Literal["int8", "int4", "none"] | None = None
+    quantize: Literal["int8", "int4", "fp8", "none"] | None = None
     """Quantise the weights as they load. By default only an adapter's base is, as it was in training."""
     adapter: str | None = None
     """A LoRA adapter's folder or hub id."""

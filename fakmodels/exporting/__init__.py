@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from .. import calibration
 from ..checkpoint import load, own_tokenizer, save
-from ..checkpoint.packing import quantization
+from ..checkpoint.packing import is_foreign, quantization
 from ..checkpoint.sources.source import find_model
 from ..decoder import Decoder
 from ..layers.matrices import Matrices
@@ -43,6 +43,8 @@ def export(
     """
     if calibrate and not quantize:
         raise ValueError("--calibrate chooses how weights are quantised, so it needs --quantize")
+    if calibrate and quantize == "fp8":
+        raise ValueError("fp8 is not calibrated: choose int8, or leave --calibrate out")
     target = target_for(Path(output).expanduser(), quantize, overwrite)
     base, adapter_source = find_model(source, adapter, revision)
     inputs = (source, adapter, base.location)
@@ -65,9 +67,9 @@ def export(
     # Each model is dropped before the next is loaded. Only quantising a merge and the KL need two at once.
     with target.scratch(inputs) as scratch:
         written = scratch / "merged"  # a folder of dense weights, which then need no memory of their own
-        merges = adapter_source or base.is_gguf or narrow not in (None, model.dtype)
+        merges = adapter_source or is_foreign(model) or narrow not in (None, model.dtype)
         if merges:
-            save(model, written, tokenizer=tokenizer, dtype=narrow)
+            save(model, written, tokenizer=tokenizer, dtype=narrow, dequantize=is_foreign(model))
             del model
             load_unpacked = partial(load, written, device, narrow)
             model = load_unpacked()
@@ -107,7 +109,7 @@ def _calibration_texts(
 ) -> tuple[list[list[int]], list[list[int]]]:
     if tokenizer is None:
         raise ValueError("--calibrate needs a tokenizer, and this model has none: give --tokenizer")
-    if quantization(model) in ("int8", "int4"):
+    if quantization(model) and not is_foreign(model):
         raise ValueError(f"this model is already {quantization(model)}: calibrate the original weights")
     return calibration.split_texts(data, tokenizer, model.spec, **options)
 

@@ -12,7 +12,7 @@ from ..checkpoint.gguf.container import PART
 from ..checkpoint.gguf.mixes import MIXES, choose_formats
 from ..checkpoint.gguf.settings import layout_for
 from ..checkpoint.output_dir import check_output, is_half_moved, move_model, scratch_in
-from ..checkpoint.packing import quantization, report_awkward, to_quantize
+from ..checkpoint.packing import is_foreign, quantization, report_awkward, to_quantize
 from ..decoder import Decoder
 from ..text import Tokenizer
 from ..text.gguf_vocabulary import read_vocabulary
@@ -32,7 +32,7 @@ def target_for(output: Path, quantize: str | None, overwrite: bool) -> "FolderTa
             raise ValueError(f"a GGUF file cannot be {quantize}: choose from {', '.join(MIXES)}")
         return FileTarget(output, quantize, overwrite)
     if quantize in MIXES:
-        raise ValueError(f"{quantize} is for GGUF files: end --output in .gguf, or choose int8 or int4")
+        raise ValueError(f"{quantize} is for GGUF files: end --output in .gguf, or choose int8, int4 or fp8")
     if quantize:
         ops.formats.quantizable(quantize)
     return FolderTarget(output, quantize, overwrite)
@@ -49,7 +49,7 @@ class FolderTarget:
 
     def check_model(self, model: Decoder, tokenizer: Tokenizer | None) -> int:
         """Refuse a model that cannot be written. Returns the most tokens on which the export will be the same model."""
-        if self.quantize and quantization(model) not in (None, self.quantize, *ops.formats.GGUF):
+        if self.quantize and quantization(model) not in (None, self.quantize) and not is_foreign(model):
             raise ValueError(
                 f"this model is already {quantization(model)}: make {self.quantize} from the original weights"
             )
@@ -95,7 +95,7 @@ class FileTarget:
 
     def check_model(self, model: Decoder, tokenizer: Tokenizer | None) -> int:
         keys = writing.describe(model)
-        if quantization(model) in ("int8", "int4"):
+        if quantization(model) and not is_foreign(model):
             raise ValueError(f"this model is already {quantization(model)}: make a GGUF file from the original weights")
         if model.dtype not in writing.DENSE_TYPE_OF:
             raise ValueError(f"a GGUF file cannot be {model.dtype}: give --dtype float32")

@@ -50,7 +50,8 @@ def _with_roundings(trace: Trace, model: Decoder) -> Trace:
     precision = ops.current_precision()
     packed = frozenset(formats_held(model))
     if precision == "fast":
-        return replace(trace, integer_formats=packed, bfloat16_inputs=bool(packed) or model.dtype == torch.bfloat16)
+        integer = packed.difference(ops.formats.WIDENED)
+        return replace(trace, integer_formats=integer, bfloat16_inputs=bool(packed) or model.dtype == torch.bfloat16)
     return trace
 
 

@@ -31,6 +31,8 @@ import torch
 
 from . import dequantize as decoding
 from .dequantize import Decoded
+from .tables import CODEBOOKS
+from .tables import NF4 as NF4
 
 BLOCK = 32  # inputs in a block
 SUPER_BLOCK = 256  # and in one of a K-quant, whose parts have small scales of their own
@@ -114,6 +116,8 @@ FORMATS = {
     )
 }
 GGUF = {name: format for name, format in FORMATS.items() if format.is_gguf}
+QUANTIZABLE = tuple(name for name, format in FORMATS.items() if format.quantizable)
+WIDENED = ("fp8", "nf4", *CODEBOOKS)  # no integer kernel reads these, so their inputs are never rounded to 8 bits
 UNNAMED = ("int8", "int4", "mxfp4")  # the dtypes of their two tensors tell these apart
 
 
@@ -133,7 +137,6 @@ def stored_as(code_dtype: torch.dtype | None, scale_dtype: torch.dtype | None) -
 
 def quantizable(name: str) -> Format:
     """The format, if `quantize` makes it."""
-    names = [format.name for format in FORMATS.values() if format.quantizable]
-    if name not in names:
-        raise ValueError(f"unknown quantisation {name!r}: choose from {', '.join(names)}")
+    if name not in QUANTIZABLE:
+        raise ValueError(f"unknown quantisation {name!r}: choose from {', '.join(QUANTIZABLE)}")
     return FORMATS[name]

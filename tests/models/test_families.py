@@ -215,7 +215,7 @@ def test_fp8_weights_are_refused_by_name(tiny, tmp_path):
     with pytest.raises(ValueError, match=r"in_proj_qkv\.weight has the unsupported dtype F8_E4M3"):
         fakmodels.load(folder)
     checkpoints.edit_config(folder, quantization_config={"quant_method": "fp8"})
-    with pytest.raises(ValueError, match="unsupported quantization_config 'fp8'"):
+    with pytest.raises(ValueError, match=r"lacks .*in_proj_qkv\.weight_scale_inv"):
         fakmodels.load(folder)
 
 

@@ -94,7 +94,7 @@ def test_saved_rope_settings_are_in_the_spelling_that_transformers_4_reads(check
         ({"rope_parameters": checkpoints.YARN_ROPE | {"mscale": 0.7}}, "mscale"),
         ({"rope_parameters": LLAMA3_ROPE | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config 'gptq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config 'hqq'"),
         ({"model_type": "fakmodels", "format_version": 2}, "format_version is 2"),
     ],
 )

@@ -61,6 +61,8 @@ class PeftConfig:
 
     def __init__(self, folder: Path) -> None:
         config = ConfigReader(read_settings(folder / ADAPTER_CONFIG))
+        if "lora_parameters" in config.values or "fine_tune_type" in config.values:
+            raise ValueError("it is in MLX's format, not PEFT's: merge it with `mlx_lm.fuse`, and load that folder")
         self._rank = config.get("r", int, 8)
         self._ranks = _patterns(config.table("rank_pattern"), "rank_pattern", int)
         self._alpha = config.get("lora_alpha", float, 8.0)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import safetensors.torch
@@ -24,6 +24,11 @@ _DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "U32": torch.uint32,
     "I16": torch.int16,
     "I8": torch.int8,
     "U8": torch.uint8,
@@ -76,6 +81,14 @@ class Stored:
         for start in range(self.start, self.stop, step):
             raw = self.file.window(start, min(start + step, self.stop))
             yield _typed(raw, _DTYPES[self.dtype_name]).view(-1, *self.shape[1:])
+
+    def unbind(self) -> list["Stored"]:
+        """The entries along its first axis, if it holds any."""
+        if not self.shape or self.start == self.stop:
+            return []
+        size = (self.stop - self.start) // self.shape[0]
+        starts = range(self.start, self.stop, size or self.stop)
+        return [replace(self, start=start, stop=start + size, shape=self.shape[1:]) for start in starts]
 
     def shaped(self, raw: Tensor) -> Tensor:
         return _typed(raw, _DTYPES[self.dtype_name]).view(self.shape)

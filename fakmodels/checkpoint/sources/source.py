@@ -13,6 +13,7 @@ from ..architecture import CONFIG
 from ..gguf.container import is_gguf
 from ..notes import MODEL_NOTES
 from ..peft.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from ..quantized.methods import SIDE_FILES
 from ..safetensors.reading import INDEX, SINGLE
 from .catalog import config_file, read_entry, unknown_model
 
@@ -50,7 +51,7 @@ class Source:
         repository = self._repository()
         if repository is None:
             return Path(self.location)
-        return repository.fetch_weights([CONFIG, GENERATION_CONFIG, MODEL_NOTES], before_download)
+        return repository.fetch_weights([CONFIG, GENERATION_CONFIG, MODEL_NOTES, *SIDE_FILES], before_download)
 
     def file_names(self, folder: Path) -> set[str]:
         """Those in a folder that `fetch` gave, and those that could be downloaded to it."""

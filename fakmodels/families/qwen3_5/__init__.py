@@ -66,7 +66,7 @@ class Qwen35(Family):
 
     @classmethod
     def tensor_name(cls, stored: str) -> str | None:
-        return text_tensor_name(stored, "visual")
+        return text_tensor_name(stored, "visual", "vision_tower")
 
 
 def _mixers(config: Config, norm: NormSpec) -> list[MixerSpec]:

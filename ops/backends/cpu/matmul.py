@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...core.precision import Rounding
-from ...quant import formats, tables
+from ...quant import formats
 from ...quant.packed import Matrix, Packed
 from . import arguments
 from .arguments import ceil_div, empty, floats, round_up
@@ -14,7 +14,6 @@ from .launch import Kernels
 
 Arithmetic = Literal["float32", "bfloat16", "int8"]  # of the products; sums are always float32
 
-WIDENED = ("fp8", "nf4", *tables.CODEBOOKS)  # the packed formats that no integer kernel reads
 _STREAM_BYTES = 2**20  # of weights in a task of few tokens: long enough to stream, short enough to even out the threads
 _WHOLE_STRIPS = 24  # tokens: a multiple of what each kernel takes at a time
 _TASK_TOKENS = 22 * _WHOLE_STRIPS  # so that a chunk of 512 converts its weights once
@@ -44,7 +43,7 @@ def choose_arithmetic(matrix: Matrix, rounding: Rounding, has_bf16: bool) -> Ari
         return "float32"
     # A packed matrix's transpose has its scales along the outputs, where no integer sum can share one.
     if isinstance(matrix, Packed) and not matrix.transposed:
-        return "float32" if matrix.format in WIDENED else "int8"
+        return "float32" if matrix.format in formats.WIDENED else "int8"
     return "bfloat16" if has_bf16 else "float32"
 
 
