@@ -44,6 +44,7 @@ SECTIONS = {
     "wrapped-sft": "objectives.wrapped_sft",
     "portable": "portable.decode",
     "gguf": "gguf_files.against_llama_cpp",
+    "imported": "imported.decode",
     "kernels": "kernels.against_torch",
     "quality": "quality.against_gguf",
     "q4_k_m": "quality.plain",
