@@ -7,9 +7,10 @@ from torch import Tensor
 
 from .backends import Backend
 from .core.checks import as_rows
+from .core.flat_weight import WeightMeta
 from .core.function import Gradients, Op, apply, autocast_input, manual_backward
 from .core.projection import restore, save, saved_input, unflatten
-from .core.weight import Weight, WeightMeta, as_arguments, flatten
+from .core.weight import Weight, as_arguments, flatten
 from .quant.packed import Matrix
 
 

@@ -18,10 +18,11 @@ from . import backends
 from .backends import Backend
 from .core.checks import as_rows, check_devices, check_integer, check_positive, check_shape
 from .core.dtypes import wide_dtype
+from .core.flat_weight import FlatWeight, NeedsGrad, WeightMeta, WeightTensors
 from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from .core.precision import as_rounding
 from .core.projection import Projection, restore, save
-from .core.weight import FlatWeight, NeedsGrad, Weight, WeightMeta, WeightTensors, flatten
+from .core.weight import Weight, flatten
 from .quant.packed import Matrix
 
 IGNORED = -100  # the label of a row that is skipped

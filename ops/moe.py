@@ -13,14 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import backends
+from . import backends, fusion
 from .backends import Backend
 from .core.activation import ALPHA, LIMIT, Activation, Gating
 from .core.checks import as_rows, check_devices, check_float, check_integer, check_shape, check_size
 from .core.dtypes import widen
+from .core.flat_weight import WeightMeta
 from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
+from .core.fusion import Residual
 from .core.projection import narrowed, restore, save, saved_input, unflatten
-from .core.weight import Weight, WeightMeta, as_arguments, as_weight, lora_of
+from .core.weight import Weight, as_arguments, as_weight, lora_of
 from .gated_ffn import FFN, flatten_ffn
 from .quant.packed import Matrix, Packed
 
@@ -52,12 +54,14 @@ def moe(
     limit: float = LIMIT,
     interleaved: bool = False,
     check_experts: bool = True,
+    residual: Residual | None = None,
 ) -> Tensor:
     """For each token, the sum over j of weights[j] * (the gated FFN of expert experts[j]).
 
     x is [..., width]; weights and experts are [..., k]. Each projection is [experts, out, in], or a list to be stacked.
     With `up=None`, `gate` holds both: gate rows and then up rows, or alternating ones if `interleaved`.
     Looking at the expert ids makes a GPU's host wait; `check_experts=False` is for ids that come from `route`.
+    A `residual` is for passes in which `ops.fusion` is possible.
     """
     gating = Gating(activation, alpha, limit)
     rows = autocast_input(as_rows("x", x))
@@ -78,8 +82,12 @@ def moe(
     check_size("the experts' work", experts.numel(), max(size for meta in metas for size in meta.shape))
     if check_experts:
         experts = backends.select(rows.device, rows.dtype).checked_indices(experts, _expert_count(metas), "expert")
-    differentiated = needs_grad(rows, weights, *tensors)
-    y = apply(MoE, rows, weights, experts, gating, interleaved, differentiated, metas, *tensors)
+    residual = fusion.checked_residual(residual, x, metas[-1].shape[1])
+    if fusion.is_possible(x):
+        y = backends.running(x.device, x.dtype).mix(rows, weights, experts, flat, gating, interleaved, residual)
+    else:
+        differentiated = needs_grad(rows, weights, *tensors)
+        y = apply(MoE, rows, weights, experts, gating, interleaved, differentiated, metas, *tensors)
     return y.view(*x.shape[:-1], y.shape[-1])
 
 

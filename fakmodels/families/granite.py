@@ -56,8 +56,9 @@ class GraniteSpec(Spec):
 class GraniteBlock(Block):
     spec: GraniteLayerSpec
 
-    def join(self, x: Tensor, branch: Tensor) -> Tensor:
-        return ops.add(x, ops.multiply(branch, self.spec.branch_scale))
+    @property
+    def branch_scale(self) -> float:
+        return self.spec.branch_scale
 
 
 @built_in

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..layers import Attention, RMSNorm
+from ..layers.branch import Input
 from ..layers.hooks import built_in
 from ..layers.linear import project
 from ..layers.registry import implements
@@ -76,7 +77,7 @@ class OlmoAttention(Attention):
         self.q_norm = RMSNorm(spec.heads * spec.head_dim, **vars(spec.norm))
         self.k_norm = RMSNorm(spec.kv_heads * spec.head_dim, **vars(spec.norm))
 
-    def projections(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def projections(self, x: Input) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
         return self.q_norm(q), self.k_norm(k), v
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import ops
 from ..cache import Batch
+from .hooks import PlainClasses
 from .routing import Routing
 from .shared_prefixes import SharedPrefixes
 
@@ -35,6 +36,7 @@ class Context:
         self.shared = shared  # if set, `positions` are those of the distinct tokens, and `segments` of the whole row
         self.routing: list[Routing] | None = None  # if a list, each router adds to it
         self.lent_keys: dict[int | None, Any] = {}  # what layers leave for later ones with the same window
+        self.plain_classes: PlainClasses = {}
 
     @classmethod
     def counting_from_zero(cls, x: Tensor) -> "Context":

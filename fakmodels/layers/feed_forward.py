@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..spec import FFNSpec, MoESpec
+from .branch import Branch, Input, finished, normed
 from .context import Context
 from .halves import Joined, halves_of, joined
 from .hooks import built_in
-from .linear import Linear, fusable_weight, router
+from .linear import Linear, fusable_weight, project, router
 from .matrices import Matrices
 from .registry import implements
 from .routing import Routing, routing_of_wrapper
@@ -24,6 +25,10 @@ def gating(spec: FFNSpec) -> dict[str, Any]:
     return {"activation": spec.activation, "alpha": spec.alpha, "limit": spec.limit}
 
 
+def fused_ffn(x: Branch, gate: ops.Weight, up: ops.Weight | None, down: ops.Weight, spec: FFNSpec) -> Tensor:
+    return ops.fusion.gated_ffn(x.x, gate, up, down, ops.fusion.Gating(**gating(spec)), x.norm, x.residual)
+
+
 @built_in
 @implements(FFNSpec)
 class GatedFFN(nn.Module):
@@ -34,12 +39,16 @@ class GatedFFN(nn.Module):
         self.up_proj = Linear(width, spec.inner, bias=spec.bias)
         self.down_proj = Linear(spec.inner, width, bias=spec.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Input) -> Tensor:
         gate = fusable_weight(self.gate_proj)
         up = fusable_weight(self.up_proj)
         down = fusable_weight(self.down_proj)
         if gate is None or up is None or down is None:
-            return self.down_proj(ops.gated_activation(self.gate_proj(x), self.up_proj(x), **gating(self.spec)))
+            rows = normed(x)
+            hidden = ops.gated_activation(self.gate_proj(rows), self.up_proj(rows), **gating(self.spec))
+            return finished(x, self.down_proj(hidden))
+        if isinstance(x, Branch):
+            return fused_ffn(x, gate, up, down, self.spec)
         return ops.gated_ffn(x, gate, up, down, **gating(self.spec))
 
 
@@ -63,9 +72,11 @@ class Experts(Matrices):
             self.register_parameter(f"{name}_bias", bias)
         self.reset_parameters()
 
-    def forward(self, x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, weights: Tensor, experts: Tensor, residual: ops.fusion.Residual | None = None
+    ) -> Tensor:
         down = self.as_weight("down_proj", self.bias_of("down_proj"))
-        options = {"check_experts": False, **gating(self.spec.expert)}
+        options = {"check_experts": False, "residual": residual, **gating(self.spec.expert)}
         if self.is_apart:
             gate, up = self._halves()
             return ops.moe(x, weights, experts, gate, up, down, **options)
@@ -129,11 +140,15 @@ class MoE(nn.Module):
         self.add_module(spec.router_name, router(width, spec.experts, bias=spec.router_bias))
         self.experts = Experts(width, spec)
 
-    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
-        tokens = x.reshape(-1, x.shape[-1])
-        logits = getattr(self, self.spec.router_name)(tokens)
+    def forward(self, x: Input, context: Context | None = None) -> Tensor:
+        rows = normed(x)  # once, for the router and the experts
+        tokens = rows.reshape(-1, rows.shape[-1])
+        (logits,) = project(Branch(tokens) if isinstance(x, Branch) else tokens, getattr(self, self.spec.router_name))
         weights, experts = ops.route(logits, self.spec.k, renormalize=self.spec.renormalize)
         routing = routing_of_wrapper() if context is None else context.routing
         if routing is not None:
             routing.append(Routing(logits, experts))
-        return self.experts(tokens, weights, experts).view(x.shape)
+        if isinstance(x, Branch) and x.residual is not None and type(self.experts) is Experts:
+            residual = x.residual._replace(stream=x.residual.stream.reshape(tokens.shape))
+            return self.experts(tokens, weights, experts, residual).view(rows.shape)
+        return finished(x, self.experts(tokens, weights, experts).view(rows.shape))

@@ -8,6 +8,7 @@ from torch import nn
 from .torch_internals import global_hooks, hooks_of
 
 Class = TypeVar("Class", bound=type[nn.Module])
+PlainClasses = dict[type, dict[str, Any]]  # the methods of each class that was found unchanged
 _PACKAGE = __name__.partition(".")[0]
 _ORIGINAL_METHODS: dict[type, dict[str, Any]] = {}
 
@@ -39,11 +40,19 @@ def is_watched(module: nn.Module) -> bool:
     return any(len(hooks) > 0 for hooks in hooks_of(module) + global_hooks()) or "forward" in module.__dict__
 
 
-def users_code(root: nn.Module, *, recurse: bool = True) -> str | None:
-    """Says where a user's code would run in a call of this module, or returns None if nowhere."""
+def is_ours(module: nn.Module, plain_classes: PlainClasses) -> bool:
+    """Whether it is of this package, as a user's `built_in` module is not, and runs no code of a user's."""
+    return type(module).__module__.startswith(f"{_PACKAGE}.") and not users_code(module, plain_classes=plain_classes)
+
+
+def users_code(root: nn.Module, *, recurse: bool = True, plain_classes: PlainClasses | None = None) -> str | None:
+    """Says where a user's code would run in a call of this module, or returns None if nowhere.
+
+    Calls that share `plain_classes` look at each class only once.
+    """
     if any(global_hooks()):
         return "a global hook is registered"
-    plain_classes: dict[type, dict[str, Any]] = {}
+    plain_classes = {} if plain_classes is None else plain_classes
     for path, module in root.named_modules() if recurse else [("", root)]:
         name = path or "the model"
         cls = type(module)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from .. import ops
+from .branch import Branch, Input, finished, normed
 from .hooks import built_in, is_watched
 from .matrices import Matrices
 from .peft_lora import plain_lora
@@ -38,12 +39,21 @@ def fusable_weight(module: nn.Module) -> ops.Weight | None:
     return None if lora is not None and lora.must_be_called else module.as_weight("weight", module.bias)
 
 
-def project(x: Tensor, *modules: nn.Module) -> list[Tensor]:
+def project(x: Input, *modules: nn.Module) -> list[Tensor]:
     """Several projections of one input. They are one op, unless a module is hooked or replaced."""
     weights = [weight for weight in map(fusable_weight, modules) if weight is not None]
     if len(weights) < len(modules):
+        x = normed(x)
         return [module(x) for module in modules]
-    return ops.multi_linear(x, weights)
+    return ops.fusion.multi_linear(x.x, weights, x.norm) if isinstance(x, Branch) else ops.multi_linear(x, weights)
+
+
+def project_back(x: Input, hidden: Tensor, module: nn.Module) -> Tensor:
+    """The last projection of a body whose input was x."""
+    weight = fusable_weight(module)
+    if weight is None:
+        return finished(x, module(hidden))
+    return ops.fusion.linear(hidden, weight, x.residual) if isinstance(x, Branch) else ops.linear(hidden, weight)
 
 
 def allows_rounding(module: nn.Module) -> bool:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..backends import Backend
 from ..quant.packed import matrix_from
+from .flat_weight import WeightMeta, WeightTensors
 from .precision import saved_dtype
-from .weight import WeightMeta, WeightTensors
 
 _PER_WEIGHT = len(WeightTensors._fields)
 

@@ -6,14 +6,14 @@ its `WeightTensors` and a `WeightMeta`, and projection.py puts them together aga
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
 
 from torch import Tensor
 
 from ..quant.packed import Matrix, Packed, format_of, storage_of
 from .checks import check_devices, check_float, check_shape, check_size
+from .flat_weight import FlatWeight, NeedsGrad, WeightMeta, WeightTensors
 from .function import is_autocast, needs_grad
-from .precision import Rounding, allows_rounding, resolve_rounding
+from .precision import allows_rounding, resolve_rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,41 +28,6 @@ class Weight:
     _: KW_ONLY
     bias: Tensor | None = None
     lora: tuple[Tensor, Tensor] | tuple[Tensor, Tensor, float] | None = None
-
-
-class WeightTensors(NamedTuple):
-    """The tensors of a weight in the order in which a Function takes them, or their gradients."""
-
-    base: Tensor | None  # the dense matrix, or the blocks of a packed one
-    scales: Tensor | None  # of a packed matrix that keeps them apart
-    bias: Tensor | None
-    lora_a: Tensor | None
-    lora_b: Tensor | None
-
-
-class NeedsGrad(NamedTuple):
-    """Which of a weight's tensors get a gradient. None does while autograd is off."""
-
-    base: bool
-    scales: bool
-    bias: bool
-    lora_a: bool
-    lora_b: bool
-
-
-class WeightMeta(NamedTuple):
-    """What a Function must know of a weight besides its tensors."""
-
-    shape: tuple[int, ...]  # [out, in] or [experts, out, in]
-    lora_scale: float
-    rounding: Rounding
-    needs_grad: NeedsGrad
-    format: str | None  # of a packed base
-
-
-class FlatWeight(NamedTuple):
-    meta: WeightMeta
-    tensors: WeightTensors
 
 
 def as_weight(weight: Weight | Matrix) -> Weight:

@@ -204,7 +204,7 @@ def test_the_first_pass_of_a_process_can_be_a_recorded_step(checkpoint):
 
 
 def test_torchs_arithmetic_in_a_layer_is_named(checkpoint, monkeypatch, caplog):
-    monkeypatch.setattr(ops, "add", torch.add)
+    monkeypatch.setattr(ops, "rms_norm", lambda x, weight, **_: x + weight)
     fakmodels.generate(fakmodels.load(checkpoint("llama"), "cpu"), [[1]], 3, stop_ids=())
     assert caplog.text.count("cannot be replayed: the step calls torch's add") == 1
 

@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from ... import ops
 from ...cache.keys import KVPages, new_state
 from ...layers import Attention, GatedFFN, Linear, RMSNorm
+from ...layers.branch import Input, branched, entering, joined, tensor_of
 from ...layers.context import Context
 from ...layers.feed_forward import Experts
 from ...layers.hooks import built_in
-from ...layers.linear import project, router
+from ...layers.linear import project, project_back, router
 from ...layers.registry import implements
 from ...layers.routing import Routing
 from ...spec import MoESpec, NormSpec
@@ -29,15 +30,15 @@ class Gemma4Attention(Attention):
         elif spec.keys_as_values:
             del self.v_proj
 
-    def forward(self, x: Tensor, context: Context | None = None, cache: KVPages | None = None) -> Tensor:
-        context = context or Context.counting_from_zero(x)
+    def forward(self, x: Input, context: Context | None = None, cache: KVPages | None = None) -> Tensor:
+        context = context or Context.counting_from_zero(tensor_of(x))
         if self.spec.sharing == "borrows":
-            return self.o_proj(self._attend_to_borrowed(x, context))
+            return project_back(x, self._attend_to_borrowed(x, context), self.o_proj)
         if self.spec.sharing == "lends" and cache is not None and context.batch is not None:
             context.lent_keys[self.spec.window] = cache
         return super().forward(x, context, cache)
 
-    def projections(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def projections(self, x: Input) -> tuple[Tensor, Tensor, Tensor]:
         if not self.spec.keys_as_values:
             return super().projections(x)
         q, k = project(x, self.q_proj, self.k_proj)
@@ -48,11 +49,11 @@ class Gemma4Attention(Attention):
             context.lent_keys[self.spec.window] = k, v
         return super().attend_without_cache(q, k, v, context)
 
-    def _attend_to_borrowed(self, x: Tensor, context: Context) -> Tensor:
+    def _attend_to_borrowed(self, x: Input, context: Context) -> Tensor:
         if self.spec.window not in context.lent_keys:
             raise ValueError("this layer reads the keys and values of an earlier one, so it cannot run without that")
         lent = context.lent_keys[self.spec.window]
-        q = self.q_proj(x)
+        (q,) = project(x, self.q_proj)
         if self.is_one_op(x, context, lent):
             return self.in_one_op(q, None, None, context, lent)
         q = context.rotated(self.q_norm(self.split(q)).transpose(1, 2), self.spec.rope)
@@ -136,21 +137,21 @@ class Gemma4Block(nn.Module):
         own_input: Tensor | None = None,
     ) -> Tensor:
         """[batch, length, width] to the same. `own_input` is [batch, length, input_width]."""
-        attended = self.self_attn(self.input_layernorm(x), context, cache)
-        x = ops.add(x, self.post_attention_layernorm(attended))
-        x = ops.add(x, self.post_feedforward_layernorm(self._feed_forward(x, context)))
+        x = branched(x, self.input_layernorm, self.self_attn, self.post_attention_layernorm, context, (context, cache))
+        if self.spec.mixture is None:
+            x = branched(x, self.pre_feedforward_layernorm, self.mlp, self.post_feedforward_layernorm, context)
+        else:
+            x = joined(x, self._dense_and_mixture(x, context), self.post_feedforward_layernorm, context)
         if self.spec.input_width:
             if own_input is None:
                 raise ValueError("this layer needs its per-layer input")
             gated = ops.gated_activation(self.per_layer_input_gate(x), own_input, activation=self.spec.ffn.activation)
-            x = ops.add(x, self.post_per_layer_input_norm(self.per_layer_projection(gated)))
+            x = joined(x, self.per_layer_projection(gated), self.post_per_layer_input_norm, context)
         return ops.multiply(x, self.layer_scalar)
 
-    def _feed_forward(self, x: Tensor, context: Context | None) -> Tensor:
-        dense = self.mlp(self.pre_feedforward_layernorm(x))
-        if self.spec.mixture is None:
-            return dense
+    def _dense_and_mixture(self, x: Tensor, context: Context | None) -> Tensor:
+        dense = self.mlp(entering(x, self.pre_feedforward_layernorm, self.mlp, context))
         tokens = x.flatten(0, 1)
         weights, experts = self.router(tokens, context)
         mixed = self.experts(self.pre_feedforward_layernorm_2(tokens), weights, experts).view(x.shape)
-        return ops.add(self.post_feedforward_layernorm_1(dense), self.post_feedforward_layernorm_2(mixed))
+        return joined(self.post_feedforward_layernorm_1(dense), mixed, self.post_feedforward_layernorm_2, context)

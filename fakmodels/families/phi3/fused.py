@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from ... import ops
 from ...layers import Attention, Linear
+from ...layers.branch import Branch, Input, finished, normed
 from ...layers.context import Context
-from ...layers.feed_forward import gating
+from ...layers.feed_forward import fused_ffn, gating
 from ...layers.hooks import built_in
+from ...layers.linear import fusable_weight, project
 from ...layers.registry import implements
 from ...spec import AttentionSpec, FFNSpec
 from ..reference import ReferenceModel, reference_for
@@ -51,8 +53,9 @@ class FusedAttention(Attention):
         del self.q_proj, self.k_proj, self.v_proj
         self.qkv_proj = Linear(width, sum(spec.widths), bias=spec.qkv_bias)
 
-    def projections(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.qkv_proj(x).split(self.spec.widths, dim=2)
+    def projections(self, x: Input) -> tuple[Tensor, Tensor, Tensor]:
+        (qkv,) = project(x, self.qkv_proj)
+        return qkv.split(self.spec.widths, dim=2)
 
     def turns(self, context: Context, dtype: torch.dtype) -> tuple[ops.Turn | None, ops.Turn | None]:
         if self.spec.rope is None or self.spec.long_rope is None:
@@ -85,9 +88,13 @@ class FusedFFN(nn.Module):
         self.gate_up_proj = Linear(width, 2 * spec.inner, bias=spec.bias)
         self.down_proj = Linear(spec.inner, width, bias=spec.bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
-        return self.down_proj(ops.gated_activation(gate, up, **gating(self.spec)))
+    def forward(self, x: Input) -> Tensor:
+        if isinstance(x, Branch):
+            both, down = map(fusable_weight, (self.gate_up_proj, self.down_proj))
+            if both and down:
+                return fused_ffn(x, both, None, down, self.spec)
+        gate, up = self.gate_up_proj(normed(x)).chunk(2, dim=-1)
+        return finished(x, self.down_proj(ops.gated_activation(gate, up, **gating(self.spec))))
 
 
 @reference_for.register

@@ -9,8 +9,10 @@ from torch import Tensor
 from ... import ops
 from ...cache.keys import KVPages
 from ...layers import Attention, Linear
+from ...layers.branch import Input, tensor_of
 from ...layers.context import Context
 from ...layers.hooks import built_in
+from ...layers.linear import project_back
 from ...layers.registry import implements
 from ...spec import AttentionSpec
 from ..reference import ReferenceModel, reference_for
@@ -29,15 +31,15 @@ class GatedAttention(Attention):
         super().__init__(width, spec)
         self.q_proj = Linear(width, 2 * spec.heads * spec.head_dim, bias=spec.qkv_bias)
 
-    def forward(self, x: Tensor, context: Context | None = None, cache: KVPages | None = None) -> Tensor:
-        context = context or Context.counting_from_zero(x)
+    def forward(self, x: Input, context: Context | None = None, cache: KVPages | None = None) -> Tensor:
+        context = context or Context.counting_from_zero(tensor_of(x))
         q_and_gate, k, v = self.projections(x)
         q, gate = q_and_gate.unflatten(2, (self.spec.heads, -1)).chunk(2, dim=3)
         if self.is_one_op(x, context, cache):
             out = self.in_one_op(q, k, v, context, cache)
         else:
             out = self.in_stages(*self.into_heads(q, k, v), context, cache)
-        return self.o_proj(ops.multiply(out, ops.sigmoid(gate).flatten(2)))
+        return project_back(x, ops.multiply(out, ops.sigmoid(gate).flatten(2)), self.o_proj)
 
 
 @reference_for.register

@@ -12,9 +12,10 @@ from ... import ops
 from ...cache.keys import new_state
 from ...cache.recurrent import RecurrentState
 from ...layers import Linear, RMSNorm
+from ...layers.branch import Input, tensor_of
 from ...layers.context import Context
 from ...layers.hooks import built_in, users_code
-from ...layers.linear import allows_rounding, project
+from ...layers.linear import allows_rounding, project, project_back
 from ...layers.registry import implements
 from ...ops import reference
 from ...spec import MixerSpec, NormSpec, Size
@@ -104,15 +105,15 @@ class GatedDelta(nn.Module):
             nn.init.uniform_(self.A_log, -7.0, 0.0)
             nn.init.ones_(self.dt_bias)
 
-    def forward(self, x: Tensor, context: Context | None = None, cache: RecurrentState | None = None) -> Tensor:
+    def forward(self, x: Input, context: Context | None = None, cache: RecurrentState | None = None) -> Tensor:
         """[batch, length, width] to the same."""
-        context = context or Context.counting_from_zero(x)
+        context = context or Context.counting_from_zero(tensor_of(x))
         qkv, z, a, b = project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b)
         if cache is not None and context.batch is not None and (weights := self._fusable_weights()):
             qkv, z, a, b = (each.flatten(0, 1) for each in (qkv, z, a, b))
             windows, states = cache.rings
             gated = ops.cached_delta_mixer(qkv, z, a, b, weights, windows, states, context.batch.places)
-            return self.out_proj(gated.unflatten(0, context.batch.shape))
+            return project_back(x, gated.unflatten(0, context.batch.shape), self.out_proj)
         decay = ops.log_decay(a, self.A_log, self.dt_bias)
         beta = ops.sigmoid(b)
         if cache is None or context.batch is None:
@@ -120,7 +121,7 @@ class GatedDelta(nn.Module):
         else:
             out = cache.advance(self._cached, context.batch, qkv, decay, beta)
         gated = ops.gated_activation(z.view(out.shape), self.norm(out), activation="silu")
-        return self.out_proj(gated.flatten(2))
+        return project_back(x, gated.flatten(2), self.out_proj)
 
     def _fusable_weights(self) -> ops.MixerWeights | None:
         """For one op in place of the calls of the convolution and the norm, or None if either must be called."""

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ... import ops
 from ...layers import GatedFFN, MoE
+from ...layers.branch import Input, entering, finished, normed
 from ...layers.context import Context
 from ...layers.hooks import built_in
-from ...layers.linear import router
+from ...layers.linear import project, router
 from ...layers.registry import implements
 from ...spec import FFNSpec, MoESpec
 from ..reference import ReferenceModel, mixture, reference_for
@@ -32,9 +33,12 @@ class MoEWithSharedExpert(MoE):
         self.shared_expert = GatedFFN(width, spec.shared)
         self.shared_expert_gate = router(width, 1)
 
-    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
-        shared = ops.multiply(self.shared_expert(x), ops.sigmoid(self.shared_expert_gate(x)))
-        return ops.add(super().forward(x, context), shared)
+    def forward(self, x: Input, context: Context | None = None) -> Tensor:
+        rows = normed(x)
+        own = entering(rows, None, self.shared_expert, context)
+        (gate,) = project(own, self.shared_expert_gate)
+        shared = ops.multiply(self.shared_expert(own), ops.sigmoid(gate))
+        return finished(x, ops.add(super().forward(own, context), shared))
 
 
 @reference_for.register

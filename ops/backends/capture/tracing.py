@@ -128,7 +128,7 @@ def _replay(backend: Any, calls: list[_Call], fetch_output: _Fetch, device: torc
             if fetched_options:
                 options = options | {name: fetch(results) for name, fetch in fetched_options}
             returned = getattr(backend, primitive)(*arguments, **options)
-            if len(numbers) == 1:
+            if numbers and isinstance(returned, Tensor):
                 results[numbers[0]] = returned.contiguous()
             elif numbers:
                 results.update(zip(numbers, _contiguous(returned), strict=True))

@@ -49,6 +49,13 @@ def rotate(draw: Draw, x: Tensor, cos: Tensor, sin: Tensor) -> Arguments:
     return draw.like(x, _BATCH, x.shape[1], length), draw.like(cos, _BATCH, length), draw.like(sin, _BATCH, length)
 
 
+def drawn_matrix(draw: Draw, matrix: Any) -> Any:
+    """One that keeps the size of its input. A packed or a large one stays as it is, and so does None."""
+    if isinstance(matrix, Tensor) and matrix.numel() <= _LARGEST_DRAWN:
+        return draw.like(matrix).div_(matrix.shape[-1] ** 0.5)
+    return matrix
+
+
 def matmul(
     draw: Draw,
     x: Tensor,
@@ -60,8 +67,7 @@ def matmul(
 ) -> Arguments:
     experts = 1 if offsets is None else len(offsets) - 1
     rows = min(len(x), few(len(x), MANY_ROWS * experts))  # as many as select the same tile
-    if isinstance(matrix, Tensor) and matrix.numel() <= _LARGEST_DRAWN:
-        matrix = draw.like(matrix).div_(x.shape[1] ** 0.5)
+    matrix = drawn_matrix(draw, matrix)
     offsets = None if offsets is None else _offsets(draw, rows, experts)
     return draw.like(x, rows), matrix, offsets, draw.like(bias), 0.5, draw.like(into, rows)
 
