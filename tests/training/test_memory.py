@@ -185,5 +185,4 @@ def test_an_8b_model_in_4_bits_trains_on_rows_of_16384_tokens_within_16_gib():
     with counted_as_on_a_gpu(), LiveBytes(*model.parameters(), *model.buffers()) as counts:
         train_step = new_step(model.checkpoint_activations(), recipe, [], is_bucketed=True, pass_tokens=16384)
         train_step.take(rows[:1], 1e-4)
-    print(estimate, counts.peak / 2**30)
     assert 0.75 * estimate.least < counts.peak < estimate.least

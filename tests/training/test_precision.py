@@ -70,4 +70,4 @@ def test_shards_compute_in_bfloat16_only_on_a_device_that_has_it(checkpoint, mon
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0) if has_bfloat16 else (7, 5))
     monkeypatch.setattr(processes, "_shard", lambda model, in_bfloat16: in_bfloat16)
     with ops.precision("fast"):
-        assert processes.wrap(model) == processes.mixed == has_bfloat16
+        assert processes.wrap(model, is_graphed=False) == processes.mixed == has_bfloat16
