@@ -44,6 +44,7 @@ def run(options: Options) -> None:
     from .. import server
     from ..utils.devices import free_memory, gibibytes
 
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each text has a thread, and the cores are the model's
     with server.bind(options.host, options.port) as listener:
         access = server.Access(
             api_key=os.environ.get("FAKMODELS_API_KEY") if options.api_key is None else options.api_key,

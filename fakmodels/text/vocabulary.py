@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import groupby
@@ -43,7 +44,10 @@ class Vocabulary:
     def encode(self, text: str, *, add_special_tokens: bool = False) -> tokenizers.Encoding:
         if broken := re.search("[\ud800-\udfff]", text):
             raise ValueError(f"the text is not valid Unicode: it holds the lone surrogate {broken[0]!a}")
-        return self.backend.encode(text, add_special_tokens=add_special_tokens)
+        if threading.current_thread() is threading.main_thread():
+            return self.backend.encode(text, add_special_tokens=add_special_tokens)
+        # Only this form lets other threads run meanwhile. But after it, the library warns in each forked process.
+        return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     def encode_continuation(self, text: str) -> list[int]:
         """Text that follows other text, and so gets no space before it."""

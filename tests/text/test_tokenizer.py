@@ -4,6 +4,8 @@ import copy
 import json
 import pickle
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoTokenizer
@@ -279,3 +281,18 @@ def test_calls_are_spelt_as_the_template_needs_them(with_template):
     assert with_template(source).render_chat(TOOL_CHAT) == 'weather{"city": "Malmö"}'
     with pytest.raises(ValueError, match="no place for tools"):
         with_template("{{ messages[0].tool_calls }}").render_chat(TOOL_CHAT)
+
+
+def test_other_threads_run_while_one_tokenises(tmp_path):
+    write_tokenizer(tmp_path, "llama3")
+    tokenizer = Tokenizer(tmp_path)
+    text = "the end " * 20_000
+    pauses = []
+    with ThreadPoolExecutor(1) as pool:
+        last = started = time.perf_counter()
+        encoding = pool.submit(tokenizer.vocabulary.encode, text, add_special_tokens=True)
+        while not pauses or not encoding.done():
+            pauses.append(time.perf_counter() - last)
+            last += pauses[-1]
+    assert max(pauses) < 0.8 * (last - started)
+    assert encoding.result().ids == tokenizer.encode(text)
