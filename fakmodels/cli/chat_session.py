@@ -22,7 +22,7 @@ class ChatSession:
     def __init__(self, options: AnswerOptions, schema: Mapping[str, Any] | None, max_batch: int | None) -> None:
         self.options = options
         self.model = options.load()
-        tokenizer = options.load_tokenizer()
+        self.tokenizer = tokenizer = options.load_tokenizer()
         self.raw = options.raw or not tokenizer.has_chat_template
         if self.raw and (options.system or options.thinking or options.reasoning_effort):
             raise ValueError("--system, --thinking and --reasoning-effort need a chat template, and none is in use")

@@ -48,8 +48,8 @@ def run(options: Options) -> None:
 
     session = ChatSession(options, schema, options.batch_size if options.prompts_file else 1)
     if options.prompts_file:
-        usage = session.model.origin.usage
-        session.answer_all(read_prompts(options.prompts_file, options.prompt_column, options.completion_column, usage))
+        columns = options.prompt_column, options.completion_column
+        session.answer_all(read_prompts(options.prompts_file, session.tokenizer, *columns, session.model.origin.usage))
     elif prompt is not None:
         session.answer(prompt)
     else:

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..data.dataset import Reading
 from ..data.formats import VERDICT_KEYS, read_chat
 from ..data.readers import read_rows
 from ..data.row import Row
 from ..data.shapes import CHAT_KEYS, Columns
 from ..data.text_files import read_lines
-from ..evaluation.questions import with_recorded_columns
+from ..evaluation.questions import WHOLE, with_recorded_columns
 from ..origin import Usage
+from ..text import Tokenizer
 
 Prompt = str | list[Any]  # a user's message, or a whole chat
 
@@ -35,14 +37,18 @@ class PromptRow:
 
 
 def read_prompts(
-    path: Path, prompt_column: str | None = None, completion_column: str | None = None, usage: Usage | None = None
+    path: Path,
+    tokenizer: Tokenizer,
+    prompt_column: str | None = None,
+    completion_column: str | None = None,
+    usage: Usage | None = None,
 ) -> dict[str, PromptRow]:
     """The prompts by where they stand, as "file:line". Blank lines are skipped."""
     columns = Columns(prompt_column, completion_column, needs_answer=False)
     if path.suffix.lower() in _ROW_FILES:
         if usage:
             columns = with_recorded_columns(columns, usage, path, has_reward=False)
-        prompts = _from_rows(path, columns)
+        prompts = _from_rows(path, Reading(tokenizer, WHOLE, columns))
     elif columns.named:
         raise ValueError(f"{path} is read as one prompt a line, so it has no columns")
     else:
@@ -57,24 +63,24 @@ def _from_lines(path: Path) -> dict[str, PromptRow]:
     return {f"{path}:{number}": PromptRow(line.removesuffix("\n")) for number, line in lines if line.strip()}
 
 
-def _from_rows(path: Path, columns: Columns) -> dict[str, PromptRow]:
+def _from_rows(path: Path, reading: Reading) -> dict[str, PromptRow]:
     prompts: dict[str, PromptRow] = {}
-    for place, cells in read_rows(path, columns):
+    for place, cells in read_rows(path, reading.columns):
         where = f"{path}:{place.number}"
         if where in prompts:  # a JSON array on one line
             where += f", row {len(prompts) + 1}"
         try:
-            prompts[where] = PromptRow(cells) if isinstance(cells, str) else _from_cells(cells, columns)
+            prompts[where] = PromptRow(cells) if isinstance(cells, str) else _from_cells(cells, reading)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{where}: {error}") from None
     return prompts
 
 
-def _from_cells(cells: object, columns: Columns) -> PromptRow:
+def _from_cells(cells: object, reading: Reading) -> PromptRow:
     """The prompt is the one that training would make of the row."""
     row = Row(cells)
-    shape = columns.shape_of(row)
-    chat = read_chat(row, shape, columns)
+    shape = reading.columns.shape_of(row)
+    chat = read_chat(row, shape, reading.columns)
     if chat.tools:
         raise ValueError("tools are taken only from Python, by fakmodels.chat")
     if chat.variables:
@@ -85,7 +91,7 @@ def _from_cells(cells: object, columns: Columns) -> PromptRow:
     prompt = messages[0]["content"] if was_text and len(messages) == 1 else messages
 
     verdicts = {key: row.peek(key) for key in VERDICT_KEYS if row.was_read(key) and key not in shape}
-    return PromptRow(prompt, chat.expected, _as_json(row.unread | verdicts))
+    return PromptRow(prompt, reading.expected(chat), _as_json(row.unread | verdicts))
 
 
 def _as_json(columns: dict[str, Any]) -> dict[str, Any]:

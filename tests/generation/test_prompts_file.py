@@ -7,6 +7,8 @@ import pytest
 from fakmodels.cli import main
 from fakmodels.cli.prompts import PromptRow, read_prompts
 from fakmodels.origin import Usage
+from fakmodels.text import Tokenizer
+from tests.standins import write_tokenizer
 
 HI = {"role": "user", "content": "Hi"}
 AHOY = {"role": "assistant", "content": "Ahoy"}
@@ -16,9 +18,12 @@ CALL = {"type": "function", "function": {"name": "wave", "arguments": {}}}
 
 @pytest.fixture
 def read(tmp_path):
+    write_tokenizer(tmp_path / "model", "qwen3")
+    tokenizer = Tokenizer(tmp_path / "model")
+
     def read(name, text, *columns):
         (tmp_path / name).write_text(text, encoding="utf-8")
-        return list(read_prompts(tmp_path / name, *columns).values())
+        return list(read_prompts(tmp_path / name, tokenizer, *columns).values())
 
     return read
 
@@ -91,3 +96,8 @@ def test_the_columns_of_the_run_are_the_default(read):
         PromptRow("Hi", "Ahoy", {"text": "Old"})
     ]
     assert read("p.csv", "Body\nHi\n", None, None, usage) == read("p.csv", "prompt\nHi\n", None, None, usage)
+
+
+def test_a_templated_answer_loses_its_stop_token(read):
+    row = {"prompt": "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", "completion": "Ahoy<|im_end|>\n"}
+    assert [each.expected for each in read("a.jsonl", json.dumps(row))] == ["Ahoy"]
