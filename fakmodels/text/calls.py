@@ -42,6 +42,7 @@ class CallForm(NamedTuple):
     closer: str  # empty if the call runs to the end of the message
     parse: Parser
     tag: str = ""  # the part of the opener that the parser does not get
+    recipient: str = ""  # the tool's name, where the text is only its arguments, as JSON
 
 
 class UnfinishedCallError(ValueError):
@@ -305,7 +306,7 @@ def addressed_to(recipient: str) -> CallForm:
             return [_code_call(name, text, schemas)]
         return _call_and_remark(name, text)
 
-    return CallForm("", "", parse)
+    return CallForm("", "", parse, recipient="" if recipient == "python" else name)
 
 
 def _between(opener: str, closer: str, parse: Parser) -> CallForm:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 from . import calls
+from .call_preview import CallPreview
 from .calls import CallForm, UnfinishedCallError
 from .chat_formats import REASONING_TOKENS
 from .markup import prompt_end
@@ -26,7 +27,8 @@ class ReplyReader:
 
     `raw` leaves all markup in the answer. With `tools`, or True, it looks for tool calls; one that does not parse stays
     in the answer, unless the reply was cut off in it. `begun` is the start of the reply, where the prompt ends with
-    that. Generation should end once `stopped` is true.
+    that. `preview_calls` gives a call's name and arguments as they are written. Generation should end once `stopped`
+    is true.
     """
 
     def __init__(
@@ -38,11 +40,14 @@ class ReplyReader:
         raw: bool = False,
         tools: Tools | bool | None = None,
         begun: str = "",
+        preview_calls: bool = False,
     ) -> None:
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if "" in stops:
             raise ValueError("a stop string cannot be empty")
         self.stopped = False
+        self.stop_string = ""  # that ended the answer, if one did
+        self.reasoning_tokens = 0
         self._tokenizer = tokenizer
         self._raw = raw
         self._format = tokenizer.chat_format
@@ -63,6 +68,8 @@ class ReplyReader:
         self._gathered: list[str] = []  # the header or call so far
         self._begun_length = 0  # of that call: the characters that the caller wrote
         self._rereads = 0
+        self._previews_calls = False
+        self._preview: CallPreview | None = None  # of that call
         # A call in the reasoning is a draft if anything follows it, and is meant if the reply ends there.
         self._is_drafting = False
         self._draft: list[str] = []
@@ -82,6 +89,7 @@ class ReplyReader:
         if not raw:
             self._read_prompt(prompt_end(tokenizer, prompt_ids), begun)
         self._stops = stops
+        self._previews_calls = preview_calls
 
     def feed(self, token_id: int) -> list[Piece]:
         """The pieces that this id completes."""
@@ -97,6 +105,7 @@ class ReplyReader:
             self._read(self._utf8.decode(data))
         else:
             self._read_special(data.decode())
+        self.reasoning_tokens += self._state == "reasoning"
         return self._pieces[known:]
 
     def close(self, finish: str = "stop") -> list[Piece]:
@@ -267,7 +276,21 @@ class ReplyReader:
         self._state = "call"
         self._form = form
         self._begun_length = 0
-        self._gathered = [form.opener]
+        self._gathered = []
+        previews = self._previews_calls and not self._is_drafting
+        self._preview = CallPreview(self._schemas, form.recipient) if previews else None
+        self._gather(form.opener)
+
+    def _gather(self, text: str) -> None:
+        self._gathered.append(text)
+        if self._preview is None:
+            return
+        was_named = bool(self._preview.name)
+        arguments = self._preview.feed(text)
+        if self._preview.name and not was_named:
+            self._release_held()
+            self._emit(self._preview.name, "tool_name")
+        self._emit(arguments, "arguments")
 
     def _end_call(self, closer: str, *, is_cut: bool = False) -> str:
         """Parse what was gathered. Returns any remark that followed the calls, to be read again."""
@@ -280,8 +303,9 @@ class ReplyReader:
         except ValueError as error:
             if closer and isinstance(error, UnfinishedCallError):
                 self._rereads += 1
-                self._gathered.append(closer)
+                self._gather(closer)
                 return ""
+        self._preview = None
         self._rereads += bool(remark)
         self._gathered = []
         if self._is_drafting:
@@ -328,11 +352,12 @@ class ReplyReader:
         elif self._state in ("start", "answer"):
             self._take_answer(self._held + text)
         else:
-            self._gathered.append(text)
+            self._gather(text)
 
     def _take_answer(self, text: str) -> None:
         answer, stop, _ = _partition(text, self._stops)
         self.stopped = bool(stop)
+        self.stop_string = stop
         self._held = ""
         if not stop:
             answer, self._held = _hold_back(text, self._stops)

@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-Kind = Literal["answer", "reasoning", "tool_call"]
+Kind = Literal["answer", "reasoning", "tool_call", "tool_name", "arguments"]
 Finish = Literal["stop", "length", "context"]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """The next bit of a streamed reply. A tool call comes whole, as `call`, with no text."""
+    """The next bit of a streamed reply. A tool call comes whole, as `call`, with no text.
+
+    With `preview_calls`, its "tool_name" and the start of its "arguments", as JSON, may come before it.
+    """
 
     text: str
     kind: Kind

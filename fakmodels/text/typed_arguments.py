@@ -23,38 +23,38 @@ class BareValue(str):
     """A value from a form that has no quotes, where only the schema can tell 2 from "2"."""
 
 
-class _Expected:
+class Expected:
     """What some schemas allow at one place. Each place is worked out once, however long the lists that reach it."""
 
     def __init__(self, schemas: list[object], root: Schema) -> None:
         self._root = root
         self._choices = _choices(schemas, root)
-        self._by_key: dict[str, _Expected] = {}
+        self._by_key: dict[str, Expected] = {}
         self.types = {name for choice in self._choices for name in _types(choice)}
 
     @cached_property
-    def item(self) -> "_Expected":
-        return _Expected([choice.get("items") for choice in self._choices], self._root)
+    def item(self) -> "Expected":
+        return Expected([choice.get("items") for choice in self._choices], self._root)
 
-    def at(self, key: str) -> "_Expected":
+    def at(self, key: str) -> "Expected":
         if key not in self._by_key:
-            self._by_key[key] = _Expected([_part(each, "properties").get(key) for each in self._choices], self._root)
+            self._by_key[key] = Expected([_part(each, "properties").get(key) for each in self._choices], self._root)
         return self._by_key[key]
 
 
 def typed_arguments(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
-    return dict(_typed(arguments, _Expected([schema], root=schema)))
+    return dict(typed(arguments, Expected([schema], root=schema)))
 
 
-def _typed(value: Any, expected: _Expected) -> Any:
+def typed(value: Any, expected: Expected) -> Any:
     types = expected.types
     if isinstance(value, str):
         value = _from_text(value, types)
 
     if isinstance(value, dict):
-        return {key: _typed(item, expected.at(key)) for key, item in value.items()}
+        return {key: typed(item, expected.at(key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_typed(item, expected.item) for item in value]
+        return [typed(item, expected.item) for item in value]
     if isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
         return int(value)
     if type(value) is int and types - {"null"} == {"string"}:
