@@ -10,6 +10,7 @@ from .checkpoint import load_tokenizer as load_tokenizer
 from .checkpoint import save as save
 from .checkpoint import save_adapter as save_adapter
 from .decoder import Decoder as Decoder
+from .embeddings import embed as embed
 from .evaluation import evaluate as evaluate
 from .families import Config as Config
 from .families import Family as Family

@@ -31,6 +31,7 @@ from .quantized.methods import importer_for
 from .quantized.mlx import with_conversion_undone
 from .safetensors.names import by_our_names, drop_repeated_head
 from .safetensors.reading import Stored, open_tensors
+from .sentence_folders import disable_head, is_headless, under_the_trunk
 from .sources.catalog import config_file, read_entry
 from .sources.source import GENERATION_CONFIG, Source, find_model
 
@@ -71,6 +72,9 @@ def load(
     if architecture.spec.tied and not drop_repeated_head(tensors):
         log.warning("The config ties the head to the embedding, but the checkpoint's two differ: keeping both")
         architecture = architecture.untied()
+    lacks_head = not architecture.spec.tied and is_headless(origin, tensors)
+    if lacks_head:
+        architecture = architecture._replace(spec=replace(architecture.spec, tied=True))
     replacements: dict[str, torch.Tensor] = {}
     if adaptation:
         architecture, replacements = adaptation.replace_tensors(architecture, tensors)
@@ -94,6 +98,8 @@ def load(
         if quantize is None and adaptation.usage.quantize not in (None, quantization(model)):
             log.warning("This adapter was trained on %s weights, and is used here on others", origin.usage.quantize)
         adaptation.attach(model)
+    if lacks_head:
+        disable_head(model)
     return model.eval()
 
 
@@ -132,7 +138,7 @@ def _open_folder(
         fingerprint=source_fingerprint(read_settings(_changed_config(source) or folder / CONFIG), stored),
         usage=usage_in(read_optional(folder / MODEL_NOTES)),
     )
-    tensors = with_own_matrices(with_conversion_undone(by_our_names(architecture.cls, stored)))
+    tensors = with_own_matrices(with_conversion_undone(by_our_names(architecture.cls, under_the_trunk(stored))))
     if importer := importer_for(architecture.config):
         tensors = import_matrices(architecture.on_meta(), tensors, importer)
         if not is_quantized(tensors):

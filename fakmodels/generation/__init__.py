@@ -8,6 +8,7 @@ scheduler    which requests run, and what each pass holds, within the `memory` a
 speculation  how many tokens to draft, from `drafters` or the `head_drafter`
 runner       the model's passes on their `inputs`, through `replay` where it can
 sampling     choosing the next tokens, on the device
+scoring      reading a text for its log-probabilities, between an engine's steps
 """
 
 from ..text.reply import TokenLogprob

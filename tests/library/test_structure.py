@@ -21,7 +21,7 @@ LEVELS = [
     ("checkpoint",),
     ("generation", "data"),
     ("training",),
-    ("calibration", "evaluation"),
+    ("calibration", "embeddings", "evaluation"),
     ("exporting",),
     ("hf", "server", "verification"),
     ("cli",),

@@ -17,6 +17,7 @@ from huggingface_hub import constants
 import fakmodels
 from fakmodels.cli import main
 from tests import checkpoints
+from tests.models.test_embeddings import write_settings
 
 REPOSITORY, COMMIT = "Qwen/Qwen3-0.6B", "c0" * 20
 
@@ -24,7 +25,8 @@ REPOSITORY, COMMIT = "Qwen/Qwen3-0.6B", "c0" * 20
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
-        name = path.rpartition("/")[2]
+        revision, _, file = path.partition("/resolve/")[2].partition("/")
+        name = file or path.rpartition("/")[2]
         hub.requests.append(name)
         if REPOSITORY not in path:
             self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
@@ -43,7 +45,6 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         else:
             body = hub.files[name]
-            revision = path.split("/")[-2]
             commit = hub.commit if revision == "main" else revision
             self.answer(200, body, {"X-Repo-Commit": commit, "ETag": digest(body)}, whole=name != hub.breaks_off)
 
@@ -108,6 +109,14 @@ def test_a_name_downloads_only_what_it_needs_and_only_once(hub, sharded):
     hub.requests.clear()
     assert_loads(sharded)
     assert hub.requests == []
+
+
+def test_an_embedding_models_settings_come_with_its_weights(hub, tmp_path_factory):
+    settings = write_settings(tmp_path_factory.mktemp("settings"), transformer={"max_seq_length": 8})
+    files = {path.relative_to(settings).as_posix(): path.read_bytes() for path in settings.rglob("*.json")}
+    hub.files |= files
+    folder = fakmodels.load("qwen3-0.6b", "cpu").origin.folder
+    assert {name: (folder / name).read_bytes() for name in files} == files
 
 
 @pytest.mark.parametrize("part", ["00002-of", "generation_config", "tokenizer_config"])

@@ -15,6 +15,7 @@ from ..notes import MODEL_NOTES
 from ..peft.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..quantized.methods import SIDE_FILES
 from ..safetensors.reading import INDEX, SINGLE
+from ..sentence_folders import SENTENCE_FILES
 from .catalog import config_file, read_entry, unknown_model
 
 if TYPE_CHECKING:
@@ -51,7 +52,8 @@ class Source:
         repository = self._repository()
         if repository is None:
             return Path(self.location)
-        return repository.fetch_weights([CONFIG, GENERATION_CONFIG, MODEL_NOTES, *SIDE_FILES], before_download)
+        beside = [CONFIG, GENERATION_CONFIG, MODEL_NOTES, *SIDE_FILES, *SENTENCE_FILES]
+        return repository.fetch_weights(beside, before_download)
 
     def file_names(self, folder: Path) -> set[str]:
         """Those in a folder that `fetch` gave, and those that could be downloaded to it."""
