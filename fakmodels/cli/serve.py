@@ -16,7 +16,7 @@ log = logging.getLogger("fakmodels")
 
 @dataclass(kw_only=True)
 class Options(EngineOptions):
-    """Serve a model through OpenAI's HTTP API."""
+    """Serve a model through OpenAI's and Anthropic's HTTP APIs."""
 
     host: str = "127.0.0.1"
     """The address to listen on. By default only this machine can connect."""

@@ -45,6 +45,7 @@ class _TemplateOptions(TypedDict, total=False):
 class ChatOptions(TextOptions, _TemplateOptions, total=False):
     tool_choice: ToolChoice | None
     parallel_tool_calls: bool  # whether a constrained reply may make several
+    preview_calls: bool  # a call's name and arguments also come in pieces, as they are written
 
 
 class RequestMaker:
@@ -58,7 +59,7 @@ class RequestMaker:
     def request(self, prompt: Sequence[int], **options: Unpack[RequestOptions]) -> Request:
         """For the ids that follow these."""
         refuse_unknown_options(options, RequestOptions.__optional_keys__)
-        ids = self._checked(prompt)
+        ids = self.checked_ids(prompt)
         settings = settings_for(self.model, options)
         return Request(ids, settings, self.context, tokenizer=self.tokenizer, tag=options.get("tag"))
 
@@ -80,7 +81,7 @@ class RequestMaker:
         """`count` samples of one text, which is prepared once. Sample i has the seed plus i."""
         refuse_unknown_options(options, TextOptions.__optional_keys__)
         if isinstance(prompt, str):
-            self._check_text(prompt)
+            self.check_text(prompt)
             prompt = self._required_tokenizer().encode(prompt)
         return self._samples(count, prompt, options, raw=True)
 
@@ -89,15 +90,15 @@ class RequestMaker:
     ) -> list[Request]:
         """`count` samples of one chat, which is prepared once. Sample i has the seed plus i."""
         refuse_unknown_options(options, ChatOptions.__optional_keys__)
-        choice = options.get("tool_choice") or "auto"
-        if choice == "none":
-            tools = None
-        prompt = self._encode_chat(messages, tools, options)
+        prompt = self.chat_prompt(messages, tools, options)
+        tools = _offered(tools, options)
         begun = normalize_messages(messages)[-1]["content"] if options.get("continue_final_message") else ""
         return self._samples(count, prompt, options, tools=tools, begun=begun)
 
-    def _encode_chat(self, messages: Messages, tools: Tools | None, options: Mapping[str, Any]) -> list[int]:
+    def chat_prompt(self, messages: Messages, tools: Tools | None, options: Mapping[str, Any]) -> list[int]:
+        """The ids that a request with these `ChatOptions` would follow."""
         tokenizer = self._required_tokenizer()
+        tools = _offered(tools, options)
         template = {key: options[key] for key in _TemplateOptions.__optional_keys__ if options.get(key) is not None}
         usage = self.model.origin.usage  # a fine-tune is prompted as it was in training, unless the caller says how
         if not {"thinking", "reasoning_effort", "enable_thinking"} & {*template, *template.get("variables", ())}:
@@ -107,7 +108,7 @@ class RequestMaker:
         size = len(str((messages, tools, template)))
         self._check_characters(size, _MOST_DROPPED * _MOST_CHARACTERS_PER_TOKEN)
         if size > _PIECE:
-            self._check_text(tokenizer.render_chat(messages, tools=tools, **template))
+            self.check_text(tokenizer.render_chat(messages, tools=tools, **template))
         return tokenizer.encode_chat(messages, tools=tools, parse_special_tokens=parses, **template)
 
     def _samples(
@@ -122,7 +123,7 @@ class RequestMaker:
     ) -> list[Request]:
         """Requests whose answers are read as text."""
         tokenizer = self._required_tokenizer()
-        ids = self._checked(prompt)
+        ids = self.checked_ids(prompt)
         settings = settings_for(self.model, options, tokenizer.end_of_turn_ids)
         constraint = None
         answer, callable_tools = _reply_form(options, tools)
@@ -135,13 +136,14 @@ class RequestMaker:
             constraint = Constraint.for_reply(
                 tokenizer, answer, ids, settings.stop_ids, raw=raw, tools=callable_tools, parallel=parallel
             )
+        reading = {"stop": options.get("stop"), "preview_calls": options.get("preview_calls", False)}
         return [
             Request(
                 ids,
                 replace(settings, seed=settings.seed + index) if index else settings,
                 self.context,
                 tokenizer=tokenizer,
-                reader=ReplyReader(tokenizer, ids, stop=options.get("stop"), raw=raw, tools=tools or None, begun=begun),
+                reader=ReplyReader(tokenizer, ids, raw=raw, tools=tools or None, begun=begun, **reading),
                 constraint=constraint,
                 tag=options.get("tag"),
             )
@@ -157,8 +159,8 @@ class RequestMaker:
         if size > _PIECE + most_per_token * self.context:
             raise ValueError(f"the prompt has {size:,} characters, past the context of {self.context:,} tokens")
 
-    def _check_text(self, text: str) -> None:
-        """Refuse a text that is far too long, in little memory. `_checked` has the exact count."""
+    def check_text(self, text: str) -> None:
+        """Refuse a text that is far too long, in little memory. `checked_ids` has the exact count."""
         self._check_characters(len(text), _MOST_CHARACTERS_PER_TOKEN)
         tokens = 0
         for end in range(_PIECE, len(text), _PIECE):
@@ -167,7 +169,7 @@ class RequestMaker:
             if tokens > self.context:
                 raise ValueError(f"the prompt has over {tokens:,} tokens, past the context of {self.context:,}")
 
-    def _checked(self, prompt: Any) -> list[int]:
+    def checked_ids(self, prompt: Any) -> list[int]:
         spec = self.model.spec
         try:
             ids = [operator.index(token) for token in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
@@ -185,6 +187,10 @@ class RequestMaker:
             if not 0 <= token < spec.vocab_size:
                 raise IndexError(f"token id {token} is outside the model's vocabulary of {spec.vocab_size:,}")
         return ids
+
+
+def _offered(tools: Tools | None, options: Mapping[str, Any]) -> Tools | None:
+    return None if options.get("tool_choice") == "none" else tools
 
 
 def _any_is_strict(tools: Tools | None) -> bool:

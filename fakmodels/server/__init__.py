@@ -1,4 +1,11 @@
-"""OpenAI's HTTP API over one engine. Only `fakmodels serve` imports this package."""
+"""OpenAI's and Anthropic's HTTP APIs over one engine. Only `fakmodels serve` imports this package.
+
+app       the routes, and the life of a request
+protocol  the one form of a request, with other servers' `spellings`
+parts     the one form of a reply
+exchange  what an API does with the two: `completions`, `responses` with its `store`, and `messages`
+worker    the engine's thread, which also scores prompts and computes `embeddings`
+"""
 
 from .access import Access
 from .app import create_app

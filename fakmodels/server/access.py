@@ -40,8 +40,9 @@ class Access:
         if self.api_key is None:
             return
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()):
-            message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
+        sent = [key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if not any(secrets.compare_digest(each.encode("latin-1"), self.api_key.encode()) for each in sent):
+            message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
     def _is_our_name(self, host: str) -> bool:

@@ -5,7 +5,8 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
 
 import fastapi
 import prometheus_client
@@ -14,17 +15,26 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from ..embeddings import Embedder
 from ..generation import Engine, Event
 from ..text import Tokenizer
+from . import messages
 from .access import Access
+from .completions import ChatCompletions, Completions
+from .embeddings import EmbeddingsBody
 from .errors import ApiError, internal_error, queue_full
+from .exchange import KEEP_ALIVE, Exchange
 from .metrics import Metrics
-from .protocol import Body, ChatBody, CompletionBody
-from .responses import ChatWriter, CompletionWriter, Writer
+from .protocol import Body, ChatBody, json_object
+from .request_log import RequestLog
+from .responses import Responses
 from .spellings import Json
+from .store import Store
 from .worker import Job, Worker
 
 log = logging.getLogger("fakmodels")
+
+T = TypeVar("T")
 
 MAX_BODY_BYTES = 8 * 2**20
 BODY_SECONDS = 60  # or a client that stalls would hold up the shutdown for ever
@@ -48,12 +58,13 @@ def create_app(engine: Engine, tokenizer: Tokenizer, *, name: str, access: Acces
     app.get("/metrics")(service.show_metrics)
     app.get("/v1/models")(service.list_models)
     app.get("/v1/models/{name:path}")(service.show_model)
-    app.post("/v1/chat/completions")(service.chat)
-    app.post("/v1/completions")(service.complete)
+    for path, route in service.posts.items():
+        app.post(path)(route)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, service.report)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(RequestLog)
     return app
 
 
@@ -67,6 +78,20 @@ class _Service:
         self.worker = Worker(engine, self.metrics, capacity)
         self.watchers: set[asyncio.Task[None]] = set()  # the event loop does not keep its tasks alive
         self.bytes_arriving = 0
+        self.store = Store()
+        self.posts = {
+            "/v1/chat/completions": self.chat,
+            "/v1/completions": self.complete,
+            "/v1/responses": self.respond,
+            "/v1/messages": self.message,
+            "/v1/messages/count_tokens": self.count_tokens,
+            "/v1/embeddings": self.embed,
+        }
+        self.embedder: Embedder | str  # or why there is none
+        try:
+            self.embedder = Embedder(engine.model, tokenizer)
+        except (ValueError, OSError) as error:
+            self.embedder = str(error).replace(engine.model.origin.source or "this model", name)
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _: fastapi.FastAPI) -> AsyncIterator[None]:
@@ -88,49 +113,90 @@ class _Service:
         return _respond({"object": "list", "data": [self.description]})
 
     async def show_model(self, name: str) -> Response:
-        self._check_model(name)
+        self._choose_model(name)
         return _respond(self.description)
 
     async def chat(self, request: fastapi.Request) -> Response:
-        return await self._answer(request, ChatBody, ChatWriter)
+        return await self._answer(request, ChatCompletions(self.tokenizer))
 
     async def complete(self, request: fastapi.Request) -> Response:
-        return await self._answer(request, CompletionBody, CompletionWriter)
+        return await self._answer(request, Completions(self.tokenizer))
+
+    async def respond(self, request: fastapi.Request) -> Response:
+        return await self._answer(request, Responses(self.tokenizer, self.store))
+
+    async def message(self, request: fastapi.Request) -> Response:
+        return await self._answer(request, messages.Messages(self.tokenizer, request.headers))
+
+    async def count_tokens(self, request: fastapi.Request) -> Response:
+        body = await self._open(request, messages.Messages(self.tokenizer, request.headers))
+        assert isinstance(body, ChatBody)
+        with self.worker.places(1):
+            request.state.prompt_tokens = tokens = await self.worker.tokenise(body.prompt_tokens)
+        return _respond({"input_tokens": tokens})
+
+    async def embed(self, request: fastapi.Request) -> Response:
+        body = await self._read(request, EmbeddingsBody.read)
+        model = self._choose_model(body.model)
+        if isinstance(embedder := self.embedder, str):
+            raise ApiError(400, embedder, "model")
+        vectors = []
+        with self.worker.places(1):
+            texts = await self.worker.tokenise(lambda engine: body.texts(engine, embedder))
+            request.state.prompt_tokens = tokens = sum(len(text.ids) for text in texts)
+            for batch in embedder.batches(texts):  # other requests' chores come between them
+                vectors += list(
+                    await _unless_left(request, self.worker.chore(embedder.vectors(batch, body.dimensions)))
+                )
+        return Response(await asyncio.to_thread(body.response, vectors, model, tokens), media_type="application/json")
 
     async def report(self, request: fastapi.Request, error: Exception) -> Response:
+        path = request.scope["path"]
         if isinstance(error, HTTPException):
-            message = f"{error.detail}: {request.method} {request.scope['path']:.100}"
+            message = f"{error.detail}: {request.method} {path:.100}"
             if error.status_code == 404:
-                message += ". The API here is /v1/chat/completions, /v1/completions and /v1/models"
+                message += f". The API here is {', '.join(self.posts)} and /v1/models"
             error = ApiError(error.status_code, message, headers=error.headers)
         elif not isinstance(error, ApiError):
             error = internal_error()  # uvicorn logs the original
-        self.metrics.errors.labels(error.status).inc()
-        return Response(json.dumps(error.body()), error.status, error.headers, "application/json")
+        self._count(request, error)
+        is_anthropics = path.startswith("/v1/messages") or "anthropic-version" in request.headers
+        body = messages.error_body(error) if is_anthropics else error.body()
+        return Response(json.dumps(body), error.status, error.headers, "application/json")
 
-    def _check_model(self, name: str | None) -> None:
+    def _count(self, request: fastapi.Request, error: ApiError) -> None:
+        self.metrics.errors.labels(error.status).inc()
+        request.state.error = error
+
+    def _choose_model(self, name: str | None) -> str:
+        """The name of the model that serves a request, on any route."""
         if name not in (None, self.name):
             raise ApiError(404, f"the model here is {self.name!r}, not {name!r:.100}", "model", "model_not_found")
+        return self.name
 
-    async def _answer(self, request: fastapi.Request, body_type: type[Body], writer_type: type[Writer]) -> Response:
-        body = await self._read(request, body_type)
-        self._check_model(body.model)
-        submitted = asyncio.create_task(self._submit(request, body))
+    async def _open(self, request: fastapi.Request, exchange: Exchange) -> Body:
+        exchange.body = await self._read(request, exchange.read)
+        exchange.model = self._choose_model(exchange.body.model)
+        request.state.exchange = exchange
+        return exchange.body
+
+    async def _answer(self, request: fastapi.Request, exchange: Exchange) -> Response:
+        body = await self._open(request, exchange)
+        submitted = asyncio.create_task(self._submit(request, exchange))
         if body.stream:
             await asyncio.wait([submitted], timeout=KEEP_ALIVE_SECONDS)
             if submitted.done():
                 submitted.result()  # a refusal gets its own status, unless the stream has had to begin
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx would hold the chunks back
-            stream = _kept_alive(self._stream(submitted, body, writer_type))
+            stream = self._stream(request, submitted, exchange)
             return StreamingResponse(stream, headers=headers, media_type="text/event-stream")
         job = await submitted
         async for events in job.events():
             for _, event in events:
                 _raise_any_failure(event, body)
-        writer = writer_type(body, job.requests, self.name, self.tokenizer)
-        return Response(await asyncio.to_thread(writer.whole), media_type="application/json")
+        return Response(await asyncio.to_thread(exchange.whole), media_type="application/json")
 
-    async def _read(self, request: fastapi.Request, body_type: type[Body]) -> Body:
+    async def _read(self, request: fastapi.Request, read: Callable[[Json], T]) -> T:
         too_large = ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise too_large
@@ -144,7 +210,7 @@ class _Service:
                         raise too_large
                     if len(content) > _SMALL_BODY_BYTES and self.bytes_arriving > MAX_BYTES_ARRIVING:
                         raise queue_full()
-            return await asyncio.to_thread(body_type.parse, bytes(content))
+            return await asyncio.to_thread(lambda: read(json_object(bytes(content))))
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
         except ClientDisconnect:
@@ -152,44 +218,67 @@ class _Service:
         finally:
             self.bytes_arriving -= len(content)
 
-    async def _submit(self, request: fastapi.Request, body: Body) -> Job:
-        job = await self.worker.submit(body)
-        watcher = asyncio.create_task(self._cancel_once_unwanted(request, job))
+    async def _submit(self, request: fastapi.Request, exchange: Exchange) -> Job:
+        job = await _unless_left(request, self.worker.submit(exchange.body))
+        exchange.requests = job.requests
+        watcher = asyncio.create_task(_disconnection(request))
         self.watchers.add(watcher)
         watcher.add_done_callback(self.watchers.discard)
+        watcher.add_done_callback(lambda _: self.worker.cancel(job, _client_left()))
         return job
 
-    async def _stream(self, submitted: Awaitable[Job], body: Body, writer_type: type[Writer]) -> AsyncIterator[str]:
+    async def _stream(self, request: fastapi.Request, job: asyncio.Task[Job], exchange: Exchange) -> AsyncIterator[str]:
         try:
-            job = await submitted
-            writer = writer_type(body, job.requests, self.name, self.tokenizer)
-            async for events in job.events():
-                if chunks := [chunk for index, event in events for chunk in writer.chunks(index, event)]:
-                    yield _server_sent(*chunks)
-                for _, event in events:
-                    _raise_any_failure(event, body)
-            if body.stream_options.include_usage:
-                yield _server_sent(writer.usage_chunk())
+            while not job.done():
+                yield KEEP_ALIVE
+                await asyncio.wait([job], timeout=KEEP_ALIVE_SECONDS)
+            changes = _changes(job.result(), exchange)
+            yield await asyncio.to_thread(exchange.opening)
+            async for text in _kept_alive(changes, exchange.keep_alive):
+                yield text
+            yield await asyncio.to_thread(exchange.closing)
         except ApiError as error:
-            self.metrics.errors.labels(error.status).inc()
-            yield _server_sent(json.dumps(error.body()))
-        yield _server_sent("[DONE]")
-
-    async def _cancel_once_unwanted(self, request: fastapi.Request, job: Job) -> None:
-        """ASGI reports a disconnection when the client leaves, and also when the response has ended, in any way."""
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        self.worker.cancel(job, _client_left())
+            self._count(request, error)
+            yield exchange.failure(error)
 
 
-async def _kept_alive(stream: AsyncIterator[str]) -> AsyncIterator[str]:
-    """The stream, with a comment in each pause: in the queue, during a long prompt, or while a call is gathered."""
+async def _changes(job: Job, exchange: Exchange) -> AsyncIterator[str]:
+    async for events in job.events():
+        sound = [(index, event) for index, event in events if event.finish != "error"]
+        if text := "".join(change for index, event in sound for change in exchange.changes(index, event)):
+            yield text
+        for _, event in events:
+            _raise_any_failure(event, exchange.body)
+
+
+async def _disconnection(request: fastapi.Request) -> None:
+    """ASGI reports one when the client leaves, and also when the response has ended, in any way."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _unless_left(request: fastapi.Request, work: Awaitable[T]) -> T:
+    """The work is cancelled if the client leaves first."""
+    working = asyncio.ensure_future(work)
+    leaving = asyncio.create_task(_disconnection(request))
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise _client_left()
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+async def _kept_alive(stream: AsyncIterator[str], keep_alive: Callable[[], str]) -> AsyncIterator[str]:
+    """The stream, with a sign of life in each pause: in the queue, during a long prompt, or while text is held."""
     coming = asyncio.ensure_future(anext(stream, None))
     try:
         while True:
             await asyncio.wait([coming], timeout=KEEP_ALIVE_SECONDS)
             if not coming.done():
-                yield ": keep-alive\n\n"
+                yield keep_alive()
             elif text := coming.result():
                 yield text
                 coming = asyncio.ensure_future(anext(stream, None))
@@ -210,12 +299,8 @@ def _raise_any_failure(event: Event, body: Body) -> None:
 
 
 def _client_left() -> ApiError:
-    return ApiError(499, "the client left")  # nginx's status for it; only the metrics see it
+    return ApiError(499, "the client left")  # nginx's status for it; only the metrics and the log see it
 
 
 def _respond(content: Json) -> Response:
     return Response(json.dumps(content), media_type="application/json")
-
-
-def _server_sent(*events: str) -> str:
-    return "".join(f"data: {event}\n\n" for event in events)

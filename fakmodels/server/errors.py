@@ -1,5 +1,6 @@
 """Failures, in the shape that OpenAI's clients read."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,14 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         self.headers = headers
+
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """For an API that has its own names for some fields."""
+        name = names.get(re.split(r"[.\[]", self.param or "")[0])
+        if name is None or self.param is None:
+            return self
+        message = name + str(self).removeprefix(self.param) if str(self).startswith(self.param) else str(self)
+        return ApiError(self.status, message, name, self.code, self.headers)
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")

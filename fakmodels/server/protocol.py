@@ -1,4 +1,7 @@
-"""The bodies of OpenAI's requests, and what each asks of the engine."""
+"""The forms to which every API brings its requests, and what each asks of the engine.
+
+They are those of OpenAI's chat completions and completions, which have the most options.
+"""
 
 import hashlib
 import json
@@ -41,38 +44,51 @@ _SPOKEN_OF_AS = {
 }
 
 Count = Annotated[int, Field(ge=0)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class _Strict(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=False):
+class Strict(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=False):
+    @classmethod
+    def read(cls, given: Json, context: Any = None) -> Self:
+        for key in given:
+            try:
+                refuse_unknown([key[:100]], cls.model_fields)
+            except ValueError as error:
+                raise ApiError(400, str(error), key[:100], "unknown_parameter") from None
+        try:
+            return cls.model_validate(given, context=context)
+        except pydantic.ValidationError as error:
+            raise _refusal(error.errors()[0]) from None
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {key: value for key, value in _at_most(MAX_KEYS, given).items() if value is not None}
+        return {key: value for key, value in at_most(MAX_KEYS, given).items() if value is not None}
 
 
-def _at_most(limit: int, given: Any) -> Any:
+def at_most(limit: int, given: Any) -> Any:
     """pydantic would first check every entry, and keep an error for each."""
     if isinstance(given, dict | list) and len(given) > limit:
         raise ValueError(f"{len(given):,} entries are past the limit of {limit:,}")
     return given
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: Literal[False] = False
 
 
-class JsonSchema(_Strict):
+class JsonSchema(Strict):
     name: str = ""
     description: str = ""
     definition: Json = Field({"type": "object"}, alias="schema")
     strict: bool = False
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
     definition: Json | None = Field(default=None, alias="schema")  # where llama.cpp has it
@@ -94,7 +110,7 @@ def _loaded(schema: Any) -> Any:
     return pydantic_core.from_json(schema) if isinstance(schema, str) else schema
 
 
-class StructuredOutputs(_Strict):
+class StructuredOutputs(Strict):
     """vLLM's forms for an answer."""
 
     definition: Annotated[Json | None, BeforeValidator(_loaded)] = Field(None, alias="json")
@@ -120,7 +136,7 @@ def _listed(value: Any) -> Any:
 
 def _biases(given: Any) -> Any:
     """llama.cpp also takes a list of pairs, and false for a token that is never to come."""
-    _at_most(MAX_TOKEN_IDS, given)
+    at_most(MAX_TOKEN_IDS, given)
     if isinstance(given, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in given):
         given = {str(token): bias for token, bias in given}
     if isinstance(given, dict):
@@ -128,7 +144,7 @@ def _biases(given: Any) -> Any:
     return given
 
 
-class Body(_Strict):
+class Body(Strict):
     """What both endpoints take. A setting that is left out is the model's own default."""
 
     PROMPT_FIELD: ClassVar[str]
@@ -162,18 +178,18 @@ class Body(_Strict):
     prompt_cache_key: str | None = None
     cache_salt: str | None = None
 
+    _names: Mapping[str, str] = {}
+
+    def model_post_init(self, names: Mapping[str, str] | None) -> None:
+        self._names = names or {}
+
     @classmethod
-    def parse(cls, content: bytes) -> Self:
-        options = cls._respelt(_json_object(content))
-        for key in options:
-            try:
-                refuse_unknown([key[:100]], cls.model_fields)
-            except ValueError as error:
-                raise ApiError(400, str(error), key[:100], "unknown_parameter") from None
+    def read(cls, given: Json, names: Mapping[str, str] | None = None) -> Self:
+        """Errors, now or later, call the fields by these `names`."""
         try:
-            return cls.model_validate(options)
-        except pydantic.ValidationError as error:
-            raise _refusal(error.errors()[0]) from None
+            return super().read(cls._respelt(given), names)
+        except ApiError as error:
+            raise error.renamed(names or {}) from None
 
     @classmethod
     def _respelt(cls, given: Json) -> Json:
@@ -188,6 +204,10 @@ class Body(_Strict):
         """How many of the likeliest tokens come with each token's log-probability; None if that is not asked for."""
         raise NotImplementedError
 
+    @property
+    def scores_prompts(self) -> bool:
+        return False
+
     def requests(self, engine: Engine) -> list[Request]:
         """One for each choice, in order. This tokenises and compiles schemas, so it may take a while."""
         try:
@@ -199,11 +219,11 @@ class Body(_Strict):
         """The engine's refusal, with the field that it is about."""
         message = str(error)
         if re.match(r"the prompt has .* context", message):
-            return ApiError(400, message, self.PROMPT_FIELD, "context_length_exceeded")
+            return ApiError(400, message, self.PROMPT_FIELD, "context_length_exceeded").renamed(self._names)
         given = self.model_fields_set
         named = [field for field, words in _SPOKEN_OF_AS.items() if field in given and re.search(words, message)]
         named += [field for field in given if message.startswith(f"{field} ")]
-        return ApiError(400, message, named[0] if named else self.PROMPT_FIELD)
+        return ApiError(400, message, named[0] if named else self.PROMPT_FIELD).renamed(self._names)
 
     def _requests(self, engine: Engine, options: Json) -> list[Request]:
         raise NotImplementedError
@@ -283,6 +303,7 @@ class ChatBody(Body):
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    echo: Literal[False] = False
     add_special_tokens: Literal[False] = False  # the template writes them
     skip_special_tokens: Literal[True] = True
 
@@ -294,27 +315,36 @@ class ChatBody(Body):
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
+    @property
+    def takes_several_calls(self) -> bool:
+        names_one_tool = isinstance(self.tool_choice, dict) and self.tool_choice["type"] == "function"
+        return self.parallel_tool_calls and not names_one_tool
+
+    def prompt_tokens(self, engine: Engine) -> int:
+        try:
+            return len(engine.chat_prompt(self.messages, self.tools or None, self._chat_options()))
+        except ValueError as error:
+            raise self.blame(error) from None
+
     def _requests(self, engine: Engine, options: Json) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
-        names_one_tool = isinstance(self.tool_choice, dict) and self.tool_choice["type"] == "function"
-        return engine.chat_requests(
-            self.n,
-            self.messages,
-            self.tools or None,
-            **options,
-            tool_choice=self.tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls and not names_one_tool,
-            thinking=self.thinking,
-            reasoning_effort=self.reasoning_effort,
-            variables=self.chat_template_kwargs,
-            continue_final_message=self.continue_final_message,
-            add_generation_prompt=self.add_generation_prompt,
-            parse_special_tokens=False,  # however the model was trained, a client's text opens no turn
-        )
+        return engine.chat_requests(self.n, self.messages, self.tools or None, **options, **self._chat_options())
+
+    def _chat_options(self) -> Json:
+        return {
+            **self.model_dump(
+                include={"add_generation_prompt", "continue_final_message", "reasoning_effort", "thinking"}
+            ),
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.takes_several_calls,
+            "preview_calls": self.stream,
+            "variables": self.chat_template_kwargs,
+            "parse_special_tokens": False,  # however the model was trained, a client's text opens no turn
+        }
 
 
-def _prompts(given: Any) -> list[Any]:
+def prompts_in(given: Any) -> list[Any]:
     """A prompt is a text or a list of token ids. One, or a list of them, may be given."""
 
     def is_prompt(value: Any) -> bool:
@@ -330,9 +360,10 @@ def _prompts(given: Any) -> list[Any]:
 class CompletionBody(Body):
     PROMPT_FIELD = "prompt"
 
-    prompt: Annotated[list[Any], BeforeValidator(_prompts)]
+    prompt: Annotated[list[Any], BeforeValidator(prompts_in)]
     max_tokens: Count | None = 16  # OpenAI's default
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    echo: bool = False
     add_special_tokens: Literal[True] = True
     skip_special_tokens: Literal[False] = False
 
@@ -344,15 +375,22 @@ class CompletionBody(Body):
     def alternatives(self) -> int | None:
         return self.logprobs
 
+    @property
+    def scores_prompts(self) -> bool:
+        return self.echo and self.logprobs is not None
+
     def _requests(self, engine: Engine, options: Json) -> list[Request]:
         requests: list[Request] = []
         for prompt in self.prompt:
             seed: Json = {} if self.seed is None else {"seed": self.seed + len(requests)}
             requests += engine.text_requests(self.n, prompt, **(options | seed))
+        echoed = sum(len(request.prompt) for request in requests) if self.echo else 0
+        if echoed * (1 + (self.logprobs or 0)) > MAX_LOGPROBS:
+            raise ValueError(f"echo is past the limit of {MAX_LOGPROBS:,} tokens, alternatives included")
         return requests
 
 
-def _json_object(content: bytes) -> Json:
+def json_object(content: bytes) -> Json:
     if content.count(b"[") + content.count(b"{") > MAX_CONTAINERS:
         raise ApiError(400, f"the body has more than {MAX_CONTAINERS:,} opening brackets")
     try:

@@ -6,6 +6,7 @@ and refused by name if we cannot. An option is dropped only where it has no bear
 
 import re
 import uuid
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .errors import ApiError
@@ -17,7 +18,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     # OpenAI
     "audio": [],
     "best_of": [1],
-    "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "modalities": [["text"]],
@@ -76,11 +76,19 @@ _MINUS_ONE = {"max_tokens": 2**62, "seed": None, "top_k": 0}  # no limit, a rand
 _STRUCTURES = {"json_schema": "json", "guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
 
 
-def respelt(given: Json) -> Json:
-    """The options that both endpoints have."""
-    options = {key: value for key, value in given.items() if value is not None and not _asks_nothing(key, value)}
-    for key in options.keys() & _NEUTRAL:
+def without_idle(given: Json, ignored: Collection[str], neutral: Mapping[str, list[Any]]) -> Json:
+    """The options that ask for something. One that is in `neutral`, with another value, is refused."""
+    options = {
+        key: given[key] for key in given if key not in ignored and given[key] not in (None, *neutral.get(key, ()))
+    }
+    for key in options.keys() & neutral:
         raise ApiError(400, f"{key} is not supported", key, "unsupported_parameter")
+    return options
+
+
+def respelt(given: Json) -> Json:
+    """The options that chats and completions both have."""
+    options = without_idle(given, _LABELS | _HINTS | _IDLE, _NEUTRAL)
     for synonym, key in _SYNONYMS.items():
         if synonym in options:
             options[key] = options.pop(synonym)
@@ -135,7 +143,3 @@ def _meaning(statement: Any) -> Json:
 def regex_of(choices: list[str]) -> str:
     """Rust's expressions have fewer special characters than `re.escape` escapes."""
     return "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", choice) for choice in choices)
-
-
-def _asks_nothing(key: str, value: Any) -> bool:
-    return key in _LABELS or key in _HINTS or key in _IDLE or value in _NEUTRAL.get(key, [])

@@ -1,18 +1,31 @@
-"""The thread that steps the engine, and the way from it to the event loop that serves clients."""
+"""The thread that steps the engine, and the way from it to the event loop that serves clients.
+
+Only that thread runs the model. Work that writes no text, such as scoring a prompt, is a chore: the oldest chore gets
+one pass after each of the engine's steps. So answers keep coming, and only one chore at a time holds any memory.
+"""
 
 import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
+import torch
+
+from .. import ops
 from ..generation import Engine, Event, Request
-from .errors import ApiError, queue_full
+from ..generation.scoring import Passes, score
+from .errors import ApiError, internal_error, queue_full
 from .metrics import Metrics
 from .protocol import MAX_CHOICES, Body
 
 log = logging.getLogger("fakmodels")
+
+T = TypeVar("T")
 
 _MOST_EVENTS = 64  # that a stream writes before others have their turn on the event loop
 
@@ -40,14 +53,15 @@ class Job:
 
 
 class Worker:
-    """Call its methods on the event loop. Only `_step_while_open` runs in the engine's thread."""
+    """Call its methods on the event loop. Only `_step_while_open` and `_advance_chore` run in the engine's thread."""
 
     def __init__(self, engine: Engine, metrics: Metrics, capacity: int) -> None:
         self._engine = engine
         self._metrics = metrics
         self._capacity = capacity  # choices that may be running or waiting
         self._jobs: dict[Request, Job] = {}  # of each request that has not finished
-        self._preparing = 0  # choices that have a place, and are being tokenised
+        self._preparing = 0  # choices that have a place, and are not in the engine
+        self._chores: deque[tuple[Passes[Any], Future[Any]]] = deque()
         # Few threads: each takes time from the engine's, and keeps the memory of the longest prompt that it has seen.
         self._tokenisers = ThreadPoolExecutor(4, "tokeniser")
         self._has_work = threading.Event()
@@ -66,18 +80,27 @@ class Worker:
         self._tokenisers.shutdown()
 
     async def submit(self, body: Body) -> Job:
-        self._check_room(body.choices)
-        self._preparing += body.choices
-        try:
-            job = Job(await asyncio.wrap_future(self._tokenisers.submit(body.requests, self._engine)))
-        finally:
-            self._preparing -= body.choices
+        with self.places(body.choices):
+            job = Job(await self.tokenise(body.requests))
+            for first in range(0, body.choices, body.n) if body.scores_prompts else ():
+                await self._score(job.requests[first : first + body.n])
         self.check_open()
         for request in job.requests:
             self._jobs[request] = job
             self._engine.submit(request)
         self._has_work.set()
         return job
+
+    async def tokenise(self, work: Callable[[Engine], T]) -> T:
+        return await asyncio.wrap_future(self._tokenisers.submit(work, self._engine))
+
+    async def chore(self, passes: Passes[T]) -> T:
+        """Cancel the wait to drop the chore."""
+        self.check_open()
+        result: Future[T] = Future()
+        self._chores.append((passes, result))
+        self._has_work.set()
+        return await asyncio.wrap_future(result)
 
     def cancel(self, job: Job, reason: ApiError) -> None:
         """Free the places of what has not finished. Whoever still reads the job's events gets the reason."""
@@ -94,25 +117,61 @@ class Worker:
         if not self.is_open:
             raise _engine_stopped()
 
-    def _check_room(self, choices: int) -> None:
+    @contextmanager
+    def places(self, choices: int) -> Iterator[None]:
+        """In the queue, for the length of the block."""
         limit = min(MAX_CHOICES, self._capacity)
         if choices > limit:
             raise ApiError(400, f"the request asks for {choices:,} choices, past the limit of {limit}", "n")
         if len(self._jobs) + self._preparing + choices > self._capacity:
             raise queue_full()
+        self._preparing += choices
+        try:
+            yield
+        finally:
+            self._preparing -= choices
+
+    async def _score(self, samples: Sequence[Request]) -> None:
+        """They have one prompt, and get its scores as their tag."""
+        engine = self._engine
+        settings = samples[0].settings
+        assert engine.tokenizer is not None and settings.logprobs is not None
+        passes = score(engine.model, engine.tokenizer, samples[0].prompt, settings.logprobs, settings.stop_ids)
+        scores = await self.chore(passes)
+        for request in samples:
+            request.tag = scores
 
     def _step_while_open(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
             while self.is_open:
                 self._has_work.wait()
                 self._has_work.clear()
-                while self.is_open and self._engine.busy:
-                    if events := self._engine.step():
+                while self.is_open and (self._engine.busy or self._chores):
+                    if self._engine.busy and (events := self._engine.step()):
                         loop.call_soon_threadsafe(self._deliver, events)
+                    if self._chores:
+                        self._advance_chore()
         # A request's own failure comes as an event, so the engine itself is broken. A panic in Rust is no Exception.
         except BaseException:
             log.exception("The engine has stopped")
             loop.call_soon_threadsafe(self._abandon)
+
+    def _advance_chore(self) -> None:
+        passes, result = self._chores[0]
+        with suppress(InvalidStateError):  # the client may leave at any time
+            try:
+                if not result.cancelled():
+                    with torch.no_grad(), ops.precision(self._engine.precision):
+                        next(passes)
+            except StopIteration as end:
+                result.set_result(end.value)
+            except ValueError as error:
+                result.set_exception(ApiError(400, str(error)))
+            except Exception:
+                log.exception("A request failed")
+                result.set_exception(internal_error())
+        if result.done():
+            self._chores.popleft()
 
     def _deliver(self, events: list[Event]) -> None:
         for event in events:
@@ -133,6 +192,9 @@ class Worker:
         self.is_open = False
         for job in set(self._jobs.values()):
             self.cancel(job, _engine_stopped())
+        for _, result in self._chores:
+            if not result.done():
+                result.set_exception(_engine_stopped())
 
 
 def _engine_stopped() -> ApiError:

@@ -6,14 +6,19 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+import anthropic
+import numpy as np
 import openai
 import pytest
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 import fakmodels
+from fakmodels import server as serving
 from tests import checkpoints
 
 KEY = "a key"
@@ -115,3 +120,65 @@ def server(started_servers, folder, tmp_path):
 def endless(tokenizer):
     """A body whose answer goes on until the context is full."""
     return {"prompt": "On", "max_tokens": CONTEXT, "logit_bias": dict.fromkeys(tokenizer.end_of_turn_ids, -100)}
+
+
+class Scripted:
+    """A server on loopback, in this process. Its model writes what `script` makes of the prompt, if a schema allows."""
+
+    def __init__(self, model, tokenizer):
+        self.tokenizer = tokenizer
+        self.requests = []
+        self.engine = fakmodels.Engine(model, tokenizer, draft="off")
+        self.engine.submit = self._submit
+        self.listener = serving.bind("127.0.0.1", 0)
+        self.listener.listen()
+        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
+        app = serving.create_app(self.engine, tokenizer, name="tiny", access=serving.Access(api_key=KEY), capacity=8)
+        self.server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+        self.thread = threading.Thread(target=self.server.run, args=[[self.listener]], daemon=True)
+        self.thread.start()
+        options = {"api_key": KEY, "max_retries": 0, "timeout": 120}
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", **options)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, **options)
+
+    @property
+    def prompts(self):
+        return [self.tokenizer.decode(request.prompt) for request in self.requests]
+
+    def say(self, text):
+        self.script = lambda prompt: text
+
+    def _submit(self, request):
+        self.requests.append(request)
+        ids = self.tokenizer.encode(self.script(self.prompts[-1]) + "<|im_end|>")
+        request.adjusts_logits = True
+        request.biases = lambda position: (np.array(ids[position - len(request.prompt) :][:1], int), np.float32([1e4]))
+        return fakmodels.Engine.submit(self.engine, request)
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+
+
+def forecaster(prompt):
+    """It calls for the weather, and answers once it has it."""
+    if "<tool_response>" not in prompt:
+        return f"<think>\nI must ask.\n</think>\n\n{call('weather', city='Malmö')}"
+    if "final_result" in prompt:  # pydantic-ai's way to a structured answer
+        return call("final_result", city="Malmö", degrees=7)
+    return '<think>\nNow I know.\n</think>\n\n{"city": "Malmö", "degrees": 7}'
+
+
+@pytest.fixture(scope="package")
+def scripted_server(model, tokenizer):
+    scripted = Scripted(model, tokenizer)
+    yield scripted
+    scripted.server.should_exit = True
+    scripted.thread.join()
+
+
+@pytest.fixture
+def scripted(scripted_server):
+    scripted_server.requests.clear()
+    scripted_server.script = forecaster
+    return scripted_server

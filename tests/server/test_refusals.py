@@ -122,8 +122,8 @@ def test_the_client_raises_the_matching_error(server):
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").models.list()
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
-        server.client.responses.create(model="tiny", input="Hi")
-    assert refusal(server.fetch("/v1/embeddings", {})) == (404, None)
+        server.client.moderations.create(model="tiny", input="Hi")
+    assert refusal(server.fetch("/v1/files", {})) == (404, None)
     assert refusal(server.fetch(CHAT)) == (405, None)
 
 
@@ -137,7 +137,7 @@ def test_neutral_values_and_labels_are_taken(server):
 def test_every_option_of_the_client_is_known_or_refused_as_unsupported(body_type, params):
     for name in params.__annotations__:
         with pytest.raises(ApiError) as caught:
-            body_type.parse(json.dumps({name: {}}).encode())
+            body_type.read({name: {}})
         assert caught.value.code != "unknown_parameter", name
 
 

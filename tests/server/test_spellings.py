@@ -28,7 +28,7 @@ def engines(model, tokenizer):
 @pytest.fixture
 def asked(engines):
     def request(options, trained_thinking=False):
-        body = ChatBody.parse(json.dumps({"messages": CHAT} | options).encode())
+        body = ChatBody.read(json.loads(json.dumps({"messages": CHAT} | options)))
         return body.requests(engines[trained_thinking])[0]
 
     return request
