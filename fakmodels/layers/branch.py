@@ -55,8 +55,13 @@ def joined(x: Tensor, y: Tensor, after: nn.Module | None, context: Context | Non
     """x + scale * after(y)"""
     if y.dtype == x.dtype and may_fuse(x, context, after):
         return ops.fusion.join(y, ops.fusion.Residual(x, _arguments(after), scale))
+    return ops.add(x, contribution(y, after, scale))
+
+
+def contribution(y: Tensor, after: nn.Module | None, scale: float) -> Tensor:
+    """What a body's output adds to the stream."""
     y = y if after is None else after(y)
-    return ops.add(x, y if scale == 1 else ops.multiply(y, scale))
+    return y if scale == 1 else ops.multiply(y, scale)
 
 
 def may_fuse(x: Tensor, context: Context | None, *modules: nn.Module | None) -> bool:

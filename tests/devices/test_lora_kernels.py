@@ -95,8 +95,7 @@ def with_peft(model):
 @pytest.mark.parametrize("adapt", [fakmodels.add_lora, pytest.param(with_peft, marks=pytest.mark.slow)])
 def test_the_launches_of_a_layer(adapt, tmp_path):
     layer = launches_of_a_step(3, tmp_path, adapt) - launches_of_a_step(2, tmp_path, adapt)
-    print(dict(layer), layer.total())
-    assert layer.total() <= 75
+    assert layer.total() == 64, layer  # 30 forward and 34 backward
 
 
 def call_low_rank(backend, ranks=(16,)):
