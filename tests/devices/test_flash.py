@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 from fakmodels.ops.backends.triton import common
 
 HEADS = {128: (16, 8), 64: (64, 8), 256: (8, 4)}  # by their width: Qwen3-0.6B, gpt-oss-20b and Gemma 2 2B
-# The bytes of stack that the kernels took as they were timed on an H100, by kernel and width. Any other took none.
+# The bytes of stack of the forms that were timed on an H100, compiled for it and for sm_89. Any other took none.
 SM90_SPILLS = {("flash_query_grads", 256): 112, ("flash_key_grads", 256): 328}
 OLDER_SPILLS = {
     ("flash_forward", 128): 24,

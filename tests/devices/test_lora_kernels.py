@@ -115,7 +115,7 @@ def call_every_variant(backend):
 @pytest.mark.parametrize(
     ("call", "cards"),
     [
-        pytest.param(call_low_rank, (89, 90), marks=pytest.mark.slow),
+        pytest.param(call_low_rank, (89,), marks=pytest.mark.slow),
         pytest.param(call_every_variant, (80, 89, 90), marks=pytest.mark.release),
     ],
 )
