@@ -44,7 +44,7 @@ FORMATS = {
     "mlx": {"affine4", "affine8"},
     "mlx-qwen3.5": {"affine4", "affine8"},
 }
-OF_EACH_FORMAT = ["compressed-mixed", "compressed-experts", "gptq-reordered", "nf4", "mlx"]
+OF_EACH_FORMAT = ["block-fp8", "compressed-mixed", "compressed-experts", "gptq-reordered", "nf4", "mlx"]
 Q = "model.layers.0.self_attn.q_proj"
 
 
@@ -168,16 +168,20 @@ def test_fp8_experts_with_partial_blocks_and_exponents_for_scales(stacked, tmp_p
     assert relative_error(logits(load(packed)), checkpoints.oracle(dense)(IDS).logits[0]) < 1e-5
 
 
-def test_a_draft_head_in_fp8_is_imported_too(tmp_path):
+def test_a_draft_head_in_fp8_is_imported_and_exported_too(tmp_path):
     def narrow(tensors):
         for name in [name for name in tensors if name.endswith("q_proj.weight")]:
             tensors[name] = tensors[name].to(torch.float8_e4m3fn)
             tensors[f"{name}_scale_inv"] = torch.tensor(0.5)
 
-    folder = edit_tensors(add_draft_head(write_model(tmp_path, "qwen3_5_text")), narrow)
+    folder = edit_tensors(add_draft_head(write_model(tmp_path / "model", "qwen3_5_text")), narrow)
     model = load(edit_config(folder, quantization_config={"quant_method": "fp8"}))
     stored = load_file(folder / "model.safetensors")["mtp.layers.0.self_attn.q_proj.weight"]
     assert torch.equal(model.draft_head.model.layers[0].self_attn.q_proj.matrix().unpack(), stored.float() / 2)
+    export(folder, tmp_path / "model.gguf", device="cpu")
+    again = load(tmp_path / "model.gguf")
+    assert torch.equal(again.draft_head.model.layers[0].self_attn.q_proj.weight, stored.float() / 2)
+    assert relative_error(logits(again), logits(model)) < 1e-5
 
 
 def test_reordered_experts_each_keep_their_own_order(copy_of):
@@ -239,6 +243,7 @@ def test_older_and_newer_spellings_give_the_same_model(copy_of):
         ("block-fp8", {"weight_block_size": [0, 32]}, "weight_block_size"),
         ("block-fp8", {"weight_block_size": [16, 64]}, "has shape [2, 2], but the config implies [4, 1]"),
         ("compressed-fp8", {"transform_config": {"config_groups": {}}}, "transform_config is not implemented"),
+        ("compressed-fp8", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.format"),
         ("compressed-fp8", {"format": "marlin-24"}, "format = 'marlin-24'"),
         ("modelopt-fp8", {"quant_algo": "W4A8_AWQ"}, "ModelOpt's quant_algo = 'W4A8_AWQ'"),
         ("modelopt-nvfp4", {"quant_algo": "FP8"}, "not what the config says"),

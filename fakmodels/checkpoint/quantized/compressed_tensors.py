@@ -17,7 +17,8 @@ class CompressedTensors(Importer):
     label = "compressed-tensors"
 
     def __init__(self, settings: ConfigReader) -> None:
-        refuse_if_set(settings, "transform_config", "sparsity_config")
+        refuse_if_set(settings, "transform_config")
+        refuse_others(settings.table("sparsity_config"), "format", ["dense"], "dense")  # which stores its zeros
         refuse_others(settings, "format", [*_FORMATS, "mixed-precision"], "dense")
         listed = settings.table("config_groups")
         groups = [listed.table(name) for name in listed.values]
