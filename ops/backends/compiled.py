@@ -15,6 +15,7 @@ from ..attention.scoring import AttentionInputs, Scoring
 from ..core.dtypes import wide_dtype
 from ..core.places import KeyValues, Places
 from ..core.precision import Rounding, as_rounding
+from ..quant.formats import WIDENED
 from ..quant.packed import Matrix, Packed, format_of, matrix_from, storage_of
 from . import Backend, running
 from .portable import DeltaInputs
@@ -23,6 +24,11 @@ from .portable import DeltaInputs
 class Compiled(Backend):
     def checked_indices(self, indices: Tensor, size: int, what: str, lowest: int = 0) -> Tensor:
         return _checked_indices(indices, size, what, lowest)
+
+    def gather_rows(self, table: Matrix, ids: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+        if isinstance(table, Packed) and table.format in WIDENED:  # the compiler cannot trace how a codebook is made
+            return _gather_rows(*storage_of(table), table.format, ids, dtype, scale)
+        return super().gather_rows(table, ids, dtype, scale)
 
     def scatter_rows(self, grad: Tensor, ids: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
         return _scatter_rows(grad, ids, rows, dtype)  # the compiler's atomic adds have no fixed order
@@ -130,6 +136,13 @@ def _attention_inputs(tensors: Sequence[Any], scoring: Scoring, rounding: str) -
 @custom_op("fakmodels::checked_indices", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _checked_indices(indices: Tensor, size: int, what: str, lowest: int) -> Tensor:
     return Backend().checked_indices(indices, size, what, lowest).clone(memory_format=torch.contiguous_format)
+
+
+@custom_op("fakmodels::gather_rows", mutates_args=())
+def _gather_rows(
+    data: Tensor, scales: Tensor | None, format: str, ids: Tensor, dtype: torch.dtype, scale: float
+) -> Tensor:
+    return running(data.device, dtype).gather_rows(matrix_from(data, scales, format), ids, dtype, scale).contiguous()
 
 
 @custom_op("fakmodels::scatter_rows", mutates_args=())
@@ -288,6 +301,11 @@ def _(tensors: list[Tensor], *_: object) -> tuple[Tensor, Tensor]:
 @_gated_delta_backward.register_fake
 def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *_: object) -> list[Tensor]:
     return [grad.new_empty(x.shape, dtype=wide_dtype(grad.dtype)) for x in (q, k, v, g, beta)]
+
+
+@_gather_rows.register_fake
+def _(data: Tensor, scales: Tensor | None, format: str, ids: Tensor, dtype: torch.dtype, *_: object) -> Tensor:
+    return data.new_empty(len(ids), matrix_from(data, scales, format).shape[1], dtype=dtype)
 
 
 @_matmul.register_fake

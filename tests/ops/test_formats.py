@@ -126,9 +126,12 @@ def test_a_layer_keeps_its_format_through_moves_copies_and_state_dicts():
         assert torch.equal(moved(x), ops.linear(x, packed))
 
 
+@pytest.mark.parametrize(
+    "formats", [("q6_k", "q4_k", "iq4_xs", "q5_0", "q4_0"), ("iq2_s", "fp8", "nvfp4", "affine4_reordered", "nf4")]
+)
 @ops.precision("exact")
-def test_a_mix_of_types_compiles_as_one_graph(device):
-    names = {"table": "q6_k", "gate": "q4_k", "up": "iq4_xs", "down": "q5_0", "head": "q4_0"}
+def test_a_mix_of_types_compiles_as_one_graph(formats, device):
+    names = dict(zip(("table", "gate", "up", "down", "head"), formats, strict=True))
     tensors = {key: cases.matrix(256, 256, stored=name) for key, name in names.items()}
     tensors |= {"ids": torch.arange(5), "gate.a": cases.matrix(2, 256), "gate.b": cases.matrix(256, 2)}
 
