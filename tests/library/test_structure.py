@@ -31,6 +31,7 @@ LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 CALLS_BACK = {
     ("ops/backends/portable/__init__.py", "ops/backends/__init__.py"),
     ("ops/backends/portable/__init__.py", "ops/core/projection.py"),
+    ("ops/backends/triton/adapters.py", "ops/core/projection.py"),
     ("ops/backends/compiled.py", "ops/backends/__init__.py"),
 }
 
