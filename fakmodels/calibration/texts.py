@@ -1,6 +1,7 @@
 """The texts to calibrate on and those held back, and the batches that a model reads them in."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from ..data.dataset import Group, Reading, add_examples, load_rows
 from ..data.example import TextPiece, check_vocabulary
 from ..data.formats import Chat, recognize
 from ..data.prompts import add_prompt
-from ..data.readers import Place, Source
+from ..data.readers import Place
 from ..data.row import Row
 from ..data.shapes import Columns
+from ..data.sources import Source
 from ..spec import Spec
 from ..text import Tokenizer
 from ..training.order import shuffled
+from ..utils.validation import Names
 
 Text = list[int]
 
@@ -54,12 +57,14 @@ def _load(
     tokenizer: Tokenizer,
     max_length: int,
     prompt_column: str | None = None,
-    completion_column: str | None = None,
+    completion_column: Names = None,
     parse_special_tokens: bool = False,
+    prompt_template: str | None = None,
+    system: str | None = None,
 ) -> Dataset:
     """A row is read as in fine-tuning. If it has no answer, it is read as a prompt."""
-    answered = Reading(tokenizer, max_length, Columns(prompt_column, completion_column), parse_special_tokens)
-    columns = Columns(prompt_column, completion_column, needs_answer=False)
+    columns = Columns(prompt_column, completion_column, needs_answer=False, template=prompt_template, system=system)
+    answered = Reading(tokenizer, max_length, replace(columns, needs_answer=True), parse_special_tokens)
 
     def add_row(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None:
         content = recognize(Row(row.cells), answered.columns) if answered.columns.shapes(row.keys) else None

@@ -5,18 +5,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from fakmodels.text import ReplyReader, Tokenizer, label_chat
 from fakmodels.text.labels import LabelledChat, label_text
 from fakmodels.text.messages import Message
 from fakmodels.utils.escaping import one_line
+from fakmodels.utils.validation import Names
 
 from .example import Item, labelled_example, labelled_tokens, sequences_of, token_count
 from .formats import Chat, recognize
-from .readers import Place, Source, read_rows
+from .readers import Place, read_rows
 from .row import Row
 from .shapes import Columns
+from .sources import Source, names_in
 from .templated import as_templated
 from .text_files import TextFile
 from .texts import text_pieces
@@ -39,6 +40,7 @@ class Dataset:
     too_long: int = 0  # skipped: no reply starts within max_length
     lost_reasoning: int = 0  # chats with reasoning that the template does not write
     masked: int = 0  # skipped: every reply is marked as not to be learnt
+    cut_off: int = 0  # skipped: a generated answer that did not end
     notes: Counter[str] = field(default_factory=Counter)  # what labelling found, each with its number of rows
     unread_columns: Counter[str] = field(default_factory=Counter)  # each with the number of rows that fill it
     unread_message_keys: Counter[str] = field(default_factory=Counter)
@@ -47,7 +49,7 @@ class Dataset:
 
     @property
     def skipped(self) -> int:
-        return self.empty + self.too_long + self.masked
+        return self.empty + self.too_long + self.masked + self.cut_off
 
     @property
     def tokens(self) -> int:
@@ -96,6 +98,7 @@ class Dataset:
             f"skipped because the prompt fills the limit of {limit}": self.too_long,
             "skipped for a blank text, prompt or reply": self.empty,
             "skipped because weight, train, label or kto_tag leaves no reply to learn": self.masked,
+            "skipped because the generated answer was cut off": self.cut_off,
             "with reasoning that the chat template leaves out": self.lost_reasoning,
             **self.notes,
         }
@@ -162,26 +165,28 @@ def load_examples(
     *,
     max_length: int,
     prompt_column: str | None = None,
-    completion_column: str | None = None,
+    completion_column: Names = None,
+    prompt_template: str | None = None,
+    system: str | None = None,
     parse_special_tokens: bool = False,
 ) -> Dataset:
-    """Read a file, a hub data set (`hf:OWNER/NAME`) or a list of rows. No example exceeds `max_length` tokens."""
-    columns = Columns(prompt_column, completion_column)
+    """Read files, a hub data set (`hf:OWNER/NAME`) or a list of rows. No example exceeds `max_length` tokens."""
+    columns = Columns(prompt_column, completion_column, template=prompt_template, system=system)
     return load_rows(source, Reading(tokenizer, max_length, columns, parse_special_tokens), add_examples)
 
 
-def load_rows(source: Source, reading: Reading, add_row: AddRow) -> Dataset:
+def load_rows(source: Source, reading: Reading, add_row: AddRow, held_out: object = None) -> Dataset:
     if reading.max_length < 2:
         raise ValueError(f"the maximum length must be at least 2 tokens, not {reading.max_length}")
     dataset = Dataset(reading.max_length, reading.columns)
-    for place, cells in read_rows(source, reading.columns):
+    for place, cells in read_rows(source, reading.columns, held_out):
         with blamed_on(place):
             row = Row(cells)
             add_row(dataset, row, place, reading)
         dataset.rows += 1
         dataset.unread_columns.update(row.unread_names)
     if not dataset.examples:
-        name = source if isinstance(source, str | Path) else "the data"
+        name = ", ".join(names_in(source)) or "the data"
         raise ValueError(one_line(f"{name} has no token to learn from: {dataset.changes() or 'there are no rows'}"))
     return dataset
 
@@ -200,6 +205,8 @@ def add_examples(dataset: Dataset, row: Row, place: Place, reading: Reading) -> 
         _add_chat(dataset, content, reading)
     else:
         _add_text(dataset, content, reading.tokenizer)
+        if reading.columns.system:
+            dataset.notes["read as plain text, which has no system prompt"] += 1
 
 
 def _add_text(dataset: Dataset, text: str | TextFile, tokenizer: Tokenizer) -> None:
@@ -214,6 +221,9 @@ def _add_text(dataset: Dataset, text: str | TextFile, tokenizer: Tokenizer) -> N
 
 def _add_chat(dataset: Dataset, chat: Chat, reading: Reading) -> None:
     dataset.unread_message_keys.update(list(dict.fromkeys(key for turn in chat.turns for key in turn.unread)))
+    if chat.is_cut_off:
+        dataset.cut_off += 1
+        return
     replies = [turn for turn in chat.turns if turn.role == "assistant" and not turn.is_blank]
     is_masked = not any(reply.is_learnt for reply in replies)
     if replies and is_masked and len(chat.turns) == 1:
@@ -237,7 +247,7 @@ def _add_chat(dataset: Dataset, chat: Chat, reading: Reading) -> None:
 
 def describe_unread(rows_by_name: Counter[str], columns: Columns) -> str:
     line = one_line(f"Unread columns: {_listed(rows_by_name)}")
-    if columns.prompt is None or columns.completion is None:
+    if not columns.prompts or not columns.completions:
         return f"{line}; --prompt-column and --completion-column choose what is read"
     return line
 

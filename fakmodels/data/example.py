@@ -2,12 +2,13 @@
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 from fakmodels.ops import IGNORED
 from fakmodels.text import Tokenizer
+from fakmodels.text.messages import Message
 from fakmodels.utils.escaping import escaped
 
 
@@ -64,6 +65,7 @@ class Prompt:
     asked: Any  # as the row has it: a text, or messages
     cells: dict[str, Any]
     place: str
+    messages: list[Message] = field(default_factory=list)  # as the model reads it
 
     @property
     def sequences(self) -> list[Example]:

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 from fakmodels.text.messages import Message, Tools
+from fakmodels.text.reply import Finish
 from fakmodels.utils.validation import validated
 
-from .row import Row, as_answer, key_of
-from .shapes import CHAT_KEYS, CHOSEN_KEYS, TEXT, Columns, Shape
+from .prompt_template import fill_template
+from .row import Row, as_answer, as_text, is_blank, key_of
+from .shapes import ANSWER_OBJECT, CHAT_KEYS, CHOSEN_KEYS, FINISH, TEXT, Columns, Shape
 from .text_files import TextFile
 from .turns import Turn, is_message, plain_turn, read_turn
 
@@ -28,6 +30,9 @@ class Chat:
     turns: list[Turn]
     tools: Tools | None = None
     variables: dict[str, Any] | None = None  # for the template
+    is_composed: bool = False  # of cells that are text, whatever markup they hold
+    has_default_system: bool = False  # its first turn is not the row's own
+    is_cut_off: bool = False  # its last reply was generated, and did not end
 
     @property
     def messages(self) -> list[Message]:
@@ -35,7 +40,8 @@ class Chat:
 
     @property
     def has_prompt(self) -> bool:
-        return any(turn.role != "assistant" and not turn.is_blank for turn in self.turns)
+        given = self.turns[1:] if self.has_default_system else self.turns
+        return any(turn.role != "assistant" and not turn.is_blank for turn in given)
 
     @property
     def prompt(self) -> list[Message]:
@@ -85,17 +91,20 @@ def refuse_ambiguous(row: Row, columns: Columns) -> None:
 def read_chat(row: Row, shape: Shape, columns: Columns) -> Chat:
     if not columns.named and (key := row.first_filled(*_MEDIA_KEYS)):
         raise ValueError(f"{key} is not supported: these models read only text, so remove the column")
+    # Columns such as system and history have a meaning of their own, unless the user gave them one or wrote the prompt.
+    extras = row.without(row.keys if columns.template else columns.named)
     request = _request(row, shape)
-    if request is None:
-        turns = _dialogue(row, shape, _prompt(row, shape, columns))
-    else:
-        turns = _dialogue(row, shape, _turns(request, "messages"))
-    turns = _judged(row, shape, turns)
-    settings = request or row
+    prompt = _prompt(row, shape, columns) if request is None else _turns(request, "messages")
+    turns = _judged(extras, shape, _dialogue(row, extras, shape, columns, prompt))
+    settings = request or extras
     tools = settings.array("tools") or settings.array("functions")
-    given = validated(dict[str, Any], row.nested("chat_template_kwargs") or {}, "chat_template_kwargs")
+    given = validated(dict[str, Any], extras.nested("chat_template_kwargs") or {}, "chat_template_kwargs")
     variables = {name: value for name, value in given.items() if value is not None}
-    return Chat([*_system(row, turns), *turns], tools or None, variables or None)
+    chat = Chat([*_system(extras, turns), *turns], tools or None, variables or None, is_composed=bool(columns.template))
+    if columns.system and all(turn.role != "system" for turn in chat.turns):
+        chat = replace(chat, turns=[plain_turn("system", columns.system), *chat.turns], has_default_system=True)
+    is_generated = shape.answer == TEXT and row.peek(FINISH) in get_args(Finish)
+    return _as_generated(row, chat) if is_generated else chat
 
 
 def _request(row: Row, shape: Shape) -> Row | None:
@@ -110,11 +119,13 @@ def _prompt(row: Row, shape: Shape, columns: Columns) -> list[Turn]:
     """The turns before the answer's column, or all of them if there is none."""
     if shape.prompt is None:
         return []
+    if columns.template:
+        return [plain_turn("user", fill_template(columns.template, row))]
     if shape.prompt in CHAT_KEYS or isinstance(row.peek(shape.prompt), list | tuple):
         return _turns(row, shape.prompt)
     keys = [shape.prompt]
     if columns.prompt is None:
-        keys += [key for key in _CONTEXT_KEYS if key not in shape]
+        keys += [key for key in _CONTEXT_KEYS if key not in (*shape, *columns.named)]
     return [plain_turn("user", "\n\n".join(filter(None, map(row.text, keys))))]
 
 
@@ -122,18 +133,21 @@ def _turns(row: Row, key: str) -> list[Turn]:
     return [read_turn(message) for message in row.array(key)]
 
 
-def _dialogue(row: Row, shape: Shape, prompt: list[Turn]) -> list[Turn]:
+def _dialogue(row: Row, extras: Row, shape: Shape, columns: Columns, prompt: list[Turn]) -> list[Turn]:
     answer_key = shape.answer
     ends_in_reply = bool(prompt) and prompt[-1].role == "assistant"
     if answer_key is None and not ends_in_reply:
-        answer_key = row.first_filled(*CHOSEN_KEYS)
-    history = [] if shape.prompt in CHAT_KEYS else _history(row)
+        answer_key = extras.first_filled(*CHOSEN_KEYS)
+    history = [] if shape.prompt in CHAT_KEYS else _history(extras)
     if answer_key in CHOSEN_KEYS:
         history = _as_context(history)
     if answer_key is None:
         return history + prompt
 
-    answer = _answer(row, answer_key, after_messages=isinstance(row.peek(shape.prompt or ""), list | tuple))
+    if answer_key == ANSWER_OBJECT:
+        answer = [plain_turn("assistant", _answer_object(row, columns))]
+    else:
+        answer = _answer(row, answer_key, after_messages=isinstance(row.peek(shape.prompt or ""), list | tuple))
     if _repeats_prompt(answer, prompt):
         return history + _only_last_reply(answer)
     if shape.prompt is None:
@@ -152,6 +166,29 @@ def _answer(row: Row, key: str, after_messages: bool) -> list[Turn]:
     if isinstance(value, list | tuple) and (after_messages or any(map(is_message, value))):
         return _turns(row, key)
     return [plain_turn("assistant", as_answer(value, key))]
+
+
+def _answer_object(row: Row, columns: Columns) -> str:
+    """Its keys are spelt as the user named the columns, which is the same for every file."""
+    fields = {}
+    for name in columns.completions:
+        cell = row.take(key_of(name))
+        if isinstance(cell, str | int | float | Mapping | list | tuple | None):
+            fields[name.strip()] = None if isinstance(cell, float) and is_blank(cell) else cell
+        else:
+            fields[name.strip()] = as_text(cell, name)
+    return "" if all(map(is_blank, fields.values())) else as_answer(fields, "the answer")
+
+
+def _as_generated(row: Row, chat: Chat) -> Chat:
+    """A line that `generate --prompts-file` wrote. An answer that was cut off would teach the model to break off."""
+    for key in ("expected", "row", "logprobs"):
+        row.take(key)
+    *earlier, reply = chat.turns
+    if reasoning := row.text("reasoning"):
+        reply = replace(reply, message=reply.message | {"reasoning": reasoning})
+    has_ended = row.take(FINISH) == "stop"
+    return replace(chat, turns=[*earlier, replace(reply, is_learnt=has_ended)], is_cut_off=not has_ended)
 
 
 def _repeats_prompt(answer: list[Turn], prompt: list[Turn]) -> bool:

@@ -9,7 +9,7 @@ from .example import Example, Pair, labelled_example, labelled_tokens
 from .formats import Chat, read_chat
 from .readers import Place
 from .row import Row, key_of
-from .shapes import CHAT_KEYS, CHOSEN_KEYS, PROMPT_KEYS, REJECTED_KEYS, Shape
+from .shapes import CHAT_KEYS, CHOSEN_KEYS, FILLED_TEMPLATE, PROMPT_KEYS, REJECTED_KEYS, Columns, Shape
 from .texts import with_eos
 from .turns import read_turn
 
@@ -26,7 +26,7 @@ def add_pair(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None
     if keys is None:
         raise ValueError(f"expected the keys chosen and rejected, but found {', '.join(row.keys) or 'none':.200}")
     chosen, rejected = keys
-    shape = Shape(_prompt_key(row, reading.columns.prompt), chosen)
+    shape = Shape(_prompt_key(row, reading.columns), chosen)
     rows = row, row.with_cell(chosen, row.take(rejected))
     if shape.prompt is None and all(isinstance(row.peek(key), str) for key in keys):
         sides = _text_sides(dataset, [each.text(chosen) for each in rows], reading)
@@ -42,12 +42,13 @@ def add_pair(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None
         dataset.examples.append(Pair(*sides))
 
 
-def _prompt_key(row: Row, named: str | None) -> str | None:
+def _prompt_key(row: Row, columns: Columns) -> str | None:
     """A chat that ends in a reply is no prompt: some sets repeat the chosen one under `messages`."""
-    if named is not None:
+    for named in columns.prompts:
         if key_of(named) not in row.keys:
             raise ValueError(f"expected the key {named!r}, but found {', '.join(row.keys):.200}")
-        return key_of(named)
+    if columns.prompts:
+        return FILLED_TEMPLATE if columns.template else key_of(columns.prompt)
     chat = row.first_filled(*CHAT_KEYS)
     if chat and (turns := row.array(chat)) and read_turn(turns[-1]).role != "assistant":
         return chat

@@ -11,7 +11,7 @@ from .text_files import TextFile
 
 def add_prompt(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None:
     if isinstance(row.peek(TEXT), TextFile):
-        raise ValueError("prompts must be rows, in a JSONL, JSON, CSV or Parquet file")
+        raise ValueError("prompts must be rows, in a JSONL, JSON, CSV or Parquet file or a workbook")
     shape = reading.columns.shape_of(row)
     chat = read_chat(row, shape, reading.columns)
     for key in row.keys:  # the reward function may read any of them
@@ -32,4 +32,6 @@ def prompt_of(chat: Chat, row: Row, shape: Shape, place: Place, reading: Reading
     if not is_whole_chat and shape.answer is None and chat.turns[-1].role == "assistant":
         raise ValueError(f"{shape.prompt} ends in a reply, and the model can only begin its own")
     asked = chat.prompt if is_whole_chat else row.peek(str(shape.prompt))
-    return Prompt(reading.encode_prompt(chat), asked, row.cells, str(place))
+    if chat.is_composed:
+        asked = chat.prompt[-1]["content"]
+    return Prompt(reading.encode_prompt(chat), asked, row.cells, str(place), chat.prompt)

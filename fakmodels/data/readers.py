@@ -1,22 +1,37 @@
 """Reads rows from files, the hub or memory. Each comes with its place, for error messages."""
 
 import csv
-import difflib
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
+from textwrap import shorten
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from fakmodels.utils.escaping import one_line
 
 from .row import key_of
 from .shapes import TEXT, Columns
+from .sources import (
+    DOCUMENTS,
+    JSON,
+    TABLES,
+    WORKBOOKS,
+    File,
+    Source,
+    files_in,
+    find_file,
+    folder_files,
+    is_on_hub,
+    names_in,
+)
 from .text_files import TextFile, read_lines
 from .turns import is_message
+from .workbooks import Grid, read_sheets
 
 log = logging.getLogger("fakmodels")
 
@@ -39,44 +54,69 @@ class Place(NamedTuple):
         return ", ".join(filter(None, (self.source, position)))
 
 
-Source = str | Path | Sequence[Mapping[str, Any]]
 Rows = Iterator[tuple[Place, Any]]
 
 
-def read_rows(source: Source, columns: Columns | None = None) -> Rows:
-    """A table's header is the first line that has the `columns`."""
+def read_rows(source: Source, columns: Columns, held_out: object = None) -> Rows:
+    """A table's header is the first line that has the `columns`.
+
+    A folder or a workbook is read without those of its files or sheets that the source `held_out` names.
+    """
     if isinstance(source, Mapping):
         raise TypeError("the data must be a file's name or a list of rows, not one mapping")
-    if not isinstance(source, str | Path):
-        return _numbered(source, "")
-    if str(source).startswith("hf:"):
-        return _hub_rows(str(source))
-    path = _existing_file(source)
+    names = names_in(source)
+    if not names:
+        yield from _numbered(cast(Iterable[Any], source), "")
+    files = files_in(source)  # all are found before any is read
+    for (path, _), count in Counter((file.path.resolve(), file.sheet) for file in files).items():
+        if count > 1:
+            raise ValueError(f"the data names {path} twice")
+    for name in names:
+        if is_on_hub(name):
+            yield from _hub_rows(name)
+        elif (found := find_file(name)).path.is_dir():
+            yield from _folder_rows(found.path, columns, files_in(held_out))
+        else:
+            yield from _file_rows(found, columns, files_in(held_out))
+
+
+def _folder_rows(folder: Path, columns: Columns, held_out: list[File]) -> Rows:
+    paths, others = folder_files(folder)
+    paths = [path for path in paths if not _is_held_out(File(path), held_out)]
+    for path in paths:
+        yield from _file_rows(File(path), columns, held_out)
+    _report_read(f"the files of {folder}", [path.name for path in paths], [path.name for path in others])
+
+
+def _is_held_out(file: File, held_out: list[File]) -> bool:
+    is_named = any(map(file.is_same, held_out))
+    if is_named:
+        log.info("%s is held out, and so is not trained on", file.sheet or file.path)
+    return is_named
+
+
+def _report_read(whole: str, read: Collection[str], unread: Collection[str]) -> None:
+    left = f"; but not {shorten(', '.join(unread), 200)}" if unread else ""
+    message = one_line(f"Of {whole}, read {shorten(', '.join(read), 200)}{left}")
+    log.log(logging.WARNING if unread else logging.INFO, "%s", message)
+
+
+def _file_rows(file: File, columns: Columns, held_out: list[File]) -> Rows:
+    path = file.path
     if path.stat().st_size > _LARGE_FILE:
         log.info("Reading %s, which has %d MB", path, path.stat().st_size // 10**6)
-    match path.suffix.lower():
-        case ".jsonl" | ".ndjson" | ".json":
-            return _json_rows(path)
-        case ".csv" | ".tsv":
-            return _without_totals(_table_rows(path, columns or Columns()))
-        case ".txt" | ".md":
-            return iter([(Place(str(path)), {TEXT: TextFile(path)})])
-        case ".parquet":
-            return _parquet_rows(path)
-        case ".xlsx" | ".xlsm" | ".xlsb" | ".xls" | ".ods" | ".numbers":
-            raise ValueError(f'{path}: a workbook cannot be read; save the sheet as CSV (in Excel, "CSV UTF-8")')
-    raise ValueError(f"{path}: a data file's name must end in .jsonl, .json, .csv, .tsv, .txt, .md or .parquet")
-
-
-def _existing_file(name: str | Path) -> Path:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder: name one data file")
-    if not path.exists():
-        near = difflib.get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1, cutoff=0.8)
-        hint = f"did you mean {path.parent / near[0]}?" if near else "a data set on the hub is written hf:OWNER/NAME"
-        raise FileNotFoundError(f"there is no file {path}; {hint}")
-    return path
+    suffix = path.suffix.lower()
+    if suffix in JSON:
+        return _json_rows(path)
+    if suffix in TABLES:
+        return _without_totals(_table_rows(path, columns))
+    if suffix in WORKBOOKS:
+        return _workbook_rows(file, columns, held_out)
+    if suffix in DOCUMENTS:
+        return iter([(Place(str(path)), {TEXT: TextFile(path)})])
+    if suffix == ".parquet":
+        return _parquet_rows(path)
+    raise ValueError(f"{path}: a data file's name must end in .jsonl, .json, .csv, .tsv, .xlsx, .txt, .md or .parquet")
 
 
 class _JsonScanner:
@@ -166,7 +206,7 @@ def _table_rows(path: Path, columns: Columns) -> Rows:
     lines = read_lines(path)
     sample = list(islice(lines, _SAMPLE))
     header = _find_header(path, sample, columns)
-    names = _column_names(path, header)
+    names = _column_names(Place(str(path), header.line), header.cells)
     body = sample[header.line :]
     space_after = any(cell.startswith(" ") for cell in header.cells[1:]) or _has_spaced_quotes(body, header.delimiter)
     space_before = space_after and any(cell.endswith(" ") for cell in header.cells[:-1])
@@ -185,7 +225,7 @@ def _table_rows(path: Path, columns: Columns) -> Rows:
             if space_before:
                 cells = [cell.rstrip(" ") for cell in cells]
             if any(cell.strip() for cell in cells) and not _MARKDOWN.fullmatch(" ".join(cells).strip()):
-                yield place, dict(zip(names, [*map(_text_or_messages, cells), *[""] * len(names)], strict=False))
+                yield place, _named_cells(names, cells, columns)
             place = Place(str(path), header.line + reader.line_num + 1)
     except csv.Error as error:
         advice = f"put a cell that holds {header.delimiter!r} or a quote in quotes, and double the quotes inside it"
@@ -207,9 +247,57 @@ def _without_totals(rows: Rows) -> Rows:
         log.warning("%s: skipped as the table's total: %s", place, one_line(" ".join(map(str, cells.values()))))
 
 
-def _text_or_messages(cell: str) -> Any:
+def _workbook_rows(file: File, columns: Columns, held_out: list[File]) -> Rows:
+    """Those of every sheet that has the columns."""
+    read: list[str] = []
+    unread: dict[str, list[str]] = {}  # each with its fullest row, which may be meant as its header
+    for name, grid in read_sheets(file.path, file.sheet):
+        if file.sheet is None and _is_held_out(File(file.path, name), held_out):
+            continue
+        filled = [(number, cells) for number, cells in enumerate(grid, 1) if any(str(cell).strip() for cell in cells)]
+        opening = dict(filled[:_HEADER_SEARCH])
+        header = next((number for number in opening if _is_header(opening[number], columns)), None)
+        if header is None:
+            texts = ([str(cell) for cell in cells if cell] for cells in opening.values())
+            unread |= {name: max(texts, key=len)} if filled else {}
+            continue
+        while _is_header(_common(opening[header], opening.get(header + 1, [])), columns):  # it is merged over two rows
+            header += 1
+        read.append(name)
+        yield from _without_totals(_sheet_rows(Place(f"{file.path}:{name}", header, "row"), grid, columns))
+    if not read:
+        found = "; ".join(f"{name} has {', '.join(cells):.100}" for name, cells in unread.items()) or "it has no rows"
+        advice = columns.advice([key_of(cell) for cells in unread.values() for cell in cells])
+        raise ValueError(one_line(f"{file.path}: expected a header with {columns.expected()}, but {found}; {advice}"))
+    if len(read) > 1 or unread:
+        _report_read(f"the sheets of {file.path}", read, unread)
+
+
+def _common(cells: list[Any], below: list[Any]) -> list[Any]:
+    return [cell for cell, other in zip(cells, below, strict=False) if cell == other]
+
+
+def _sheet_rows(header: Place, grid: Grid, columns: Columns) -> Rows:
+    assert header.number is not None
+    names = _column_names(header, [str(cell) for cell in grid[header.number - 1]])
+    for number, cells in enumerate(grid[header.number :], header.number + 1):
+        if any(str(cell).strip() for cell in cells):
+            yield header._replace(number=number), _named_cells(names, cells, columns)
+
+
+def _named_cells(names: list[str], cells: list[Any], columns: Columns) -> dict[str, Any]:
+    as_written = columns.composed
+    padded = zip(names, [*cells, *[""] * len(names)], strict=False)
+    return {name: cell if key_of(name) in as_written else _text_or_messages(cell) for name, cell in padded}
+
+
+def _is_header(cells: list[Any], columns: Columns) -> bool:
+    return bool(columns.shapes([key_of(_unquoted(str(cell))) for cell in cells]))
+
+
+def _text_or_messages(cell: Any) -> Any:
     """A table holds a message, or a list of them, as JSON. Any other JSON in a cell is text."""
-    if not cell.lstrip().startswith(("[", "{")):
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell
     try:
         value = json.loads(cell)
@@ -226,7 +314,7 @@ def _find_header(path: Path, lines: list[str], columns: Columns) -> _Header:
     for number, line in filled[:_HEADER_SEARCH]:
         for delimiter in delimiters:
             cells = next(csv.reader([line], delimiter=delimiter))
-            if columns.shapes([key_of(_unquoted(cell)) for cell in cells]):
+            if _is_header(cells, columns):
                 return _Header(number, delimiter, cells)
     first = next((line.strip() for _, line in filled), "")
     advice = columns.advice([key_of(_unquoted(cell)) for cell in re.split(f"[{delimiters}]", first)])
@@ -235,12 +323,12 @@ def _find_header(path: Path, lines: list[str], columns: Columns) -> _Header:
     )
 
 
-def _column_names(path: Path, header: _Header) -> list[str]:
-    names = [_unquoted(cell) or f"column {number}" for number, cell in enumerate(header.cells, 1)]
+def _column_names(place: Place, headings: list[str]) -> list[str]:
+    names = [_unquoted(cell) or f"column {number}" for number, cell in enumerate(headings, 1)]
     keys = [key_of(name) for name in names]
     for key in keys:
         if keys.count(key) > 1:
-            raise ValueError(f"{path}, line {header.line}: two columns are named {one_line(key):.60}")
+            raise ValueError(f"{place}: two columns are named {one_line(key):.60}")
     return names
 
 

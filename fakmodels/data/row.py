@@ -1,8 +1,10 @@
 """A row's cells by name, with a record of which were read."""
 
+import copy
+import datetime
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 from fakmodels.utils.validation import MustBe, validated
@@ -28,6 +30,8 @@ def as_text(value: object, name: str) -> str:
         return value or ""
     if isinstance(value, int | float) and not is_blank(value):
         return json.dumps(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return str(value)
     raise ValueError(f"{name} must be text, not {value!r:.60}")
 
 
@@ -80,6 +84,12 @@ class Row:
     def take(self, key: str) -> Any:
         self._taken.add(self._names.get(key))
         return self.peek(key)
+
+    def without(self, keys: Collection[str]) -> "Row":
+        """A view that lacks those cells. What it reads counts as read here too."""
+        view = copy.copy(self)
+        view._names = {key: name for key, name in self._names.items() if key not in keys}  # noqa: SLF001
+        return view
 
     def with_cell(self, key: str, value: Any) -> "Row":
         """Another row, in which one cell is replaced."""

@@ -22,7 +22,7 @@ class Templated(NamedTuple):
 def as_templated(chat: Chat, tokenizer: Tokenizer) -> Templated | None:
     *earlier, question = chat.prompt
     opening = _OPENING_TAG.match(question["content"])
-    if not opening or question["role"] != "user" or not tokenizer.has_chat_template:
+    if not opening or chat.is_composed or question["role"] != "user" or not tokenizer.has_chat_template:
         return None
     frame = tokenizer.template(chat.tools).frame
     if opening[1] not in frame.before or not frame.header.strip():

@@ -33,6 +33,7 @@ class MustBe:
 Count = Annotated[int, MustBe("1 or more, and a whole number below 2**63", ge=1, lt=2**63)]
 WholeNumber = Annotated[int, MustBe("a whole number, 0 or more, and below 2**63", ge=0, lt=2**63)]
 Positive = Annotated[float, MustBe("positive and finite", gt=0, lt=3.4e38)]  # in float32
+Names = str | tuple[str, ...] | None  # one, several or none
 
 
 def validated(kind: Any, value: Any, name: str, *, strict: bool = False) -> Any:
@@ -78,6 +79,13 @@ def _adapter(kind: Any) -> Any:
 @functools.cache
 def _annotations(cls: Any) -> dict[str, Any]:
     return get_type_hints(cls, include_extras=True)
+
+
+def as_tuple(given: Any) -> tuple[Any, ...]:
+    """Of an argument that may be None, one value or several."""
+    if isinstance(given, list | tuple):
+        return tuple(given)
+    return () if given is None else (given,)
 
 
 def as_targets(targets: Iterable[str] | str | None) -> tuple[str, ...]:

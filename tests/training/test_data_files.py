@@ -140,7 +140,7 @@ GOOD = LINES[1] + "\n\n"
         ("d.csv", "q,a\n1,2", "expected a header .* starts 'q,a'"),
         ("d.txt", "hi".encode("utf-16"), "save the file as UTF-8"),
         ("d.txt", "hi".encode("utf-16-le"), "save the file as UTF-8"),
-        ("d.xlsx", "PK", "save the sheet as CSV"),
+        ("d.xlsx", "PK", "not a readable workbook"),
         ("d.pdf", "%PDF", "must end in .jsonl"),
     ],
 )
