@@ -3,7 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a run began from, as `load` takes it, with hashes by which to tell that it is still the same."""
+
+    source: str
+    fingerprint: str | None = None
+    revision: str | None = None
+    quantize: Literal["int8", "int4"] | None = None
+    adapter: str | None = None
+    adapter_fingerprint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -11,10 +23,13 @@ class Usage:
     """How a run read its data and prompted the model. It is saved with the weights. None is for what was not set."""
 
     prompt_column: str | None = None
-    completion_column: str | None = None
+    completion_column: str | tuple[str, ...] | None = None
     thinking: bool | None = None
     parse_special_tokens: bool | None = None
     quantize: str | None = None  # the format of the base's weights, which `save_adapter` reads off the model
+    prompt_template: str | None = None
+    system: str | None = None
+    start: Start | None = None
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Sampling:
 @dataclass(kw_only=True)
 class AnswerOptions(Sampling, EngineOptions):
     system: DisallowNone[str | None] = None
-    """A system prompt."""
+    """A system prompt. By default the one that the model was trained with."""
     raw: FlagCreatePairsOff[bool] = False
     """Continue the prompt as plain text, without the chat template."""
     thinking: Literal["on", "off"] | None = None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from .options import ModelOptions
+from .terminal import note
 
 if TYPE_CHECKING:
     from ..decoder import Decoder
@@ -33,6 +34,11 @@ class EngineOptions(ModelOptions):
         from ..checkpoint import load
         from ..generation import Engine
 
+        usage = model.origin.usage
+        if usage.prompt_template:
+            note(f"This model was trained on prompts of the form {usage.prompt_template!r}")
+        if usage.system:
+            note(f"A chat with no system prompt gets that of its training: {usage.system!r:.300}")
         draft: Any = self.draft
         if self.draft_model:
             draft = load(self.draft_model, model.device, quantize=self.draft_quantize)

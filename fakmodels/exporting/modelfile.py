@@ -66,10 +66,15 @@ def _signed(file: Path, body: bytes) -> bytes:
 
 def modelfile(file: Path, model: Decoder, tokenizer: Tokenizer) -> bytes:
     lines = []
+    trained_system = model.origin.usage.system
     if layout_for(model.origin.config).name == "gemma4":  # or else Ollama guesses from the name and the size
         lines.append(f"RENDERER gemma4-{'small' if getattr(model.spec, 'input_width', None) else 'large'}")
     elif tokenizer.has_chat_template:
-        lines += _template_lines(tokenizer, model.origin.usage.thinking)
+        lines += _template_lines(tokenizer, model.origin.usage.thinking, has_system=bool(trained_system))
+    if trained_system and _is_quotable(trained_system):
+        lines.append(f'SYSTEM """{trained_system}"""')
+    elif trained_system:
+        log.warning("A Modelfile cannot quote the system prompt that the model was trained with: send it in each chat")
     stops = [tokenizer.decode([token_id]) for token_id in stop_ids(model, tokenizer) if tokenizer.is_special(token_id)]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if re.fullmatch(r'[^"\s]+', stop)]
     stated = sampling(model)
@@ -92,7 +97,11 @@ def _ollama_runs_jinja(tokenizer: Tokenizer) -> bool:
     return bool(re.search("tools|tool_call|<think>", tokenizer.published.templates.get("default", "")))
 
 
-def _template_lines(tokenizer: Tokenizer, thinking: bool | None) -> list[str]:
+def _is_quotable(text: str) -> bool:
+    return '"""' not in text and not text.endswith('"')
+
+
+def _template_lines(tokenizer: Tokenizer, thinking: bool | None, has_system: bool) -> list[str]:
     frame = _frame(tokenizer, thinking)
     if frame is None:
         if not _ollama_runs_jinja(tokenizer):
@@ -100,7 +109,7 @@ def _template_lines(tokenizer: Tokenizer, thinking: bool | None) -> list[str]:
         return []
     lines = [f'TEMPLATE """{_go_template(frame)}"""']
     system = frame.default_system
-    if system and '"""' not in system and not system.endswith('"'):  # or else the template alone has it
+    if system and not has_system and _is_quotable(system):  # or else the template alone has it
         lines.append(f'SYSTEM """{system}"""')
     return lines
 

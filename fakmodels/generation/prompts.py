@@ -107,6 +107,8 @@ class RequestMaker:
 
         size = len(str((messages, tools, template)))
         self._check_characters(size, _MOST_DROPPED * _MOST_CHARACTERS_PER_TOKEN)
+        if usage.system and all(message["role"] != "system" for message in normalize_messages(messages)):
+            messages = [{"role": "system", "content": usage.system}, *messages]
         if size > _PIECE:
             self.check_text(tokenizer.render_chat(messages, tools=tools, **template))
         return tokenizer.encode_chat(messages, tools=tools, parse_special_tokens=parses, **template)

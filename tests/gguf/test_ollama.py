@@ -118,6 +118,14 @@ def test_a_run_that_did_not_think_is_run_so(folder_of, tmp_path, caplog, thinkin
     assert ("</think>" in modelfile) == (thinking is False)
 
 
+def test_the_system_prompt_of_training_replaces_the_templates_own(folder_of, tmp_path):
+    model = load(folder_of("qwen2"))
+    model.origin = replace(model.origin, usage=Usage(system="Sort the ticket."))
+    fakmodels.save(model, tmp_path / "tuned")
+    modelfile = exported(tmp_path / "tuned", tmp_path / "a.gguf").with_name("Modelfile").read_text(encoding="utf-8")
+    assert [line for line in modelfile.splitlines() if line.startswith("SYSTEM")] == ['SYSTEM """Sort the ticket."""']
+
+
 @pytest.mark.parametrize(("settings", "differs"), [({}, False), ({"truncate": False}, True), ({"beta_fast": 2}, True)])
 def test_yarn_that_llama_cpp_runs_otherwise_is_reported(folder_of, tmp_path, caplog, settings, differs):
     folder = shutil.copytree(folder_of("qwen2"), tmp_path / "folder")
