@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ..utils.validation import Names
 from .options import ModelOptions, set_threads
 
 
@@ -20,7 +21,7 @@ class Options(ModelOptions):
     """About how many of its tokens to calibrate on."""
     prompt_column: str | None = None
     """With --calibrate: the column of prompts, unless it has a usual name such as prompt or question."""
-    completion_column: str | None = None
+    completion_column: Names = None
     """With --calibrate: the column of answers, unless it has a usual name such as completion or answer."""
     overwrite: bool = False
     """Replace the file, or the model in a folder that is not empty. Other files there are kept."""

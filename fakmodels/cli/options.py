@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from ..text import Tokenizer
 
 T = TypeVar("T")
+# Flags that may be repeated, or be followed by several values, which replace those of a recipe file.
+_LISTS = ("--data", "--eval-data", "--completion-column", "--reward", "--reward-weight")
+_FLAG = re.compile(r"--[\w-]+")
 
 
 def parse_options(options: type[T], command: str, arguments: Sequence[str], **more: Any) -> T:
@@ -26,21 +30,41 @@ def parse_options(options: type[T], command: str, arguments: Sequence[str], **mo
         raise SystemExit(2)  # as the parser does
     wants_help = not {"-h", "--help"}.isdisjoint(arguments)
     markers = (tyro.conf.DisallowNone,) if wants_help else ()  # `--flag None` works, but clutters each line of help
-    return tyro.cli(options, prog=f"fakmodels {command}", args=arguments, config=markers, **more)
+    return tyro.cli(options, prog=f"fakmodels {command}", args=_gathered(arguments), config=markers, **more)
 
 
 def _flag_mistake(options: Any, arguments: Sequence[str]) -> str | None:
     """The parser would keep only the last value of a repeated flag, and has a long complaint for a mistyped one."""
     kinds = {f"--{field.name}".replace("_", "-"): field.type for field in fields(options)} | {"--help": bool}
     seen = set()
-    for given in filter(re.compile(r"--[\w-]+").fullmatch, (argument.partition("=")[0] for argument in arguments)):
+    for given in filter(_FLAG.fullmatch, (argument.partition("=")[0] for argument in arguments)):
         flag = given.replace("_", "-").replace("--no-", "--")
         if flag not in kinds:
             return f"unknown flag {given}{suggestion(flag, kinds)}"
-        if flag in seen and tyro.conf.UseAppendAction not in getattr(kinds[flag], "__metadata__", ()):
+        may_repeat = flag in _LISTS or tyro.conf.UseAppendAction in getattr(kinds[flag], "__metadata__", ())
+        if flag in seen and not may_repeat:
             return f"{flag} can be given only once"
         seen.add(flag)
     return None
+
+
+def _gathered(arguments: Sequence[str]) -> list[str]:
+    """With all the values of each list after one flag."""
+    others: list[str] = []
+    lists: dict[str, list[str]] = {}
+    current = others
+    for argument in arguments:
+        given, has_value, value = argument.partition("=")
+        flag = given.replace("_", "-")
+        if flag in _LISTS and has_value:
+            lists.setdefault(flag, [flag]).append(value)
+            current = others
+        elif flag in _LISTS:
+            current = lists.setdefault(flag, [flag])
+        else:
+            current = others if _FLAG.fullmatch(given) or argument == "-h" else current
+            current.append(argument)
+    return [*others, *chain.from_iterable(lists.values())]
 
 
 def suggestion(given: str, known: Iterable[str]) -> str:

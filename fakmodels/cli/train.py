@@ -8,28 +8,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 from ..training.recipe import Recipe
-from ..utils.validation import refuse_unknown, validated
+from ..utils.validation import Names, refuse_unknown, validated
 from .options import ModelOptions, parse_options, set_threads
 
 if TYPE_CHECKING:
     from ..checkpoint.architecture import Architecture
+    from ..data.sources import Source
     from ..decoder import Decoder
     from ..origin import Usage
     from ..training.run import ModelSource
 
 log = logging.getLogger("fakmodels")
-_ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_fraction"))  # a flag of a pair drops both from a recipe file
+# A flag of a pair drops both from a recipe file.
+_ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_fraction"), ("prompt_column", "prompt_template"))
 
 
 @dataclass(kw_only=True)
 class Job:
-    data: str | None = None
-    """A JSONL, JSON, CSV, text or Parquet file, or hf:OWNER/NAME for a data set on the hub."""
+    data: Names = None
+    """One or more workbooks, folders, JSONL, JSON, CSV, text or Parquet files, or hf:OWNER/NAME on the hub."""
     output: str | None = None
     """The folder for the adapter or model, its metrics and its checkpoint."""
     recipe: str | None = None
     """A TOML file of these options, or the name of one in configs/recipes. Flags override it."""
-    eval_data: str | None = None
+    eval_data: Names = None
     """Held-out data, in place of a share of the training data."""
     from_scratch: bool = False
     """Train every weight, from random ones. A config file that names no weights implies it."""
@@ -92,9 +94,7 @@ def _read_recipe(name: str) -> dict[str, Any]:
 def _recipe_value(kind: Any, value: Any, key: str) -> Any:
     """TOML has types of its own, so none is converted: `rank = true` is a mistake, and not a rank of 1."""
     name = f"{key} = {value!r:.60}: the value"
-    if kind == tuple[str, ...]:
-        return tuple(validated(str, item, name, strict=True) for item in validated(list, value, name, strict=True))
-    return validated(kind, value, name, strict=True)
+    return validated(kind, tuple(value) if isinstance(value, list) else value, name, strict=True)
 
 
 def run(options: Options) -> None:
@@ -202,26 +202,26 @@ def _show_held_out(options: Options, recipe: Recipe, source: "ModelSource") -> N
 
     model = source.load(source.device)
     source = replace(source, load=lambda device: model)
-    recipe = _as_trained(recipe, model.origin.usage, str(options.eval_data or options.data))
-    recipe = replace(recipe, steps=0, epochs=None, method="lora", rank=1, targets=(), shard=False, trackers=())
+    recipe = _as_trained(recipe, model.origin.usage, options.eval_data or options.data or ())
+    recipe = replace(
+        recipe, steps=0, epochs=None, method="lora", rank=1, targets=(), shard=False, trackers=(), patience=None
+    )
     (line,) = run_training(source, options.data, options.eval_data, recipe, None, progress=False).held_out
     if _is_first_process():
         print("held-out", ", ".join(f"{name} {line[name]:.4f}" for name in objective_of(recipe).shown))
 
 
-def _as_trained(recipe: Recipe, usage: "Usage", data: str) -> Recipe:
+def _as_trained(recipe: Recipe, usage: "Usage", data: "Source") -> Recipe:
     """The run that made the model says how the data is read, where no flag does."""
-    from ..data.shapes import Columns
     from ..evaluation.questions import with_recorded_columns
+    from ..training.splits import columns_of
 
-    given = Columns(recipe.prompt_column, recipe.completion_column)
+    given = replace(columns_of(recipe), needs_answer=False)
     columns = with_recorded_columns(given, usage, data, has_reward=bool(recipe.reward))
     if recipe.thinking is None and usage.thinking is not None:
         recipe = replace(recipe, thinking="on" if usage.thinking else "off")
     parses = recipe.parse_special_tokens or bool(usage.parse_special_tokens)
-    return replace(
-        recipe, prompt_column=columns.prompt, completion_column=columns.completion, parse_special_tokens=parses
-    )
+    return replace(recipe, parse_special_tokens=parses, **columns.as_options())
 
 
 def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", source: "ModelSource") -> None:

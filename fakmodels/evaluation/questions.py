@@ -4,7 +4,7 @@ import logging
 import sys
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..data import Dataset, Example, Prompt, sequences_of
@@ -12,9 +12,10 @@ from ..data.dataset import AddRow, Reading, add_examples, blamed_on, describe_un
 from ..data.formats import read_chat
 from ..data.pairs import add_pair, pair_keys
 from ..data.prompts import prompt_of
-from ..data.readers import Place, Source, read_rows
-from ..data.row import Row, key_of
+from ..data.readers import Place, read_rows
+from ..data.row import Row
 from ..data.shapes import TEXT, Columns
+from ..data.sources import Source
 from ..ops import IGNORED
 from ..origin import Usage
 
@@ -33,23 +34,30 @@ class Question:
 
 
 def with_recorded_columns(given: Columns, usage: Usage, source: Source, has_reward: bool) -> Columns:
-    """Where no column is named, the one that the model was trained on, if the data has it."""
-    recorded = [usage.prompt_column, usage.completion_column]
-    keys = _first_keys(source, *recorded) if any(recorded) else []
-    if keys == [TEXT] and not has_reward:  # a corpus, whatever that name meant in training
+    """What the user left unsaid is as it was in training, as far as the data has those columns."""
+    if given.system is None:
+        given = replace(given, system=usage.system)
+    prompt: dict[str, Any] = {}
+    answer: dict[str, Any] = {}
+    if not given.prompts and (usage.prompt_column or usage.prompt_template):
+        prompt = {"prompt": usage.prompt_column, "template": usage.prompt_template}
+    if not given.completions and usage.completion_column:
+        answer = {"completion": usage.completion_column}
+    if not prompt and not answer:
         return given
-    free = set(keys) - set(given.named)
-    prompt, completion = (name if name and key_of(name) in free else None for name in recorded)
-    return Columns(given.prompt or prompt, given.completion or completion, given.needs_answer)
+    for recorded in (prompt | answer, prompt, answer, {}):
+        with suppress(ValueError):  # any real error shows when the rows are read
+            columns = replace(given, **recorded)
+            keys = _first_keys(source, columns)
+            if keys == [TEXT] and not has_reward:  # a corpus, whatever that name meant in training
+                return given
+            if columns.shapes(keys):
+                return columns
+    return replace(given, **prompt, **answer)  # so that the error names them
 
 
-def _first_keys(source: Source, prompt: str | None, completion: str | None) -> list[str]:
-    """A table's header is found by the columns that it should have. Any error shows when the rows are read."""
-    for names in ((prompt, completion), (prompt, None), (None, completion)):
-        with suppress(ValueError):
-            for _, cells in read_rows(source, Columns(*names, needs_answer=False)):
-                return Row(cells).keys
-    return []
+def _first_keys(source: Source, columns: Columns) -> list[str]:
+    return next((Row(cells).keys for _, cells in read_rows(source, columns)), [])
 
 
 def read_questions(source: Source, reading: Reading, has_reward: bool) -> list[Question]:
@@ -81,7 +89,7 @@ def _question(row: Row, place: Place, reading: Reading) -> Question:
         return dataset.examples
 
     question = Question(str(place))
-    if pair_keys(row) and reading.columns.completion is None:
+    if pair_keys(row) and not reading.columns.completions:
         for pair in items(add_pair):  # one, or none if the row is blank
             question.answer = pair.chosen
             question.rejected = pair.rejected

@@ -98,13 +98,13 @@ class Scorer:
             for index, prompt in asked:
                 with _failing_alone(questions[index], lines[index]):
                     if len(prompt.ids) > self.model.spec.context:  # which leaves no room at all
-                        self._judge(questions[index], Reply("", "", [], "context", []), lines[index])
+                        self._judge(questions[index], Reply("", "", [], "context", []), [], lines[index])
                     else:
                         engine.submit(self._request(engine, questions[index], tag=index))
             while engine.busy:
                 for request in (event.request for event in engine.step() if event.finish):
                     with _failing_alone(questions[request.tag], lines[request.tag]):
-                        self._judge(questions[request.tag], request.reply, lines[request.tag])
+                        self._judge(questions[request.tag], request.reply, request.ids_with_stop, lines[request.tag])
                     bar.advance(task)
 
     def _request(self, engine: Engine, question: Question, tag: int) -> Request:
@@ -112,7 +112,7 @@ class Scorer:
         limit = self.max_new_tokens or labelled_tokens(question.answer) + _SPARE_TOKENS
         return engine.reply_request(question.prompt.ids, question.tools, max_new_tokens=limit, temperature=0, tag=tag)
 
-    def _judge(self, question: Question, reply: Reply, line: Figures) -> None:
+    def _judge(self, question: Question, reply: Reply, ids: list[int], line: Figures) -> None:
         line |= {"answer": reply.text, "cut_off": reply.finish != "stop"}
         line |= {key: value for key, value in reply.message.items() if key in ("reasoning", "tool_calls")}
         if isinstance(question.expected, str):
@@ -121,7 +121,11 @@ class Scorer:
             line["exact_match"] = _calls(reply.message) == _calls(question.expected)
         if self.reward is not None and question.prompt is not None:
             written = read_completion(self.tokenizer, question.prompt.ids, reply.ids)
-            (line["reward"],) = self.reward.of(question.prompt, [written])
+            (score,) = self.reward.of(question.prompt, [written], [ids])
+            if score.total is not None:
+                line["reward"] = score.total
+            if score.parts:
+                line["rewards"] = score.parts
 
 
 @contextmanager

@@ -10,7 +10,9 @@ from .. import calibration
 from ..checkpoint import load, own_tokenizer, save
 from ..checkpoint.packing import is_foreign, quantization
 from ..checkpoint.sources.source import find_model
+from ..data.shapes import Columns
 from ..decoder import Decoder
+from ..evaluation.questions import with_recorded_columns
 from ..layers.matrices import Matrices
 from ..text import Tokenizer
 from ..utils.devices import DTYPES
@@ -111,7 +113,9 @@ def _calibration_texts(
         raise ValueError("--calibrate needs a tokenizer, and this model has none: give --tokenizer")
     if quantization(model) and not is_foreign(model):
         raise ValueError(f"this model is already {quantization(model)}: calibrate the original weights")
-    return calibration.split_texts(data, tokenizer, model.spec, **options)
+    given = Columns(options.get("prompt_column"), options.get("completion_column"), needs_answer=False)
+    columns = with_recorded_columns(given, model.origin.usage, data, has_reward=False)
+    return calibration.split_texts(data, tokenizer, model.spec, **{**options, **columns.as_options()})
 
 
 def _pack(model: Decoder, unrounded: Decoder, formats: dict[str, str], texts: list[list[int]] | None) -> None:

@@ -9,6 +9,7 @@ import math
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from ..decoder import Decoder
 from ..text import Tokenizer
 from ..utils.devices import gibibytes
 from ..utils.files import written_aside
+from .best import Best
 from .distributed import local_part
 from .loss_curve import loss_curve
 from .metrics import History
@@ -42,7 +44,9 @@ class Checkpointer:
         self.folder = folder
         self.model = train_step.objective.setup.model
         self.optimizer = train_step.optimizer
-        self.figure = train_step.objective.shown[0]  # which is charted
+        self.best = Best(train_step, settings)
+        self.charted = train_step.objective.charted
+        self.history = History()
         self.settings = settings
         self.tokenizer = tokenizer  # if it is not the model's own
         self.recipe = train_step.recipe
@@ -50,26 +54,28 @@ class Checkpointer:
         self.saved_step = 0
         self.saved_at = time.monotonic()
 
-    def begin(self) -> History:
+    def begin(self, description: dict[str, Any]) -> History:
         """Restore the checkpoint if the run is resumed, and return what was measured up to it."""
         folder = self.folder
         if folder is None:
-            return History()
+            return self.history
         check_matches_spec(self.model)  # or the result would be refused once the work is done
         replaced = sum(path.stat().st_size for path in folder.path.glob("*.safetensors")) if folder.overwrite else 0
         if self.processes.any(folder.room() + replaced < self._result_bytes()):
             raise OSError(f"the disk of {folder.path} has no room for the result, of {gibibytes(self._result_bytes())}")
+        self.history = History(folder.lines(METRICS), folder.lines(HELD_OUT))
         if folder.stopped:
-            folder.restore(self.optimizer.state)
             self.saved_step = folder.stopped.step
             self.optimizer.steps_taken = self.saved_step
+            self.best.make_room(folder.stopped.best)
+            folder.restore(self.optimizer.state | self.best.tensors())
+            self.best.resume(folder.stopped.best, self.history.held_out)
             log.info("Resuming after step %d", self.saved_step)
-        history = History(folder.lines(METRICS), folder.lines(HELD_OUT))
         self.processes.wait_for_all()
         if self.processes.is_first:
-            folder.begin(self.settings.as_json())
+            folder.begin(description, self.settings.as_json())
         self.saved_at = time.monotonic()
-        return history
+        return self.history
 
     def is_due(self, step: int) -> bool:
         """By this process's clock, unless the recipe counts steps."""
@@ -82,7 +88,7 @@ class Checkpointer:
         if self.folder is None or step == self.saved_step:
             return
         self._check_finite()
-        state = self.optimizer.state
+        state = self.optimizer.state | self.best.tensors()
         needed = sum(tensor.numel() * tensor.element_size() for tensor in state.values())
         if not is_last and not self.saved_step:  # a later one gives back the room of the one that it replaces
             needed += self._result_bytes()
@@ -93,10 +99,10 @@ class Checkpointer:
                 write_sharded(self.folder.shards(step), state)
             with self.processes.failing_together(OSError):
                 if self.processes.is_first:
-                    self.folder.save(step, None if self.processes.sharded else state)
+                    self.folder.save(step, None if self.processes.sharded else state, self.best.record())
             self.saved_step = step
             if self.recipe.method == "lora":
-                self._save_result(self.folder.path)
+                self._save_result(self.folder)
         except OSError as error:
             log.warning("Step %d could not be saved: %s", step, error)
         self.saved_at = time.monotonic()
@@ -105,24 +111,39 @@ class Checkpointer:
         """Keep an unfinished run: as a checkpoint, or failing that as its result so far."""
         self.save(step, is_last=True)
         if self.folder and step != self.saved_step:
-            self._save_result(self.folder.path)
-            log.warning("Saved the weights of step %d to %s, without the optimiser's state", step, self.folder.path)
+            self._save_result(self.folder)
+            kept = self.best.kept_step
+            log.warning("Saved the weights of step %d to %s, without the optimiser's state", kept, self.folder.path)
 
-    def finish(self, step: int, history: History) -> None:
-        """Write the result, the last checkpoint and the loss curve."""
-        if self.folder is None:
-            return
-        path = self.folder.path
+    def finish(self, step: int) -> None:
+        """Write the result, the last checkpoint and the loss curve, and leave the result's weights in the model."""
+        if self.folder:
+            self._write_all(self.folder, step)
+        if self.processes.is_first:
+            self._report(step)
+        self.optimizer.settle()
+        self.best.put_in_model()
+
+    def _report(self, step: int) -> None:
+        figure = self.best.figure
+        if self.best.kept_step != step:
+            message = "Kept step %d of %d, whose held-out %s is the best; --keep last keeps the last"
+            log.info(message, self.best.kept_step, step, figure)
+        if self.best.has_lost_to_start(self.history.held_out):
+            log.warning("The held-out %s was better before training than at any step: try a lower --lr", figure)
+
+    def _write_all(self, folder: RunFolder, step: int) -> None:
+        path = folder.path
         self._check_finite()
         try:
-            self._save_result(path)
+            self._save_result(folder)
         finally:
             self.save(step, is_last=True)
         if self.processes.is_first:
             with written_aside(path / CURVE) as aside:
-                aside.write_text(loss_curve(history, self.figure), encoding="utf-8")
+                aside.write_text(loss_curve(self.history, self.charted), encoding="utf-8")
             result = "model" if self.recipe.method == "full" else "adapter"
-            log.info("Saved the %s to %s, with its %s curve in %s", result, path, self.figure, CURVE)
+            log.info("Saved the %s to %s, with its %s curve in %s", result, path, self.best.figure, CURVE)
         self.processes.wait_for_all()
 
     def _check_finite(self) -> None:
@@ -132,27 +153,34 @@ class Checkpointer:
 
     def _result_bytes(self) -> int:
         count = sum(weight.numel() for weight in self.optimizer.parameters.values())
-        dtype: torch.dtype = getattr(torch, self.settings.fixed["dtype"] if self.recipe.method == "full" else "float32")
         copies = 3 if self.processes.sharded else 1  # the shards, the file that joins them, and the model
-        return count * dtype.itemsize * copies
+        return count * self.settings.result_dtype.itemsize * copies
 
-    def _save_result(self, path: Path) -> None:
+    def _save_result(self, folder: RunFolder) -> None:
         with self.processes.failing_together(OSError):
             if self.recipe.method == "full":
-                self._save_model(path)
+                self._save_model(folder.path)
             elif self.processes.is_first:
-                self._save_adapter(path)
+                self._save_adapter(folder.path)
+            if self.processes.is_first:
+                step = self.best.kept_step
+                line = next((line for line in self.history.held_out if line["step"] == step), {})
+                figures = {name: value for name, value in line.items() if name != "step"}
+                folder.note_result({"step": step, "steps_taken": self.optimizer.steps_taken, "held_out": figures})
 
     def _save_adapter(self, path: Path) -> None:
         tokenizer = self.tokenizer or adapters_tokenizer(self.model)
         if tokenizer:
             tokenizer.save(path)
-        save_adapter(self.model, path)
+        with self.best.swapped_in():
+            save_adapter(self.model, path)
 
     def _save_model(self, path: Path) -> None:
         # Several processes hold float32 weights, perhaps in shards. What is saved is whole, and of the first dtype.
-        dtype = getattr(torch, self.settings.fixed["dtype"])
-        weights = {name: self.optimizer.rounded(name, dtype) for name in self.optimizer.parameters}
+        dtype = self.settings.result_dtype
+        weights = dict(self.best.earlier_weights)
+        if not weights:
+            weights = {name: self.optimizer.rounded(name, dtype) for name in self.optimizer.parameters}
         weights |= {name: buffer.to(dtype) for name, buffer in self.model.named_buffers()}
         if not self.processes.sharded:
             if self.processes.is_first:

@@ -70,7 +70,7 @@ class Display:
         self.say(f"held-out {figures} at step {line['step']}")
 
     def _recent_mean(self, name: str) -> float:
-        return fmean(line[name] for line in self.recent)
+        return fmean([line[name] for line in self.recent if name in line] or [math.nan])
 
 
 class _ClosableStream:

@@ -7,14 +7,20 @@ import hashlib
 import json
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Final
 
 import torch
 
 from ..checkpoint.fingerprint import source_fingerprint
+from ..checkpoint.packing import quantization
+from ..checkpoint.peft.config import ADAPTER_WEIGHTS
 from ..data import Item, Prompt, sequences_of
 from ..decoder import Decoder
 from ..ops import IGNORED
+from ..origin import Start
 
+_QUANTIZED_AT_LOAD: Final = ("int8", "int4")
 _SPREAD = 1024  # values of each tensor
 
 
@@ -33,6 +39,22 @@ def data_fingerprints(examples: Sequence[Item], dated_rows: str | None) -> dict[
         unlabelled.update(array("i", given))
     prompts = {} if dated_rows else {"prompt_text": unlabelled.hexdigest()}
     return {"data": labelled.hexdigest(), "rows": dated_rows, **prompts}
+
+
+def start_of(model: Decoder) -> Start | None:
+    """None if no files hold this model."""
+    origin = model.origin
+    if origin.source is None or model.retrained:
+        return None
+    quantize = next((each for each in _QUANTIZED_AT_LOAD if each == quantization(model)), None)
+    start = Start(origin.source, origin.fingerprint, origin.revision, quantize)
+    if origin.adapter is None:
+        return start
+    if not (origin.adapter / ADAPTER_WEIGHTS).is_file():
+        return None
+    with (origin.adapter / ADAPTER_WEIGHTS).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return replace(start, adapter=str(origin.adapter), adapter_fingerprint=digest)
 
 
 def files_fingerprint(model: Decoder) -> str:

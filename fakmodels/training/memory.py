@@ -85,7 +85,7 @@ def estimate(model: Decoder, examples: list[Item], recipe: Recipe, device: torch
     batch = objective.largest_batch(examples, recipe)
     tokens = tokens_in_pass([length for lengths in batch for length in lengths], recipe.packing, device)
     longest = max(tokens_in_pass(lengths, recipe.packing, device) for lengths in batch)
-    training = _training_bytes(model, recipe, objective.has_several_passes(recipe))
+    training = _training_bytes(model, recipe, device, objective.has_several_passes(recipe))
 
     # Bytes a value. A CPU computes in float32, and in the fast precision saves bfloat16 around bfloat16 weights.
     computed_size = 4 if device.type == "cpu" else model.dtype.itemsize
@@ -100,7 +100,7 @@ def estimate(model: Decoder, examples: list[Item], recipe: Recipe, device: torch
         least_tokens=min(tokens, max(longest, _LEAST_PASS)) if may_split(model, recipe) else tokens,
         weights=_weight_bytes(model, device),
         training=training,
-        summing=_training_bytes(model, recipe, sums_passes=True) - training,
+        summing=_training_bytes(model, recipe, device, sums_passes=True) - training,
         logits=min(tokens * spec.vocab_size, ops.most_logits(device)) * _logit_size(device),
         cache=objective.sampling_cache(model, examples, recipe, device),
         activations=tokens * (sum(saved) * saved_size + one_backward_pass),
@@ -128,7 +128,9 @@ def _weight_bytes(model: Decoder, device: torch.device) -> int:
     return total
 
 
-def _training_bytes(model: Decoder, recipe: Recipe, sums_passes: bool) -> int:
+def _training_bytes(model: Decoder, recipe: Recipe, device: torch.device, sums_passes: bool) -> int:
+    # A copy of the best step's weights lies on the host, unless they are sharded.
+    keeps_best = recipe.keep == "best" and recipe.eval_fraction != 0 and (device.type == "cpu" or recipe.shard)
     total = 0
     objective = objective_of(recipe)
     for parameter in model.parameters():
@@ -137,7 +139,10 @@ def _training_bytes(model: Decoder, recipe: Recipe, sums_passes: bool) -> int:
             gradient = max(size, 4) if sums_passes else size
             moments = 2 * size
             low_half = 2 if parameter.dtype == torch.bfloat16 else 0
-            total += parameter.numel() * (gradient + moments + low_half + objective.extra_bytes(parameter, recipe))
+            best = size if keeps_best else 0
+            total += parameter.numel() * (
+                gradient + moments + low_half + best + objective.extra_bytes(parameter, recipe)
+            )
     if recipe.method == "full":  # the head's gradient is summed in float32, then scaled into a copy of its own dtype
         total += model.spec.vocab_size * model.spec.width * (4 + model.dtype.itemsize)
     return total

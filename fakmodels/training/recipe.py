@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from ..utils.validation import Count, MustBe, Positive, WholeNumber, as_targets, check_fields
+from ..utils.validation import Count, MustBe, Names, Positive, WholeNumber, as_targets, check_fields
 
 Length = Annotated[int, MustBe("at least 2 and a whole number below 2**31", ge=2, lt=2**31)]
 Share = Annotated[float, MustBe("at least 0 and below 1", ge=0, lt=1)]
@@ -41,8 +41,12 @@ class Recipe:
     """The most tokens in an example. By default 2048, or the model's context if that is shorter."""
     prompt_column: str | None = None
     """The column of prompts, unless it has a usual name such as prompt or question."""
-    completion_column: str | None = None
-    """The column of answers to learn, unless it has a usual name such as completion or answer."""
+    prompt_template: str | None = None
+    """A prompt made of any columns, such as "{Subject}: {Body}", in place of one column."""
+    system: str | None = None
+    """A system prompt, for the chats that have none. The trained model is given it too."""
+    completion_column: Names = None
+    """The column of answers to learn, unless it has a usual name such as answer. Several make one JSON object."""
     parse_special_tokens: bool = False
     """Read a special token's string in the data, such as <|im_end|>, as that token and not as plain text."""
     packing: bool = True
@@ -59,8 +63,12 @@ class Recipe:
     """The weight of the load-balancing loss, in a mixture of experts."""
     beta: NonNegative | None = None
     """How firmly dpo and grpo hold the model to what it was. By default 0.1 for dpo and 0 for grpo."""
-    reward: str | None = None
-    """For grpo: FILE.py:NAME, a function from `completions` and the rows' columns to a list of numbers."""
+    reward: Names = None
+    """For grpo: FILE.py:NAME, a function from `completions` and the rows' columns to numbers. Several are added up."""
+    reward_weight: float | tuple[float, ...] | None = None
+    """For grpo: one for each reward, in their order. By default 1."""
+    trl_rewards: bool = False
+    """For grpo: the rewards were written for TRL, and take each prompt and completion as a list of messages."""
     group_size: Length = 8
     """For grpo: the answers that are sampled for each prompt."""
     max_new_tokens: Count = 256
@@ -80,7 +88,11 @@ class Recipe:
     eval_fraction: Share | None = None
     """The share of the data to hold out. By default a tenth, up to 100 examples."""
     eval_every: Count | None = None
-    """Steps between held-out losses. By default a quarter of the run, and at least 10."""
+    """Steps between held-out losses. By default a quarter of the run, or a twentieth with patience; at least 10."""
+    keep: Literal["best", "last"] = "best"
+    """The result: the weights of the step with the best held-out loss or reward, or those of the last step."""
+    patience: Count | None = None
+    """Stop once this many held-out figures in a row have not improved on the best."""
     save_every: Count | None = None
     """Steps between checkpoints. By default one is written every five minutes."""
     trackers: tuple[str, ...] = ()

@@ -31,6 +31,7 @@ CURVE = "loss.svg"
 METRICS = "metrics.jsonl"
 HELD_OUT = "held_out.jsonl"
 JOINED = "checkpoint-joined.shards"  # holds a sharded model while it is being saved
+_RESUME = "resume"  # the part of RUN that a resumed run is compared with
 _HEADER = "header"  # the checkpoint's own JSON, as a tensor of bytes
 # What a run had if its run.json does not say.
 _UNRECORDED = {"objective": "sft", "precision": "exact"}
@@ -44,6 +45,7 @@ class StoppedRun(NamedTuple):
     step: int
     settings: dict[str, Any]
     is_sharded: bool
+    best: dict[str, Any] | None  # what `Best` recorded
 
 
 class RunFolder:
@@ -70,7 +72,7 @@ class RunFolder:
         if resuming and (self.path / CHECKPOINT).exists():
             header = self._read_header()
             is_sharded = header["format_version"] == SHARDED_VERSION
-            self.stopped = StoppedRun(int(header["step"]), self._read_settings(), is_sharded)
+            self.stopped = StoppedRun(int(header["step"]), self._read_settings(), is_sharded, header.get("best"))
         elif resuming and any((self.path / name).exists() for name in (ADAPTER_CONFIG, "config.json")):
             raise FileNotFoundError(f"{self.path} holds a finished run, but no {CHECKPOINT} to resume from")
         elif self.resume:
@@ -83,7 +85,7 @@ class RunFolder:
         if self._lock:
             self._lock.release()
 
-    def begin(self, settings: dict[str, Any]) -> None:
+    def begin(self, description: dict[str, Any], settings: dict[str, Any]) -> None:
         """The first write. It leaves nothing in the folder that is later than the checkpoint."""
         if self._lock is None:  # no run was here when it was opened, but one may have come while the weights loaded
             self.path.mkdir(parents=True, exist_ok=True)
@@ -98,11 +100,18 @@ class RunFolder:
                 if path.is_file():
                     path.unlink()
             self._remove_shards(but=self.stopped.step if self.stopped else None)
-        write_json(self.path / RUN, {"format_version": FORMAT_VERSION, "settings": settings})
+        result = read_settings(self.path / RUN).get("result") if self.stopped else None
+        write_json(
+            self.path / RUN, {"format_version": FORMAT_VERSION, "result": result, **description, _RESUME: settings}
+        )
         for name in (METRICS, HELD_OUT):
             text = "".join(json.dumps(line) + "\n" for line in self.lines(name))
             with written_aside(self.path / name) as aside:
                 aside.write_bytes(text.encode())
+
+    def note_result(self, result: dict[str, Any]) -> None:
+        """Say in run.json which weights the folder now holds."""
+        write_json(self.path / RUN, read_settings(self.path / RUN) | {"result": result})
 
     def lines(self, name: str) -> list[Line]:
         """Those up to the step that is resumed."""
@@ -139,12 +148,12 @@ class RunFolder:
         """The folder to which the processes of a sharded run write that step's tensors."""
         return self.path / f"checkpoint-{step:08}.shards"
 
-    def save(self, step: int, tensors: dict[str, Tensor] | None) -> None:
+    def save(self, step: int, tensors: dict[str, Tensor] | None, best: dict[str, Any] | None) -> None:
         """With no tensors, they are all in `shards(step)` already, and this makes them the checkpoint."""
         for name in (METRICS, HELD_OUT):  # they must not fall behind the checkpoint if the power fails
             self._write_lines(name, sync=True)
         version = SHARDED_VERSION if tensors is None else FORMAT_VERSION
-        header = json.dumps({"format_version": version, "step": step}).encode()
+        header = json.dumps({"format_version": version, "step": step, "best": best}).encode()
         stored = {name: tensor.detach().cpu() for name, tensor in (tensors or {}).items()}
         write_tensors(self.path / CHECKPOINT, stored | {_HEADER: torch.tensor(list(header), dtype=torch.uint8)})
         self._remove_shards(but=step)
@@ -192,7 +201,8 @@ class RunFolder:
         path = self.path / RUN
         document = read_settings(path)
         _check_version(document, path, newest=FORMAT_VERSION)
-        settings = _UNRECORDED | validated(dict[str, Any], document.get("settings", {}), f"{path}: settings")
+        key = _RESUME if _RESUME in document else "settings"  # as earlier releases named it
+        settings = _UNRECORDED | validated(dict[str, Any], document.get(key, {}), f"{path}: {key}")
         if settings["precision"] == "auto":  # which trained exactly
             settings["precision"] = "exact"
         if "targets" in settings:

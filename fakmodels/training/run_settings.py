@@ -1,13 +1,17 @@
-"""What run.json records of a run, and which changes a resumed run may have."""
+"""What run.json records for resuming a run, and which changes a resumed run may have."""
 
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import ops
 from ..checkpoint.fingerprint import first_values_fingerprint
 from ..checkpoint.packing import quantization
+from ..data.rewards import Reward
 from ..decoder import Decoder
 from ..utils.validation import Count, validated
 from .fingerprints import data_fingerprints, files_fingerprint, weights_fingerprint
@@ -18,7 +22,7 @@ from .run_dir import StoppedRun
 from .splits import Splits
 
 log = logging.getLogger("fakmodels")
-_LORA_SETTINGS = ("rank", "alpha", "targets", "dropout")
+LORA_SETTINGS = ("rank", "alpha", "targets", "dropout")
 _ADJUSTABLE_SETTINGS = ("warmup", "schedule", "weight_decay", "clip_norm")
 # What a difference in each hash means.
 _HASHES = {
@@ -37,7 +41,15 @@ class RunSettings:
     precision: ops.Precision
     fixed: dict[str, Any]  # a resumed run must keep these
     adjustable: dict[str, Any]  # and may change these, like the three above, with a warning
+    steps_per_epoch: int
+    eval_every: int
+    yardstick: list[Any]  # what the held-out figures are of, as JSON has it: those of another are not comparable
     pass_tokens: int | None  # into which batches are split, as the memory that was free when the run began decided
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.fixed["dtype"] if self.fixed["method"] == "full" else "float32")
+        return dtype
 
     def as_json(self) -> dict[str, Any]:
         chosen = {"steps": self.steps, "lr": self.lr, "precision": self.precision, "pass_tokens": self.pass_tokens}
@@ -50,7 +62,7 @@ def choose_precision(recipe: Recipe, default: ops.Precision = "fast") -> ops.Pre
 
 
 def settings_of(
-    model: Decoder, splits: Splits, order: Order, recipe: Recipe, stopped: StoppedRun | None
+    model: Decoder, splits: Splits, order: Order, recipe: Recipe, stopped: StoppedRun | None, reward: Reward | None
 ) -> RunSettings:
     objective = objective_of(recipe)
     is_lora = recipe.method == "lora"
@@ -58,7 +70,7 @@ def settings_of(
         "method": recipe.method,
         "objective": recipe.objective,
         "seed": recipe.seed,
-        **{name: getattr(recipe, name) for name in _LORA_SETTINGS if is_lora},
+        **{name: getattr(recipe, name) for name in LORA_SETTINGS if is_lora},
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantize": quantization(model),
         "examples_per_step": order.per_step,
@@ -70,12 +82,19 @@ def settings_of(
     adjustable["beta"] = objective.beta_of(recipe)
     if adjustable["beta"]:  # a resumed run makes its reference from the model that it is given
         fixed["reference"] = weights_fingerprint(model, with_adapter=True)
+    yardstick: list[Any] = [data_fingerprints(splits.held_out, splits.dated_rows)]
+    if reward:
+        adjustable["reward_weight"] = list(reward.weights)
+        yardstick += [reward.names, list(reward.weights)]
+    eval_every = recipe.eval_every or max(math.ceil(order.steps / (20 if recipe.patience else 4)), 10)
     precision = choose_precision(recipe, stopped.settings["precision"]) if stopped else choose_precision(recipe)
     lr = objective.default_rate(model, recipe) if recipe.lr is None else recipe.lr
     pass_tokens = (
         validated(Count | None, stopped.settings.get("pass_tokens"), "the run's pass_tokens") if stopped else None
     )
-    return RunSettings(order.steps, lr, precision, fixed, adjustable, pass_tokens)
+    return RunSettings(
+        order.steps, lr, precision, fixed, adjustable, order.per_epoch, eval_every, yardstick, pass_tokens
+    )
 
 
 def check_same_run(model: Decoder, settings: RunSettings, stopped: StoppedRun, path: Path) -> None:

@@ -4,15 +4,17 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
 from ..data import Example, Item, Prompt, labelled_tokens, sequences_of
 from ..data.dataset import Dataset, Group, Reading, load_rows
 from ..data.example import check_vocabulary
-from ..data.readers import Place, Source
+from ..data.readers import Place
 from ..data.row import Row
 from ..data.shapes import Columns
+from ..data.sources import Source
 from ..ops import IGNORED
 from ..origin import Usage
 from ..spec import Spec
@@ -48,11 +50,21 @@ def prepare(
         raise ValueError("give eval_data or eval_fraction, not both")
     if (recipe.max_length or 0) > spec.context:
         log.warning("max_length %d is past the model's context of %d tokens", recipe.max_length, spec.context)
-    groups, usage, dated_rows = _Loaded([]) if data is None else _load("Data", data, recipe, spec, tokenizer)
+    groups, usage, dated_rows = _Loaded([]) if data is None else _load("Data", data, recipe, spec, tokenizer, eval_data)
     if eval_data is None:
-        return Splits(*_split(groups, recipe), usage, dated_rows)
-    held_out = _load("Held-out data", eval_data, recipe, spec, tokenizer).groups
-    return Splits(_flat(groups), _flat(held_out), usage, dated_rows)
+        examples, held_out = _split(groups, recipe)
+    else:
+        examples = _flat(groups)
+        held_out = _flat(_load("Held-out data", eval_data, recipe, spec, tokenizer).groups)
+    if recipe.patience and not held_out:
+        raise ValueError("--patience needs held-out rows: give --eval-data, or an --eval-fraction above 0")
+    return Splits(examples, held_out, usage, dated_rows)
+
+
+def columns_of(recipe: Recipe) -> Columns:
+    return Columns(
+        recipe.prompt_column, recipe.completion_column, template=recipe.prompt_template, system=recipe.system
+    )
 
 
 def default_max_length(spec: Spec) -> int:
@@ -76,7 +88,9 @@ def _held_out_count(total: int, fraction: float | None) -> int:
     return count
 
 
-def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Tokenizer | None) -> _Loaded:
+def _load(
+    title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Tokenizer | None, held_out: Data | None = None
+) -> _Loaded:
     if isinstance(data, Iterator):
         data = list(data)
     if _is_tokenised(data):
@@ -89,30 +103,33 @@ def _load(title: str, data: Data, recipe: Recipe, spec: Spec, tokenizer: Tokeniz
     elif tokenizer is None:
         raise ValueError("this model came with no tokenizer: pass one")
     else:
-        loaded = _read(title, cast(Source, data), recipe, spec, tokenizer)
+        loaded = _read(title, cast(Source, data), recipe, spec, tokenizer, held_out)
     check_vocabulary((example.ids for example in sequences_of(_flat(loaded.groups))), spec.vocab_size)
     return loaded
 
 
-def _read(title: str, source: Source, recipe: Recipe, spec: Spec, tokenizer: Tokenizer) -> _Loaded:
+def _read(
+    title: str, source: Source, recipe: Recipe, spec: Spec, tokenizer: Tokenizer, held_out: Data | None
+) -> _Loaded:
     objective = objective_of(recipe)
-    columns = Columns(recipe.prompt_column, recipe.completion_column, needs_answer=objective.item is not Prompt)
+    columns = replace(columns_of(recipe), needs_answer=objective.item is not Prompt)
     thinking = None if recipe.thinking is None else recipe.thinking == "on"
     max_length = recipe.max_length or default_max_length(spec)
     reading = Reading(tokenizer, max_length, columns, recipe.parse_special_tokens, thinking)
     is_dated = tokenizer.has_chat_template and tokenizer.template().reads("strftime_now")
     rows = hashlib.sha256(json.dumps([columns.named, thinking, recipe.parse_special_tokens]).encode())
+    rows.update(f"{columns.template or ''}{columns.system or ''}".encode())
 
     def add_row(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None:
         if is_dated:
             rows.update(json.dumps(row.cells, default=lambda _: None).encode())  # no prompt is made of other types
         objective.add_row(dataset, row, place, reading)
 
-    dataset = load_rows(source, reading, add_row)
+    dataset = load_rows(source, reading, add_row, held_out)
     dataset.log_summary(title)
     if thinking is None and _learns_with_thinking_off(sequences_of(dataset.examples), tokenizer):
         thinking = False
-    usage = Usage(columns.prompt, columns.completion, thinking, recipe.parse_special_tokens or None)
+    usage = Usage(thinking=thinking, parse_special_tokens=recipe.parse_special_tokens or None, **columns.as_options())
     return _Loaded(dataset.groups(), usage, rows.hexdigest() if is_dated else None)
 
 

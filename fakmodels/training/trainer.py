@@ -1,6 +1,5 @@
 """The training loop: steps, held-out figures, and the ways in which it stops."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +32,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self.recipe = self.train_step.recipe
         self.processes = self.train_step.processes
-        self.eval_every = self.recipe.eval_every or max(math.ceil(self.settings.steps / 4), 10)
+        self.best = self.checkpointer.best
         self.interrupts = Interrupts(impatient=self.processes.count == 1)
         is_shown = self.progress and self.processes.is_first
         figures = self.train_step.objective.shown
@@ -49,12 +48,16 @@ class Trainer:
             with self.display, self._advice_if_not_finite():
                 self._evaluate_if_due()
                 while self.step < self.settings.steps:
+                    if self.best.is_out_of_patience:
+                        self.display.say(
+                            f"Stopping after step {self.step}: the held-out {self.best.figure} no longer improves"
+                        )
+                        break
                     self._save_or_stop_if_due()
                     with self._saving_on_error():
                         self._take_step()
                         self._evaluate_if_due()
-            self.checkpointer.finish(self.step, self.metrics.history)
-            self.train_step.optimizer.settle()
+            self.checkpointer.finish(self.step)
 
     def _take_step(self) -> None:
         started = time.perf_counter()
@@ -67,9 +70,10 @@ class Trainer:
         self.display.step(line)
 
     def _evaluate_if_due(self) -> None:
-        is_due = self.step % self.eval_every == 0 or self.step == self.settings.steps
+        is_due = self.step % self.settings.eval_every == 0 or self.step == self.settings.steps
         if is_due and self.held_out and not self.metrics.has_held_out(self.step):
             line = {"step": self.step, **self.train_step.held_out_figures(self.held_out)}
+            self.best.note(line)
             self.metrics.add_held_out(line)
             self.display.held_out(line)
 

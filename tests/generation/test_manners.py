@@ -44,7 +44,7 @@ def test_other_mistakes_in_flags_and_commands_are_named(capsys):
 @pytest.mark.parametrize(
     ("line", "flag"),
     [
-        ("train --model x --data a --data b", "--data"),
+        ("train --model x --data a --data b --output a --output b", "--output"),
         ("train --model x --targets a --targets b", "--targets"),
         ("generate --model x --top_k=1 --top-k 2", "--top-k"),
         ("generate --model x --logit-bias 1 2 --logit-bias 3 4", "--logit-bias"),

@@ -140,9 +140,9 @@ def test_a_resumed_run_keeps_its_passes_whatever_is_free(checkpoint, monkeypatch
     torch.testing.assert_close(trained(second), trained(whole), rtol=0, atol=0)
     assert second.model.checkpointing == (later < at_first)
 
-    stored = json.loads((tmp_path / "run.json").read_text())["settings"]
+    stored = json.loads((tmp_path / "run.json").read_text())["resume"]
     assert stored["pass_tokens"] == (60 if at_first < 1 else None)
-    edit_json(tmp_path / "run.json", settings=stored | {"pass_tokens": "many"})
+    edit_json(tmp_path / "run.json", resume=stored | {"pass_tokens": "many"})
     with pytest.raises(ValueError, match="pass_tokens must be"):
         fit(load(checkpoint("qwen2")), DATA, tmp_path, steps=4, resume=True, **settings)
 

@@ -3,6 +3,7 @@
 import datetime
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -70,7 +71,7 @@ def test_a_template_with_todays_date_resumes_tomorrow_but_not_on_other_prompts(c
 def test_a_run_records_whether_it_taught_the_model_to_think(checkpoint, tmp_path, answers, settings, recorded):
     rows = [{"prompt": "Hi", "completion": answer} for answer in answers]
     fit(load(checkpoint("qwen3")), rows, tmp_path, steps=1, **settings)
-    assert load(tmp_path).origin.usage == Usage(thinking=recorded)
+    assert replace(load(tmp_path).origin.usage, start=None) == Usage(thinking=recorded)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

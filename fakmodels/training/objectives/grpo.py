@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...data import Example, Prompt, labelled_tokens, token_count
 from ...data.prompts import add_prompt
-from ...data.rewards import Reward, RewardError, RewardFunction, find_function
+from ...data.rewards import Reward, RewardError, Rewards
 from ...decoder import Decoder
 from ...ops import IGNORED
 from ..passes import Inputs, Pass
@@ -40,14 +40,18 @@ class Grpo(Objective):
     item = Prompt
     legend = "as the model will read it"
     resume_keys = ("group_size", "max_new_tokens", "temperature")
-    options = ("completion_column", "beta", "reward", *resume_keys)
-    figures = ("reward", "reward_std", "length", "cut_off", "kl")
+    options = ("completion_column", "beta", "reward", "reward_weight", "trl_rewards", *resume_keys)
+    figures: tuple[str, ...] = ("reward", "reward_std", "length", "cut_off", "kl")
     shown = ("reward", "length")
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.reference = frozen_reference(setup.model) if self.beta else None
         self.idle_groups = 0
+        if setup.reward and len(setup.reward.names) > 1:
+            parts = [f"reward/{name}" for name in setup.reward.names]
+            self.figures = (*self.figures, *parts)
+            self.charted = (*self.charted, *parts)
 
     @staticmethod
     def check(recipe: Recipe) -> None:
@@ -55,11 +59,11 @@ class Grpo(Objective):
             raise ValueError("grpo samples from whole weights, so it cannot be sharded: use replicas")
 
     @staticmethod
-    def find_reward(recipe: Recipe, function: RewardFunction | None, items: list[Prompt]) -> Reward:
+    def find_reward(recipe: Recipe, function: Rewards | None, items: list[Prompt]) -> Reward:
         given = function or recipe.reward
         if not given:
             raise ValueError("grpo needs a reward function: give --reward FILE.py:NAME")
-        return Reward(find_function(given), items)
+        return Reward(given, items, recipe.reward_weight, recipe.trl_rewards)
 
     @staticmethod
     def has_several_passes(recipe: Recipe) -> bool:
@@ -87,13 +91,15 @@ class Grpo(Objective):
         groups = []
         for answers, rewards in rewarded:
             examples = [answer.example for answer in answers]
-            spread = stdev(rewards)
-            self._note_spread(spread, rewards[0])
+            given = [each for each in rewards if each is not None] or [0.0]  # an answer with none has no advantage
+            spread = stdev(given) if len(given) > 1 else 0.0
+            self._note_spread(spread, given[0])
             tally.add("reward_std", spread, 1)
             tally.add("loss", 0.0, labelled_tokens(examples))
             tally.add("tokens", token_count(examples))
             if spread > 0 or self.reference is not None:
-                advantages = [(each - fmean(rewards)) / (spread + _LEAST_SPREAD) for each in rewards]
+                leads = [0.0 if each is None else each - fmean(given) for each in rewards]
+                advantages = [lead / (spread + _LEAST_SPREAD) for lead in leads]
                 groups += [Group(examples[part], advantages[part]) for part in self.setup.split(examples)]
         return groups or [Group([], [])]
 
@@ -133,7 +139,7 @@ class Grpo(Objective):
 
     def _rewarded(
         self, items: list[Prompt], seeds: dict[int, list[int]], temperature: float, tally: Tally
-    ) -> list[tuple[list[Answer], list[float]]]:
+    ) -> list[tuple[list[Answer], list[float | None]]]:
         """For each of this process's prompts, an answer for each of its seeds, and their rewards."""
         setup = self.setup
         assert setup.reward is not None and setup.tokenizer is not None
@@ -143,9 +149,14 @@ class Grpo(Objective):
         rewarded = []
         with setup.processes.failing_together(RewardError):
             for prompt, answers in zip(prompts, groups, strict=True):
-                rewards = setup.reward.of(prompt, [answer.text for answer in answers])
-                tally.add("reward", sum(rewards), len(answers))
+                written = [answer.example.ids[len(prompt.ids) :] for answer in answers]
+                scores = setup.reward.of(prompt, [answer.text for answer in answers], written)
+                for score in scores:
+                    if score.total is not None:
+                        tally.add("reward", score.total, 1)
+                    for name, part in score.parts.items():
+                        tally.add(f"reward/{name}", part, 1)
                 tally.add("length", labelled_tokens(answer.example for answer in answers), len(answers))
                 tally.add("cut_off", sum(answer.is_cut_off for answer in answers), len(answers))
-                rewarded.append((answers, rewards))
+                rewarded.append((answers, [score.total for score in scores]))
         return rewarded

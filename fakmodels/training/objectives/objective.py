@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ...data import Example, Item
 from ...data.batches import Layout, rounded_up
 from ...data.dataset import AddRow
-from ...data.rewards import Reward, RewardFunction
+from ...data.rewards import Reward, Rewards
 from ...decoder import Decoder
 from ...text import Tokenizer
 from ..distributed import Processes
@@ -121,12 +121,13 @@ class Objective(ABC):
     options: ClassVar[tuple[str, ...]]  # the recipe's fields that it takes, of those that some objectives do not
     resume_keys: ClassVar[tuple[str, ...]] = ()  # those that are stored, so that a resumed run can tell of a change
     default_beta: ClassVar[float] = 0.0
-    figures: ClassVar[tuple[str, ...]] = ()  # what it tallies beside the loss
-    shown: ClassVar[tuple[str, ...]] = ("loss",)  # those that are printed; the first is charted too
+    figures: tuple[str, ...] = ()  # what it tallies beside the loss
+    shown: ClassVar[tuple[str, ...]] = ("loss",)  # those that are printed; the first tells the best step
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.beta = self.beta_of(setup.recipe)
+        self.charted = self.shown[:1]
 
     @staticmethod  # noqa: B027
     def check(recipe: Recipe) -> None:
@@ -142,7 +143,7 @@ class Objective(ABC):
         return 5e-5 if recipe.method == "lora" else 1e-6
 
     @staticmethod
-    def find_reward(recipe: Recipe, function: RewardFunction | None, items: list[Any]) -> Reward | None:
+    def find_reward(recipe: Recipe, function: Rewards | None, items: list[Any]) -> Reward | None:
         if function:
             raise ValueError(f"the objective {recipe.objective} takes no reward")
         return None
