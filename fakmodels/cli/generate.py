@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tyro.conf import DisallowNone
+from tyro.conf import DisallowNone, Positional
 
 from ..utils.files import read_settings
+from ..utils.validation import Names
 from .answer_options import AnswerOptions
 from .terminal import note
 
@@ -19,14 +20,18 @@ _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "on
 class Options(AnswerOptions):
     """Answer a prompt. With none: chat on a terminal, or else read it from stdin."""
 
+    message: Positional[DisallowNone[str | None]] = None
+    """The prompt, in quotes."""
     prompt: DisallowNone[str | None] = None
-    """The user's message."""
+    """The same, as a flag."""
     prompts_file: Path | None = None
     """One prompt a line, or rows as in a training file, whose answers are held back. Answers come as JSON lines."""
     prompt_column: str | None = None
     """The column of that file that holds the prompt. By default the one that the model was trained on."""
-    completion_column: str | None = None
-    """The column of that file that holds the expected answer. By default the one that the model was trained on."""
+    prompt_template: str | None = None
+    """A prompt made of that file's columns, such as "{Subject}: {Body}". By default as in training."""
+    completion_column: Names = None
+    """The columns of that file that hold the expected answer. By default those that the model was trained on."""
     schema: Path | None = None
     """A file with a JSON schema. The answer, after any reasoning, is JSON that fits it."""
     batch_size: int | None = None
@@ -37,9 +42,11 @@ def run(options: Options) -> None:
     """Inputs are looked for first, so that a mistyped name does not wait for the model."""
     _check_flags(options)
     schema = _read_schema(options.schema) if options.schema else None
-    prompt = options.prompt
+    prompt = options.message if options.prompt is None else options.prompt
     if options.prompts_file:
-        options.prompts_file.stat()
+        from ..data.sources import find_file
+
+        find_file(options.prompts_file)
     elif prompt is None and not (sys.stdin and sys.stdin.isatty()):
         prompt = _piped_prompt()
 
@@ -49,7 +56,10 @@ def run(options: Options) -> None:
     session = ChatSession(options, schema, options.batch_size if options.prompts_file else 1)
     if options.prompts_file:
         columns = options.prompt_column, options.completion_column
-        session.answer_all(read_prompts(options.prompts_file, session.tokenizer, *columns, session.model.origin.usage))
+        usage = session.model.origin.usage
+        session.answer_all(
+            read_prompts(options.prompts_file, session.tokenizer, *columns, usage, options.prompt_template)
+        )
     elif prompt is not None:
         session.answer(prompt)
     else:
@@ -61,12 +71,13 @@ def run(options: Options) -> None:
 def _check_flags(options: Options) -> None:
     if options.batch_size is not None and options.batch_size < 1:
         raise ValueError(f"--batch-size must be 1 or more, not {options.batch_size}")
-    if options.prompts_file and options.prompt is not None:
+    if options.message is not None and options.prompt is not None:
+        raise ValueError(f"{options.message!r:.60} is a second prompt: put a prompt of several words in quotes")
+    if options.prompts_file and (options.prompt, options.message) != (None, None):
         raise ValueError("give --prompt or --prompts-file, not both")
-    if not options.prompts_file and (
-        options.prompt_column or options.completion_column or options.logprobs is not None
-    ):
-        raise ValueError("--prompt-column, --completion-column and --logprobs need --prompts-file")
+    for_a_file = options.prompt_column or options.prompt_template or options.completion_column
+    if not options.prompts_file and (for_a_file or options.logprobs is not None):
+        raise ValueError("--prompt-template, --prompt-column, --completion-column and --logprobs need --prompts-file")
 
 
 def _piped_prompt() -> str:

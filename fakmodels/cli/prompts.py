@@ -10,14 +10,14 @@ from ..data.formats import VERDICT_KEYS, read_chat
 from ..data.readers import read_rows
 from ..data.row import Row
 from ..data.shapes import CHAT_KEYS, Columns
+from ..data.sources import ROW_FILES, find_file
 from ..data.text_files import read_lines
 from ..evaluation.questions import WHOLE, with_recorded_columns
 from ..origin import Usage
 from ..text import Tokenizer
+from ..utils.validation import Names
 
 Prompt = str | list[Any]  # a user's message, or a whole chat
-
-_ROW_FILES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,15 @@ def read_prompts(
     path: Path,
     tokenizer: Tokenizer,
     prompt_column: str | None = None,
-    completion_column: str | None = None,
+    completion_column: Names = None,
     usage: Usage | None = None,
+    template: str | None = None,
 ) -> dict[str, PromptRow]:
     """The prompts by where they stand, as "file:line". Blank lines are skipped."""
-    columns = Columns(prompt_column, completion_column, needs_answer=False)
-    if path.suffix.lower() in _ROW_FILES:
+    # The engine supplies any system prompt.
+    columns = Columns(prompt_column, completion_column, needs_answer=False, template=template, system="")
+    found = find_file(path).path
+    if found.is_dir() or found.suffix.lower() in ROW_FILES:
         if usage:
             columns = with_recorded_columns(columns, usage, path, has_reward=False)
         prompts = _from_rows(path, Reading(tokenizer, WHOLE, columns))
@@ -66,7 +69,7 @@ def _from_lines(path: Path) -> dict[str, PromptRow]:
 def _from_rows(path: Path, reading: Reading) -> dict[str, PromptRow]:
     prompts: dict[str, PromptRow] = {}
     for place, cells in read_rows(path, reading.columns):
-        where = f"{path}:{place.number}"
+        where = f"{place.source}:{place.number}"
         if where in prompts:  # a JSON array on one line
             where += f", row {len(prompts) + 1}"
         try:
