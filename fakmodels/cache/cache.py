@@ -6,6 +6,7 @@ and says nothing of what the tokens are. An engine starts a row on a text, so th
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -72,6 +73,7 @@ class Cache:
         self.slots = 0
         self._columns = 0  # of the pools' tables
         self._pass_columns = 0  # how many pages of prompts an engine reads in a pass
+        self._latest_texts: deque[int] = deque()  # their lengths in pages, for as many as there are rows
         self._arrangements = 0
         self._users: list[None] = []  # not a lock, which could not be copied or pickled
         self.arrange(batch, LEAST_SLOTS)
@@ -160,8 +162,9 @@ class Cache:
 
         A block leaves its last state in the ring. Two fit, for a snapshot between them, if they end in different slots.
         """
-        stops = sorted(pause - row.length for pause in row.pauses if pause - row.length < count)
-        first, second, *_ = *stops, count, count
+        pauses = sorted(pause - row.length for pause in row.pauses if pause - row.length < count)
+        first = pauses[0] if pauses else count
+        second = pauses[1] if len(pauses) > 1 else count
         return [first, second - first] if (second - first) % self.slots else [first]
 
     @property
@@ -190,7 +193,8 @@ class Cache:
         columns = pages_for(len(text.ids))
         whole = length // PAGE  # the columns that are shared
         self._widen_tables(columns)
-        for pool, pages in zip(self.pools, match.pages, strict=False):
+        matched = list(zip(self.pools, match.pages, strict=True)) if length else []
+        for pool, pages in matched:
             first = pool.first_seen(length)
             pool.share(row.index, first, pages[first:whole])
         needs = [pool.most_held(pool.missing(row.index, columns)) + spare for pool in self.pools]
@@ -199,8 +203,9 @@ class Cache:
             return False
         for pool in self.pools:
             pool.extend(row.index, columns if pool.window is None else pages_for(length))
-        for pool, pages in zip(self.pools, match.pages if length % PAGE else (), strict=False):
-            pool.copy(pages[whole], row.index, whole)
+        if length % PAGE:  # the match ends within a page, which the row will write to
+            for pool, pages in matched:
+                pool.copy(pages[whole], row.index, whole)
         row.text = text
         row.is_long = text.is_long
         row.length = length
@@ -245,6 +250,8 @@ class Cache:
     def seal(self, row: Row) -> None:
         """The row's text is over. Its tokens stay, and a later text that starts with them finds them."""
         self.publish(row)
+        if row.text:
+            self._latest_texts.append(pages_for(row.length))
         if row.text and self._recurrent and max(row.floor, _WORTH_A_SNAPSHOT) <= row.published <= row.length:
             self.snapshots.take(row.text.label(row.published), row.index, row.published)
         row.text = None
@@ -289,12 +296,17 @@ class Cache:
             return
         self.clear()
         self.rows = [Row(index) for index in range(rows)]
+        self._latest_texts = deque(maxlen=rows)
         self.slots = slots
         self._arrangements += 1
         for layer in self._recurrent:
             layer.resize(rows, slots)
         for pool in self.pools:
             pool.reshape_table(rows, self._columns)
+
+    def lift_limits(self) -> None:
+        for pool in self.pools:
+            pool.limit = math.inf
 
     def most_pages(self, pool: Pool, rows: int, columns: int) -> int:
         """What so many rows can use of a pool, if their texts have so many pages."""
@@ -310,15 +322,18 @@ class Cache:
                 self._grow(pool, needed)
 
     def _provide(self, pool: Pool, count: int) -> bool:
-        if count > pool.pages.free:
-            self._grow(pool, pool.pages.in_use + count)
-        return count <= pool.pages.available
+        """A pool grows to keep the latest texts too. Older prefixes give way, so short texts take little memory."""
+        pages = pool.pages
+        needed = pages.in_use + count
+        if count > pages.free and pages.size < needed + sum(self._latest_texts):
+            self._grow(pool, needed)
+        return count <= pages.available
 
     def _grow(self, pool: Pool, needed: int) -> None:
         pool.grow(max(needed, min(2 * pool.pages.size, self._worth_keeping(pool))))
 
     def _worth_keeping(self, pool: Pool) -> int:
-        """Room for a longest text in every row. Beyond that, old prefixes give way before the pool grows."""
+        """Room for a longest text in every row."""
         return self.most_pages(pool, len(self.rows), self._columns)
 
     def _widen_tables(self, columns: int) -> None:

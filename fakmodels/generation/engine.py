@@ -180,6 +180,7 @@ class Engine(RequestMaker):
         self._realign()
         self._scheduler.drop_cancelled()
         self._flight = None
+        self._cache.lift_limits()  # a lent cache grows as needed again
         while self._runners:
             self._runners.pop().close()
 
@@ -203,6 +204,8 @@ class Engine(RequestMaker):
             events += self._scheduler.failures
             self._scheduler.failures.clear()
             self._cache_edits = self._cache.edits
+        if self._has_cancelled:  # from another thread, during the step
+            events = [event for event in events if event.request.finish != "cancelled"]
         self._count(plan, time.perf_counter() - started)
         if any(event.finish for event in events):  # not in the middle of an answer that is being printed
             for each in self._runners:

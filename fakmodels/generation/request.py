@@ -127,7 +127,7 @@ class Request:
 
     def end(self, finish: Finish) -> Event:
         pieces = self.reader.close(finish) if self.reader else []
-        self.finish = finish
+        self.finish = self.finish or finish  # another thread may just have cancelled it
         return Event(self, pieces=pieces, finish=finish)
 
     def fail(self, error: Exception) -> Event:

@@ -20,6 +20,7 @@ from .request import Event, Request
 
 FIRST_ROOM = 1024  # for new tokens, before the cache must grow
 ROOM_MULTIPLE = 256  # so that a later call is likely to fit, and to find its steps recorded
+_MOST_PASSED_OVER = 3  # passes in a row, for the oldest prompt
 _ON_THE_DEVICE = (0,)  # stands for a token that the host has not seen yet
 
 
@@ -32,6 +33,7 @@ class Turn:
     is_careful: bool = False  # its logits were not finite, so it tries once more with no shared page and no replay
     runs_alone: bool = False  # a pass that it was in has raised
     reach: float = 0  # the most tokens that its row may read
+    passed_over: int = 0  # passes since any of its prompt was read, while it was the oldest prompt
     source: int = 0  # the place of its latest token among those that the device chose
 
 
@@ -78,7 +80,7 @@ class Scheduler:
             turn = self.waiting[0]
             request = turn.request
             row = free[-1]
-            if row.length:  # of a lent cache
+            if self._is_lent:  # it has the last call's pages, even if that failed before its first token
                 cache.release(row)
             match = Match() if turn.is_careful else cache.match(turn.text)
             if not turn.is_careful and self._follows(turn, match.length, readers):
@@ -106,13 +108,15 @@ class Scheduler:
         for row, turn in list(self.running.items()):
             tokens = turn.request.tokens
             length = row.length
-            if length + 1 < len(tokens) or length < len(turn.request.prompt):
+            is_reading = length + 1 < len(tokens) or length < len(turn.request.prompt)
+            is_in_flight = length == len(tokens)  # the host has not seen its latest token
+            if is_reading:
                 readers.append(row)
             elif length >= turn.reach:
-                if length < len(tokens):  # it has outgrown LongRoPE's short factors
+                if not is_in_flight:  # it has outgrown LongRoPE's short factors
                     self.restart(row)
             elif length < row.room or self._make_room(row, length + 1):
-                if length == len(tokens):
+                if is_in_flight:
                     fed.append(Run(row, _ON_THE_DEVICE, 1, False, turn.source))
                 else:
                     known.append(Run(row, tokens[length:], 1, False, None))
@@ -177,7 +181,7 @@ class Scheduler:
         return False
 
     def _reading(self, rows: list[Row], decoding: int, may_join: bool) -> list[Run]:
-        """The shortest prompts go first, so that a long one holds up no short one."""
+        """The shortest prompts go first, so that a long one holds up no short one. But the oldest never starves."""
         limits = self._limits
         unread = {row: len(self.running[row].text.ids) - row.length for row in rows}
         # For a lone prompt on a CPU, one pass through Python is quicker than recording a step of its size.
@@ -186,20 +190,31 @@ class Scheduler:
         joins = may_join and is_short and max(unread.values()) <= self._cache.longest_step
         budget = limits.pass_tokens_while_decoding if decoding else limits.pass_tokens
         runs: list[Run] = []
-        for row in sorted(rows, key=unread.__getitem__):
+        oldest = self.running[rows[0]]
+        overdue = rows[0] if oldest.passed_over >= _MOST_PASSED_OVER else None
+        for row in sorted(rows, key=lambda row: 0 if row is overdue else unread[row]):
             if runs and budget < min(unread[row], limits.pass_tokens // 8):
                 break  # too little is left to be worth cutting a prompt
-            count = min(unread[row], budget)
-            is_chunk = count > 1 and not joins
-            if is_chunk:
-                count = sum(self._cache.pieces(row, count))
-            if self._cache.make_room(row, row.length + count):
-                ids = self.running[row].text.ids[row.length : row.length + count]
-                runs.append(Run(row, ids, int(count == unread[row]), is_chunk))
-                budget -= count
+            if run := self._next_run(row, min(unread[row], budget), joins):
+                runs.append(run)
+                budget -= len(run.ids)
+        oldest.passed_over = 0 if any(run.row is rows[0] for run in runs) else oldest.passed_over + 1
         if not runs and len(rows) == len(self.running):  # they all wait for pages, and no answer will free any
             self._evict_youngest()
         return sorted(runs, key=lambda run: run.is_chunk)
+
+    def _next_run(self, row: Row, count: int, joins: bool) -> Run | None:
+        """Up to `count` tokens of a prompt. A sliding layer takes pages as it goes, and there may be too few."""
+        ids = self.running[row].text.ids
+        while count:
+            is_chunk = count > 1 and not joins
+            if is_chunk:
+                count = sum(self._cache.pieces(row, count))
+            stop = row.length + count
+            if self._cache.make_room(row, stop):
+                return Run(row, ids[row.length : stop], int(stop == len(ids)), is_chunk)
+            count //= 2
+        return None
 
     # Memory
 

@@ -6,9 +6,10 @@ when it runs again on the same inputs. Training's passes add to the gradients, s
 """
 
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -91,7 +92,10 @@ class GraphPool:
                 return step()
 
         try:
-            with self._on_side_stream():
+            with self._on_side_stream(), _no_collection():
+                with suppress(torch.OutOfMemoryError):
+                    return self._captured(without_waiting)
+                torch.cuda.empty_cache()  # which torch does not do by itself during a capture
                 return self._captured(without_waiting)
         except NotReplayable:
             raise
@@ -109,7 +113,8 @@ class GraphPool:
         pool = next((neighbour.pool() for neighbour in self._graphs), None)
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         random_state = generator.clone_state()
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+        with torch.inference_mode(False):  # the generator makes tensors here, which later captures write to
+            graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             result = step()
         finally:
@@ -147,6 +152,18 @@ class _NoWaiting(TorchFunctionMode):
         if name in _WAITS and not arguments[0].is_cpu:
             raise NotReplayable(f"the step waits for the GPU, in torch's {name}")
         return function(*arguments, **(options or {}))
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector could free an older graph, which would break the capture under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache
