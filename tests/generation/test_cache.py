@@ -151,10 +151,10 @@ def test_the_last_ffn_runs_only_for_wanted_logits_unless_it_is_hooked(checkpoint
     model = fakmodels.load(checkpoint(family), "cpu")
     expected = model(IDS)[:, -2:]
     tokens = []  # of each feed-forward block that runs
-    for name in ("gated_ffn", "moe"):
-        original = getattr(fakmodels.ops, name)
+    for owner, name in ((fakmodels.ops, "gated_ffn"), (fakmodels.ops.fusion, "gated_ffn"), (fakmodels.ops, "moe")):
+        original = getattr(owner, name)
         monkeypatch.setattr(
-            fakmodels.ops,
+            owner,
             name,
             lambda x, *args, op=original, **options: tokens.append(x.shape[-2]) or op(x, *args, **options),
         )
