@@ -171,6 +171,8 @@ class MoE(Op):
         # Sorted row r is token tokens[r]; choice j of token t is sorted row slots[t, j].
         tokens, slots, offsets = backend.group(experts, _expert_count(metas))
         ffn = FFN(backend, gating, unflatten(backend, metas, tensors), interleaved, offsets)
+        for projection in ffn.projections:
+            projection.tokens = tokens
         hidden, gate, up = ffn.hidden(backend.gather_rows(x, tokens, x.dtype))
         (outputs,) = backend.project([ffn.down], hidden, offsets)
         del hidden

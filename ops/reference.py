@@ -135,6 +135,8 @@ def linear(x: Tensor, weight: Weight | Matrix) -> Tensor:
     if not isinstance(weight, Weight):
         return x @ unpack(weight, x.dtype).T
     assert not isinstance(weight.base, Sequence)
+    if weight.banked is not None:
+        raise ValueError("the reference takes no bank: give it each token's own pair as `lora`")
     y = linear(x, weight.base)
     if weight.lora is not None:
         a, b, *scale = weight.lora
@@ -455,7 +457,8 @@ def _expert(stack: Any, index: int) -> Any:
     if not isinstance(stack, Weight):
         return stack[index]
     lora: Any = stack.lora and (stack.lora[0][index], stack.lora[1][index], *stack.lora[2:])
-    return Weight(_expert(stack.base, index), bias=None if stack.bias is None else stack.bias[index], lora=lora)
+    bias = None if stack.bias is None else stack.bias[index]
+    return Weight(_expert(stack.base, index), bias=bias, lora=lora, banked=stack.banked)
 
 
 def linear_cross_entropy(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..quant.packed import Matrix, matrix_from
+from .bank import Bank
 from .precision import Rounding
 
 
@@ -36,6 +37,8 @@ class WeightMeta(NamedTuple):
     rounding: Rounding
     needs_grad: NeedsGrad
     format: str | None  # of a packed base
+    bank: Bank | None = None
+    slots: Tensor | None = None  # of each token, in the bank
 
 
 class FlatWeight(NamedTuple):

@@ -37,6 +37,7 @@ class Projection:
         self.matrix = matrix_from(tensors.base, tensors.scales, meta.format)
         self.low_rank = low_rank  # x Aᵀ [rows, rank], which the forward pass leaves for the backward pass
         self.base_total: Tensor | None = None  # if set, the base's gradient is added to it in place
+        self.tokens: Tensor | None = None  # of experts that have a bank: the token of each sorted row
 
     @property
     def needs_input(self) -> bool:

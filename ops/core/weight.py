@@ -7,9 +7,11 @@ its `WeightTensors` and a `WeightMeta`, and projection.py puts them together aga
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
+import torch
 from torch import Tensor
 
 from ..quant.packed import Matrix, Packed, format_of, storage_of
+from .bank import Banked
 from .checks import check_devices, check_float, check_shape, check_size
 from .flat_weight import FlatWeight, NeedsGrad, WeightMeta, WeightTensors
 from .function import is_autocast, needs_grad
@@ -21,13 +23,15 @@ class Weight:
     """x @ (base + scale * B @ A).T + bias.
 
     base is [out, in], bias [out], and lora is (A [rank, in], B [out, rank]) or (A, B, scale). For experts, each has
-    one more axis in front, and base may be a list of matrices instead.
+    one more axis in front, and base may be a list of matrices instead. In a pass with no gradient, `banked` adds to
+    each token a pair of its own choice.
     """
 
     base: Matrix | Sequence[Matrix]
     _: KW_ONLY
     bias: Tensor | None = None
     lora: tuple[Tensor, Tensor] | tuple[Tensor, Tensor, float] | None = None
+    banked: Banked | None = None
 
 
 def as_weight(weight: Weight | Matrix) -> Weight:
@@ -67,12 +71,26 @@ def flatten(name: str, weight: Weight | Matrix, x: Tensor, *sizes: int | str) ->
 
     rounding = resolve_rounding(allows_rounding(base))
     needs = NeedsGrad(*[needs_grad(tensor) for tensor in tensors])
-    return FlatWeight(WeightMeta(tuple(base.shape), lora_scale, rounding, needs, format_of(base)), tensors)
+    meta = WeightMeta(tuple(base.shape), lora_scale, rounding, needs, format_of(base))
+    return FlatWeight(meta if weight.banked is None else _with_bank(name, meta, weight.banked, x), tensors)
 
 
 def as_arguments(weights: Sequence[FlatWeight]) -> tuple[list[WeightMeta], list[Tensor | None]]:
     """Several weights as the last arguments of a Function: a list of metas, and then every tensor."""
     return [weight.meta for weight in weights], [tensor for weight in weights for tensor in weight.tensors]
+
+
+def _with_bank(name: str, meta: WeightMeta, banked: Banked, x: Tensor) -> WeightMeta:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        raise RuntimeError("a bank of adapters needs torch.no_grad(), and does not work under torch.compile")
+    bank = banked.bank
+    slots = banked.slots(len(x))
+    *stack, outputs, inputs = meta.shape
+    check_shape(f"the bank's A of {name}", bank.a.shape, *stack, len(bank.scales), inputs)
+    check_shape(f"the bank's B of {name}", bank.b.shape, *stack, len(bank.scales), outputs)
+    check_shape(f"the slots of {name}", slots.shape, len(x))
+    check_devices(x, bank.a, slots)
+    return meta._replace(bank=bank, slots=slots)
 
 
 def _checked_base(name: str, base: object, x: Tensor) -> Matrix:

@@ -38,7 +38,12 @@ BUILDS = [
     pytest.param("avx512bw", LINUX, [], id="avx512bw", marks=ON_AVX512),
     pytest.param("avx512", LINUX, SANITIZERS, id="avx512 sanitised", marks=ON_AVX512),
 ]
-KERNELS_TESTS = ["tests/ops", "tests/kernels/test_launch.py", "tests/generation/test_sampling.py"]
+KERNELS_TESTS = [
+    "tests/ops",
+    "tests/kernels/test_launch.py",
+    "tests/generation/test_sampling.py",
+    "tests/devices/test_banks.py",
+]
 # Parts of the tests' names, for pytest's -k.
 COMPACT = [
     "test_outputs_and_gradients_equal_the_reference",  # every op and dtype, at small and awkward sizes
@@ -60,6 +65,7 @@ COMPACT = [
     "test_one_adamw_step",
     "test_each_back_end_makes_the_same_draws",
     "test_the_extremes_are_greedy",
+    "test_banked",
 ]
 
 

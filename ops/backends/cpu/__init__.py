@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ...attention.scoring import AttentionInputs, Scoring
 from ...core.activation import ACTIVATIONS, Gating
+from ...core.bank import Bank, Takers
 from ...core.places import KeyValues, Places
-from ...core.precision import Rounding
+from ...core.precision import Rounding, allows_rounding, resolve_rounding
 from ...quant.packed import Matrix, Packed
 from ..portable import AdamWStep, Backend, DeltaInputs, Step
 from ..portable.quantize import INT4_SCALE_CANDIDATES
@@ -31,7 +32,7 @@ from .arguments import (
 )
 from .launch import Kernels
 from .layout import Fields
-from .matmul import Input, Matmuls, as_input, suits_amx
+from .matmul import Input, Matmuls, as_input, choose_arithmetic, suits_amx
 from .recording import current_recording
 
 _THIN = 32  # columns, as of a LoRA matrix
@@ -129,6 +130,33 @@ class Cpu(Backend):
             if stop > start:
                 self.outer(grad[start:stop], x[start:stop], into=total[expert], rounding=rounding)
         return total
+
+    def bank_dtype(self, matrix: Matrix) -> torch.dtype:
+        """Reading the pairs is their whole cost. They are narrowed where their matrix's inputs are rounded anyway."""
+        arithmetic = choose_arithmetic(matrix, resolve_rounding(allows_rounding(matrix)), self.kernels.has_bf16)
+        return torch.float32 if arithmetic == "float32" else torch.bfloat16
+
+    def add_updates(self, x: Tensor, banks: Sequence[Bank], takers: Takers, *outputs: Tensor) -> None:
+        for bank, y in zip(banks, outputs, strict=True):
+            wide = floats(y)
+            self.launch(
+                "add_update",
+                **float_rows(x),
+                a=dense(bank.a),
+                b=dense(bank.b),
+                experts=1 if takers.offsets is None else len(bank.a),
+                ranks=len(bank.scales),
+                outputs=y.shape[1],
+                scales=bank.scales,
+                starts=bank.starts,
+                slot_count=len(bank.starts) - 1,
+                slots=integers(takers.slots),
+                tokens=takers.tokens,
+                offsets=takers.offsets,
+                y=wide,
+            )
+            if wide is not y:
+                y.copy_(wide)
 
     def quantize(self, blocks: Tensor, format: str) -> tuple[Tensor, Tensor]:
         packed = Packed.empty(blocks.shape, format, blocks.device)
