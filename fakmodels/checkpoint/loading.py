@@ -12,6 +12,7 @@ import torch
 from .. import ops
 from ..decoder import Decoder
 from ..layers.matrices import mapped_tables
+from ..lora import Pairs
 from ..origin import Origin
 from ..spec import Spec
 from ..text import TOKENIZER_FILES
@@ -33,7 +34,7 @@ from .safetensors.names import by_our_names, drop_repeated_head
 from .safetensors.reading import Stored, open_tensors
 from .sentence_folders import disable_head, is_headless, under_the_trunk
 from .sources.catalog import config_file, read_entry
-from .sources.source import GENERATION_CONFIG, Source, find_model
+from .sources.source import GENERATION_CONFIG, Source, find_adapter, find_model
 
 log = logging.getLogger("fakmodels")
 
@@ -95,12 +96,28 @@ def load(
     if adaptation:
         if adapter is None and adapter_source != base:  # the adapter chose the base
             adaptation.check_base(model)
-        if quantize is None and adaptation.usage.quantize not in (None, quantization(model)):
-            log.warning("This adapter was trained on %s weights, and is used here on others", origin.usage.quantize)
+        if quantize is None:
+            _report_other_format(adaptation, model)
         adaptation.attach(model)
     if lacks_head:
         disable_head(model)
     return model.eval()
+
+
+def load_pairs(model: Decoder, source: str | Path) -> tuple[Adapter, Pairs]:
+    """An adapter for a model that is loaded already, and is not changed."""
+    adapter = Adapter(_fetch_adapter(find_adapter(source)), type(model))
+    folder = model.origin.folder
+    tensors = by_our_names(type(model), open_tensors(folder)) if folder and adapter.holds_whole_tensors else {}
+    pairs = adapter.only_pairs(model, tensors)
+    _report_other_format(adapter, model)
+    return adapter, pairs
+
+
+def _report_other_format(adapter: Adapter, model: Decoder) -> None:
+    if adapter.usage.quantize not in (None, quantization(model)):
+        trained = adapter.usage.quantize
+        log.warning("The adapter in %s was trained on %s weights, and is used here on others", adapter.folder, trained)
 
 
 def _format_for(quantize: str | None, adapter: Adapter | None) -> str | None:

@@ -3,6 +3,7 @@
 functions    generate, complete, chat and stream_chat, as loops over an engine
 engine       one step for all requests
 prompts      ids, texts and chats into requests, with `settings`
+adapters     many of them in one engine
 request      one answer being written, with any `constraint`
 scheduler    which requests run, and what each pass holds, within the `memory` allowed
 speculation  how many tokens to draft, from `drafters` or the `head_drafter`

@@ -20,6 +20,7 @@ from ..text.messages import Messages, Tools
 from ..utils.devices import free_memory
 from ..utils.validation import Count, validated
 from . import memory
+from .adapters import Adapters, AdapterSources
 from .prompts import ChatOptions, RequestMaker, RequestOptions, TextOptions
 from .request import Event, Request
 from .runner import Runner
@@ -58,6 +59,7 @@ class _Flight(NamedTuple):
 class Engine(RequestMaker):
     """Add requests, and call `step` while the engine is `busy`. One thread steps, and any may add or cancel.
 
+    adapters     LoRA adapters' folders by name, of which a request's `adapter` picks one. The model is not changed.
     max_batch    The most requests that run at once. By default as many as suit the device.
     cache_bytes  A bound on their keys and values. Requests wait while it is reached.
     draft        A smaller model, "mtp", "ngram" or "off". By default the model's own head if it has one, or else
@@ -72,6 +74,7 @@ class Engine(RequestMaker):
         model: Decoder,
         tokenizer: Tokenizer | None = None,
         *,
+        adapters: AdapterSources | None = None,
         max_batch: int | None = None,
         cache_bytes: int | None = None,
         draft: Draft = None,
@@ -89,7 +92,10 @@ class Engine(RequestMaker):
             raise ValueError("a cache that is kept between calls serves one chat, and must have a batch of 1")
 
         head = model.draft_head if draft in (None, "mtp") else None
-        self._runner = Runner(model, cache, head=model.logits_of if head else None)
+        with ops.precision(self.precision):
+            served = Adapters(model, tokenizer, adapters) if adapters else None
+        running = served.mixed if served else model
+        self._runner = Runner(running, cache, running.logits_of if head else None, served.slots if served else None)
         self._cache = self._runner.cache
         draft_runner = Runner(head, head=model.logits_of) if head else None
         if draft is not None and not isinstance(draft, str):
@@ -110,7 +116,7 @@ class Engine(RequestMaker):
             )
             for each in caches if cache_bytes and limits.is_queued else ():
                 each.reserve(context)  # all at once, since each growth would cost its graphs
-        super().__init__(model, tokenizer, context)
+        super().__init__(model, tokenizer, context, served.by_name if served else {})
 
         self.stats = Stats()
         self._scheduler = Scheduler(caches, self.max_batch, limits, is_lent=cache is not None)
@@ -136,6 +142,8 @@ class Engine(RequestMaker):
         """Queue what `request`, `text_request` or `chat_request` made."""
         if request.is_submitted:
             raise ValueError("a request can be submitted only once")
+        if request.adapter and request.adapter is not self.adapters.get(request.adapter.name):
+            raise ValueError(f"this request is for another engine's adapter {request.adapter.name!r}")
         request.is_submitted = True
         self._arrivals.append(request)
         return request
@@ -275,8 +283,10 @@ class Engine(RequestMaker):
         ]
         has_suspects = self._scheduler.has_suspects
         may_replay = not (has_suspects and any(running[run.row].is_careful for run in runs))
+        slots = [running[run.row].request.slot for run in runs] if self.adapters else None
         try:
-            logits = self._runner.run(runs, self._flight and self._flight.choices.tokens, may_replay=may_replay)
+            chosen = self._flight and self._flight.choices.tokens
+            logits = self._runner.run(runs, chosen, slots=slots, may_replay=may_replay)
             if self._speculation:
                 self._speculation.observe(runs, running)
             if self._flight and any(pick.request.constraint for pick in picks):

@@ -1,4 +1,4 @@
-"""All that the device is told of a pass: five numbers for each token, which reach it in one copy."""
+"""All that the device is told of a pass: a few numbers for each token, which reach it in one copy."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,21 @@ from .. import ops
 from ..cache import Batch, Cache, Run
 from ..decoder import Decoder
 
-_ID, _POSITION, _ROW, _SOURCE, _IS_LONG = range(5)
+_ID, _POSITION, _ROW, _SOURCE, _IS_LONG, _SLOT = range(6)  # the last only in an engine with adapters
+
+
+class Slots:
+    """The adapter of each token in the pass that is under way, as a model's banks ask for it."""
+
+    def __init__(self) -> None:
+        self._by_count: dict[int, Tensor] = {}
+
+    def use(self, *slots: Tensor) -> None:
+        """Those of all the tokens, and of the kept ones, on which alone the last layers and the head may run."""
+        self._by_count = {len(each): each for each in slots}
+
+    def of(self, tokens: int) -> Tensor:
+        return self._by_count[tokens]
 
 
 class Form(NamedTuple):
@@ -19,12 +33,15 @@ class Form(NamedTuple):
 
     is_trunk: bool = False  # it gives the final states
     embeds: tuple[int, torch.dtype] | None = None  # the width and dtype of what it takes
+    slots: Slots | None = None  # if it takes each token's adapter too: where the model looks for them
 
 
-def columns_of(runs: Sequence[Run]) -> np.ndarray:
-    """[5, tokens]"""
+def columns_of(runs: Sequence[Run], slots: Sequence[int] | None = None) -> np.ndarray:
+    """[5, tokens], or with the slot of each run [6, tokens]."""
     firsts = [(0, row.length, row.index, source or 0, row.is_long) for row, _, _, _, source in runs]
     columns = np.array(firsts, np.int64).T
+    if slots is not None:
+        columns = np.vstack([columns, slots])
     ids = [token for run in runs for token in run.ids]
     if len(ids) > len(runs):
         counts = np.array([len(run.ids) for run in runs])
@@ -45,7 +62,8 @@ class Inputs:
         self._states = cache.states
         self._is_trunk = form.is_trunk
         self._is_recorded = is_recorded
-        self._host = np.zeros((5, tokens), np.int64)
+        self._slots = form.slots
+        self._host = np.zeros((_SLOT + (form.slots is not None), tokens), np.int64)
         self._host[_POSITION] = -1  # capturing may run the step, and padding leaves the cache as it is
         with torch.inference_mode(False):  # or they could not be written outside that mode
             self._tensor = ops.upload(self._host, cache.device)  # on a CPU, the same memory
@@ -54,7 +72,7 @@ class Inputs:
             if form.embeds:
                 width, dtype = form.embeds
                 self._embeds = torch.zeros(tokens, width, dtype=dtype, device=cache.device)
-        self.ids, positions, rows, self._sources, _ = self._tensor
+        self.ids, positions, rows, self._sources, *_ = self._tensor
         self.places = ops.Places(positions, rows, shapes, self._host[_POSITION : _ROW + 1])
 
     def fill(self, columns: np.ndarray, chosen: Tensor | None, fed: int, embeds: Tensor | None) -> None:
@@ -86,7 +104,15 @@ class Inputs:
         batch = Batch(self._states, self.places, (1, len(self.ids)), kept, self._is_long)
         return self._call(model, batch)[0]
 
+    def tell_head(self, kept: Tensor | slice) -> None:
+        """Before a head runs outside the pass, on these of its tokens."""
+        if self._slots is not None:
+            self._slots.use(self._tensor[_SLOT][kept])
+
     def _call(self, model: Decoder, batch: Batch) -> Tensor:
+        if self._slots is not None:
+            slots = self._tensor[_SLOT]
+            self._slots.use(slots, batch.keep(slots.view(batch.shape)).flatten())
         module = model.model if self._is_trunk else model
         if self._embeds is None:
             return module(self.ids.view(batch.shape), cache=batch)

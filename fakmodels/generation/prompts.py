@@ -10,7 +10,7 @@ from ..text import ReplyReader, Tokenizer
 from ..text.messages import Messages, Tools, normalize_messages, normalize_tools
 from .constraint import Constraint
 from .grammar import PROSE
-from .request import Request
+from .request import Adapter, Request
 from .schemas import Schema, json_rule, regex_rule
 from .settings import SettingsOptions, refuse_unknown_options, settings_for
 
@@ -23,6 +23,7 @@ ToolChoice = str | Mapping[str, Any]
 
 
 class RequestOptions(SettingsOptions, total=False):
+    adapter: str | None  # the name of one of the engine's; by default the base answers
     tag: Any  # comes back as `request.tag`
 
 
@@ -51,8 +52,11 @@ class ChatOptions(TextOptions, _TemplateOptions, total=False):
 class RequestMaker:
     """Tokenises and checks. It changes nothing, so any thread may call it."""
 
-    def __init__(self, model: Decoder, tokenizer: Tokenizer | None, context: int) -> None:
+    def __init__(
+        self, model: Decoder, tokenizer: Tokenizer | None, context: int, adapters: Mapping[str, Adapter]
+    ) -> None:
         self.model = model
+        self.adapters = adapters
         self.tokenizer = tokenizer
         self.context = context  # the most tokens of a prompt and its answer
 
@@ -61,7 +65,8 @@ class RequestMaker:
         refuse_unknown_options(options, RequestOptions.__optional_keys__)
         ids = self.checked_ids(prompt)
         settings = settings_for(self.model, options)
-        return Request(ids, settings, self.context, tokenizer=self.tokenizer, tag=options.get("tag"))
+        adapter = self._adapter(options)
+        return Request(ids, settings, self.context, tokenizer=self.tokenizer, adapter=adapter, tag=options.get("tag"))
 
     def reply_request(self, prompt: Sequence[int], tools: Tools | None, **options: Unpack[TextOptions]) -> Request:
         """For the reply to a chat that is encoded already."""
@@ -100,7 +105,8 @@ class RequestMaker:
         tokenizer = self._required_tokenizer()
         tools = _offered(tools, options)
         template = {key: options[key] for key in _TemplateOptions.__optional_keys__ if options.get(key) is not None}
-        usage = self.model.origin.usage  # a fine-tune is prompted as it was in training, unless the caller says how
+        # A fine-tune is prompted as it was in training, unless the caller says how.
+        usage = (self._adapter(options) or self).model.origin.usage
         if not {"thinking", "reasoning_effort", "enable_thinking"} & {*template, *template.get("variables", ())}:
             template["thinking"] = usage.thinking
         parses = template.pop("parse_special_tokens", bool(usage.parse_special_tokens))
@@ -147,10 +153,18 @@ class RequestMaker:
                 tokenizer=tokenizer,
                 reader=ReplyReader(tokenizer, ids, raw=raw, tools=tools or None, begun=begun, **reading),
                 constraint=constraint,
+                adapter=self._adapter(options),
                 tag=options.get("tag"),
             )
             for index in range(count)
         ]
+
+    def _adapter(self, options: Mapping[str, Any]) -> Adapter | None:
+        name = options.get("adapter")
+        if name is not None and not (isinstance(name, str) and name in self.adapters):
+            known = ", ".join(self.adapters) or "it was made with no `adapters`"
+            raise ValueError(f"adapter {name!r:.100} is not one of the engine's: {known:.300}")
+        return None if name is None else self.adapters[name]
 
     def _required_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -1,6 +1,7 @@
 """One prompt and its answer so far, and the events that tell of its progress."""
 
 import math
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .. import ops
+from ..decoder import Decoder
 from ..text import Piece, Reply, ReplyReader, Tokenizer
 from ..text.reply import Finish, TokenLogprob
 from .constraint import Constraint
@@ -29,6 +31,16 @@ class Event:
     finish: Outcome | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """One of those that an engine serves."""
+
+    name: str
+    slot: int
+    model: Decoder = field(repr=False)  # the base with this adapter alone, for passes with no gradient
+    salt: str = field(default_factory=lambda: uuid.uuid4().hex)  # a lent cache may meet another one of the same name
+
+
 class Request:
     """Made by an `Engine`, whose steps write the answer."""
 
@@ -41,11 +53,14 @@ class Request:
         tokenizer: Tokenizer | None = None,
         reader: ReplyReader | None = None,
         constraint: Constraint | None = None,
+        adapter: Adapter | None = None,
         tag: Any = None,
     ) -> None:
         self.prompt = prompt
         self.settings = settings
         self.reader = reader
+        self.adapter = adapter
+        self.slot = 0 if adapter is None else adapter.slot
         self.tag = tag
         self.tokens = list(prompt)  # and then the answer
         self.logprobs: list[TokenLogprob] = []
@@ -73,7 +88,7 @@ class Request:
     @property
     def salt(self) -> object:
         """Only requests that agree in this share a prefix."""
-        return self.settings.cache_salt
+        return self.settings.cache_salt if self.adapter is None else (self.settings.cache_salt, self.adapter.salt)
 
     @property
     def ids(self) -> list[int]:

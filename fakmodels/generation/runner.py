@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import ops
 from ..cache import Cache, Run
 from ..decoder import Decoder
-from .inputs import Form, Inputs, columns_of
+from .inputs import Form, Inputs, Slots, columns_of
 from .replay import Recordings
 from .settings import notice_once
 
@@ -26,12 +26,20 @@ class Runner:
     """
 
     def __init__(
-        self, model: Decoder, lent: Cache | None = None, head: Callable[[Tensor], Tensor] | None = None
+        self,
+        model: Decoder,
+        lent: Cache | None = None,
+        head: Callable[[Tensor], Tensor] | None = None,
+        slots: Slots | None = None,
     ) -> None:
-        """With `head`, only the trunk is recorded, and `head` makes the logits. Each pass then leaves its `states`."""
+        """With `head`, only the trunk is recorded, and `head` makes the logits. Each pass then leaves its `states`.
+
+        A model with banks of adapters finds those of its tokens in `slots`.
+        """
         self.model = model
         self.states: Tensor | None = None  # [tokens, width], after the final norm; the next pass may overwrite them
         self._head = head
+        self._slots = slots
         self._is_lent = lent is not None
         if lent is None:
             cache, recordings = model.kept.pop("own cache", (None, None))
@@ -91,20 +99,21 @@ class Runner:
         chosen: Tensor | None = None,
         *,
         embeds: Tensor | None = None,
+        slots: Sequence[int] | None = None,
         may_replay: bool = True,
     ) -> Tensor:
         """Add these runs to their rows, and return the logits [wanted, vocabulary], which the next pass may overwrite.
 
         Runs with a source in `chosen` come first, and chunks last. Ids must be in the vocabulary. A draft head reads
-        `embeds` [tokens, width] in their place.
+        `embeds` [tokens, width] in their place. A model with banks needs the slot of each run's adapter.
         """
-        host = columns_of(runs)
+        host = columns_of(runs, slots)
         tokens = host.shape[1]
         kept = _wanted_tokens(runs, tokens)
         is_step = not runs[-1].is_chunk
         fed = 0 if chosen is None else sum([run.source is not None for run in runs])
         head = self._head if self.is_plain or embeds is not None else None  # a hook on the whole model must be called
-        form = Form(is_trunk=head is not None, embeds=None if embeds is None else (embeds.shape[1], embeds.dtype))
+        form = Form(head is not None, None if embeds is None else (embeds.shape[1], embeds.dtype), self._slots)
         shapes = [(tokens, 1)] if is_step else self._shapes(runs)
         with self.cache.advancing(runs), ops.trusting_indices() if self.is_plain else nullcontext():
             recording = self._recordings.get(self.model, self.cache, tokens, form) if is_step and may_replay else None
@@ -115,9 +124,14 @@ class Runner:
             else:
                 outputs = inputs.run_chunks(self.model, None if head else kept)
             self.states = outputs if head else None
+            wanted: Tensor | slice = slice(tokens)
             if kept is not None and len(kept) < len(outputs):
-                outputs = outputs[ops.upload(kept, outputs.device)]
-            return head(outputs[None])[0] if head else outputs
+                wanted = ops.upload(kept, outputs.device)
+                outputs = outputs[wanted]
+            if head is None:
+                return outputs
+            inputs.tell_head(wanted)
+            return head(outputs[None])[0]
 
     def step(self, new_ids: Mapping[int, Sequence[int]]) -> Tensor:
         """With no scheduler: add these ids to these rows in one step, and return the logits after each."""

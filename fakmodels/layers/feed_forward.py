@@ -126,7 +126,7 @@ class Experts(Matrices):
             a, b, scale = whole
             pairs = [(a, half, scale) for half in halves_of(b, self.spec.interleaved)]
         return [
-            ops.Weight(self.matrix(name), bias=self.bias_of(name), lora=pair)
+            ops.Weight(self.matrix(name), bias=self.bias_of(name), lora=pair, banked=self.banked.get(name))
             for name, pair in zip(_HALVES, pairs, strict=True)
         ]
 

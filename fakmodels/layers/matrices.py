@@ -25,6 +25,7 @@ class Matrices(nn.Module):
     is_router = False  # a router is never quantised, as its errors change what runs, and adapted only when named
     stays_mapped = False  # a table of which a pass reads a few rows: loading neither quantises nor converts it
     packed_formats: Mapping[str, str] = {}  # by the matrix's name
+    banked: Mapping[str, ops.Banked] = {}  # likewise, in the variant that an engine runs for many adapters
 
     def matrix(self, name: str = "weight") -> Tensor | ops.Packed:
         """[..., out, in], however it is stored."""
@@ -64,7 +65,7 @@ class Matrices(nn.Module):
         self.add_module(f"{name}_lora", lora.train(self.training))
 
     def as_weight(self, name: str, bias: Tensor | None) -> ops.Weight:
-        return ops.Weight(self.matrix(name), bias=bias, lora=self.pair(name))
+        return ops.Weight(self.matrix(name), bias=bias, lora=self.pair(name), banked=self.banked.get(name))
 
     def pair(self, name: str) -> tuple[Tensor, Tensor, float] | None:
         """A, B and the scale, for an op that reads them in place of calling the adapter."""

@@ -10,6 +10,7 @@ from fakmodels.checkpoint.loading import find_architecture
 from fakmodels.generation.runner import Runner
 from fakmodels.layers.lora import LoRA
 from fakmodels.layers.matrices import named_matrices
+from fakmodels.lora import banks_of, with_banks
 from tests.devices.ahead_of_time import empty, meta_backend, noted_launches
 from tests.devices.counting import counted
 from tests.devices.test_counts import DEPTH, built
@@ -86,3 +87,16 @@ def test_lora_doubles_the_projections_of_one_token(tmp_path):
         outputs, inputs = module.matrix(name).shape
         module.adapt(name, LoRA(empty(16, inputs, dtype=torch.float32), empty(outputs, 16, dtype=torch.float32), 2.0))
     assert launches_in_layers(model) == {11}
+
+
+@pytest.mark.parametrize(("name", "requests"), [("qwen3-0.6b", 1), ("qwen3-0.6b", 16), ("qwen3-30b-a3b", 16)])
+def test_many_adapters_add_two_launches_to_each_of_a_layers_four_projections(name, requests, tmp_path):
+    model, pairs = shortened(name, tmp_path), {}
+    for path, module, matrix in named_matrices(model):
+        *stack, outputs, inputs = module.matrix(matrix).shape
+        if ".layers." in path and not module.is_router:
+            pairs[path, matrix] = empty(*stack, 16, inputs), empty(*stack, outputs, 16), 2.0
+    slots = empty(requests, dtype=torch.int64)
+    (plain,) = launches_in_layers(shortened(name, tmp_path), requests)
+    mixed = with_banks(model, banks_of(model, [{}, *[pairs] * 8]), lambda tokens: slots)
+    assert launches_in_layers(mixed, requests) == {plain + 4 * 2}

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ...decoder import Decoder
 from ...families.draft_head import PREFIX as DRAFT_HEAD
+from ...layers.matrices import named_matrices
+from ...lora import Pairs
 from ...utils.config_reader import ConfigReader
 from ...utils.errors import errors_in
 from ..architecture import Architecture
@@ -45,6 +47,10 @@ class Adapter:
             self.usage = usage_in(self._notes)
             self._read_tensors(cls)
 
+    @property
+    def holds_whole_tensors(self) -> bool:
+        return bool(self._base or self._saved)
+
     def resized(self, architecture: Architecture) -> Architecture:
         """With the vocabulary that the adapter was trained with, to which tokens may have been added."""
         whole = self._base | self._saved
@@ -79,6 +85,17 @@ class Adapter:
         model.requires_grad_(False)
         for (module, name), lora in placed.items():
             module.adapt(name, lora.to(model.device))
+
+    def only_pairs(self, model: Decoder, tensors: dict[str, Stored]) -> Pairs:
+        """In place of both steps, for a loaded base that must stay as it is. `tensors` are those of its files."""
+        with errors_in(self._place):
+            self._check_modules_to_save(Architecture(type(model), model.spec, None))
+            whole = [TABLE] if _EMBEDDING in self._pairs else self._changed_tensors(model.spec.tied, tensors)
+            if whole:
+                raise ValueError(f"it changes all of {min(whole)}, so it cannot share a base: load it by itself")
+            placed = place_pairs(model, self._config, self._pairs)
+        loras = {(path, name): placed.get((module, name)) for path, module, name in named_matrices(model)}
+        return {place: (lora.a, lora.b, lora.scale) for place, lora in loras.items() if lora is not None}
 
     def check_base(self, model: Decoder) -> None:
         """Refuse a base that is not the one that the adapter was trained on. Other tools' adapters cannot tell."""

@@ -77,9 +77,7 @@ class ModelSources(NamedTuple):
 def find_model(source: str | Path, adapter: str | Path | None = None, revision: str | None = None) -> ModelSources:
     """Where the weights are, and the adapter to apply: the one given, or else one that lies in the source."""
     found = find_source(source, revision)
-    given = find_source(adapter) if adapter else None
-    if given and given.is_gguf:
-        raise ValueError(f"{adapter} is a GGUF file, and an adapter must be a folder in PEFT's format")
+    given = find_adapter(adapter) if adapter else None
     if found.is_gguf:
         return ModelSources(found, given)
     folder = found.fetch(CONFIG, ADAPTER_CONFIG)
@@ -94,6 +92,13 @@ def find_model(source: str | Path, adapter: str | Path | None = None, revision: 
     if given:
         raise ValueError(f"{source} is an adapter already: give its base as the model to use another one")
     return ModelSources(_adapters_base(folder), found)  # a config.json without weights is a copy of the base's
+
+
+def find_adapter(adapter: str | Path) -> Source:
+    found = find_source(adapter)
+    if found.is_gguf:
+        raise ValueError(f"{adapter} is a GGUF file, and an adapter must be a folder in PEFT's format")
+    return found
 
 
 def find_source(source: str | Path, revision: str | None = None) -> Source:

@@ -8,6 +8,8 @@ from ...text.gguf_vocabulary import PRE_TOKENIZERS
 from ..gguf.reading import GgufCheckpoint
 from .source import Source, find_model
 
+_SAMPLE = " It's 1234.5 km,\n\n\tfrom Zu\u0308rich to \u6771\u4eac.  "
+
 
 def load_tokenizer(source: str | Path, *, adapter: str | Path | None = None, revision: str | None = None) -> Tokenizer:
     """The tokenizer and chat template of the model that `load` gives for the same arguments."""
@@ -38,6 +40,23 @@ def adapters_tokenizer(model: Decoder) -> Tokenizer | None:
     """The model's own, if it came with the adapter. It must then be saved with the adapter too."""
     folder = model.origin.adapter
     return own_tokenizer(model) if folder and _has_tokenizer(folder) else None
+
+
+def check_same_tokenizer(adapter: Path, tokenizer: Tokenizer) -> None:
+    """Trainers save the base's tokenizer beside an adapter in other bytes, so what it does is compared."""
+    if not _has_tokenizer(adapter):
+        return
+    own = Tokenizer(adapter)
+    tokens, known = (each.vocabulary.backend.get_vocab().items() for each in (own, tokenizer))
+    agreements = {
+        "vocabulary": tokens <= known,
+        "encoding": own.encode(_SAMPLE) == tokenizer.encode(_SAMPLE),
+        "chat template": own.published.templates.items() <= tokenizer.published.templates.items(),
+        "end of turn": set(own.end_of_turn_ids) <= set(tokenizer.end_of_turn_ids),
+    }
+    for what, agrees in agreements.items():
+        if not agrees:
+            raise ValueError(f"it brings a tokenizer with another {what}: load it by itself, or use that one for all")
 
 
 def _tokenizer_place(base: Source, adapter: Source | None) -> Path:
