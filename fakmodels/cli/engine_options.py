@@ -34,12 +34,15 @@ class EngineOptions(ModelOptions):
         from ..checkpoint import load
         from ..generation import Engine
 
-        usage = model.origin.usage
-        if usage.prompt_template:
-            note(f"This model was trained on prompts of the form {usage.prompt_template!r}")
-        if usage.system:
-            note(f"A chat with no system prompt gets that of its training: {usage.system!r:.300}")
         draft: Any = self.draft
         if self.draft_model:
             draft = load(self.draft_model, model.device, quantize=self.draft_quantize)
-        return Engine(model, tokenizer, **limits, draft=draft, precision=self.precision, exclusive=True)
+        engine = Engine(model, tokenizer, **limits, draft=draft, precision=self.precision, exclusive=True)
+        labelled = {"": model} | {f"{name}: ": adapter.model for name, adapter in engine.adapters.items()}
+        for label, each in labelled.items():
+            usage = each.origin.usage
+            if usage.prompt_template:
+                note(f"{label}This model was trained on prompts of the form {usage.prompt_template!r}")
+            if usage.system:
+                note(f"{label}A chat with no system prompt gets that of its training: {usage.system!r:.300}")
+        return engine

@@ -3,7 +3,7 @@
 import ipaddress
 import logging
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated
 
 from tyro.conf import DisallowNone, UseAppendAction
@@ -18,6 +18,8 @@ log = logging.getLogger("fakmodels")
 class Options(EngineOptions):
     """Serve a model through OpenAI's and Anthropic's HTTP APIs."""
 
+    adapter: UseAppendAction[list[str]] = field(default_factory=list)  # type: ignore[assignment]
+    """A LoRA adapter's folder or hub id. Or NAME=FOLDER, any number of times: a request's `model` then picks one."""
     host: str = "127.0.0.1"
     """The address to listen on. By default only this machine can connect."""
     port: int = 8000
@@ -40,6 +42,11 @@ def run(options: Options) -> None:
     validated(Annotated[int, MustBe("1 or more", ge=1)] | None, options.max_batch, "--max-batch")
     validated(Annotated[int, MustBe("0 or more", ge=0)], options.max_queue, "--max-queue")
     validated(Annotated[float, MustBe("above 0", gt=0, allow_inf_nan=False)] | None, options.cache_gib, "--cache-gib")
+    name = options.name or options.model
+    only_adapter, adapters = _adapters(options.adapter, name)
+    shared = {each.name: getattr(options, each.name) for each in fields(EngineOptions)}
+    shared["adapter"] = only_adapter
+    engine_options = EngineOptions(**shared)
 
     from .. import server
     from ..utils.devices import free_memory, gibibytes
@@ -54,11 +61,12 @@ def run(options: Options) -> None:
         if not access.local and access.api_key is None:
             log.warning("Warning: anyone who can reach %s can use the model. Set a key with --api-key.", options.host)
 
-        model = options.load()
-        tokenizer = options.load_tokenizer()
+        model = engine_options.load()
+        tokenizer = engine_options.load_tokenizer()
         cache_bytes = free_memory(model.device) // 2 if options.cache_gib is None else int(options.cache_gib * 2**30)
-        engine = options.start_engine(model, tokenizer, max_batch=options.max_batch, cache_bytes=cache_bytes)
-        name = options.name or options.model
+        engine = engine_options.start_engine(
+            model, tokenizer, adapters=adapters, max_batch=options.max_batch, cache_bytes=cache_bytes
+        )
         log.info(
             "Serving %s on %s, with a context of %s tokens and at most %s of cache",
             name,
@@ -66,7 +74,24 @@ def run(options: Options) -> None:
             f"{engine.context:,}",
             gibibytes(cache_bytes),
         )
+        if adapters:
+            log.info("A request's model may also be an adapter: %s", ", ".join(adapters))
         if options.draft_model:
             log.info("Drafting with %s; /metrics counts the tokens that are drafted and accepted", options.draft_model)
         capacity = engine.max_batch + options.max_queue
         server.run(server.create_app(engine, tokenizer, name=name, access=access, capacity=capacity), listener)
+
+
+def _adapters(flags: list[str], model_name: str) -> tuple[str | None, dict[str, str]]:
+    """The one that becomes part of the model, or else those that are served beside it. A folder may be called lr=1."""
+    if len(flags) == 1 and ("=" not in flags[0] or os.path.isdir(os.path.expanduser(flags[0]))):
+        return flags[0], {}
+    adapters: dict[str, str] = {}
+    for flag in flags:
+        name, _, folder = flag.partition("=")
+        if not name or not folder:
+            raise ValueError(f"--adapter {flag} must be NAME=FOLDER; only a lone adapter may go without a name")
+        if name in (model_name, *adapters):
+            raise ValueError(f"--adapter {flag}: the name {name!r} is taken")
+        adapters[name] = folder
+    return None, adapters

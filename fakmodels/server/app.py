@@ -72,8 +72,13 @@ class _Service:
     def __init__(self, engine: Engine, tokenizer: Tokenizer, name: str, capacity: int) -> None:
         self.tokenizer = tokenizer
         self.name = name
-        self.description = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "fakmodels"}
-        self.description["max_model_len"] = engine.context  # as vLLM names it
+        if name in engine.adapters:
+            raise ValueError(f"the adapter {name!r} has the model's own name")
+        models = {name: engine.model} | {each.name: each.model for each in engine.adapters.values()}
+        shared = {"object": "model", "created": int(time.time()), "owned_by": "fakmodels"}
+        shared["max_model_len"] = engine.context  # as vLLM names it, and `parent`
+        self.descriptions = {name: {"id": name, **shared}}
+        self.descriptions |= {each: {"id": each, **shared, "parent": name} for each in engine.adapters}
         self.metrics = Metrics(engine)
         self.worker = Worker(engine, self.metrics, capacity)
         self.watchers: set[asyncio.Task[None]] = set()  # the event loop does not keep its tasks alive
@@ -87,11 +92,11 @@ class _Service:
             "/v1/messages/count_tokens": self.count_tokens,
             "/v1/embeddings": self.embed,
         }
-        self.embedder: Embedder | str  # or why there is none
+        self.embedders: dict[str, Embedder] | str  # by model, or why there are none
         try:
-            self.embedder = Embedder(engine.model, tokenizer)
+            self.embedders = {each: Embedder(model, tokenizer) for each, model in models.items()}
         except (ValueError, OSError) as error:
-            self.embedder = str(error).replace(engine.model.origin.source or "this model", name)
+            self.embedders = str(error).replace(engine.model.origin.source or "this model", name)
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _: fastapi.FastAPI) -> AsyncIterator[None]:
@@ -110,11 +115,10 @@ class _Service:
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def list_models(self) -> Response:
-        return _respond({"object": "list", "data": [self.description]})
+        return _respond({"object": "list", "data": list(self.descriptions.values())})
 
     async def show_model(self, name: str) -> Response:
-        self._choose_model(name)
-        return _respond(self.description)
+        return _respond(self.descriptions[self._choose_model(name)])
 
     async def chat(self, request: fastapi.Request) -> Response:
         return await self._answer(request, ChatCompletions(self.tokenizer))
@@ -138,8 +142,9 @@ class _Service:
     async def embed(self, request: fastapi.Request) -> Response:
         body = await self._read(request, EmbeddingsBody.read)
         model = self._choose_model(body.model)
-        if isinstance(embedder := self.embedder, str):
-            raise ApiError(400, embedder, "model")
+        if isinstance(self.embedders, str):
+            raise ApiError(400, self.embedders, "model")
+        embedder = self.embedders[model]
         vectors = []
         with self.worker.places(1):
             texts = await self.worker.tokenise(lambda engine: body.texts(engine, embedder))
@@ -170,9 +175,10 @@ class _Service:
 
     def _choose_model(self, name: str | None) -> str:
         """The name of the model that serves a request, on any route."""
-        if name not in (None, self.name):
-            raise ApiError(404, f"the model here is {self.name!r}, not {name!r:.100}", "model", "model_not_found")
-        return self.name
+        if name is not None and name not in self.descriptions:
+            known = " or ".join(map(repr, self.descriptions))
+            raise ApiError(404, f"the model here is {known:.500}, not {name!r:.100}", "model", "model_not_found")
+        return self.name if name is None else name
 
     async def _open(self, request: fastapi.Request, exchange: Exchange) -> Body:
         exchange.body = await self._read(request, exchange.read)

@@ -239,7 +239,12 @@ class Body(Strict):
             "stop_ids": self._stop_ids(engine),
             "logprobs": self.alternatives,
             "cache_salt": self._salt(),
+            "adapter": self._adapter(engine),
         }
+
+    def _adapter(self, engine: Engine) -> str | None:
+        """Any other model has been refused, but for the base."""
+        return self.model if self.model in engine.adapters else None
 
     def _most_tokens(self, context: int) -> int | None:
         if self.alternatives is None:
@@ -322,7 +327,8 @@ class ChatBody(Body):
 
     def prompt_tokens(self, engine: Engine) -> int:
         try:
-            return len(engine.chat_prompt(self.messages, self.tools or None, self._chat_options()))
+            options = self._chat_options() | {"adapter": self._adapter(engine)}
+            return len(engine.chat_prompt(self.messages, self.tools or None, options))
         except ValueError as error:
             raise self.blame(error) from None
 

@@ -136,7 +136,8 @@ class Worker:
         engine = self._engine
         settings = samples[0].settings
         assert engine.tokenizer is not None and settings.logprobs is not None
-        passes = score(engine.model, engine.tokenizer, samples[0].prompt, settings.logprobs, settings.stop_ids)
+        model = (samples[0].adapter or engine).model
+        passes = score(model, engine.tokenizer, samples[0].prompt, settings.logprobs, settings.stop_ids)
         scores = await self.chore(passes)
         for request in samples:
             request.tag = scores

@@ -125,10 +125,10 @@ def endless(tokenizer):
 class Scripted:
     """A server on loopback, in this process. Its model writes what `script` makes of the prompt, if a schema allows."""
 
-    def __init__(self, model, tokenizer):
+    def __init__(self, model, tokenizer, **options):
         self.tokenizer = tokenizer
         self.requests = []
-        self.engine = fakmodels.Engine(model, tokenizer, draft="off")
+        self.engine = fakmodels.Engine(model, tokenizer, draft="off", **options)
         self.engine.submit = self._submit
         self.listener = serving.bind("127.0.0.1", 0)
         self.listener.listen()
