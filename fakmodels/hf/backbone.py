@@ -12,6 +12,7 @@ from .. import ops
 from ..cache import Cache
 from ..decoder import Decoder
 from ..layers.routing import Routing
+from .mixing import adapter_names
 
 # What transformers' callers pass along, and which changes nothing here. Packed examples are found from position_ids.
 _WITHOUT_EFFECT = {
@@ -82,8 +83,9 @@ def run_trunk(
     given = past_key_values if cache is None else cache
     cache = _cache_for(decoder, given, use_cache, inputs_embeds if input_ids is None else input_ids)
     real = None  # [batch, length], if the real tokens are laid end to end
-    if cache is None and position_ids is None and input_ids is not None and _has_padding(attention_mask, input_ids):
-        assert attention_mask is not None
+    is_padded = cache is None and position_ids is None and _has_padding(attention_mask, input_ids)
+    if is_padded and adapter_names(decoder) is None:
+        assert input_ids is not None and attention_mask is not None
         real = attention_mask != 0
         has_begun = real.cumsum(dim=1) > 0  # positions count from each row's first real token
         position_ids = (has_begun.cumsum(dim=1) - 1)[real][None]
@@ -121,8 +123,10 @@ def _is_set(value: object) -> bool:
     return value is not None and value is not False
 
 
-def _has_padding(mask: Tensor | None, ids: Tensor) -> bool:
-    return mask is not None and mask.shape == ids.shape and 0 < int(mask.count_nonzero()) < mask.numel()
+def _has_padding(mask: Tensor | None, ids: Tensor | None) -> bool:
+    if mask is None or ids is None:
+        return False
+    return mask.shape == ids.shape and 0 < int(mask.count_nonzero()) < mask.numel()
 
 
 def _cache_for(decoder: Decoder, given: object, use_cache: bool | None, inputs: Tensor | None) -> Cache | None:

@@ -17,6 +17,7 @@ from ..layers.copies import sharing_copy
 from ..layers.linear import Linear, fusable_weight
 from ..layers.lora import LoRA
 from ..layers.peft_lora import plain_lora
+from .mixing import Mix
 
 _LEAST_ROWS = 64  # that run at once, if there are so many
 _OUTPUTS = ("output_scores", "output_logits", "output_hidden_states", "output_attentions", "max_time")
@@ -37,6 +38,7 @@ def generate(
     config: GenerationConfig,
     criteria: Sequence[Criterion],
     streamer: Any,
+    mix: Mix | None,
 ) -> Tensor:
     """The prompts as they were given, each followed by its answer, its stop token and padding."""
     stop_ids = [] if config.eos_token_id is None else torch.tensor(config.eos_token_id).view(-1).tolist()
@@ -48,11 +50,18 @@ def generate(
     real = attention_mask.repeat_interleave(copies, dim=0) != 0
     options = _options(config, input_ids.shape[1], decoder.spec.context)
 
-    model = decoder.variant(_natively_adapted) if any(map(plain_lora, decoder.modules())) else decoder
+    if mix is None:
+        model = decoder.variant(_natively_adapted) if any(map(plain_lora, decoder.modules())) else decoder
+        mix = Mix(model, {}, [None] * len(input_ids))
+    model, adapters, names = mix
+    if len(names) not in (len(input_ids), len(sequences)):
+        raise ValueError(f"adapter_names has {len(names)} names for {len(input_ids)} prompts")
+    names = [name for name in names for _ in range(len(sequences) // len(names))]
     rows = min(len(sequences), max(_LEAST_ROWS, ops.backends.limits(model.device).requests))
-    with closing(Engine(model, max_batch=rows)) as engine:
+    with closing(Engine(model, adapters=adapters, max_batch=rows)) as engine:
         requests = [
-            engine.add(ids[kept], stop_ids=stop_ids, **options) for ids, kept in zip(sequences, real, strict=True)
+            engine.add(ids[kept], adapter=name, stop_ids=stop_ids, **options)
+            for ids, kept, name in zip(sequences, real, names, strict=True)
         ]
         if streamer:
             streamer.put(sequences.cpu())

@@ -26,7 +26,7 @@ from ..layers.matrices import named_matrices
 from ..layers.routing import balancing_loss
 from ..layers.torch_internals import members_of, set_members
 from ..lora import has_adapter
-from . import generating
+from . import generating, mixing
 from .backbone import Backbone, arithmetic, run_trunk
 from .configs import config_of, generation_config_of, origin_to_save
 
@@ -125,12 +125,15 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
         beyond = ["no input_ids"] if input_ids is None else generating.beyond_the_engine(config, others)
         if getattr(self.prepare_inputs_for_generation, "__self__", None) is not self:  # as PEFT's soft prompts have it
             beyond.append("a replaced prepare_inputs_for_generation")
+        mix = mixing.mix_of(self.decoder)
+        if mix is None and mixing.adapter_names(self.decoder):
+            beyond.append("adapter_names with more than plain LoRA")
         if beyond:
             message = f"generate runs transformers' loop, with no cache, because of {', '.join(beyond)}. That is slow."
             notice_once(self.decoder, message, logging.WARNING)
             return super().generate(inputs, generation_config, **kwargs | {"use_cache": False})
         with arithmetic(self.decoder, self.precision):
-            sequences = generating.generate(self.decoder, input_ids, mask, config, criteria or (), streamer)
+            sequences = generating.generate(self.decoder, input_ids, mask, config, criteria or (), streamer, mix)
         return GenerateDecoderOnlyOutput(sequences=sequences) if config.return_dict_in_generate else sequences
 
     # Weights
