@@ -31,6 +31,7 @@ SECTIONS = {
     "release-prefill": "generation.prefill_against_release",
     "release-engine": "release_engine.against_release",
     "host": "host.step_time",
+    "adapters": "adapters.mixed_step",
     "long-context": "generation.long_context",
     "experts": "generation.experts",
     "transformers": "generation.against_transformers",
