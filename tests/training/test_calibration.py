@@ -162,7 +162,7 @@ def test_refusals(qwen):
     with pytest.raises(ValueError, match=f"{down}: its inputs are not finite"):
         calibrate(model, texts, {down: "int4"})
     layers = model.model.layers
-    model.model.run_layers = lambda x, ids, context, keep: layers[1](2 * layers[0](x, context), context)
+    model.model.run_layers = lambda x, ids, context: layers[1](2 * layers[0](x, context), context)
     with pytest.raises(ValueError, match="does not hand each layer's output to the next"):
         calibrate(model, texts, {down: "int4"})
     fakmodels.add_lora(model)
