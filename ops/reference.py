@@ -29,6 +29,7 @@ __all__ = [
     "gated_ffn",
     "linear",
     "linear_cross_entropy",
+    "linear_kl",
     "moe",
     "rms_norm",
     "rope",
@@ -474,6 +475,36 @@ def linear_cross_entropy(
         logits = softcap * torch.tanh(logits / softcap)
     total = F.cross_entropy(logits.flatten(0, -2), labels.flatten().long(), reduction="sum")
     return total / max(int((labels != -100).sum() if num_items is None else num_items), 1)
+
+
+def linear_kl(
+    x: Tensor,
+    weight: Weight | Matrix,
+    teacher_x: Tensor,
+    teacher_weight: Weight | Matrix,
+    *,
+    mask: Tensor | None = None,
+    reverse: bool | Tensor = False,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    reduction: str = "none",
+) -> Tensor:
+    student = linear(x, weight)
+    teacher = linear(teacher_x, teacher_weight).detach()
+    if softcap is not None:
+        student = softcap * torch.tanh(student / softcap)
+    if teacher_softcap is not None:
+        teacher = teacher_softcap * torch.tanh(teacher / teacher_softcap)
+    vocabulary = min(student.shape[-1], teacher.shape[-1])
+    student = F.log_softmax(student[..., :vocabulary] / temperature, dim=-1)
+    teacher = F.log_softmax(teacher[..., :vocabulary] / temperature, dim=-1)
+    forward = F.kl_div(student, teacher, reduction="none", log_target=True).sum(-1)
+    backward = F.kl_div(teacher, student, reduction="none", log_target=True).sum(-1)
+    divergences = torch.where(torch.as_tensor(reverse, device=x.device).bool(), backward, forward)
+    if mask is not None:
+        divergences = torch.where(mask.bool(), divergences, 0)
+    return divergences.sum() if reduction == "sum" else divergences
 
 
 def token_logprobs(x: Tensor, weight: Weight | Matrix, labels: Tensor, *, softcap: float | None = None) -> Tensor:

@@ -45,6 +45,12 @@ def _lora_linear(x, blocks, scales, bias, a, b):
     return ops.linear(x, ops.Weight(ops.Packed(blocks, scales), bias=bias, lora=(a, b, 2.0)))
 
 
+def _divergence(x, weight, labels, blocks, scales):
+    teacher = labels[:, None].mul(torch.arange(32, device=x.device)).sin().to(x.dtype), ops.Packed(blocks, scales)
+    options = {"mask": labels >= 0, "reverse": labels % 2 == 0, "teacher_softcap": 3.0, "temperature": 1.5}
+    return ops.linear_kl(x, weight, *teacher, **options) + ops.linear_kl(x, weight, *teacher, reduction="sum") / 8
+
+
 def _packed_moe(x, weights, experts, blocks, scales, bias, a, b, down):
     both = ops.Weight(ops.Packed(blocks, scales), bias=bias, lora=(a, b, 2.0))
     return ops.moe(x, weights, experts, both, None, down, activation="clamped_swiglu", interleaved=True)
@@ -124,6 +130,7 @@ CASES = {
         lambda x, weight, labels: ops.linear_cross_entropy(x, weight, labels, softcap=2.0),
         lambda n: [normal(n, 24), normal(50, 24), _labels(n)],
     ),
+    "linear_kl": (_divergence, lambda n: [normal(n, 24), normal(50, 24), _labels(n), *packed("int8", 53, 32)]),
     "token_logprobs": (
         lambda x, weight, labels, a, b: ops.token_logprobs(x, ops.Weight(weight, lora=(a, b, 2.0)), labels),
         lambda n: [normal(n, 24), normal(50, 24), _labels(n), normal(3, 24), normal(50, 3)],

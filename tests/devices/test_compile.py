@@ -11,7 +11,7 @@ from fakmodels import ops
 from tests.devices.cases import CASES, assert_close, loss_and_gradients, pack_and_adapt, results, tiny
 
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-QUICK = ["embedding", "gated_ffn", "attention with every option", "moe mxfp4 with LoRA", "token_logprobs"]
+QUICK = ["embedding", "gated_ffn", "attention with every option", "moe mxfp4 with LoRA", "token_logprobs", "linear_kl"]
 
 
 @pytest.fixture(autouse=True)
