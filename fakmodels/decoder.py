@@ -68,12 +68,14 @@ class Decoder(nn.Module):
         logprobs: bool = False,
         temperature: float = 1.0,
         share_prefixes: bool | SharedPrefixes = False,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         **unset: None,  # PEFT passes transformers' output flags, as None
     ) -> Tensor:
         """Logits [batch, length, vocabulary], or only the last `logits_to_keep`; with `labels`, the loss.
 
         Labels are shifted here, and -100 is ignored. The loss is their mean, or their sum over `num_items`. The
         routers' balancing loss is added in the same proportion: it counts as much as these labels do.
+        `loss(final states, shifted labels)` gives that sum in place of the head and the cross-entropy.
         With `logprobs`, the result is each label's log-probability at this `temperature`, in the labels' shape.
         `share_prefixes` lets packed examples that start alike share that work, which changes only the rounding.
         Generation passes a `Batch` as the cache, since it chooses the rows, the positions and the logits itself.
@@ -101,7 +103,7 @@ class Decoder(nn.Module):
                 predicted = self._logprobs(hidden, next_tokens(labels, hidden, position_ids), temperature)
                 return predicted.roll(1, dims=1)  # from the position that predicts a label to the label's own
             return next_token_loss(
-                self._summed_loss,
+                loss or self._summed_loss,
                 hidden,
                 labels,
                 attention_mask=attention_mask,

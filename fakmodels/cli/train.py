@@ -225,12 +225,15 @@ def _as_trained(recipe: Recipe, usage: "Usage", data: "Source") -> Recipe:
 
 
 def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", source: "ModelSource") -> None:
+    import torch
+
     from ..checkpoint.building import meta_model
     from ..data import labelled_tokens, sequences_of, show, token_count
     from ..training.memory import estimate
     from ..training.objectives import objective_of
     from ..training.order import Order
     from ..training.splits import prepare
+    from ..training.teacher import find_teacher
     from ..training.trainable import mark_trainable, trained_parameters
     from ..utils.devices import free_memory, gibibytes
 
@@ -239,6 +242,7 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
     objective.find_reward(recipe, None, examples + held_out)
     dtype = options.dtype or ("float32" if _from_scratch(options) else None)
     model = meta_model(architecture, dtype, options.quantize)
+    teacher = find_teacher(recipe, source.spec, source.tokenizer, torch.device("meta"))
     mark_trainable(model, recipe)
     trained = sum(parameter.numel() for parameter in trained_parameters(model).values())
     order = Order(examples, recipe, processes=1)
@@ -254,4 +258,5 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
         tokens = f"{token_count(sequences):,} tokens ({labelled_tokens(sequences):,} labelled)"
         print(f"{title}: {len(part):,} {noun}s, {tokens}")
     print(f"Plan: {order.steps:,} steps of {order.per_step:,} {noun}s, training {trained:,} weights")
-    print(f"Memory: {estimate(model, examples, recipe, device)}; {device} has {gibibytes(free_memory(device))} free")
+    memory = estimate(model, examples, recipe, device, teacher)
+    print(f"Memory: {memory}; {device} has {gibibytes(free_memory(device))} free")

@@ -44,6 +44,10 @@ class Chat:
         return any(turn.role != "assistant" and not turn.is_blank for turn in given)
 
     @property
+    def is_answered(self) -> bool:
+        return bool(self.turns) and self.turns[-1].role == "assistant" and not self.turns[-1].is_blank
+
+    @property
     def prompt(self) -> list[Message]:
         """All but the replies at its end."""
         end = len(self.turns)

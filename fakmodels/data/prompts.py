@@ -1,8 +1,10 @@
 """Reads a row as a prompt to answer. Any answer in it is held back, for the reward function to compare with."""
 
-from .dataset import Dataset, Reading
+from dataclasses import replace
+
+from .dataset import Dataset, Reading, add_examples
 from .example import Prompt
-from .formats import Chat, read_chat, refuse_ambiguous
+from .formats import Chat, read_chat, recognize, refuse_ambiguous
 from .readers import Place
 from .row import Row
 from .shapes import CHAT_KEYS, TEXT, Shape
@@ -10,12 +12,27 @@ from .text_files import TextFile
 
 
 def add_prompt(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None:
+    _add_prompt(dataset, row, place, reading)
+    for key in row.keys:  # the reward function may read any of them
+        row.take(key)
+
+
+def add_examples_or_prompt(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None:
+    """A text, or a chat that ends in a reply, is read as for fine-tuning. Any other row is a prompt."""
+    columns = replace(reading.columns, needs_answer=True)
+    content = recognize(row, columns) if columns.shapes(row.keys) else Chat([])
+    if not isinstance(content, Chat) or content.is_answered:
+        add_examples(dataset, row, place, replace(reading, columns=columns))
+    else:
+        _add_prompt(dataset, row, place, reading)
+        dataset.notes["with only a prompt, for the student to answer"] += 1
+
+
+def _add_prompt(dataset: Dataset, row: Row, place: Place, reading: Reading) -> None:
     if isinstance(row.peek(TEXT), TextFile):
         raise ValueError("prompts must be rows, in a JSONL, JSON, CSV or Parquet file or a workbook")
     shape = reading.columns.shape_of(row)
     chat = read_chat(row, shape, reading.columns)
-    for key in row.keys:  # the reward function may read any of them
-        row.take(key)
     if not chat.has_prompt:
         dataset.empty += 1
         return

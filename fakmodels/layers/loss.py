@@ -19,7 +19,7 @@ def next_tokens(labels: Tensor, hidden: Tensor, position_ids: Tensor | None) -> 
 
 
 def next_token_loss(
-    summed_cross_entropy: Callable[[Tensor, Tensor], Tensor],
+    summed_loss: Callable[[Tensor, Tensor], Tensor],
     hidden: Tensor,
     labels: Tensor,
     *,
@@ -29,10 +29,10 @@ def next_token_loss(
     routing: list[Routing] | None,
     router_loss_weight: float,
 ) -> Tensor:
-    """`summed_cross_entropy(hidden, targets)` stands for the head. The other arguments are `Decoder.forward`'s."""
+    """`summed_loss(hidden, targets)` stands for the head. The other arguments are `Decoder.forward`'s."""
     targets = next_tokens(labels, hidden, position_ids)
     labelled = (targets != IGNORED).sum()
-    total = summed_cross_entropy(hidden, targets)
+    total = summed_loss(hidden, targets)
     if routing:
         real = torch.ones_like(labels) if attention_mask is None else attention_mask
         total = total + router_loss_weight * labelled * balancing_loss(routing, real.flatten() != 0)

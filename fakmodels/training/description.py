@@ -23,8 +23,9 @@ def describe(
     trained = "A LoRA adapter for" if setup.recipe.method == "lora" else "Every weight of"
     sequences = sequences_of(splits.examples)
     items = f"{len(splits.examples):,} {objective.item.__name__.lower()}s"
+    way = f"to follow {setup.recipe.teacher}" if setup.recipe.teacher else f"by {setup.recipe.objective}"
     summary = (
-        f"{trained} {start}, trained by {setup.recipe.objective} on {items} from {_named(data)}, "
+        f"{trained} {start}, trained {way} on {items} from {_named(data)}, "
         f"with {len(splits.held_out):,} held out{'' if eval_data is None else f' from {_named(eval_data)}'}."
     )
     return {

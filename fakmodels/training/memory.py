@@ -32,7 +32,7 @@ class Estimate:
 
     tokens: int
     least_tokens: int  # to which its passes can be cut
-    weights: int
+    weights: int  # with a teacher's
     training: int  # gradients and the optimiser's state
     summing: int  # what the gradients gain if a batch is split
     logits: int  # a chunk of them, with what the loss makes of it
@@ -78,8 +78,10 @@ class Estimate:
         )
 
 
-def estimate(model: Decoder, examples: list[Item], recipe: Recipe, device: torch.device) -> Estimate:
-    """The model may be on the meta device. What it will train must be marked already."""
+def estimate(
+    model: Decoder, examples: list[Item], recipe: Recipe, device: torch.device, teacher: Decoder | None = None
+) -> Estimate:
+    """The models may be on the meta device. What will be trained must be marked already."""
     spec = model.spec
     objective = objective_of(recipe)
     batch = objective.largest_batch(examples, recipe)
@@ -95,16 +97,19 @@ def estimate(model: Decoder, examples: list[Item], recipe: Recipe, device: torch
     saved = [layer.saved_values(spec.width, copies=saved_size < computed_size) for layer in spec.layers]
     one_backward_pass = 2 * max(saved) * computed_size
     layer_inputs = len(spec.layers) * spec.width * computed_size
+    models = [model] if teacher is None else [model, teacher]
+    vocabularies = sum(each.spec.vocab_size for each in models)
+    teaching = 0 if teacher is None else _inference_values(teacher) * computed_size
     return Estimate(
         tokens=tokens,
         least_tokens=min(tokens, max(longest, _LEAST_PASS)) if may_split(model, recipe) else tokens,
-        weights=_weight_bytes(model, device),
+        weights=sum(_weight_bytes(each, device) for each in models),
         training=training,
         summing=_training_bytes(model, recipe, device, sums_passes=True) - training,
-        logits=min(tokens * spec.vocab_size, ops.most_logits(device)) * _logit_size(device),
+        logits=min(tokens * vocabularies, ops.most_logits(device)) * _logit_size(device),
         cache=objective.sampling_cache(model, examples, recipe, device),
-        activations=tokens * (sum(saved) * saved_size + one_backward_pass),
-        checkpointed=tokens * (layer_inputs + one_backward_pass),
+        activations=tokens * (sum(saved) * saved_size + one_backward_pass + teaching),
+        checkpointed=tokens * (layer_inputs + one_backward_pass + teaching),
     )
 
 
@@ -112,6 +117,12 @@ def may_split(model: Decoder, recipe: Recipe) -> bool:
     """Routers are balanced within a pass, dropout draws for each, and shards must all make the same number."""
     has_dropout = any(isinstance(module, LoRA) and module.dropout for module in model.modules())
     return not (recipe.router_loss_weight or has_dropout or recipe.shard)
+
+
+def _inference_values(model: Decoder) -> int:
+    """For each token of a pass with no gradient: one layer's values, and the final state."""
+    spec = model.spec
+    return max(layer.saved_values(spec.width, copies=False) for layer in spec.layers) + spec.width
 
 
 def _logit_size(device: torch.device) -> int:

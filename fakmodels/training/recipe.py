@@ -1,6 +1,7 @@
 """How to train. Each field is also a flag of `train.py` and a key of a recipe file."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -17,8 +18,8 @@ class Recipe:
 
     method: Literal["lora", "full"] = "lora"
     """Train a LoRA adapter, or every weight."""
-    objective: Literal["sft", "dpo", "grpo"] = "sft"
-    """Learn from answers (sft), from a chosen and a rejected answer (dpo), or from rewards for its own (grpo)."""
+    objective: Literal["sft", "dpo", "grpo", "distill"] = "sft"
+    """Learn from answers (sft), chosen and rejected ones (dpo), rewards for its own (grpo), or a teacher (distill)."""
     rank: Count = 16
     """LoRA's rank."""
     alpha: Positive | None = None
@@ -72,9 +73,15 @@ class Recipe:
     group_size: Length = 8
     """For grpo: the answers that are sampled for each prompt."""
     max_new_tokens: Count = 256
-    """For grpo: the longest answer."""
+    """For grpo and distill: the longest answer that is sampled."""
     temperature: Positive = 1.0
-    """For grpo: the temperature at which answers are sampled."""
+    """For grpo and distill: the temperature at which answers are sampled, and at which the models are compared."""
+    teacher: str | None = None
+    """For distill: the model to learn from, named as --model is. It must have the student's tokenizer."""
+    teacher_quantize: Literal["int8", "int4", "fp8", "none"] | None = None
+    """For distill: quantise the teacher's weights as they load."""
+    divergence: Literal["forward", "reverse"] | None = None
+    """For distill: which KL is the loss. By default forward on the rows' answers, and reverse on the student's own."""
     thinking: Literal["on", "off"] | None = None
     """Prompt a model that can think before it answers to do so, or not to."""
     activation_checkpointing: Literal["auto", "on", "off"] = "auto"
@@ -102,6 +109,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         self.targets = as_targets(self.targets)
+        if isinstance(self.teacher, os.PathLike):
+            self.teacher = os.fspath(self.teacher)
         check_fields(self)
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give steps or epochs, not both")

@@ -1,6 +1,7 @@
 """Answers sampled from the very weights that are being trained."""
 
 import heapq
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from ..text import Tokenizer
 from .recipe import Recipe
 
 # The gradient is that of the model's own distribution, so none of its generation defaults may shape the samples.
-_UNSHAPED: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "suppress_tokens": ()}
+_UNSHAPED: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _STATES_A_ROW = LEAST_SLOTS + 3  # of a recurrent layer: its ring, and the most snapshots that an engine takes
 
 
@@ -37,9 +38,11 @@ class CacheSize(NamedTuple):
     full: int = 0  # in which no answer waits
 
 
-def cache_size(model: Decoder, prompts: list[Prompt], recipe: Recipe, device: torch.device) -> CacheSize:
+def cache_size(
+    model: Decoder, prompts: list[Prompt], recipe: Recipe, device: torch.device, group_size: int | None = None
+) -> CacheSize:
     """Of the engine's cache, for a batch of the longest prompts. The model may be on the meta device."""
-    rows = recipe.batch_size * recipe.group_size
+    rows = recipe.batch_size * (group_size or recipe.group_size)
     cache = Cache([layer.attention for layer in model.spec.layers], rows, torch.device("meta"), model.dtype)
     cache.arrange(rows, LEAST_SLOTS, ops.backends.limits(device).pass_tokens)
     columns = pages_for(model.spec.context)
@@ -62,15 +65,17 @@ def sample(
     temperature: float,
     recipe: Recipe,
     cache_bytes: int | None,
+    group_size: int | None = None,
+    suppressed: Sequence[int] = (),
 ) -> list[list[Answer]]:
     """For each prompt, an answer for each of its seeds. The engine reads a prompt once, and stores its keys once."""
-    rows = recipe.batch_size * recipe.group_size
+    rows = recipe.batch_size * (group_size or recipe.group_size)
     # Without drafts, recurrent layers keep fewer states. A step of many answers would gain nothing from them.
     engine = Engine(model, tokenizer, max_batch=rows, cache_bytes=cache_bytes, draft="off", exclusive=True)
 
     def add(prompt: Prompt, seed: int) -> Request:
-        limit = recipe.max_new_tokens
-        return engine.add_text(prompt.ids, max_new_tokens=limit, temperature=temperature, seed=seed, **_UNSHAPED)
+        settings: dict[str, Any] = {"max_new_tokens": recipe.max_new_tokens, "suppress_tokens": suppressed}
+        return engine.add_text(prompt.ids, temperature=temperature, seed=seed, **settings, **_UNSHAPED)
 
     groups = [[add(prompt, seed) for seed in own] for prompt, own in zip(prompts, seeds, strict=True)]
     for _ in events_until_idle(engine):

@@ -29,6 +29,7 @@ _HASHES = {
     **dict.fromkeys(("data", "prompt_text", "rows"), "its data has changed, or is read or tokenised in another way"),
     **dict.fromkeys(("base", "base_model"), "its base model has changed"),
     **dict.fromkeys(("reference", "reference_model"), "its reference model has changed: load the one it began with"),
+    "teacher_weights": "its teacher has changed: give the one it began with",
 }
 
 
@@ -62,7 +63,13 @@ def choose_precision(recipe: Recipe, default: ops.Precision = "fast") -> ops.Pre
 
 
 def settings_of(
-    model: Decoder, splits: Splits, order: Order, recipe: Recipe, stopped: StoppedRun | None, reward: Reward | None
+    model: Decoder,
+    teacher: Decoder | None,
+    splits: Splits,
+    order: Order,
+    recipe: Recipe,
+    stopped: StoppedRun | None,
+    reward: Reward | None,
 ) -> RunSettings:
     objective = objective_of(recipe)
     is_lora = recipe.method == "lora"
@@ -78,6 +85,9 @@ def settings_of(
         # A full fine-tune's checkpoint replaces whatever weights are in memory.
         "base": weights_fingerprint(model, with_adapter=False) if is_lora else files_fingerprint(model),
     }
+    if teacher is not None:
+        fixed["teacher_quantize"] = quantization(teacher)
+        fixed["teacher_weights"] = weights_fingerprint(teacher, with_adapter=True)
     adjustable = {name: getattr(recipe, name) for name in (*_ADJUSTABLE_SETTINGS, *objective.resume_keys)}
     adjustable["beta"] = objective.beta_of(recipe)
     if adjustable["beta"]:  # a resumed run makes its reference from the model that it is given
@@ -86,6 +96,8 @@ def settings_of(
     if reward:
         adjustable["reward_weight"] = list(reward.weights)
         yardstick += [reward.names, list(reward.weights)]
+    if teacher is not None:
+        yardstick += [getattr(recipe, name) for name in objective.resume_keys]
     eval_every = recipe.eval_every or max(math.ceil(order.steps / (20 if recipe.patience else 4)), 10)
     precision = choose_precision(recipe, stopped.settings["precision"]) if stopped else choose_precision(recipe)
     lr = objective.default_rate(model, recipe) if recipe.lr is None else recipe.lr

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from ..data import Example, Item, Prompt, labelled_tokens, sequences_of
+from ..data import Example, Item, labelled_tokens, sequences_of
 from ..data.dataset import Dataset, Group, Reading, load_rows
 from ..data.example import check_vocabulary
 from ..data.readers import Place
@@ -112,7 +112,7 @@ def _read(
     title: str, source: Source, recipe: Recipe, spec: Spec, tokenizer: Tokenizer, held_out: Data | None
 ) -> _Loaded:
     objective = objective_of(recipe)
-    columns = replace(columns_of(recipe), needs_answer=objective.item is not Prompt)
+    columns = replace(columns_of(recipe), needs_answer=objective.needs_answers)
     thinking = None if recipe.thinking is None else recipe.thinking == "on"
     max_length = recipe.max_length or default_max_length(spec)
     reading = Reading(tokenizer, max_length, columns, recipe.parse_special_tokens, thinking)

@@ -26,7 +26,13 @@ class Budget(NamedTuple):
 
 
 def make_ready(
-    model: Decoder, examples: list[Item], recipe: Recipe, settings: RunSettings, processes: Processes, resumes: bool
+    model: Decoder,
+    teacher: Decoder | None,
+    examples: list[Item],
+    recipe: Recipe,
+    settings: RunSettings,
+    processes: Processes,
+    resumes: bool,
 ) -> Budget:
     had_adapter = has_adapter(model)
     mark_trainable(model, recipe)
@@ -37,7 +43,7 @@ def make_ready(
     if recipe.method == "full":
         model.retrained = True
 
-    memory = estimate(model, examples, recipe, processes.device)
+    memory = estimate(model, examples, recipe, processes.device, teacher)
     cache_bytes, room = memory.divide(processes.device)
     room = processes.least(room)
     # Other passes would round in another way, so a resumed run keeps its own. Checkpointing changes no result.

@@ -19,7 +19,6 @@ from fakmodels.data.batches import collate
 from fakmodels.generation import Engine
 from fakmodels.training import rollouts
 from fakmodels.training.objectives import grpo
-from fakmodels.training.optimizer import AdamW
 from fakmodels.training.splits import prepare
 from tests import checkpoints
 from tests.checkpoints import gradient_error, oracle
@@ -42,19 +41,6 @@ def fails_on_h(completions, letter):
 def rewards(tmp_path):
     (tmp_path / "rewards.py").write_text(REWARDS)
     return tmp_path / "rewards.py"
-
-
-@pytest.fixture
-def gradients(monkeypatch):
-    """Those of each step, as the optimiser would apply them. No weight changes."""
-    seen = []
-
-    def step(self, lr, grad_scale):
-        seen.append({name: each.grad * grad_scale for name, each in self.parameters.items()})
-        self.steps_taken += 1
-
-    monkeypatch.setattr(AdamW, "step", step)
-    return seen
 
 
 def moved_after_its_reference_is_made(monkeypatch, model, folder):

@@ -1,6 +1,7 @@
-"""What a run learns from: answers (sft), preferences between two answers (dpo), or rewards for its own (grpo)."""
+"""What a run learns from: answers (sft), preferences (dpo), rewards for its own (grpo), or a teacher (distill)."""
 
 from ..recipe import Recipe
+from .distill import Distill
 from .dpo import Dpo
 from .grpo import Grpo
 from .objective import Objective, Setup, Tally, Totals
@@ -8,7 +9,7 @@ from .sft import Sft
 
 __all__ = ["Objective", "Setup", "Tally", "Totals", "foreign_options", "objective_of"]
 
-_OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
+_OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo, "distill": Distill}
 
 
 def foreign_options(objective: type[Objective]) -> list[str]:

@@ -38,6 +38,7 @@ class Group(NamedTuple):
 class Grpo(Objective):
     add_row = add_prompt
     item = Prompt
+    needs_answers = False
     legend = "as the model will read it"
     resume_keys = ("group_size", "max_new_tokens", "temperature")
     options = ("completion_column", "beta", "reward", "reward_weight", "trl_rewards", *resume_keys)

@@ -38,6 +38,7 @@ class Setup:
     processes: Processes
     tokenizer: Tokenizer | None
     reward: Reward | None = None
+    teacher: Decoder | None = None
     cache_bytes: int | None = None  # that sampling may take
     pass_tokens: int | None = None  # a batch with more is split
     is_bucketed: bool = False  # for CUDA graphs
@@ -117,6 +118,7 @@ class Objective(ABC):
 
     add_row: ClassVar[AddRow]  # reads a row of the data
     item: ClassVar[type[Item]]  # what a row becomes
+    needs_answers: ClassVar[bool] = True  # whether every row must have one
     legend: ClassVar[str]  # for the item that a dry run shows
     options: ClassVar[tuple[str, ...]]  # the recipe's fields that it takes, of those that some objectives do not
     resume_keys: ClassVar[tuple[str, ...]] = ()  # those that are stored, so that a resumed run can tell of a change
@@ -184,7 +186,10 @@ class Objective(ABC):
         """The summed loss and figures of a pass. Only `inputs` may vary from call to call, and no value may be read."""
 
     def evaluate(self, items: list[Any], tally: Tally) -> None:
-        for batch in self.setup.own_batches(items):
+        self.score(self.setup.own_batches(items), tally)
+
+    def score(self, batches: list[Any], tally: Tally) -> None:
+        for batch in batches:
             prepared = self.prepare(batch, tally)
             with prepared.promised():
                 tally.add_totals(self.totals(prepared.uploaded(self.setup.processes.device)))

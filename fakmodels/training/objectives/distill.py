@@ -1,0 +1,132 @@
+"""Distillation: at each token of an answer, the student learns the teacher's whole distribution over the next one.
+
+A row's own answer is learnt by the forward KL (Hinton et al., 2015), which spreads the student over all that the
+teacher might say. A row with no answer gets one from the student, so that it is corrected where it really goes
+(Agarwal et al., 2024). That is learnt by the reverse KL, which punishes what the teacher would not say.
+"""
+
+import heapq
+import random
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ... import ops
+from ...data import Example, Prompt, labelled_tokens, token_count
+from ...data.prompts import add_examples_or_prompt
+from ...decoder import Decoder
+from ...layers.linear import fusable_weight
+from ..passes import Inputs, Pass, model_arguments, shared_prefixes
+from ..recipe import Recipe
+from ..rollouts import CacheSize, cache_size, sample
+from .objective import Objective, Setup, Tally, Totals
+from .sft import Sft
+
+
+class Sampled(Example):
+    """A prompt with the student's own answer."""
+
+
+class Distill(Objective):
+    add_row = add_examples_or_prompt
+    item = Example
+    needs_answers = False
+    legend = "with what is learnt between [[ and ]], unless the student is to answer it"
+    resume_keys = ("divergence", "max_new_tokens", "temperature")
+    options = ("completion_column", "teacher", "teacher_quantize", *resume_keys)
+    figures = ("length", "cut_off")
+    default_rate = staticmethod(Sft.default_rate)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        assert setup.teacher is not None
+        self.teacher = setup.teacher
+        self.shares_prefixes = setup.model.model.can_share and self.teacher.model.can_share
+        self.vocabulary = min(setup.model.spec.vocab_size, self.teacher.spec.vocab_size)  # the rest is padding
+
+    @staticmethod
+    def check(recipe: Recipe) -> None:
+        if not recipe.teacher:
+            raise ValueError("distill needs a model to learn from: give --teacher MODEL")
+        if recipe.shard:
+            raise ValueError("distill samples from whole weights, so it cannot be sharded: use replicas")
+
+    @staticmethod
+    def largest_batch(items: list[Example | Prompt], recipe: Recipe) -> list[list[int]]:
+        lengths = (len(item.ids) + (recipe.max_new_tokens if isinstance(item, Prompt) else 0) for item in items)
+        return [[length] for length in heapq.nlargest(recipe.batch_size, lengths)]
+
+    @staticmethod
+    def sampling_cache(
+        model: Decoder, items: list[Example | Prompt], recipe: Recipe, device: torch.device
+    ) -> CacheSize:
+        prompts = [item for item in items if isinstance(item, Prompt)]
+        return cache_size(model, prompts, recipe, device, group_size=1) if prompts else CacheSize()
+
+    def batches(self, items: list[Example | Prompt], step: int, tally: Tally) -> list[list[Example]]:
+        setup = self.setup
+        draw = random.Random(f"{setup.recipe.seed} step {step}").random  # for all items, whichever process has them
+        seeds = {id(item): int(draw() * 2**53) for item in items}
+        batches = setup.own_batches(items)
+        prompts = [item for batch in batches for item in batch if isinstance(item, Prompt)]
+        answers = iter(self._answers(prompts, [[seeds[id(prompt)]] for prompt in prompts], tally) if prompts else ())
+        answered = [[next(answers) if isinstance(item, Prompt) else item for item in batch] for batch in batches]
+        return [batch[part] for batch in answered for part in setup.split(batch)]
+
+    def prepare(self, batch: list[Example], tally: Tally) -> Pass:
+        tally.add("loss", 0.0, labelled_tokens(batch))
+        tally.add("tokens", token_count(batch))
+        prepared = self.setup.new_pass(batch, shares_prefixes=self.shares_prefixes)
+        chosen = self.setup.recipe.divergence
+        reverse = ([chosen == "reverse" if chosen else isinstance(each, Sampled)] * len(each.ids) for each in batch)
+        prepared.inputs["reverse"] = prepared.layout.spread(reverse, 0).bool()
+        return prepared
+
+    def totals(self, inputs: Inputs) -> Totals:
+        arguments = model_arguments(inputs)
+        labels = arguments.pop("labels")
+        shared = shared_prefixes(inputs) or self.shares_prefixes
+        with torch.no_grad():  # first, so that its activations are gone before the student's are kept
+            teacher_hidden = self.teacher.model(**arguments, share_prefixes=shared)
+        loss = partial(self._summed_divergence, teacher_hidden, inputs["reverse"])
+        return {"loss": self.setup.wrapped(**arguments, labels=labels, share_prefixes=shared, loss=loss, num_items=1)}
+
+    def evaluate(self, items: list[Example | Prompt], tally: Tally) -> None:
+        """Prompts are answered with the same random numbers each time, which no step has."""
+        self.score(self.batches(items, 0, tally), tally)
+
+    def _answers(self, prompts: list[Prompt], seeds: list[list[int]], tally: Tally) -> list[Sampled]:
+        setup = self.setup
+        assert setup.tokenizer is not None
+        unknown = range(self.vocabulary, setup.model.spec.vocab_size)  # to the teacher
+        settings = setup.recipe.temperature, setup.recipe, setup.cache_bytes
+        with setup.scoring():
+            groups = sample(setup.model, setup.tokenizer, prompts, seeds, *settings, group_size=1, suppressed=unknown)
+        answers = [Sampled(answer.example.ids, answer.example.labels) for (answer,) in groups]
+        tally.add("length", labelled_tokens(answers), len(answers))
+        tally.add("cut_off", sum(answer.is_cut_off for (answer,) in groups), len(answers))
+        return answers
+
+    def _summed_divergence(self, teacher_hidden: Tensor, reverse: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
+        student, teacher = self.setup.model, self.teacher
+        temperature = self.setup.recipe.temperature
+        mask = targets != ops.IGNORED
+        head, teacher_head = fusable_weight(student.lm_head), fusable_weight(teacher.lm_head)
+        if head is None or teacher_head is None:  # a head that is hooked or replaced must be called
+            logits = student.logits_of(hidden), teacher.logits_of(teacher_hidden)
+            log_q, log_p = ((each[..., : self.vocabulary].float() / temperature).log_softmax(-1) for each in logits)
+            terms = torch.where(reverse[..., None], log_q.exp(), -log_p.exp()) * (log_q - log_p)
+            return terms.sum(dim=-1).masked_fill(~mask, 0).sum()
+        return ops.linear_kl(
+            hidden,
+            head,
+            teacher_hidden,
+            teacher_head,
+            mask=mask,
+            reverse=reverse,
+            temperature=temperature,
+            softcap=student.spec.logit_softcap,
+            teacher_softcap=teacher.spec.logit_softcap,
+            reduction="sum",
+        )
