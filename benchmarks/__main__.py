@@ -42,6 +42,8 @@ SECTIONS = {
     "large-steps": "training.large_steps",
     "dpo": "objectives.dpo",
     "grpo": "objectives.grpo",
+    "distill": "objectives.distill",
+    "distill-answers": "objectives.distill_answers",
     "wrapped-sft": "objectives.wrapped_sft",
     "portable": "portable.decode",
     "gguf": "gguf_files.against_llama_cpp",

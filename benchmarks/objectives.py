@@ -1,4 +1,4 @@
-"""DPO, GRPO and the wrapped model against TRL with PEFT. A round is one step of each side's own trainer."""
+"""DPO, GRPO, distillation and the wrapped model against TRL. A round is one step of each side's own trainer."""
 
 import tempfile
 import time
@@ -12,6 +12,7 @@ from .workers import TakeTurn, race, worker
 from .workloads import EDITS, QUESTIONS, SYSTEM_PROMPT, as_chat
 
 MODELS = ("smollm2-360m",)
+DISTILLED = ("smollm2-135m", "smollm2-1.7b")  # the student, and its teacher
 BATCH = 4  # rows a step. They are the same in every step, so that every round is the same work.
 GROUP = 8
 NEW_TOKENS = 64
@@ -30,6 +31,32 @@ def grpo(rounds: int, models: Sequence[str] = MODELS) -> Iterator[Row]:
     yield from _against_trl("grpo", {"TRL": _PADDED}, rounds, models)
 
 
+def distill(rounds: int, models: Sequence[str] = DISTILLED, formats: Sequence[str] = ("bf16",)) -> Iterator[Row]:
+    """The student answers the prompts, as in TRL's DistillationTrainer. `formats` are those of our teacher."""
+    yield from _distilled("distill", rounds, models, formats)
+
+
+def distill_answers(
+    rounds: int, models: Sequence[str] = DISTILLED, formats: Sequence[str] = ("bf16",)
+) -> Iterator[Row]:
+    """The rows have answers, which of TRL's trainers only GKD's can learn from."""
+    yield from _distilled("distill-answers", rounds, models, formats)
+
+
+def _distilled(task: str, rounds: int, models: Sequence[str], formats: Sequence[str]) -> Iterator[Row]:
+    student, teacher = map(folder_of, models)
+    for format in formats:
+        settings = {"teacher": teacher, "teacher_quantize": None if format == "bf16" else format}
+        sides = {
+            "fakmodels": worker(
+                _ours, student, task, settings | {"objective": "distill", "max_new_tokens": NEW_TOKENS}
+            ),
+            "TRL": worker(_trl, student, task, _PADDED, False, teacher),
+        }
+        learnt = "its own answers" if task == "distill" else "given answers"
+        yield from _rows(f"{models[0]} from {models[1]} in {format}, on {learnt}", race(rounds, sides))
+
+
 def wrapped_sft(rounds: int, models: Sequence[str] = MODELS) -> Iterator[Row]:
     """The same script on both sides, but for the line that loads the model."""
     for name in models:
@@ -43,7 +70,9 @@ def _against_trl(objective: str, peers: dict[str, Any], rounds: int, models: Seq
     for name in models:
         folder = folder_of(name)
         sides = {peer: worker(_trl, folder, objective, settings, False) for peer, settings in peers.items()}
-        samples = race(rounds, {"fakmodels": worker(_ours, folder, objective), **sides})
+        sampling = {"group_size": GROUP, "max_new_tokens": NEW_TOKENS} if objective == "grpo" else {}
+        ours = worker(_ours, folder, objective, {"objective": objective, **sampling})
+        samples = race(rounds, {"fakmodels": ours, **sides})
         yield from _rows(f"{name}, {objective.upper()}", samples)
 
 
@@ -54,7 +83,7 @@ def _rows(case: str, samples: dict[str, Any]) -> Iterator[Row]:
         yield Row(f"{case}: peak memory", "MiB", [max(ours["peak"])], peer, [max(theirs["peak"])])
 
 
-def _data(objective: str) -> list[dict[str, Any]]:
+def _data(task: str) -> list[dict[str, Any]]:
     """Prompts of about 50 tokens with their template, and replies of 60 to 200."""
     words = " ".join([SYSTEM_PROMPT, *EDITS]).split()
 
@@ -67,8 +96,11 @@ def _data(objective: str) -> list[dict[str, Any]]:
             "sft": {"completion": reply(0, better)},
             "dpo": {"chosen": reply(0, better), "rejected": reply(100, worse)},
             "grpo": {},
+            "distill": {},
+            "distill-answers": {"messages": as_chat(question) + reply(0, better)},
         }
-        rows.append({"prompt": as_chat(question), **answers[objective]})
+        prompt = {} if "messages" in answers[task] else {"prompt": as_chat(question)}
+        rows.append(prompt | answers[task])
     return rows
 
 
@@ -89,21 +121,20 @@ def _timer(take_turn: TakeTurn) -> Callable[[], None]:
     return after_step
 
 
-def _ours(take_turn: TakeTurn, folder: Path, objective: str) -> None:
+def _ours(take_turn: TakeTurn, folder: Path, task: str, settings: dict[str, Any]) -> None:
     import fakmodels
     from fakmodels.training.metrics import MetricsLog
 
     after_step = _timer(take_turn)
     MetricsLog.add_step = lambda *_: after_step()
-    settings = {"group_size": GROUP, "max_new_tokens": NEW_TOKENS} if objective == "grpo" else {}
-    recipe = fakmodels.Recipe(
-        objective=objective, steps=_MOST_STEPS, batch_size=BATCH, lr=RATE, eval_fraction=0, **settings
-    )
-    reward = _length if objective == "grpo" else None
-    fakmodels.train(fakmodels.load(folder, "cpu"), _data(objective), None, recipe, reward=reward, progress=False)
+    recipe = fakmodels.Recipe(steps=_MOST_STEPS, batch_size=BATCH, lr=RATE, eval_fraction=0, **settings)
+    reward = _length if task == "grpo" else None
+    fakmodels.train(fakmodels.load(folder, "cpu"), _data(task), None, recipe, reward=reward, progress=False)
 
 
-def _trl(take_turn: TakeTurn, folder: Path, objective: str, settings: dict[str, Any], wrapped: bool) -> None:
+def _trl(
+    take_turn: TakeTurn, folder: Path, task: str, settings: dict[str, Any], wrapped: bool, teacher: Path | None = None
+) -> None:
     """With bfloat16 weights and adapters where the processor has that type, which is the stock model's fastest."""
     import datasets
     import peft
@@ -112,12 +143,11 @@ def _trl(take_turn: TakeTurn, folder: Path, objective: str, settings: dict[str, 
 
     import fakmodels
 
-    if wrapped:
-        model = fakmodels.hf.wrap(fakmodels.load(folder, "cpu"))
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype="bfloat16" if has_bfloat16() else "float32"
-        )
+    def stock(folder: Path | None) -> Any:
+        dtype = "bfloat16" if has_bfloat16() else "float32"
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+    model = fakmodels.hf.wrap(fakmodels.load(folder, "cpu")) if wrapped else stock(folder)
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     after_step = _timer(take_turn)
 
@@ -141,14 +171,22 @@ def _trl(take_turn: TakeTurn, folder: Path, objective: str, settings: dict[str, 
     } | settings
     arguments = {
         "model": peft.get_peft_model(model, lora, autocast_adapter_dtype=False),
-        "train_dataset": datasets.Dataset.from_list(_data(objective)),
+        "train_dataset": datasets.Dataset.from_list(_data(task)),
         "processing_class": transformers.AutoTokenizer.from_pretrained(folder),
         "callbacks": [Turns()],
     }
-    if objective == "sft":
+    if task == "sft":
         trl.SFTTrainer(args=trl.SFTConfig(**common), **arguments).train()
-    elif objective == "dpo":
+    elif task == "dpo":
         trl.DPOTrainer(args=trl.DPOConfig(**common), **arguments).train()
+    elif task == "distill":
+        config = trl.DistillationConfig(**common, max_completion_length=NEW_TOKENS)
+        trl.DistillationTrainer(teacher_model=stock(teacher), args=config, **arguments).train()
+    elif task == "distill-answers":
+        from trl.experimental import gkd
+
+        config = gkd.GKDConfig(**common, lmbda=0.0, beta=0.0, temperature=1.0)  # no sampling, and the forward KL
+        gkd.GKDTrainer(teacher_model=stock(teacher), args=config, **arguments).train()
     else:  # all answers are sampled together, and a pass takes one group
         common |= {"per_device_train_batch_size": GROUP, "gradient_accumulation_steps": BATCH}
         config = trl.GRPOConfig(**common, num_generations=GROUP, max_completion_length=NEW_TOKENS)
