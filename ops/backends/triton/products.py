@@ -35,8 +35,6 @@ class Products(Backend):
             of_row = x.dtype, w.variant, bias is None
             return self.run(one_token.matmul, self._linear, _linear_scratch, of_row, x, matrix, bias)
         if isinstance(matrix, Tensor) and offsets is None and len(x) > 1 and matrix.dtype == x.dtype:  # for cuBLAS
-            if into is not None and into.dtype == x.dtype and bias is None:
-                return into.addmm_(x, matrix.mT, alpha=scale)
             return self._matmul(*arguments)
         if not isinstance(matrix, Tensor) and matrix.format not in matmul.FORMATS:
             return self._matmul(*arguments)
