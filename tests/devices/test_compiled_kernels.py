@@ -5,7 +5,6 @@ import torch
 from fakmodels.ops.attention.scoring import AttentionInputs, Scoring
 from fakmodels.ops.core.activation import ACTIVATIONS, Gating
 
-from fakmodels import ops
 from tests.devices.ahead_of_time import compiled, empty
 
 pytest.importorskip("triton")
@@ -21,20 +20,14 @@ def call_rotate(backend, dtype):
 
 def call_products(backend, dtype):
     offsets, bias = empty(33, dtype=torch.long), empty(32, 2880)
-    stacks = [
-        empty(32, 2880, 2880),
-        *(ops.Packed.empty((32, 2880, 2880), f, "meta") for f in ("int8", "int4", "mxfp4")),
-    ]
-    for stack in stacks if dtype == torch.bfloat16 else stacks[::3]:
-        for count in (4, 256, 16384):
-            backend.matmul(empty(count, 2880, dtype=dtype), stack, offsets, bias=bias)
-        backend.matmul(empty(16384, 2880, dtype=dtype), stack.mT, offsets)
-        backend.matmul(empty(1, 2880, dtype=dtype), stack[0])
+    stack = empty(32, 2880, 2880)
+    for count in (4, 256, 16384):
+        backend.matmul(empty(count, 2880, dtype=dtype), stack, offsets, bias=bias)
+    backend.matmul(empty(16384, 2880, dtype=dtype), stack.mT, offsets)
     x, low = empty(4096, 2880, dtype=dtype), empty(4096, 16, dtype=dtype)
     backend.matmul(x, empty(32, 16, 2880, dtype=torch.float32), offsets)  # a LoRA pair
     backend.matmul(low, empty(32, 2880, 16, dtype=torch.float32), offsets, scale=2.0, into=x)
     backend.matmul(x, empty(2880, 2880, dtype=torch.float32))  # under autocast
-    backend.matmul(x, stacks[3][0].mT)  # last, since the largest packed tile needs the most shared memory
     backend.outer(x, low, offsets)
 
 

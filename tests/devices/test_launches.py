@@ -76,6 +76,26 @@ def test_one_token(name, tmp_path):
     assert launches_in_layers(shortened(name, tmp_path)) == LAUNCHES[name]
 
 
+@pytest.mark.parametrize(
+    ("name", "formats", "one", "several"),
+    [
+        ("qwen3-0.6b", ["q4_k", "q4_k", "q6_k", "q4_k", "q4_k", "q4_k", "q6_k"], {7}, {21}),  # as in a Q4_K_M file
+        ("qwen3-0.6b", ["fp8"], {7}, {21}),
+        ("gpt-oss-20b", ["mxfp4"], {9, 10}, {22, 23}),
+    ],
+)
+def test_packed_weights_take_no_more_for_one_token(name, formats, one, several, tmp_path):
+    for requests, expected in ((1, one), (8, several)):
+        model = shortened(name, tmp_path)
+        matrices = [
+            (module, matrix) for _, module, matrix in named_matrices(model.model.layers) if not module.is_router
+        ]
+        for index, (module, matrix) in enumerate(matrices):
+            format = formats[index % len(formats)]
+            module.pack(matrix, ops.Packed.empty(module.matrix(matrix).shape, format, torch.device("meta")))
+        assert launches_in_layers(model, requests) == expected
+
+
 def test_several_tokens(tmp_path):
     """Seven matmuls, the last of which adds to the stream, two norms, the gate, one sum, and attention."""
     assert launches_in_layers(shortened("qwen3-0.6b", tmp_path), requests=4) == {14}

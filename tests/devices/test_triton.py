@@ -133,7 +133,7 @@ def test_forcing_triton_on_a_cpu_without_the_interpreter_is_an_error():
     assert "ValueError: the triton back end needs CUDA tensors" in without_the_interpreter("-c", code).stderr
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_k", "mxfp4_gguf"])
+@pytest.mark.parametrize("format", ["q4_1", "nf4", "mxfp4_gguf"])
 def test_a_format_without_a_kernel_goes_to_the_portable_matmul(format, device):
     stack = op_cases.matrix(2, 32, 256, stored=format).map(lambda stored: stored.to(device))
     x, offsets = normal(3, 256).to(device), torch.tensor([0, 1, 3], device=device)

@@ -22,7 +22,7 @@ from ...core.precision import Rounding
 from ...quant.packed import Matrix, Packed
 from .matmul import dense, piece_elements, product
 
-_FEW_ROWS = 256  # whose matmul with a matrix takes less time than unpacking it
+FEW_ROWS = 256  # whose matmul with a matrix takes less time than unpacking it
 
 
 def reads_offsets(x: Tensor) -> bool:
@@ -48,7 +48,7 @@ def matmul(
 
     owners = None
     if isinstance(stack, Packed):
-        if rows > _FEW_ROWS and _may_wait(x):
+        if rows > FEW_ROWS and _may_wait(x):
             y = _unpacking_in_turn(x, stack, offsets.tolist())
         else:
             owners = _owners(offsets, rows)

@@ -1,6 +1,7 @@
 """Matmuls with matrices of any stored format, in torch. A matrix is converted a piece at a time."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,8 @@ from torch import Tensor
 from ...core.dtypes import wide_dtype, widen
 from ...core.precision import Rounding
 from ...quant.packed import Matrix, Packed
+
+Unpack = Callable[[Packed, torch.dtype], Tensor]
 
 # The most rows for which a CPU reads bfloat16 weights sooner than it widens them, without and with oneDNN's kernels
 _FEW_ROWS = 4
@@ -47,7 +50,14 @@ def adds_in_place(x: Tensor, matrix: Matrix, into: Tensor) -> bool:
     return isinstance(matrix, Tensor) and x.dtype == matrix.dtype == into.dtype and most_terms(x) is None
 
 
-def dense(x: Tensor, matrix: Matrix, bias: Tensor | None, scale: float, rounding: Rounding = "none") -> Tensor:
+def dense(
+    x: Tensor,
+    matrix: Matrix,
+    bias: Tensor | None,
+    scale: float,
+    rounding: Rounding = "none",
+    unpack: Unpack = Packed.unpack,
+) -> Tensor:
     bias = None if bias is None else bias.to(x.dtype)
     if rounding == "fast" and isinstance(matrix, Tensor) and _suits_bfloat16(x, matrix):
         y = F.linear(x.bfloat16(), matrix).float()
@@ -56,7 +66,7 @@ def dense(x: Tensor, matrix: Matrix, bias: Tensor | None, scale: float, rounding
             return linear(x, matrix.to(x.dtype), bias)
         y = linear(x, matrix.to(x.dtype))
     else:
-        y = _piecewise(x, matrix)
+        y = _piecewise(x, matrix, unpack)
     y = y if scale == 1 else y * scale
     return y if bias is None else y + bias
 
@@ -72,19 +82,19 @@ def _has_onednn_bfloat16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # noqa: SLF001
 
 
-def _piecewise(x: Tensor, matrix: Matrix) -> Tensor:
+def _piecewise(x: Tensor, matrix: Matrix, unpack: Unpack) -> Tensor:
     outputs, inputs = matrix.shape
     if isinstance(matrix, Packed) and matrix.transposed:  # its stored rows run along x's channels
         step = max(1, piece_elements(x) // max(outputs, 1))
         total = x.new_zeros(x.shape[0], outputs, dtype=wide_dtype(x.dtype))
         for start in range(0, inputs, step):
-            total += linear(x[:, start : start + step], matrix[start : start + step].unpack(x.dtype))
+            total += linear(x[:, start : start + step], unpack(matrix[start : start + step], x.dtype))
         return total.to(x.dtype)
     step = max(1, piece_elements(x) // max(inputs, 1))
     y = x.new_empty(x.shape[0], outputs)
     for start in range(0, outputs, step):
         piece = matrix[start : start + step]
         y[:, start : start + step] = linear(
-            x, piece.unpack(x.dtype) if isinstance(piece, Packed) else piece.to(x.dtype)
+            x, unpack(piece, x.dtype) if isinstance(piece, Packed) else piece.to(x.dtype)
         )
     return y

@@ -1,4 +1,4 @@
-"""One kernel for x @ matrix.T: the matrix is dense or packed, transposed or not, alone or one of a stack of experts."""
+"""One kernel for x @ matrix.T: the matrix is dense, in any layout, and alone or one of a stack of experts."""
 
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -11,10 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...quant.packed import Matrix, Packed
 from .common import block, capability, dot, get, launch, program, put, rounded, span, strided
 
-FORMATS = ("int8", "int4", "mxfp4")  # the packed ones that `_unpacked` reads
 _FEW_ROWS = 16  # of x for each matrix, up to which tiles are narrow
 MANY_ROWS = 256  # and from which they are largest
 _ROWS_TO_COPY = 128  # and from which the copy engine feeds them
@@ -22,33 +20,7 @@ _COPIED_TILE = 128, 256, 64
 
 
 @triton.jit
-def _unpacked(blocks, scales, row, column, rows, columns, FORMAT: tl.constexpr, R: tl.constexpr, C: tl.constexpr):
-    """[R, C] of a contiguous packed matrix [rows, columns], as it is stored, with zeros past its edges."""
-    r = span(row, R)[:, None]
-    b = span(column // 32, C // 32)[None, :]
-    scale = tl.load(scales + r * (columns // 32) + b, (r < rows) & (b < columns // 32), 0)
-    row_bytes = columns // 32 * (32 if FORMAT == "int8" else 16)
-    if FORMAT == "int8":
-        c = span(column, C)[None, :]
-        values = tl.load(blocks + r * row_bytes + c, (r < rows) & (c < row_bytes), 0).to(tl.float32)
-    else:
-        c = span(column // 32 * 16, C // 2)[None, :]
-        pairs = tl.load(blocks + r * row_bytes + c, (r < rows) & (c < row_bytes), 0).to(tl.int32)
-        codes = tl.interleave(pairs & 15, pairs >> 4)
-        if FORMAT == "int4":
-            values = (codes - 8).to(tl.float32)
-        else:  # E2M1's sign, exponent and mantissa, put in a float16's places, are 2 ** -14 of its value
-            bits = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.uint16)
-            values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384
-    if FORMAT == "mxfp4":
-        factor = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    else:
-        factor = scale.to(tl.float16, bitcast=True).to(tl.float32)
-    return tl.reshape(tl.reshape(values, (R, C // 32, 32)) * factor[:, :, None], (R, C))
-
-
-@triton.jit
-def _tile_of_group(offsets, tile, experts, M: tl.constexpr, EXPERTS: tl.constexpr):
+def tile_of_group(offsets, tile, experts, M: tl.constexpr, EXPERTS: tl.constexpr):
     """Each expert's rows make whole tiles. This one's expert, its first row and the end of the expert's rows."""
     e = tl.arange(0, EXPERTS)
     firsts = tl.load(offsets + e, e < experts, 0)
@@ -62,8 +34,8 @@ def _tile_of_group(offsets, tile, experts, M: tl.constexpr, EXPERTS: tl.constexp
 
 @triton.jit
 def _matmul(
-    x, xs, w, ws, bias, bs, y, ys, x_blocks, w_blocks, scales, offsets, count, outputs, inputs, experts, scale,
-    FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr, ADD: tl.constexpr, EXPERTS: tl.constexpr,
+    x, xs, w, ws, bias, bs, y, ys, x_blocks, w_blocks, offsets, count, outputs, inputs, experts, scale,
+    BY_COLUMNS: tl.constexpr, ADD: tl.constexpr, EXPERTS: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """`x_blocks` and `w_blocks` are descriptors for the copy engine. Past a tile's edges it reads other experts."""
@@ -75,19 +47,17 @@ def _matmul(
         first = tile * M
         stop = count
     else:
-        expert, first, stop = _tile_of_group(offsets, tile, experts, M, EXPERTS)
+        expert, first, stop = tile_of_group(offsets, tile, experts, M, EXPERTS)
     if first >= stop:  # the grid allows for the most tiles that any offsets could need
         return
     m = span(first, M)[:, None]
     n = span(column, N)[None, :]
     w += expert * ws[0]
-    if scales is not None:
-        scales += expert * outputs * inputs // 32
     total = tl.zeros((K if M == 1 else M, N), tl.float32)
     if x_blocks is not None:
         row, matrix, output = first.to(tl.int32), expert.to(tl.int32), column.to(tl.int32)
         for start in range(0, inputs, K):
-            if TRANSPOSED:
+            if BY_COLUMNS:
                 weights = w_blocks.load([matrix * inputs + start, output])
             else:
                 weights = w_blocks.load([matrix * outputs + output, start]).T
@@ -95,12 +65,7 @@ def _matmul(
     else:
         for start in range(0, inputs, K):
             k = span(start, K)
-            if FORMAT == "dense":
-                weights = tl.load(w + n * ws[1] + k[:, None] * ws[2], (n < outputs) & (k[:, None] < inputs), 0.0)
-            elif TRANSPOSED:
-                weights = _unpacked(w, scales, start, column, inputs, outputs, FORMAT, K, N)
-            else:
-                weights = tl.trans(_unpacked(w, scales, column, start, outputs, inputs, FORMAT, N, K))
+            weights = tl.load(w + n * ws[1] + k[:, None] * ws[2], (n < outputs) & (k[:, None] < inputs), 0.0)
             if M == 1:  # one row is bound by memory, and would fill a sixteenth of a tl.dot
                 row = get(x + first * xs[0] + k * xs[1], k < inputs)
                 total += row[:, None] * rounded(weights, dtype).to(tl.float32)
@@ -117,48 +82,54 @@ def _matmul(
 
 
 def matmul(
-    x: Tensor, matrix: Matrix, offsets: Tensor | None, bias: Tensor | None, scale: float, into: Tensor | None
+    x: Tensor, matrix: Tensor, offsets: Tensor | None, bias: Tensor | None, scale: float, into: Tensor | None
 ) -> Tensor:
+    y = x.new_empty(len(x), matrix.shape[-2]) if into is None else into
+    write(y, x, matrix, offsets, bias, scale, into is not None, tile_shape(x, matrix))
+    return y
+
+
+def write(
+    y: Tensor,
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+    adds: bool,
+    tile: tuple[int, int, int],
+) -> None:
+    """Only the rows from the first offset up to the last."""
     count = x.shape[0]
-    outputs, inputs = matrix.shape[-2:]
-    y = x.new_empty(count, outputs) if into is None else into
-    if isinstance(matrix, Packed):
-        assert matrix.format in FORMATS and matrix.scales is not None
-        w = matrix.blocks.contiguous()
-        scales = matrix.scales.contiguous()
-        format = matrix.format
-        transposed = matrix.transposed
-    else:
-        w = matrix
-        scales = None
-        format = "dense"
-        transposed = is_by_columns(matrix)
+    outputs, inputs = w.shape[-2:]
     if offsets is None:
         w = w[None]
         bias = None if bias is None else bias[None]
     experts = w.shape[0]
-    m, n, k = tile_shape(x, matrix)
+    m, n, k = tile
     tiles = triton.cdiv(count, m) if offsets is None else min(count, count // m + experts)
-    is_copied = (m, n, k) == _COPIED_TILE
+    is_copied = tile == _COPIED_TILE
     blocks = _descriptors(x, w) if is_copied else (None, None)
     stages = 4 if is_copied else 3 if x.element_size() == w.element_size() == 2 else 2
     launch(
-        _matmul, (tiles * triton.cdiv(outputs, n),), *strided(x, w, bias, y), *blocks, scales, offsets,
-        count, outputs, inputs, experts, float(scale), format, transposed, into is not None, block(experts), m, n, k,
+        _matmul, (tiles * triton.cdiv(outputs, n),), *strided(x, w, bias, y), *blocks, offsets,
+        count, outputs, inputs, experts, float(scale), is_by_columns(w), adds, block(experts), m, n, k,
         num_warps=8 if m * n >= 128 * 128 else 4, num_stages=stages,
     )  # fmt: skip
-    return y
 
 
-def is_by_columns(matrix: Matrix) -> bool:
+def is_by_columns(matrix: Tensor) -> bool:
     """Whether it is stored [in, out]."""
-    return matrix.transposed if isinstance(matrix, Packed) else matrix.stride(-1) != 1
+    return matrix.stride(-1) != 1
 
 
-def tile_shape(x: Tensor, matrix: Matrix) -> tuple[int, int, int]:
-    """Rows, outputs and inputs of a tile. Few rows for each matrix get many narrow programs."""
+def tile_shape(x: Tensor, matrix: Tensor, experts: int | None = None) -> tuple[int, int, int]:
+    """Rows, outputs and inputs of a tile. Few rows for each matrix get many narrow programs.
+
+    `experts` is how many share the rows, if this stack holds only some of them.
+    """
     *stack, outputs, inputs = matrix.shape
-    rows = math.ceil(x.shape[0] / math.prod(stack))
+    rows = math.ceil(x.shape[0] / (experts or math.prod(stack)))
     if rows == 1:
         return (1, 32, block(inputs, 32, 128)) if is_by_columns(matrix) else (1, 8, block(inputs, 32, 512))
     if rows <= _FEW_ROWS:
@@ -169,9 +140,14 @@ def tile_shape(x: Tensor, matrix: Matrix) -> tuple[int, int, int]:
     return (64 if rows < MANY_ROWS else most), block(outputs, 32, most), block(inputs, 32, most // 2)
 
 
-def _suits_copy_engine(x: Tensor, stack: Matrix) -> bool:
+def class_of(rows: int) -> tuple[bool, ...]:
+    """Counts of rows for each matrix get the same tile if they are of one class."""
+    return rows == 1, rows <= _FEW_ROWS, rows >= _ROWS_TO_COPY, rows >= MANY_ROWS
+
+
+def _suits_copy_engine(x: Tensor, stack: Tensor) -> bool:
     """Compute capability 9.0 has one. It needs rows that are dense and begin at multiples of 16 bytes."""
-    if capability(x.device) != (9, 0) or not isinstance(stack, Tensor) or stack.dim() != 3:
+    if capability(x.device) != (9, 0) or stack.dim() != 3:
         return False
     _, outputs, inputs = stack.shape
     _, n, k = _COPIED_TILE

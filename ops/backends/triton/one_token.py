@@ -81,8 +81,12 @@ def _row_sums(x, norm, w, n, up, up_n, C: tl.constexpr, PDL: tl.constexpr):
     """The rows n of w times norm(x), and likewise those of `up`, if there is one."""
     zeros = tl.zeros((n.numel, C), tl.float32)
     sums = zeros, zeros, tl.zeros((1, C), tl.float32)
-    for start in tl.static_range(0, w.INPUTS // w.CHUNK, C):
-        sums = _add_tile(sums, x, norm, w, n, up, up_n, start, C, PDL and start == 0)
+    if w.FORMAT == "dense":
+        for start in tl.static_range(0, w.INPUTS // w.CHUNK, C):
+            sums = _add_tile(sums, x, norm, w, n, up, up_n, start, C, PDL and start == 0)
+    else:  # a step has too much code to unroll. Any wait after the first returns at once.
+        for start in range(0, w.INPUTS // w.CHUNK, C):
+            sums = _add_tile(sums, x, norm, w, n, up, up_n, start, C, PDL)
     total, up_total, squares = sums
     inverse_rms = 1.0 if norm is None else tl.rsqrt(tl.sum(squares, 1) / w.INPUTS + norm.eps)
     return tl.sum(total, 1) * inverse_rms, tl.sum(up_total, 1) * inverse_rms
@@ -183,9 +187,12 @@ def mix_one(hidden, w, bias, experts, shares, y, shape, stream, scale, K: tl.con
 # Their launches
 
 
-def variant(weights: Sequence[FlatWeight]) -> tuple[Any, ...] | None:
-    """What tells the kernels' code apart for these weights, or None if one of them has no kernel."""
-    found = []
+def variant(weights: Sequence[FlatWeight], gated: int) -> tuple[Any, ...] | None:
+    """What tells the kernels' code apart for these weights, or None if they have no kernel.
+
+    The first `gated` are a gate and an up, which must read x in one order.
+    """
+    found, orders = [], []
     for weight in weights:
         _, _, bias, lora_a, lora_b = weight.tensors
         w = stored(weight.matrix)
@@ -194,7 +201,8 @@ def variant(weights: Sequence[FlatWeight]) -> tuple[Any, ...] | None:
         if lora_a is not None and (lora_a.dim() > 2 or stored(lora_a) is None):
             return None
         found.append((w.variant, bias is None, None if lora_a is None else (lora_a.shape, lora_a.dtype)))
-    return tuple(found)
+        orders.append(w.order)
+    return tuple(found) if len(set(orders[:gated])) <= 1 else None
 
 
 def project(x: Tensor, weights: Sequence[FlatWeight], fusion: Fusion) -> list[Tensor]:
@@ -230,10 +238,11 @@ def mix(
     experts = experts.contiguous()
     hidden = _gate(x.contiguous(), None, first, gating, interleaved, experts)
     y = x.new_empty(1, down.w.OUTPUTS.value)
-    rows, chunks, warps = _tile(down.w, hidden.numel(), is_pair=True)
+    warps = _warps(down.w, hidden.numel())
+    shape = _tile(down.w, hidden.numel(), warps, is_pair=True)
     launch_dependent(
-        mix_one, (cdiv(y.numel(), rows),), hidden, down.w, down.bias, experts, shares.contiguous(), y,
-        _shape(rows, chunks), *_stream_and_scale(residual), len(hidden), num_warps=warps, num_stages=1,
+        mix_one, (cdiv(y.numel(), shape.ROWS.value),), hidden, down.w, down.bias, experts, shares.contiguous(), y,
+        shape, *_stream_and_scale(residual), len(hidden), num_warps=warps, num_stages=1,
     )  # fmt: skip
     return y
 
@@ -269,11 +278,10 @@ def _project(
     residual: Residual | None,
     is_dependent: bool = True,
 ) -> None:
-    tiles = [_tile(part.w, x.shape[1]) for part in parts]
-    grid = (sum(cdiv(y.shape[1], rows) for y, (rows, _, _) in zip(ys, tiles, strict=True)),)
-    shapes = tuple(_shape(rows, chunks) for rows, chunks, _ in tiles)
+    warps = _warps(parts[0].w, x.shape[1])
+    shapes = tuple(_tile(part.w, x.shape[1], warps) for part in parts)
+    grid = (sum(cdiv(y.shape[1], shape.ROWS.value) for y, shape in zip(ys, shapes, strict=True)),)
     arguments = x, norm, tuple(parts), tuple(ys), shapes, *_stream_and_scale(residual)
-    warps = min(warps for _, _, warps in tiles)
     if is_dependent:
         launch_dependent(project_one, grid, *arguments, num_warps=warps, num_stages=1)
     else:
@@ -287,30 +295,38 @@ def _gate(
     inner = sum(part.w.OUTPUTS.value for part in parts) // 2
     step, apart = (1, 0) if len(parts) == 2 else (2, 1) if interleaved else (1, inner)
     y = x.new_empty(1 if experts is None else experts.numel(), inner)
-    rows, chunks, warps = _tile(gate.w, x.shape[1], is_pair=True)
+    is_alone = experts is not None and gate.w.CHUNK.value == 32  # there are so many programs that one warp each is best
+    warps = 1 if is_alone else _warps(gate.w, x.shape[1])
+    shape = _tile(gate.w, x.shape[1], warps, is_pair=True)
     launch_dependent(
-        gate_one, (cdiv(inner, rows), len(y)), x, norm, gate, up, experts, y, _shape(rows, chunks),
+        gate_one, (cdiv(inner, shape.ROWS.value), len(y)), x, norm, gate, up, experts, y, shape,
         float(gating.alpha), float(gating.limit), gating.activation, tl.constexpr(inner), step, apart,
         num_warps=warps, num_stages=1,
     )  # fmt: skip
     return y
 
 
-def _tile(w: Stored, inputs: int, is_pair: bool = False) -> tuple[int, int, int]:
-    """A program's rows, its chunks at a time, and its warps. With `is_pair` it has half the rows, as of two matrices.
+# The tiles are those that were measured on an H100. They hold no shared memory, so they suit every card.
 
-    These are the tiles that were measured on an H100. They hold no shared memory, so they suit every card.
-    """
-    rows, warps = (8, 8) if inputs > 4096 else (4, 4)
-    columns = 2048 if inputs > 4096 or -inputs % 2048 < 1024 else block(inputs, 8, 1024)
-    chunks = columns // 8
+
+def _warps(w: Stored, inputs: int) -> int:
+    """Each thread needs a chunk."""
+    most = 8 if w.FORMAT.value == "dense" and inputs > 4096 else 4
+    return block(inputs // w.CHUNK.value, 32, 32 * most) // 32
+
+
+def _tile(w: Stored, inputs: int, warps: int, is_pair: bool = False) -> Tile:
+    """With `is_pair`, half the rows, as of each of two matrices. The fewer bits, the more rows share the work on x."""
+    format, chunk = w.FORMAT.value, w.CHUNK.value
+    chunks = block(inputs // chunk, 1, 32 * warps)
+    if format == "dense":
+        rows = 8 if inputs > 4096 else 4
+        if warps == 4 and -inputs % 2048 < 1024:  # two chunks for each thread, unless that leaves many idle
+            chunks *= 2
+    else:
+        rows = 2 if chunk == 16 else 4 if format in ("q5_k", "q6_k") else 8
     rows = 1 if w.OUTPUTS.value <= _FEW_OUTPUTS else rows // 2 if is_pair else rows
-    rows = max(rows, _LEAST_TILE // columns)
-    return rows, chunks, min(warps, max(chunks // 32, 1))
-
-
-def _shape(rows: int, chunks: int) -> Tile:
-    return Tile(tl.constexpr(rows), tl.constexpr(chunks))
+    return Tile(tl.constexpr(max(rows, _LEAST_TILE // (chunks * chunk))), tl.constexpr(chunks))
 
 
 def _as_argument(norm: Norm | None) -> Norm | None:

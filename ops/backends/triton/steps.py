@@ -29,7 +29,8 @@ class Steps(Backend):
         if residual is not None and residual.norm is not None:  # that norm needs every program's result
             (y,) = self.fused_project(x, weights, Fusion(norm, gating))
             return [self.join(y, residual)]
-        of_weights = one_token.variant(weights) if len(x) == 1 and _is_readable(norm) else None
+        gated = 0 if gating is None else len(weights)
+        of_weights = one_token.variant(weights, gated) if len(x) == 1 and _is_readable(norm) else None
         if of_weights is not None:
             variant = x.dtype, of_weights, _of_norm(norm), gating and gating.activation, residual is None
             return self.run(one_token.project, _PORTABLE.fused_project, _project_scratch, variant, x, weights, fusion)
@@ -51,7 +52,8 @@ class Steps(Backend):
             return self.join(self.mix(x, shares, experts, weights, gating, interleaved, None), residual)
         arguments = x, shares, experts, weights, gating, interleaved, residual
         k = experts.shape[1]
-        of_weights = one_token.variant(weights) if len(x) == 1 and 0 < k <= routing.MOST_CHOSEN else None
+        is_one = len(x) == 1 and 0 < k <= routing.MOST_CHOSEN
+        of_weights = one_token.variant(weights, len(weights) - 1) if is_one else None
         if of_weights is None:
             return super().mix(*arguments)
         variant = x.dtype, shares.dtype, k, of_weights, gating.activation, interleaved, residual is None
