@@ -99,6 +99,7 @@ def estimate(
     layer_inputs = len(spec.layers) * spec.width * computed_size
     models = [model] if teacher is None else [model, teacher]
     vocabularies = sum(each.spec.vocab_size for each in models)
+    caches = [objective.sampling_cache(each, examples, recipe, device) for each in models]  # one at a time
     teaching = 0 if teacher is None else _inference_values(teacher) * computed_size
     return Estimate(
         tokens=tokens,
@@ -107,7 +108,7 @@ def estimate(
         training=training,
         summing=_training_bytes(model, recipe, device, sums_passes=True) - training,
         logits=min(tokens * vocabularies, ops.most_logits(device)) * _logit_size(device),
-        cache=objective.sampling_cache(model, examples, recipe, device),
+        cache=CacheSize(max(each.least for each in caches), max(each.full for each in caches)),
         activations=tokens * (sum(saved) * saved_size + one_backward_pass + teaching),
         checkpointed=tokens * (layer_inputs + one_backward_pass + teaching),
     )

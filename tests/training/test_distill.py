@@ -136,6 +136,14 @@ def test_the_held_out_figure_is_the_divergence_and_it_falls(checkpoint, teacher,
     assert after < 0.9 * before
 
 
+def test_held_out_prompts_get_the_same_answers_for_every_step_and_student(checkpoint, teacher, settings, learnt):
+    for student in (checkpoint("qwen2"), teacher):
+        history = fakmodels.train(load(student), PROMPTS[:1], None, Recipe(steps=1, **settings), eval_data=PROMPTS[1:2])
+    before, trained_on, after, other_before, other_trained_on, _ = learnt
+    assert before == after == other_before and trained_on != other_trained_on
+    assert history.held_out[0]["loss"] == pytest.approx(0, abs=1e-5)  # the teacher is its own student
+
+
 def test_a_row_is_a_prompt_unless_it_has_an_answer(checkpoint, settings, caplog):
     asked, replied = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ahoy"}
     answered = [{"text": "A plain text"}, {"messages": [asked, replied]}, {"question": "Hi", "answer": 0}]

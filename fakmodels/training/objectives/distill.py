@@ -25,7 +25,7 @@ from .sft import Sft
 
 
 class Sampled(Example):
-    """A prompt with the student's own answer."""
+    """A prompt with an answer that was sampled for it."""
 
 
 class Distill(Objective):
@@ -44,6 +44,7 @@ class Distill(Objective):
         self.teacher = setup.teacher
         self.shares_prefixes = setup.model.model.can_share and self.teacher.model.can_share
         self.vocabulary = min(setup.model.spec.vocab_size, self.teacher.spec.vocab_size)  # the rest is padding
+        self.held_out: list[list[Example]] | None = None
 
     @staticmethod
     def check(recipe: Recipe) -> None:
@@ -65,14 +66,7 @@ class Distill(Objective):
         return cache_size(model, prompts, recipe, device, group_size=1) if prompts else CacheSize()
 
     def batches(self, items: list[Example | Prompt], step: int, tally: Tally) -> list[list[Example]]:
-        setup = self.setup
-        draw = random.Random(f"{setup.recipe.seed} step {step}").random  # for all items, whichever process has them
-        seeds = {id(item): int(draw() * 2**53) for item in items}
-        batches = setup.own_batches(items)
-        prompts = [item for batch in batches for item in batch if isinstance(item, Prompt)]
-        answers = iter(self._answers(prompts, [[seeds[id(prompt)]] for prompt in prompts], tally) if prompts else ())
-        answered = [[next(answers) if isinstance(item, Prompt) else item for item in batch] for batch in batches]
-        return [batch[part] for batch in answered for part in setup.split(batch)]
+        return self._answered_by(self.setup.model, items, f"step {step}", tally)
 
     def prepare(self, batch: list[Example], tally: Tally) -> Pass:
         tally.add("loss", 0.0, labelled_tokens(batch))
@@ -93,16 +87,31 @@ class Distill(Objective):
         return {"loss": self.setup.wrapped(**arguments, labels=labels, share_prefixes=shared, loss=loss, num_items=1)}
 
     def evaluate(self, items: list[Example | Prompt], tally: Tally) -> None:
-        """Prompts are answered with the same random numbers each time, which no step has."""
-        self.score(self.batches(items, 0, tally), tally)
+        """The teacher answers the prompts, once. The student's answers would change, and hide its progress in noise."""
+        if self.held_out is None:
+            self.held_out = self._answered_by(self.teacher, items, "held out", Tally(self.figures))
+        self.score(self.held_out, tally)
 
-    def _answers(self, prompts: list[Prompt], seeds: list[list[int]], tally: Tally) -> list[Sampled]:
+    def _answered_by(
+        self, model: Decoder, items: list[Example | Prompt], occasion: str, tally: Tally
+    ) -> list[list[Example]]:
+        """This process's passes."""
+        setup = self.setup
+        draw = random.Random(f"{setup.recipe.seed} {occasion}").random  # for all items, whichever process has them
+        seeds = {id(item): [int(draw() * 2**53)] for item in items}
+        batches = setup.own_batches(items)
+        prompts = [item for batch in batches for item in batch if isinstance(item, Prompt)]
+        answers = iter(self._answers(model, prompts, [seeds[id(each)] for each in prompts], tally) if prompts else ())
+        answered = [[next(answers) if isinstance(item, Prompt) else item for item in batch] for batch in batches]
+        return [batch[part] for batch in answered for part in setup.split(batch)]
+
+    def _answers(self, model: Decoder, prompts: list[Prompt], seeds: list[list[int]], tally: Tally) -> list[Sampled]:
         setup = self.setup
         assert setup.tokenizer is not None
-        unknown = range(self.vocabulary, setup.model.spec.vocab_size)  # to the teacher
+        padding = range(self.vocabulary, model.spec.vocab_size)
         settings = setup.recipe.temperature, setup.recipe, setup.cache_bytes
         with setup.scoring():
-            groups = sample(setup.model, setup.tokenizer, prompts, seeds, *settings, group_size=1, suppressed=unknown)
+            groups = sample(model, setup.tokenizer, prompts, seeds, *settings, group_size=1, suppressed=padding)
         answers = [Sampled(answer.example.ids, answer.example.labels) for (answer,) in groups]
         tally.add("length", labelled_tokens(answers), len(answers))
         tally.add("cut_off", sum(answer.is_cut_off for (answer,) in groups), len(answers))
