@@ -57,7 +57,7 @@ def _add_tile(sums, x, norm, w, n, up, up_n, start, C: tl.constexpr, PDL: tl.con
     chunk = start + tl.arange(0, C)[None, :]
     live = chunk < w.INPUTS // w.CHUNK if w.INPUTS // w.CHUNK % C else None
     weights = fetch_weights(w, n[:, None], chunk, live)
-    if up is not None:
+    if up_n is not None:  # Triton 3.6 cannot compare a tuple that holds a None
         up_weights = fetch_weights(up, up_n[:, None], chunk, live)
     if norm is not None:
         gains = fetch_inputs(norm.weight, w, chunk, live)
@@ -71,7 +71,7 @@ def _add_tile(sums, x, norm, w, n, up, up_n, start, C: tl.constexpr, PDL: tl.con
             value *= gains[i].to(tl.float32) + norm.offset
         inputs += (value,)
     total += chunk_sums(weights, inputs, w)
-    if up is not None:
+    if up_n is not None:
         up_total += chunk_sums(up_weights, inputs, up)
     return total, up_total, squares
 
