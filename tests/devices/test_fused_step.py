@@ -9,10 +9,11 @@ from fakmodels.ops.core.fusion import Fusion, Norm, Residual
 from fakmodels.ops.core.weight import flatten
 
 from fakmodels import ops
+from fakmodels.generation.runner import Runner
 from fakmodels.ops import reference
 from tests.devices import interpreter
 from tests.devices.ahead_of_time import compiled, empty
-from tests.devices.cases import assert_close, normal
+from tests.devices.cases import assert_close, normal, tiny
 
 pytest.importorskip("triton")
 
@@ -136,6 +137,25 @@ def test_the_small_ops(guarded):
     x = 9 * normal(3, 700)
     assert_close([ops.softcap(x, 2.0)], [2 * (x / 2).tanh()])
     assert torch.equal(ops.multiply(x.bfloat16(), 0.3), (x.bfloat16().float() * 0.3).bfloat16())
+
+
+@pytest.mark.slow
+def test_a_replayed_step_of_a_whole_model(guarded, device):
+    """It has a dense layer and a mixture."""
+    with torch.device("cpu"):
+        model = tiny("tiny-qwen3-moe").to(device)
+
+    def logits():
+        runner = Runner(model, model.new_cache())
+        runner.cache.reserve(16)
+        steps = [runner.step({0: [token]})[0] for token in (5, 9)]
+        assert runner.replay_obstacle is None
+        return steps
+
+    actual = logits()
+    with ops.use_backend("portable"):
+        assert_close(actual, logits(), 1e-4)
+    assert {"project", "route", "mix"} <= kernels_of(guarded)
 
 
 # The machine code
