@@ -1,5 +1,6 @@
 """A GGUF file works wherever a model does."""
 
+import itertools
 import json
 import logging
 
@@ -42,10 +43,12 @@ def mixed(tmp_path_factory):
     """A Llama with a matrix of random blocks in each type, and its twin with the `gguf` package's values for them."""
     place = tmp_path_factory.mktemp("mixed")
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 64}
-    keys, tensors = read(exported(write_model(place / "folder", "llama", **sizes), place / "plain.gguf"))
+    folder = write_model(place / "folder", "llama", num_hidden_layers=4, **sizes)
+    keys, tensors = read(exported(folder, place / "plain.gguf"))
     matrices = [name for name, (_, data) in tensors.items() if data.ndim == 2]
     draw = numpy.random.default_rng(0)
-    for name, kind in zip(matrices, [*(Type[name] for name in FORMAT_OF), Type.F16, Type.BF16, Type.Q6_K], strict=True):
+    kinds = itertools.cycle([*(Type[name] for name in FORMAT_OF), Type.F16, Type.BF16])
+    for name, kind in zip(matrices, kinds, strict=False):
         if kind in (Type.F16, Type.BF16):
             tensors[name] = kind, gguf.quants.quantize(tensors[name][1], kind)
             continue

@@ -162,10 +162,10 @@ def test_the_balancing_loss(family, variant, backend, device):
 def test_sliding_layers_hold_only_their_window(family, checkpoint, backend, device):
     model = fakmodels.load(checkpoint(family), device)
     cache = model.new_cache()
-    cache.reserve(40)
-    for ids in IDS[:1].to(device).split([30, 1, 9], 1):
+    cache.reserve(400)
+    for ids in IDS[:1].to(device).repeat(1, 10).split([300, 1, 99], 1):
         model(ids, cache=cache)
-        assert cache.nbytes == (8 + 40) * 2 * (2 * 14 * 4)  # positions, in keys and values of 2 heads of 14 floats
+        assert cache.nbytes == (64 + 400) * 2 * (2 * 14 * 4)  # positions, in keys and values of 2 heads of 14 floats
 
 
 def typical_error(logits, exact, family):
@@ -204,10 +204,10 @@ def test_that_check_sees_a_fault_in_decoding_alone(variant, monkeypatch):
     owner = type(ops.backends.select(torch.device("cpu"), torch.float32))
     right = owner.cached_attention
 
-    def zeros_for_one_token(backend, q, *arguments, **options):
-        return torch.zeros_like(q) if q.shape[2] == 1 else right(backend, q, *arguments, **options)
+    def zeros_for_one_token_a_row(backend, q, *arguments, **options):
+        return torch.zeros_like(q) if len(q) == 2 else right(backend, q, *arguments, **options)
 
-    monkeypatch.setattr(owner, "cached_attention", zeros_for_one_token)
+    monkeypatch.setattr(owner, "cached_attention", zeros_for_one_token_a_row)
     errors = errors_in_16_bits(*variant("llama"), "llama", torch.bfloat16, torch.device("cpu"))
     assert [name for name, error in errors.items() if error > 1] == ["decoded"]
 

@@ -37,8 +37,9 @@ def test_a_prompt_runs_the_borrowing_layers_only_for_the_kept_tokens(written, ke
     folder, theirs = written
     model, ids = fakmodels.load(folder, device), IDS.to(device)
     cache = model.new_cache(2)
-    assert model.model(ids[:, :12], cache=cache, keep=0).shape[1] == 0
-    assert model.model(ids[:, 12:14], cache=cache, keep=1).shape[1] == 1
+    for chunk in (ids[:, :12], ids[:, 12:14]):
+        with cache.placing(chunk.shape, None, 1) as batch:
+            assert model.model(chunk, cache=batch).shape[1] == 1
     assert relative_error(model(ids[:, 14:], cache=cache, logits_to_keep=keep), theirs(IDS).logits[:, -keep:]) <= 1e-4
 
     seen = []

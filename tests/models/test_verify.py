@@ -88,7 +88,12 @@ def spoil(monkeypatch, model, kernel, fault, layer):
 
 
 def narrower_window(right, *arguments, **options):
-    return right(*(x._replace(window=7) if isinstance(x, Scoring) else x for x in arguments), **options)
+    def narrowed(x):
+        if hasattr(x, "scoring"):
+            return x._replace(scoring=narrowed(x.scoring))
+        return x._replace(window=7) if isinstance(x, Scoring) else x
+
+    return right(*map(narrowed, arguments), **options)
 
 
 def next_experts(right, backend, logits, k, renormalize):
