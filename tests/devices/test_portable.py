@@ -227,7 +227,7 @@ def test_packed_experts_equal_a_loop_and_are_unpacked_at_most_once(few_rows, cou
         unpacked.clear()
         with (
             cuda_paths(),
-            mock.patch.multiple(grouped, piece_elements=lambda x: piece, _FEW_ROWS=few_rows),
+            mock.patch.multiple(grouped, piece_elements=lambda x: piece, FEW_ROWS=few_rows),
             mock.patch.object(ops.Packed, "unpack", noting),
         ):
             actual = ops.backends.PORTABLE.matmul(x, matrix, offsets, bias=bias, scale=2.0)
