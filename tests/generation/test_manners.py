@@ -49,7 +49,7 @@ def test_other_mistakes_in_flags_and_commands_are_named(capsys):
         ("generate --model x --top_k=1 --top-k 2", "--top-k"),
         ("generate --model x --logit-bias 1 2 --logit-bias 3 4", "--logit-bias"),
         ("eval --model x --data a --generate --no-generate", "--generate"),
-        ("serve --model x --allow-origin a --allow-origin b --adapter a --adapter b", "--adapter"),
+        ("serve --model x --allow-origin a --allow-origin b --port 1 --port 2", "--port"),
     ],
 )
 def test_a_flag_that_takes_one_value_is_refused_the_second_time(line, flag, capsys):

@@ -176,7 +176,7 @@ def test_rounding_that_the_precision_does_not_permit_is_a_mismatch(checkpoint, m
 
 def test_a_replay_that_does_nothing_is_caught(checkpoint, monkeypatch):
     owner = type(ops.backends.select(torch.device("cpu"), torch.float32))
-    monkeypatch.setattr(owner, "capture", lambda self, step: step().clone)
+    monkeypatch.setattr(owner, "capture", lambda self, step, shared: step().clone)
     model = fakmodels.load(checkpoint("llama"), "cpu")
     assert departures(model, transformers=False) == OURS | {"replayed step": ["logits"]}
 
