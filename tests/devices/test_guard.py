@@ -79,7 +79,7 @@ def test_the_real_kernels_pass_and_the_check_leaves_no_trace(dtype, guarded, dev
             assert all(map(torch.equal, first, results(call, arguments, device, dtype))), name
     assert not guarded.guard.faults
     checked = {kernel for kernel, _ in guarded.guard._is_sound}
-    assert len(checked) == 19  # so the calls above did reach the kernels
+    assert len(checked) == (20 if dtype == torch.bfloat16 else 19)  # so the calls above did reach the kernels
 
 
 def test_a_matrix_of_zeros_does_not_hide_a_fault(guarded, device, monkeypatch):
