@@ -121,7 +121,7 @@ class Checkpointer:
             self._write_all(self.folder, step)
         if self.processes.is_first:
             self._report(step)
-        self.optimizer.settle()
+        self.optimizer.settle(self.settings.result_dtype)
         self.best.put_in_model()
 
     def _report(self, step: int) -> None:
