@@ -8,7 +8,6 @@ from pathlib import Path
 from . import release
 from .contestants import random_ids
 from .harness import Row, seconds
-from .models import folder_of
 from .workers import TakeTurn, race, worker
 
 # Each has a number of requests, and the lengths of their prompts and answers.
@@ -18,6 +17,8 @@ _WORK = {"one request": (1, 16, 32), "a prompt": (1, 512, 1), "sixteen requests"
 def against_release(
     rounds: int, models: Sequence[str] = ("smollm2-135m",), formats: Sequence[str] = ("bf16",)
 ) -> Iterator[Row]:
+    from .models import folder_of  # it imports fakmodels, which the release's worker must do first
+
     for name, format, backend in product(models, formats, ("cpu", "portable")):
         settings = _generating, folder_of(name), format, backend
         sides = {"fakmodels": worker(*settings), release.COMMIT: worker(*settings, source=release.source())}

@@ -84,7 +84,7 @@ _Entry = tuple[Request, int, int]  # of a row of logits: the request, its row of
 
 def _draws(entries: Sequence[_Entry]) -> np.ndarray:
     draws = np.frombuffer(bytearray().join([request.draw for request, _, _ in entries]), ops.DRAW)
-    if draws["temperature"].any():
+    if np.count_nonzero(draws["temperature"]):
         positions = np.array([position for _, _, position in entries], np.uint64)
         draws["key"] = ops.draw_keys(draws["key"], positions)  # a request's own has its seed there
     return draws

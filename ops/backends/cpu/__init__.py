@@ -1,5 +1,6 @@
 """The C back end. Its kernels sum in float32, and read weights in place in any stored format."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -417,8 +418,14 @@ class Cpu(Backend):
         return cached.attend(self.kernels, q, held, places, sinks, scoring, self._uses_bf16(rounding)).to(q.dtype)
 
     def sample(self, logits: Tensor, draws: np.ndarray) -> Tensor:
-        out = empty(2, len(logits), dtype=torch.int64)
-        space = empty(len(logits), 2, logits.shape[1]) if draws["temperature"].any() else None
+        rows, vocabulary = logits.shape
+        is_greedy = not np.count_nonzero(draws["temperature"])
+        if is_greedy and rows == 1 and logits.dtype == torch.float32:  # this takes less time than preparing a launch
+            row = logits.numpy(force=True)[0]
+            token = row.argmax()  # or the first NaN
+            return torch.from_numpy(np.array([[token], [math.isfinite(row[token])]], np.int64))
+        out = empty(2, rows, dtype=torch.int64)
+        space = None if is_greedy else empty(rows, 2, vocabulary)
         settings = torch.from_numpy(np.ascontiguousarray(draws).view(np.uint8))
         self.launch("sample", **float_rows(logits), draws=settings, space=space, out=out)
         return out
