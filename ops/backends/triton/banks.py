@@ -26,6 +26,7 @@ from ...core.fusion import Fusion, Norm, Residual
 from ..guard import Draw
 from ..portable import Backend
 from .common import block, get, launch_dependent, program, put, span, wait_for_inputs
+from .one_token import norm_argument
 from .scratch import Arguments
 
 _PORTABLE = Backend()
@@ -158,8 +159,7 @@ def _launch(
     experts = 1 if takers.offsets is None else len(takers.offsets) - 1
     sizes = widest, len(banks[0].starts) - 1, experts
     takers = takers._replace(slots=takers.slots.contiguous())
-    if norm is not None:
-        norm = Norm(norm.weight.contiguous(), float(norm.eps), float(norm.offset), False)
+    norm = norm_argument(norm)
     low_rank = x.new_empty(len(parts), rows, widest, dtype=torch.float32)
 
     ranks, columns = _SHRINK_TILE

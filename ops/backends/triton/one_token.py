@@ -208,7 +208,7 @@ def variant(weights: Sequence[FlatWeight], gated: int) -> tuple[Any, ...] | None
 def project(x: Tensor, weights: Sequence[FlatWeight], fusion: Fusion) -> list[Tensor]:
     """`Backend.fused_project` in one launch, or with LoRA in two. The residual must have no norm."""
     x = x.contiguous()
-    norm = _as_argument(fusion.norm)
+    norm = norm_argument(fusion.norm)
     parts = _parts(x, norm, weights)
     if fusion.gating is not None:
         return [_gate(x, norm, parts, fusion.gating, False, None)]
@@ -329,8 +329,9 @@ def _tile(w: Stored, inputs: int, warps: int, is_pair: bool = False) -> Tile:
     return Tile(tl.constexpr(max(rows, _LEAST_TILE // (chunks * chunk))), tl.constexpr(chunks))
 
 
-def _as_argument(norm: Norm | None) -> Norm | None:
-    return None if norm is None else Norm(norm.weight, float(norm.eps), float(norm.offset), False)
+def norm_argument(norm: Norm | None) -> Norm | None:
+    """As the kernels that norm their own input take it."""
+    return None if norm is None else Norm(norm.weight.contiguous(), float(norm.eps), float(norm.offset), False)
 
 
 def _stream_and_scale(residual: Residual | None) -> tuple[Tensor | None, float]:
