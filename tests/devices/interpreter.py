@@ -1,6 +1,9 @@
-"""Makes Triton's interpreter quicker, and changes nothing that it computes."""
+"""Running the kernels in Triton's interpreter, which is made quicker with no change to what it computes."""
 
 import functools
+
+import pytest
+import torch
 
 
 @functools.cache
@@ -20,3 +23,13 @@ def quicken():
         return launch(*arguments, **options)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, fresh_launch
+
+
+def guarded_backend(device):
+    """One that has checked nothing yet, as a GPU's default is at first."""
+    from fakmodels.ops.backends.triton.backend import Triton
+
+    if device.type == "mps":
+        pytest.skip("Triton does not run on MPS")
+    quicken()
+    return Triton(torch.empty(0, device=device).device, is_guarded=True)

@@ -17,16 +17,11 @@ from tests.devices.cases import assert_close, normal, tiny
 
 pytest.importorskip("triton")
 
-from fakmodels.ops.backends.triton.backend import Triton
-
 
 @pytest.fixture
 def guarded(device):
     """Behind the guard, which must find no fault."""
-    if device.type == "mps":
-        pytest.skip("Triton does not run on MPS")
-    interpreter.quicken()
-    backend = Triton(torch.empty(0, device=device).device, is_guarded=True)
+    backend = interpreter.guarded_backend(device)
     with ops.backends.as_chosen(backend), torch.no_grad(), torch.device(device):
         yield backend
     assert not backend.guard.faults

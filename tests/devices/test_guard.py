@@ -14,16 +14,11 @@ triton = pytest.importorskip("triton")
 tl = triton.language
 
 from fakmodels.ops.backends.triton import norm, scratch  # noqa: E402
-from fakmodels.ops.backends.triton.backend import Triton  # noqa: E402
 
 
 @pytest.fixture
 def guarded(device):
-    """A back end that has checked nothing yet, as a GPU's default is at first."""
-    if device.type == "mps":
-        pytest.skip("Triton does not run on MPS")
-    interpreter.quicken()
-    backend = Triton(torch.empty(0, device=device).device, is_guarded=True)
+    backend = interpreter.guarded_backend(device)
     with ops.backends.as_chosen(backend):
         yield backend
 
