@@ -16,8 +16,7 @@ from . import backends
 from .core.activation import Gating as Gating
 from .core.checks import as_rows, check_devices, check_float, check_shape
 from .core.function import is_autocast
-from .core.fusion import Fusion
-from .core.fusion import Norm as Norm
+from .core.fusion import Fusion, Norm
 from .core.fusion import Residual as Residual
 from .core.weight import Weight, flatten
 from .gated_ffn import flatten_ffn

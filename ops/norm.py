@@ -13,6 +13,7 @@ from . import backends
 from .backends import Backend
 from .core.checks import as_rows, check_devices, check_float, check_shape
 from .core.function import Gradients, Op, apply, manual_backward, needs_grad
+from .core.fusion import Norm
 from .core.precision import allows_rounding, resolve_rounding, saved_dtype
 from .elementwise import add
 
@@ -35,24 +36,20 @@ def fuses_norms(x: Tensor) -> bool:
     return torch.is_grad_enabled() and backends.select(x.device, x.dtype).fuses_norms
 
 
-def residual_norm(
-    x: Tensor, branch: Tensor | None, weight: Tensor, *, eps: float, offset: float = 0.0, round_first: bool = False
-) -> tuple[Tensor, Tensor]:
+def residual_norm(x: Tensor, branch: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     """x + branch, and its `rms_norm`. Go on with the first even without a branch: its gradient is added here."""
     if branch is not None and (branch.shape, branch.dtype) != (x.shape, x.dtype):  # as under autocast
         x, branch = add(x, branch), None
-    _check(x, weight, eps)
+    _check(x, norm.weight, norm.eps)
     rows = as_rows("x", x)
     branch_rows = None if branch is None else as_rows("branch", branch)
-    saved_as = _saved_dtype(x, weight, branch)
-    total, normed = apply(ResidualNorm, rows, branch_rows, weight, eps, offset, round_first, saved_as)
+    total, normed = apply(ResidualNorm, rows, branch_rows, *norm, _saved_dtype(x, norm.weight, branch))
     return total.view(x.shape), normed.view(x.shape)
 
 
-def normed_rope(
-    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, *, eps: float, offset: float = 0.0, round_first: bool = False
-) -> Tensor:
+def normed_rope(x: Tensor, norm: Norm, cos: Tensor, sin: Tensor) -> Tensor:
     """`rope` of the `rms_norm` of each head, for x and a result [batch, length, heads, dim]. All channels turn."""
+    weight, eps, offset, round_first = norm
     _check(x, weight, eps)
     for name, wave in (("cos", cos), ("sin", sin)):
         check_shape(name, wave.shape, 1 if len(cos) == 1 else len(x), x.shape[1], x.shape[3] // 2)

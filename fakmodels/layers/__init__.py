@@ -2,7 +2,7 @@
 
 A decode step is recorded once and then replayed without Python, about ten times faster on a small model. Only the
 kernels of `ops` are recorded, so a layer computes with `ops` and views alone: `ops.add(x, y)`, never `x + y`. Any
-arithmetic of torch's ends the replay, with a notice that names it. A new module needs `plain.built_in` as well.
+arithmetic of torch's ends the replay, with a notice that names it. A new module needs `hooks.built_in` as well.
 """
 
 from .attention import Attention

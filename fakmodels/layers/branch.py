@@ -19,7 +19,7 @@ class Branch(NamedTuple):
     """A body's input that is still to be normed, and what is to be done with its output."""
 
     x: Tensor
-    norm: ops.fusion.Norm | None = None
+    norm: ops.Norm | None = None
     residual: ops.fusion.Residual | None = None
 
 
@@ -70,9 +70,9 @@ def may_fuse(x: Tensor, context: Context | None, *modules: nn.Module | None) -> 
     return all(module is None or is_ours(module, context.plain_classes) for module in modules)
 
 
-def _arguments(norm: nn.Module | None) -> ops.fusion.Norm | None:
+def _arguments(norm: nn.Module | None) -> ops.Norm | None:
     assert norm is None or isinstance(norm, RMSNorm)
-    return None if norm is None else ops.fusion.Norm(norm.weight, norm.eps, norm.offset, norm.round_first)
+    return None if norm is None else norm.arguments()
 
 
 def tensor_of(x: Input) -> Tensor:

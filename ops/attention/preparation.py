@@ -4,14 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-
-class HeadNorm(NamedTuple):
-    """The arguments of `ops.rms_norm`."""
-
-    weight: Tensor | None
-    eps: float
-    offset: float = 0.0
-    round_first: bool = False
+from ..core.fusion import Norm
 
 
 class Turn(NamedTuple):
@@ -24,9 +17,9 @@ class Turn(NamedTuple):
 class Preparation(NamedTuple):
     """Each head is normed, and then turned."""
 
-    q_norm: HeadNorm | None = None
-    k_norm: HeadNorm | None = None
-    v_norm: HeadNorm | None = None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    v_norm: Norm | None = None
     q_turn: Turn | None = None
     k_turn: Turn | None = None
 

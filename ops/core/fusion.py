@@ -1,4 +1,4 @@
-"""What a back end may do inside a projection, in a pass that needs no gradient. ../fusion.py has the ops."""
+"""What a back end may do inside another op. ../fusion.py has the ops that do so inside a projection."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,10 +11,10 @@ from .activation import Gating
 class Norm(NamedTuple):
     """The arguments of `rms_norm` that follow x."""
 
-    weight: Tensor
+    weight: Tensor | None  # only a head's norm may go without one
     eps: float
-    offset: float
-    round_first: bool
+    offset: float = 0.0
+    round_first: bool = False
 
 
 class Residual(NamedTuple):

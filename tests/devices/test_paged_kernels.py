@@ -88,8 +88,8 @@ def test_heads_are_normed_turned_and_stored_as_by_the_separate_ops(dtype, offset
     places = places_of([[33], [-1], [15, 16, -1, 17]], 2, device)
     held = poisoned_pages(3, 3, 2, 24, dtype, device)
     q, k, v = torch.randn(1, 6, 10, 24, device=device).to(dtype).transpose(1, 2).split([6, 2, 2], dim=1)
-    norms = [ops.HeadNorm(torch.randn(24, device=device).to(dtype), 0.1, offset, round_first) for _ in "qk"]
-    norms.append(ops.HeadNorm(None, 0.2))
+    norms = [ops.Norm(torch.randn(24, device=device).to(dtype), 0.1, offset, round_first) for _ in "qk"]
+    norms.append(ops.Norm(None, 0.2))
     turns = [ops.Turn(*torch.randn(2, 1, 6, pairs, device=device)) for _ in "qk"]
     out = ops.backends.select(q.device, dtype).prepare_heads(q, k, v, ops.Preparation(*norms, *turns), held, places)
 
@@ -207,7 +207,7 @@ def test_the_guard_passes_each_kernel(device):
     held = poisoned_pages(3, 20, 1, 16, torch.bfloat16, device)
     places = places_of([[0], [0, 1], [0, 1, 2]], 1, device)
     q, k, v = torch.randn(1, 4, 6, 16, device=device).bfloat16().split([2, 1, 1], dim=1)
-    norm = ops.HeadNorm(torch.ones(16, device=device), 1e-6)
+    norm = ops.Norm(torch.ones(16, device=device), 1e-6)
     with ops.backends.as_chosen(backend):
         turn = ops.Turn(*ops.Rope(8).table(places.positions[None]))
         out = ops.paged_attention(q, k, v, held, places, ops.Preparation(norm, norm, None, turn, turn), window=200)
@@ -224,7 +224,7 @@ def call_attention(backend, heads, kv_heads, dim, pairs, shapes, dtype=torch.bfl
     pages = empty(kv_heads, 4096, PAGE, dim, dtype=dtype).transpose(0, 1)
     held = ops.KeyValues(pages, pages, empty(8, 512, dtype=torch.int32))
     q, k = (empty(1, tokens, count, dim, dtype=dtype).transpose(1, 2) for count in (heads, kv_heads))
-    norm, turn = ops.HeadNorm(empty(dim), 1e-6), ops.Turn(*empty(2, 1, tokens, pairs, dtype=torch.float32))
+    norm, turn = ops.Norm(empty(dim), 1e-6), ops.Turn(*empty(2, 1, tokens, pairs, dtype=torch.float32))
     q = backend.prepare_heads(q, k, k, ops.Preparation(norm, norm, None, turn, turn), held, places)
     scoring = Scoring(0.1, options.get("softcap"), options.get("window"))
     backend.cached_attention(q[0].transpose(0, 1), held, places, options.get("sinks"), scoring, "none")
@@ -259,9 +259,9 @@ def call_with_parts_missing(backend):
     """On float16 rings, as the public op may have."""
     places = ops.Places(*empty(2, 1, dtype=torch.long), [(1, 1)])
     rings = ops.KeyValues(*empty(2, 1, 1, 64, 64, dtype=torch.float16))
-    x, norm, table = empty(1, 1, 1, 64), ops.HeadNorm(empty(64), 1e-6, 1.0, True), empty(1, 1, 16, dtype=torch.float32)
+    x, norm, table = empty(1, 1, 1, 64), ops.Norm(empty(64), 1e-6, 1.0, True), empty(1, 1, 16, dtype=torch.float32)
     backend.store(x[0], x[0], rings, places)
-    backend.prepare_heads(x, x, x, ops.Preparation(v_norm=ops.HeadNorm(None, 1e-6)), rings, places)
+    backend.prepare_heads(x, x, x, ops.Preparation(v_norm=ops.Norm(None, 1e-6)), rings, places)
     backend.prepare_heads(x, None, None, ops.Preparation(norm, q_turn=ops.Turn(table, table)), rings, places)
     backend.cached_attention(x[0], rings, places, None, Scoring(0.1, None, None), "none")
     backend.rotate(x, table, table)

@@ -69,4 +69,4 @@ def test_a_fused_op_refuses_to_lose_a_gradient_and_checks_its_shapes():
     with torch.no_grad(), pytest.raises(ValueError, match="residual stream must have shape"):
         ops.fusion.linear(x, weight, ops.fusion.Residual(x))
     with torch.no_grad(), pytest.raises(ValueError, match="norm's weight must have shape"):
-        ops.fusion.multi_linear(x, [weight], ops.fusion.Norm(torch.ones(4), 1e-6, 0.0, False))
+        ops.fusion.multi_linear(x, [weight], ops.Norm(torch.ones(4), 1e-6, 0.0, False))

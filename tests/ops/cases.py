@@ -166,7 +166,7 @@ def residual_norm(*shape, dtype=FP32, stored=FP32, has_branch=True, **options):
 
     def call(o, t):
         if o is ops:
-            return torch.cat(o.residual_norm(t["x"], t.get("branch"), t["w"], eps=1e-2, **options))
+            return torch.cat(o.residual_norm(t["x"], t.get("branch"), ops.Norm(t["w"], 1e-2, **options)))
         total = t["x"] + t.get("branch", 0)
         return torch.cat((total, o.rms_norm(total, t["w"], eps=1e-2, **options)))
 
@@ -179,7 +179,7 @@ def normed_rope(length, heads, dim, dtype=FP32, stored=FP32, table_rows=2, **opt
     def call(o, t):
         table = [1.3 * wave.to(t["x"].device) for wave in (angles.cos(), angles.sin())]
         if o is ops:
-            return o.normed_rope(t["x"], t["w"], *table, eps=1e-2, **options)
+            return o.normed_rope(t["x"], ops.Norm(t["w"], 1e-2, **options), *table)
         return o.rope(o.rms_norm(t["x"], t["w"], eps=1e-2, **options).transpose(1, 2), *table).transpose(1, 2)
 
     return Case(call, {"x": torch.randn(2, length, heads, dim).to(dtype), "w": torch.randn(dim).to(stored)})

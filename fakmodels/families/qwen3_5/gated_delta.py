@@ -16,6 +16,7 @@ from ...layers.branch import Input, tensor_of
 from ...layers.context import Context
 from ...layers.hooks import built_in, users_code
 from ...layers.linear import allows_rounding, project, project_back
+from ...layers.norm import is_plain_norm
 from ...layers.registry import implements
 from ...ops import reference
 from ...spec import MixerSpec, NormSpec, Size
@@ -126,7 +127,7 @@ class GatedDelta(nn.Module):
     def _fusable_weights(self) -> ops.MixerWeights | None:
         """For one op in place of the calls of the convolution and the norm, or None if either must be called."""
         conv, norm = self.conv1d, self.norm
-        if type(conv) is not CausalConv or type(norm) is not RMSNorm or users_code(conv) or users_code(norm):
+        if type(conv) is not CausalConv or users_code(conv) or not is_plain_norm(norm):
             return None
         taps = conv.weight[:, 0]
         return ops.MixerWeights(taps, self.A_log, self.dt_bias, norm.weight, norm.eps, norm.offset, norm.round_first)

@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...attention.preparation import HeadNorm, Preparation, Turn
+from ...attention.preparation import Preparation, Turn
+from ...core.fusion import Norm
 from ...core.places import KeyValues, Places
 from ..capture.graph import Graphed
 from ..guard import Draw
@@ -151,9 +152,9 @@ def _norm_argument(norm: Any) -> tuple[Any, ...] | None:
     return weight, float(norm.eps), float(norm.offset), int(norm.round_first)
 
 
-def _variant(part: HeadNorm | Turn | None) -> Hashable:
+def _variant(part: Norm | Turn | None) -> Hashable:
     """For a turn, that is its count of pairs."""
-    if isinstance(part, HeadNorm):
+    if isinstance(part, Norm):
         return None if part.weight is None else part.weight.dtype, part.round_first
     return None if part is None else part.cos.shape[2]
 
@@ -169,7 +170,7 @@ def _scratch(
     entries, length = _SCRATCH_SHAPE
 
     def drawn(part: Any) -> Any:
-        if isinstance(part, HeadNorm):
+        if isinstance(part, Norm):
             return part._replace(weight=draw.like(part.weight))
         return part and Turn(*(draw.like(table, entries, length).contiguous() for table in part))
 

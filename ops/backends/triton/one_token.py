@@ -331,7 +331,10 @@ def _tile(w: Stored, inputs: int, warps: int, is_pair: bool = False) -> Tile:
 
 def norm_argument(norm: Norm | None) -> Norm | None:
     """As the kernels that norm their own input take it."""
-    return None if norm is None else Norm(norm.weight.contiguous(), float(norm.eps), float(norm.offset), False)
+    if norm is None:
+        return None
+    assert norm.weight is not None
+    return Norm(norm.weight.contiguous(), float(norm.eps), float(norm.offset), False)
 
 
 def _stream_and_scale(residual: Residual | None) -> tuple[Tensor | None, float]:

@@ -87,7 +87,7 @@ class Steps(Backend):
 
 
 def _is_readable(norm: Norm | None) -> bool:
-    return norm is None or norm.weight.is_contiguous()
+    return norm is None or (norm.weight is not None and norm.weight.is_contiguous())
 
 
 def _is_bare(weight: FlatWeight) -> bool:
@@ -95,7 +95,7 @@ def _is_bare(weight: FlatWeight) -> bool:
 
 
 def _of_norm(norm: Norm | None) -> Hashable:
-    return None if norm is None else (norm.weight.dtype, norm.round_first)
+    return None if norm is None or norm.weight is None else (norm.weight.dtype, norm.round_first)
 
 
 def _project_scratch(draw: Draw, x: Tensor, weights: Sequence[FlatWeight], fusion: Fusion) -> Arguments:
