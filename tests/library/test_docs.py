@@ -1,4 +1,4 @@
-"""The docs' Python blocks run, their links lead somewhere, and their commands have real flags."""
+"""The docs stay short, their Python blocks run, their links lead somewhere, and their commands have real flags."""
 
 import dataclasses
 import importlib
@@ -11,8 +11,10 @@ import pytest
 from fakmodels.cli import COMMANDS
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-PRINTED = {"README.md": "Rome", "python.md": "Madrid", "engine.md": "Rome", "ops.md": "cpu", "transformers.md": "Rome"}
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+PRINTED = {"README.md": "Rome", "python.md": "Madrid", "ops.md": "cpu", "transformers.md": "Rome"}
+OTHER_TOOLS_FLAGS = {"--think"}  # Ollama's
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -62,11 +64,22 @@ def unknown_commands_and_flags(page):
     return unknown
 
 
+def unknown_flags_in_prose(page):
+    """A flag that opens a span of code must be some command's."""
+    known = set().union(*map(flags_of, COMMANDS), OTHER_TOOLS_FLAGS)
+    return [flag for flag in re.findall(r"`(--[\w-]+)", prose(page)) if flag not in known]
+
+
 PYTHON_PAGES = [page for page in PAGES if blocks(page, "python")]
 
 
 def test_the_pages_are_found():
-    assert {page.name for page in PYTHON_PAGES} >= {*PRINTED, "models.md", "training.md"}
+    assert {page.name for page in PYTHON_PAGES} >= {*PRINTED, "extending.md", "training.md"}
+
+
+def test_the_manual_stays_short():
+    words = {page.name: len(page.read_text(encoding="utf-8").split()) for page in MANUAL}
+    assert sum(words.values()) <= 14_000, words
 
 
 def run_in_order(programs, page):
@@ -99,12 +112,15 @@ def test_the_blocks_run_as_they_are_written(page, smollm2, tmp_path, monkeypatch
 def test_links_and_flags_are_real(page):
     assert broken_links(page) == []
     assert unknown_commands_and_flags(page) == []
+    if page.name != "performance.md":  # which names those of the benchmarks and their peers
+        assert unknown_flags_in_prose(page) == []
 
 
 def test_bad_links_and_flags_are_noticed(tmp_path):
     page = tmp_path / "page.md"
     lines = [
         "## Phi's `long` RoPE",
+        "`--rank 8` `--ranks`",
         "[a](#phis-long-rope) [b](page.md#a-comment) [`c`](gone.md)",
         "```sh",
         "# A comment",
@@ -115,3 +131,4 @@ def test_bad_links_and_flags_are_noticed(tmp_path):
     page.write_text("\n".join(lines), encoding="utf-8")
     assert broken_links(page) == ["page.md#a-comment", "gone.md"]
     assert unknown_commands_and_flags(page) == ["train --no-rank", "train --colour", "chat"]
+    assert unknown_flags_in_prose(page) == ["--ranks"]
