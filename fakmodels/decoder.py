@@ -73,6 +73,9 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """Logits [batch, length, vocabulary], or only the last `logits_to_keep`; with `labels`, the loss.
 
+        `attention_mask` [batch, length] is 0 for padding, and positions count from each row's first real token. Without
+        a cache, each 0 in `position_ids` begins a packed example. `inputs_embeds` takes the place of the ids.
+
         Labels are shifted here, and -100 is ignored. The loss is their mean, or their sum over `num_items`. The
         routers' balancing loss is added in the same proportion: it counts as much as these labels do.
         `loss(final states, shifted labels)` gives that sum in place of the head and the cross-entropy.

@@ -55,7 +55,8 @@ class Run(NamedTuple):
 class Cache:
     """Made by `model.new_cache()` and passed as `model(ids, cache=cache)`. It grows as needed.
 
-    Each row has its own length, and padding is never stored.
+    Each row has its own length, and padding is never stored. It passes no gradient, and serves one thread at a time. A
+    pass that raises adds nothing to it.
     """
 
     def __init__(self, layers: Sequence[MixerSpec], batch: int, device: torch.device, dtype: torch.dtype) -> None:

@@ -1,4 +1,10 @@
-"""`save`: a complete model folder, in the layout that transformers reads wherever it can."""
+"""`save`: a complete model folder, in the layout that transformers reads wherever it can.
+
+A model that transformers could not build has the `model_type` "fakmodels". Its config.json holds a `format_version`,
+the whole `spec`, and the original config under `published`. A packed matrix NAME is stored as NAME_blocks and
+NAME_scales in int8, int4 and MXFP4, and as NAME.FORMAT.blocks and NAME.FORMAT.scales in the other formats. An unknown
+version or field is refused.
+"""
 
 import logging
 from collections.abc import Iterator, Mapping

@@ -19,7 +19,7 @@ class EngineOptions(ModelOptions):
     draft_quantize: Literal["int8", "int4", "fp8"] | None = None
     """Quantise the draft model as it loads."""
     precision: Literal["fast", "exact"] | None = None
-    """fast (default) rounds a matmul's inputs where that saves time; exact never; auto mostly for quantised weights."""
+    """fast, the default, rounds a matmul's inputs where that saves time. exact never does."""
 
     @property
     def draft_model(self) -> str | None:

@@ -67,6 +67,10 @@ class Engine(RequestMaker):
     precision    As in `ops.precision`. By default that of the enclosing block, or else "fast".
     cache        A one-row cache to use and leave the keys in, in place of the engine's own.
     exclusive    A promise that nobody changes the model meanwhile, which saves looking before each step.
+
+    `add`, `add_text` and `add_chat` take the options of `generate`, `complete` and `chat`, and also an `adapter`, a
+    `tag` that comes back as `request.tag`, and a `cache_salt`: requests share a prefix only if that is the same.
+    `waiting`, `running` and `cache_nbytes` are the load, `stats` the totals, and `context` a request's most tokens.
     """
 
     def __init__(

@@ -49,6 +49,7 @@ def generate(
     """The new ids for each prompt, without the stop id. Prompts may differ in length.
 
     `max_new_tokens=None` runs to a stop id or a full context, and `temperature=None` is the model's default.
+    It takes the options that `complete` lists first.
     """
     refuse_unknown_options(options, _GenerateOptions.__optional_keys__)
     all_options = {**options, "max_new_tokens": max_new_tokens, "temperature": temperature}
@@ -62,7 +63,26 @@ def complete(
     model: Decoder, tokenizer: Tokenizer, prompt: list[str], **options: Unpack[_CompleteOptions]
 ) -> list[Reply]: ...
 def complete(model: Decoder, tokenizer: Tokenizer, prompt: str | list[str], **options: Any) -> Any:
-    """What follows a plain text, with no chat template; or, given a list of texts, what follows each."""
+    """What follows a plain text, with no chat template; or, given a list of texts, what follows each.
+
+    These options are for `generate` too. A sampling setting that is None or left out is the model's own.
+
+    max_new_tokens, stop_ids    By default, an answer runs to one of the model's stop ids or a full context.
+    temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty
+    logit_bias                  A dict from token ids to what is added to their logits.
+    suppress_tokens             The ids that are never chosen.
+    seed                        Prompt i uses seed + i. By default it is drawn from torch's generator.
+    batch_size                  How many prompts are decoded together.
+    cache                       From `model.new_cache()`, for one prompt. What it holds of that is not run again.
+    draft, precision            As in `Engine`.
+
+    These are for text alone:
+
+    stop           A string, or several. The answer ends before the first.
+    schema, regex  A JSON schema that the answer fits, or a pattern that all of it matches.
+    strict         False leaves out the schema's keywords that cannot be enforced, which are otherwise refused.
+    logprobs       `reply.logprobs` gets each token's, with this many alternatives.
+    """
     refuse_unknown_options(options, _CompleteOptions.__optional_keys__)
     prompts = [prompt] if isinstance(prompt, str) else list(prompt)
     if not all(isinstance(text, str) for text in prompts):
@@ -88,7 +108,14 @@ def chat(
     **options: Unpack[_ChatOptions],
 ) -> list[Reply]: ...
 def chat(model: Decoder, tokenizer: Tokenizer, messages: Any, tools: Tools | None = None, **options: Any) -> Any:
-    """The assistant's next reply; or, given a list of chats, a list of replies."""
+    """The assistant's next reply; or, given a list of chats, a list of replies.
+
+    It takes the options of `complete` and of `Tokenizer.encode_chat`, and these:
+
+    tool_choice          "auto"; "none", which leaves the tools out of the prompt; "required"; or a tool's name.
+                         A call is held to its schema if it is required, or if any tool is "strict".
+    parallel_tool_calls  False limits such a reply to one call.
+    """
     refuse_unknown_options(options, _ChatOptions.__optional_keys__)
     batched = bool(messages) and isinstance(messages, list | tuple) and isinstance(messages[0], list | tuple)
     add = partial(Engine.add_chat, tools=tools)
@@ -104,7 +131,7 @@ def stream_chat(
     tools: Tools | None = None,
     **options: Unpack[_ChatOptions],
 ) -> "Stream":
-    """Iterate over it for the reply's pieces as they come. Its `reply` is the whole."""
+    """As `chat`, for one chat. Iterate over the result for pieces as they come. Its `reply` is the whole."""
     refuse_unknown_options(options, _ChatOptions.__optional_keys__)
     add = partial(Engine.add_chat, tools=tools)
     engine, (request,) = _start(model, tokenizer, add, [messages], options, exclusive=False)

@@ -42,7 +42,10 @@ class Adapter:
 
 
 class Request:
-    """Made by an `Engine`, whose steps write the answer."""
+    """Made by an `Engine`, whose steps write the answer into its `ids` and its `reply`.
+
+    Once it has ended, `finish` is "stop", "length", "context" or "error", in which case `error` has the exception.
+    """
 
     def __init__(
         self,

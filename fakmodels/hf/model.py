@@ -35,7 +35,10 @@ def wrap(model: Decoder, *, precision: ops.Precision | None = None) -> "Fakmodel
     """A transformers model that shares this one's modules, so that training either trains both.
 
     `wrap(fakmodels.load(name))` takes the place of `AutoModelForCausalLM.from_pretrained(name)`. PEFT's LoRA keeps
-    the fused kernels unless it has dropout or DoRA, which run PEFT's own, slower code.
+    the fused kernels unless it has dropout or DoRA, which run PEFT's own, slower code. PEFT's `adapter_names` gives
+    each row of a batch its own adapter, and plain LoRA adapters then share the engine's steps.
+
+    TRL's trainers replace `forward` with one that calls `base_model` and their own loss, which has no hook for ours.
 
     `precision` is as in `ops.precision`. By default it is that of the block around each call, or else "fast".
     """

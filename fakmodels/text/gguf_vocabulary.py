@@ -1,6 +1,9 @@
 """A tokenizer from a GGUF file's keys, and the keys from a tokenizer.
 
 A file holds the tokens and their merges or scores. How text is first cut into words it only names.
+
+The ids are those that transformers gives for the original. So with SentencePiece, a text that begins with a space has
+one space token fewer than in llama.cpp.
 """
 
 import json

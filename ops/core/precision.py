@@ -37,6 +37,9 @@ def precision(name: Precision) -> Iterator[None]:
     fast   The default. On a CPU, inputs are rounded to suit the weights: to 8 bits a block for packed ones, and to
            bfloat16 for bfloat16 ones where the processor has instructions for that. Sums stay in float32. The backward
            pass reads activations that were saved in bfloat16. Float32 and float16 weights stay exact.
+
+    Rounding to 8 bits causes an error of about 1%. The backward pass rounds to bfloat16 instead, and is the only one
+    to round for fp8, nf4 and IQ1 to IQ3. Either precision gives the same bits with and without autograd.
     """
     if name not in get_args(Precision):
         raise ValueError(f"unknown precision {name!r}: choose from {', '.join(get_args(Precision))}")

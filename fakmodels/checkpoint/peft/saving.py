@@ -36,7 +36,10 @@ class _Size(NamedTuple):
 
 
 def save_adapter(model: Decoder, folder: str | Path) -> None:
-    """Write the adapter, and any other weights that are trainable. The folder names the base, so `load` takes it."""
+    """Write the adapter, and any other weights that are trainable. The folder names the base, so `load` takes it.
+
+    Those others go whole, under `modules_to_save`. A frozen weight counts as the base's: after editing one, use `save`.
+    """
     folder = Path(folder).expanduser()
     if (folder / CONFIG).exists():
         raise FileExistsError(f"{folder} holds a whole model: save the adapter to a folder of its own")

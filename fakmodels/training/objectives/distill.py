@@ -3,6 +3,9 @@
 A row's own answer is learnt by the forward KL (Hinton et al., 2015), which spreads the student over all that the
 teacher might say. A row with no answer gets one from the student, so that it is corrected where it really goes
 (Agarwal et al., 2024). That is learnt by the reverse KL, which punishes what the teacher would not say.
+
+These are TRL's `DistillationTrainer` with a beta of 0 and of 1. The temperature divides both models' logits, and the
+loss is not multiplied by its square.
 """
 
 import heapq

@@ -1,4 +1,16 @@
-"""The C back end. Its kernels sum in float32, and read weights in place in any stored format."""
+"""The C back end. Its kernels sum in float32, and read weights in place in any stored format.
+
+The source in kernels/ is compiled for each instruction set (build.py), over a small header of vector operations. Builds
+may differ in the last bits. A kernel's work is split into tasks, and no sum's order depends on the split, so any number
+of threads gives the same bits.
+
+Decoding is limited by the memory's bandwidth, so each weight is fetched once and multiplied with every token of the
+step. Prefill and training are limited by arithmetic, so there a panel of weights is rearranged in the processor's cache
+for all the tokens. No whole matrix is ever converted.
+
+What has no kernel goes to torch, as do large bfloat16 matmuls on a processor with AMX. Their bits can depend on the
+number of threads.
+"""
 
 import math
 from collections.abc import Sequence

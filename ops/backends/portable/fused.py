@@ -2,6 +2,8 @@
 
 flash      a whole causal sequence: it skips what is outside the window or the packed example
 efficient  one tile under any mask: for padding, for a prompt in the cache, and for everything in a build without flash
+
+Their backward passes are not deterministic. In the efficient one, a masked key whose score overflows float32 gives NaN.
 """
 
 from itertools import pairwise
