@@ -1,17 +1,17 @@
-"""The commands. Each module has an `Options` dataclass and a `run`, and imports torch only once it runs."""
+"""The commands. Each module has an `Options` dataclass, a `run`, and perhaps a `check` that needs no torch."""
 
+import gc
 import importlib
-import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
 
-from .options import parse_options, suggestion
+from .options import installed_version, parse_options, set_threads, suggestion
 from .terminal import note, note_error, show_notices
 
 COMMANDS = {
     "generate": "answer a prompt, or chat",
-    "serve": "answer requests in OpenAI's HTTP API",
+    "serve": "answer requests in OpenAI's and Anthropic's HTTP APIs",
     "train": "fine-tune a model",
     "eval": "score a model or an adapter on a data file",
     "export": "write a model folder or a GGUF file: merged with an adapter, or quantised",
@@ -25,7 +25,7 @@ _USER_ERRORS = (ValueError, OSError, MemoryError, IndexError, FloatingPointError
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command == "--version" or rest[:1] == ["--version"]:
-        print(f"fakmodels {_version()}")
+        print(f"fakmodels {installed_version('fakmodels')}")
         return 0
     if command in ("-h", "--help"):
         print(_usage())
@@ -41,6 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         options = module.parse(rest) if hasattr(module, "parse") else parse_options(module.Options, command, rest)
+        if hasattr(module, "check"):
+            module.check(options)
+        _import_torch()
+        set_threads(getattr(options, "threads", None))
         return module.run(options) or 0
     except KeyboardInterrupt:
         note("\nInterrupted.")
@@ -60,8 +64,10 @@ def _usage() -> str:
     return "\n".join(["usage: fakmodels [--version] COMMAND [--help]", *lines])
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("fakmodels")
-    except importlib.metadata.PackageNotFoundError:
-        return "(a checkout that is not installed)"
+def _import_torch() -> None:
+    """The collector would search its objects for garbage, many times now and again at exit, for most of a second."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module("torch")
+        gc.freeze()
+        gc.enable()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..utils.validation import Names
-from .options import ModelOptions, set_threads
+from .options import ModelOptions
 
 
 @dataclass(kw_only=True)
@@ -30,7 +30,6 @@ class Options(ModelOptions):
 def run(options: Options) -> None:
     from ..exporting import export
 
-    set_threads(options.threads)
     export(
         options.model,
         options.output,

@@ -40,7 +40,6 @@ class Options(AnswerOptions):
 
 def run(options: Options) -> None:
     """Inputs are looked for first, so that a mistyped name does not wait for the model."""
-    _check_flags(options)
     schema = _read_schema(options.schema) if options.schema else None
     prompt = options.message if options.prompt is None else options.prompt
     if options.prompts_file:
@@ -68,7 +67,7 @@ def run(options: Options) -> None:
         converse(session)
 
 
-def _check_flags(options: Options) -> None:
+def check(options: Options) -> None:
     if options.batch_size is not None and options.batch_size < 1:
         raise ValueError(f"--batch-size must be 1 or more, not {options.batch_size}")
     if options.message is not None and options.prompt is not None:

@@ -1,6 +1,7 @@
 """The flags of every command that loads a model."""
 
 import difflib
+import importlib.metadata
 import math
 import os
 import re
@@ -76,6 +77,12 @@ def suggestion(given: str, known: Iterable[str]) -> str:
     return f": did you mean {names[nearest[0]]}?" if nearest else ""
 
 
+def installed_version(*distributions: str) -> str:
+    """Of the first that is there."""
+    found = (each for name in distributions for each in importlib.metadata.distributions(name=name))
+    return next((each.version for each in found), "not installed")
+
+
 @dataclass(kw_only=True)
 class ModelOptions:
     model: str
@@ -98,7 +105,6 @@ class ModelOptions:
     def load(self) -> "Decoder":
         from ..checkpoint import load
 
-        set_threads(self.threads)
         return load(self.model, self.device, self.dtype, self.quantize, self.adapter, revision=self.revision)
 
     def load_tokenizer(self) -> "Tokenizer":

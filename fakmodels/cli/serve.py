@@ -38,10 +38,13 @@ class Options(EngineOptions):
     """Memory for keys and values. By default half of what is free once the model is loaded."""
 
 
-def run(options: Options) -> None:
+def check(options: Options) -> None:
     validated(Annotated[int, MustBe("1 or more", ge=1)] | None, options.max_batch, "--max-batch")
     validated(Annotated[int, MustBe("0 or more", ge=0)], options.max_queue, "--max-queue")
     validated(Annotated[float, MustBe("above 0", gt=0, allow_inf_nan=False)] | None, options.cache_gib, "--cache-gib")
+
+
+def run(options: Options) -> None:
     name = options.name or options.model
     only_adapter, adapters = _adapters(options.adapter, name)
     shared = {each.name: getattr(options, each.name) for each in fields(EngineOptions)}

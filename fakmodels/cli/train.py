@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 
 from ..training.recipe import Recipe
 from ..utils.validation import Names, refuse_unknown, validated
-from .options import ModelOptions, parse_options, set_threads
+from .options import ModelOptions, parse_options
 
 if TYPE_CHECKING:
     from ..checkpoint.architecture import Architecture
@@ -98,16 +98,13 @@ def _recipe_value(kind: Any, value: Any, key: str) -> Any:
 
 
 def run(options: Options) -> None:
-    _check_flags(options)
-    recipe = _recipe_of(options)
-
     from ..training.distributed import leave_process_group
     from ..training.run import run_training
     from ..training.run_dir import RunFolder
 
     if not _is_first_process():
         log.setLevel(logging.ERROR)
-    set_threads(options.threads)
+    recipe = _recipe_of(options)
     architecture, source = _find_model(options, recipe.seed)
     if _from_scratch(options):
         recipe = replace(recipe, method="full")
@@ -128,7 +125,7 @@ def _is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _check_flags(options: Options) -> None:
+def check(options: Options) -> None:
     satisfied = {
         "--model": options.model,
         "--data": options.data or (options.eval_only and options.eval_data),
@@ -139,6 +136,7 @@ def _check_flags(options: Options) -> None:
         raise ValueError(f"give {' and '.join(missing)}; --help lists the options")
     if options.eval_only and options.dry_run:
         raise ValueError("give --eval-only or --dry-run, not both")
+    _recipe_of(options)
 
 
 def _recipe_of(options: Options) -> Recipe:

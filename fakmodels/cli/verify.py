@@ -1,13 +1,12 @@
 """`fakmodels verify`: check a checkpoint on this device."""
 
-import importlib.metadata
 import itertools
 import logging
 import platform
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from .options import ModelOptions
+from .options import ModelOptions, installed_version
 
 if TYPE_CHECKING:
     import torch
@@ -91,19 +90,14 @@ def _report_system(device: "torch.device") -> None:
     import torch
 
     described = {
-        "fakmodels": _version("fakmodels"),
+        "fakmodels": installed_version("fakmodels"),
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "torch": str(torch.__version__),
     }
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         described["CUDA"] = str(torch.version.cuda)
-        described["Triton"] = _version("triton", "triton-windows")
+        described["Triton"] = installed_version("triton", "triton-windows")
         described["GPU"] = f"{torch.cuda.get_device_name(device)}, compute capability {major}.{minor}"
     for name, value in described.items():
         print(f"{name:15}{value}")
-
-
-def _version(*distributions: str) -> str:
-    found = (each for name in distributions for each in importlib.metadata.distributions(name=name))
-    return next((each.version for each in found), "not installed")
