@@ -24,6 +24,7 @@ from .texts import text_pieces
 
 log = logging.getLogger("fakmodels")
 Group = list[Item]  # the examples of one chat, which must not be on both sides of a split
+_ROWS_A_NOTICE = 20_000
 
 
 @dataclass
@@ -184,6 +185,8 @@ def load_rows(source: Source, reading: Reading, add_row: AddRow, held_out: objec
             row = Row(cells)
             add_row(dataset, row, place, reading)
         dataset.rows += 1
+        if dataset.rows % _ROWS_A_NOTICE == 0:
+            log.info("%s rows are tokenised", f"{dataset.rows:,}")
         dataset.unread_columns.update(row.unread_names)
     if not dataset.examples:
         name = ", ".join(names_in(source)) or "the data"

@@ -30,6 +30,7 @@ _MOST_MESSAGES = 4096  # some templates' work grows with the square of this
 # Filters and methods that turn a small argument into a huge result. No supported model's template uses one.
 _PADDERS = {"center", "ljust", "rjust", "zfill", "expandtabs", "format", "format_map", "translate", "to_bytes"}
 _PADDERS |= {"batch", "slice", "wordwrap"}
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 @dataclass
@@ -112,9 +113,20 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters.update(_charge=_charge, _charge_scan=_charge_scan, _charge_nested=_charge_nested)
         self.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
         del self.globals["lipsum"]
+        self._is_safe: dict[tuple[type, str], bool] = {}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja would come to `message.role` only after an exception."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        return attr not in _PADDERS and super().is_safe_attribute(obj, attr, value)
+        """Jinja's check is slow, and depends only on the type and the name."""
+        key = type(obj), attr
+        if key not in self._is_safe:
+            self._is_safe[key] = attr not in _PADDERS and super().is_safe_attribute(obj, attr, value)
+        return self._is_safe[key]
 
     def wrap_str_format(self, value: Any) -> None:
         """Jinja would hand out its own `str.format` without asking `is_safe_attribute`."""
