@@ -16,8 +16,9 @@ from .settings import SettingsOptions, refuse_unknown_options, settings_for
 
 # Tokenising takes some 300 bytes of memory for each character, so a text that cannot fit is refused before that.
 _MOST_CHARACTERS_PER_TOKEN = 16
+_USUAL_BYTES_PER_TOKEN = 4
 _MOST_DROPPED = 4  # a chat may be this many times as long as its prompt, as templates drop earlier reasoning
-_PIECE = 2**16  # characters. A longer text is first counted in such pieces.
+_PIECE = 2**16  # characters. A text that may not fit is first counted in such pieces.
 # "auto", "none", "required", a tool's name, or one of OpenAI's objects of the types "function" and "allowed_tools"
 ToolChoice = str | Mapping[str, Any]
 
@@ -111,13 +112,12 @@ class RequestMaker:
             template["thinking"] = usage.thinking
         parses = template.pop("parse_special_tokens", bool(usage.parse_special_tokens))
 
-        size = len(str((messages, tools, template)))
-        self._check_characters(size, _MOST_DROPPED * _MOST_CHARACTERS_PER_TOKEN)
+        self._check_characters(len(str((messages, tools, template))), _MOST_DROPPED * _MOST_CHARACTERS_PER_TOKEN)
         if usage.system and all(message["role"] != "system" for message in normalize_messages(messages)):
             messages = [{"role": "system", "content": usage.system}, *messages]
-        if size > _PIECE:
-            self.check_text(tokenizer.render_chat(messages, tools=tools, **template))
-        return tokenizer.encode_chat(messages, tools=tools, parse_special_tokens=parses, **template)
+        return tokenizer.encode_chat(
+            messages, tools=tools, parse_special_tokens=parses, check=self.check_text, **template
+        )
 
     def _samples(
         self,
@@ -178,6 +178,8 @@ class RequestMaker:
     def check_text(self, text: str) -> None:
         """Refuse a text that is far too long, in little memory. `checked_ids` has the exact count."""
         self._check_characters(len(text), _MOST_CHARACTERS_PER_TOKEN)
+        if len(text.encode(errors="replace")) <= _USUAL_BYTES_PER_TOKEN * self.context:
+            return
         tokens = 0
         for end in range(_PIECE, len(text), _PIECE):
             piece = self._required_tokenizer().encode(text[end - _PIECE : end], add_special_tokens=False)

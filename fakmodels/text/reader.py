@@ -381,6 +381,7 @@ def _partition(text: str, strings: Collection[str]) -> tuple[str, str, str]:
 
 def _hold_back(text: str, strings: Collection[str]) -> tuple[str, str]:
     """Split off the longest end of `text` with which one of `strings` starts."""
+    strings = [string for string in strings if string[0] in text]  # each tool may bring two
     longest = max(map(len, strings), default=0)
     for start in range(max(len(text) - longest, 0), len(text)):
         end = text[start:]

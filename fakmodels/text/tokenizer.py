@@ -1,6 +1,6 @@
 """A model's tokenizer and chat template, read from the files that it was published with."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -69,13 +69,17 @@ class Tokenizer:
         variables: Variables | None = None,
         continue_final_message: bool = False,
         parse_special_tokens: bool = False,
+        check: Callable[[str], None] | None = None,
     ) -> list[int]:
         """The chat's ids. In a message, a special token's string is plain text, unless `parse_special_tokens`.
 
         `variables` go to the template. `continue_final_message` leaves the last message open, for the model to go on.
+        `check` sees the text before that is tokenised, and may raise.
         """
         variables = self.template(tools).variables(tools, thinking, reasoning_effort, variables)
         text = self._render(messages, variables, add_generation_prompt, continue_final_message)
+        if check:
+            check(unescape(text))
         return list(self.vocabulary.encode(unescape(text) if parse_special_tokens else text).ids)
 
     @property

@@ -65,6 +65,16 @@ def test_streaming_leaves_autograd_on_between_pieces(saying):
     } == {True}
 
 
+def test_a_long_chat_is_tokenised_once(saying, monkeypatch):
+    engine = fakmodels.Engine(*saying("llama", "a"))
+    engine.context = 10**5
+    sizes = []
+    encode = engine.tokenizer.vocabulary.encode
+    monkeypatch.setattr(engine.tokenizer.vocabulary, "encode", lambda text: sizes.append(len(text)) or encode(text))
+    engine.chat_prompt([{"role": "user", "content": "word " * 30_000}], None, {})
+    assert 150_000 < sum(sizes) < 151_000
+
+
 def test_a_huge_prompt_is_refused_before_it_is_tokenised(saying):
     with pytest.raises(ValueError, match="characters, past the context"):
         fakmodels.complete(*saying("llama", "a"), "word " * 10**7)
