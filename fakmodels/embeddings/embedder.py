@@ -127,49 +127,63 @@ class Embedder:
 
     def vectors(self, batch: list[Text], dimensions: int | None) -> Passes[Tensor]:
         model = self._model
-        pools = [_Pool(text.unpooled) for text in batch]
+        pool = _Pool(batch, self.settings.poolings, model.spec.width, model.device)
         if len(batch) == 1:
             for hidden in in_chunks(model, model.model, batch[0].ids, pass_tokens(model)):
-                pools[0].add(hidden)
+                pool.add(hidden)
                 yield
         else:
-            lengths = [len(text.ids) for text in batch]
             ids = torch.tensor([[token for text in batch for token in text.ids]], device=model.device)
-            positions = torch.cat([torch.arange(length, device=model.device) for length in lengths])
-            states = model.model(ids, position_ids=positions[None])[0]
-            for pool, hidden in zip(pools, states.split(lengths), strict=True):
-                pool.add(hidden)
-        vectors = torch.stack([pool.vector(self.settings.poolings) for pool in pools])[:, :dimensions].cpu()
+            pool.add(model.model(ids, position_ids=pool.positions[None])[0])
+        vectors = pool.vectors()[:, :dimensions].cpu()
         if not vectors.isfinite().all():
             raise FloatingPointError("the model's output is not finite: check its weights, or try dtype float32")
         return (normalize(vectors, dim=1) if self.settings.normalizes else vectors)[:, : self.width]
 
 
 class _Pool:
-    """What each way to pool needs of a text's hidden states, which come in chunks."""
+    """Pools the hidden states of texts that lie end to end, all at once or in chunks."""
 
-    def __init__(self, unpooled: int) -> None:
-        self._unpooled = unpooled
-        self._length = 0
-        self._chunks: list[Tensor] = []  # each [5, width]: its first, largest, summed, weighted and last states
+    def __init__(self, texts: list[Text], poolings: list[str], width: int, device: torch.device) -> None:
+        tokens = [
+            (index, position, text.unpooled, len(text.ids))
+            for index, text in enumerate(texts)
+            for position in range(len(text.ids))
+        ]
+        self._owners, self.positions, self._starts, self._stops = torch.tensor(tokens, device=device).T.contiguous()
+        self._texts = torch.arange(len(texts), device=device)
+        self._poolings = poolings
+        self._pooled = {
+            mode: torch.full(
+                (len(texts), width), -torch.inf if mode == "max" else 0, dtype=torch.float32, device=device
+            )
+            for mode in poolings
+        }
+        self._done = 0
 
     def add(self, hidden: Tensor) -> None:
-        skipped = max(0, self._unpooled - self._length)
-        weights = torch.arange(1, len(hidden) + 1, device=hidden.device)[skipped:, None] + self._length
-        self._length += len(hidden)
-        kept = hidden[skipped:].float()
-        if len(kept):
-            self._chunks.append(torch.stack([kept[0], kept.amax(0), kept.sum(0), (kept * weights).sum(0), kept[-1]]))
-
-    def vector(self, poolings: list[str]) -> Tensor:
-        firsts, largest, sums, weighted, lasts = torch.stack(self._chunks, dim=1)
-        weights = range(self._unpooled + 1, self._length + 1)  # a token's is its place, counted from 1
-        pooled = {
-            "cls": firsts[0],
-            "max": largest.amax(0),
-            "mean": sums.sum(0) / len(weights),
-            "mean_sqrt_len_tokens": sums.sum(0) / len(weights) ** 0.5,
-            "weightedmean": weighted.sum(0) / sum(weights),
-            "lasttoken": lasts[-1],
+        """The next tokens' states. Every way to pool but "max" is a weighted sum, and so a matmul."""
+        chunk = slice(self._done, self._done + len(hidden))
+        self._done = chunk.stop
+        hidden = hidden.float()
+        owners, position, start, stop = (
+            each[chunk] for each in (self._owners, self.positions, self._starts, self._stops)
+        )
+        is_pooled = position >= start
+        weights = {
+            "cls": position == start,
+            "mean": 1 / (stop - start),
+            "mean_sqrt_len_tokens": (stop - start).rsqrt(),
+            "weightedmean": 2 * (position + 1) / ((stop - start) * (start + 1 + stop)),  # by its place, counted from 1
+            "lasttoken": position == stop - 1,
         }
-        return torch.cat([pooled[mode] for mode in poolings])
+        for mode, pooled in self._pooled.items():
+            if mode == "max":
+                kept = hidden.masked_fill(~is_pooled[:, None], -torch.inf)
+                pooled.scatter_reduce_(0, owners[:, None].expand_as(kept), kept, "amax")
+            else:
+                is_own = (owners == self._texts[:, None]) & is_pooled  # [texts, tokens]
+                pooled.addmm_(is_own * weights[mode].float(), hidden)
+
+    def vectors(self) -> Tensor:
+        return torch.cat([self._pooled[mode] for mode in self._poolings], dim=1)
