@@ -77,6 +77,15 @@ def test_each_back_end_makes_the_same_draws_whatever_else_is_in_the_batch(backen
     assert ops.sample(logits.to(device), settings).tolist() == alone.tolist()
 
 
+def test_top_k_draws_the_same_from_the_best_blocks_as_from_all():
+    logits = (torch.randn(201, 5000) * 2).round()  # ties with the k-th best lie in many blocks
+    settings = np.array([(key, 2, (1, 0.8)[key % 2], 0, 5) for key in range(201)], ops.DRAW)
+    settings["top_k"][-1] = 0  # so the whole batch has no block left out
+    with ops.use_backend("portable"):
+        alone = torch.cat([ops.sample(logits[row, None], settings[row, None]) for row in range(201)], dim=1)
+        assert ops.sample(logits, settings).tolist() == alone.tolist()
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_logits_that_are_not_finite_give_no_token(backend, device, temperature):
     logits = torch.randn(5, 300)
@@ -85,6 +94,7 @@ def test_logits_that_are_not_finite_give_no_token(backend, device, temperature):
     logits[2] = -torch.inf
     logits[3, 1:] = -torch.inf
     assert draws(logits.to(device), 5, temperature=temperature, top_p=0.9)[:4] == [None, None, None, 0]
+    assert draws(logits.to(device), 5, temperature=temperature, top_k=2)[:4] == [None, None, None, 0]
 
 
 def test_penalties_count_the_answers_tokens_and_a_drafts(device):

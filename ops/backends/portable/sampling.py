@@ -13,7 +13,7 @@ def sample(logits: Tensor, draws: np.ndarray) -> Tensor:
     peaks, chosen = logits.max(dim=1)  # NaN, if there is one
     is_sampled = draws["temperature"] > 0
     if is_sampled.any():
-        drawn = _race(_weights(logits.float(), peaks.float(), draws, is_sampled), draws["key"])
+        drawn = _race(logits.float(), peaks.float(), draws, is_sampled)
         chosen = drawn if is_sampled.all() else torch.where(upload(is_sampled, logits.device), drawn, chosen)
     return torch.stack([chosen, peaks.isfinite().long()])
 
@@ -41,7 +41,7 @@ def _weights(logits: Tensor, peaks: Tensor, draws: np.ndarray, is_sampled: np.nd
         is_inside = in_order.cumsum(dim=1) - in_order < top_p * weights.sum(dim=1, keepdim=True)
         lightest = in_order.masked_fill(~is_inside, 1).amin(dim=1, keepdim=True)
         min_p = torch.maximum(min_p, lightest * (top_p < 1))
-    return weights.masked_fill_(weights < min_p, 0)
+    return weights.masked_fill_(weights < min_p, 0) if has_top_p.any() or draws["min_p"].any() else weights
 
 
 def _most_in_nucleus(weights: Tensor, top_p: Tensor) -> int:
@@ -53,11 +53,26 @@ def _most_in_nucleus(weights: Tensor, top_p: Tensor) -> int:
     return max(1, int(counts[top_p[:, 0] < 1].max()))
 
 
-def _race(weights: Tensor, keys: np.ndarray) -> Tensor:
-    rows, vocabulary = weights.shape
-    blocks = F.pad(weights, (0, -vocabulary % BLOCK)).view(rows, -1, BLOCK)
-    times = upload(noise(keys, BLOCK + blocks.shape[1]), weights.device)
-    block = (blocks.sum(dim=2) / times[:, BLOCK:]).argmax(dim=1)
-    tokens = blocks.take_along_dim(block[:, None, None], dim=1)[:, 0]
-    lane = (tokens / times[:, :BLOCK]).argmax(dim=1)
-    return (block * BLOCK + lane).clamp_(max=vocabulary - 1)
+def _race(logits: Tensor, peaks: Tensor, draws: np.ndarray, is_sampled: np.ndarray) -> Tensor:
+    rows, vocabulary = logits.shape
+    blocks = F.pad(logits, (0, -vocabulary % BLOCK), value=-torch.inf).view(rows, -1, BLOCK)
+    count = blocks.shape[1]
+    lane_times, block_times = upload(noise(draws["key"], BLOCK + count), logits.device).split([BLOCK, count], dim=1)
+    numbers = torch.arange(count, device=logits.device)
+    top_k = draws["top_k"][is_sampled]
+    if logits.is_cpu and top_k.min() > 0 and top_k.max() < count:  # a device's host would have to wait for them
+        numbers = _blocks_in_top_k(blocks, int(top_k.max()))
+        blocks, block_times = blocks[:, numbers], block_times[:, numbers]
+
+    weights = _weights(blocks.flatten(1), peaks, draws, is_sampled).view(blocks.shape)
+    winner = (weights.sum(dim=2) / block_times).argmax(dim=1)
+    tokens = weights.take_along_dim(winner[:, None, None], dim=1)[:, 0]
+    lane = (tokens / lane_times).argmax(dim=1)
+    return (numbers[winner] * BLOCK + lane).clamp_(max=vocabulary - 1)
+
+
+def _blocks_in_top_k(blocks: Tensor, k: int) -> Tensor:
+    """Those that may hold one of any row's k best tokens. The k-th best is at least the peak of the k-th best block."""
+    peaks = blocks.amax(dim=2)
+    is_out = peaks < peaks.topk(k, dim=1).values[:, -1:]
+    return (~is_out.all(dim=0)).nonzero()[:, 0]
