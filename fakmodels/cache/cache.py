@@ -41,6 +41,10 @@ class Row:
     floor: int = 0  # the recurrent layers hold their states for every length from this one to the row's own
     pauses: set[int] = field(default_factory=set)  # lengths at which to take snapshots
 
+    def reads(self, ids: list[int]) -> bool:
+        """Whether its text is this very list, and so grows with it."""
+        return self.text is not None and self.text.ids is ids
+
 
 class Run(NamedTuple):
     """One row's part in a pass."""

@@ -12,6 +12,7 @@ from torch.nn.functional import normalize
 from ..decoder import Decoder
 from ..generation.scoring import Passes, in_chunks, pass_tokens
 from ..text import Tokenizer
+from ..utils.errors import not_finite
 from .settings import read_embedding_settings
 
 log = logging.getLogger("fakmodels")
@@ -137,7 +138,7 @@ class Embedder:
             pool.add(model.model(ids, position_ids=pool.positions[None])[0])
         vectors = pool.vectors()[:, :dimensions].cpu()
         if not vectors.isfinite().all():
-            raise FloatingPointError("the model's output is not finite: check its weights, or try dtype float32")
+            raise not_finite()
         return (normalize(vectors, dim=1) if self.settings.normalizes else vectors)[:, : self.width]
 
 

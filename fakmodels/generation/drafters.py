@@ -229,8 +229,9 @@ class ModelDrafter:
         """Read what the draft model has missed of a request, but for the last few tokens."""
         cache = self._runner.cache
         tokens = request.tokens
-        is_its_own = row.text is not None and row.text.ids is tokens
-        if not (is_its_own and row.floor <= row.length < len(tokens) and row.is_long == cache.text(tokens).is_long):
+        is_its_own = row.reads(tokens)
+        can_go_on = is_its_own and row.floor <= row.length < len(tokens) and row.is_long == cache.text(tokens).is_long
+        if not can_go_on:
             cache.rewind(row, len(tokens) - 1 if is_its_own else row.length)
             cache.release(row)
             text = cache.text(tokens, request.salt)

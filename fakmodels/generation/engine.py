@@ -3,7 +3,8 @@
 A step asks the scheduler for a pass, has the runner compute its logits and the sampler choose from them, and hands the
 chosen tokens to their requests. A GPU only queues that work. So there the host stays a step behind: it queues the next
 pass, whose input tokens never leave the device, before it waits for the tokens of the last one. A request that has
-ended meanwhile has then read one token too many, which is dropped.
+ended meanwhile has then read one token too many, which is dropped. The host catches up whenever the next pass depends
+on those tokens, as a draft and a schema's mask do.
 """
 
 import time
@@ -18,6 +19,7 @@ from ..decoder import Decoder
 from ..text import Tokenizer
 from ..text.messages import Messages, Tools
 from ..utils.devices import free_memory
+from ..utils.errors import not_finite
 from ..utils.validation import Count, validated
 from . import memory
 from .adapters import Adapters, AdapterSources
@@ -211,7 +213,7 @@ class Engine(RequestMaker):
             passes = self._passes(plan)
             for runs in passes:
                 self._run(runs, events)
-            if not passes:
+            if not passes:  # there is nothing to queue behind the pass in flight
                 self._collect(events)
             events += self._scheduler.failures
             self._scheduler.failures.clear()
@@ -249,14 +251,19 @@ class Engine(RequestMaker):
             self._scheduler.restart_all()
             self._cache_edits = self._cache.edits
 
+    @property
+    def _is_routine(self) -> bool:
+        """Whether all requests may share a pass, and the host stay behind it: no user's code runs, and none failed."""
+        return self._runner.is_plain and not self._scheduler.has_suspects
+
     def _plan(self, events: list[Event]) -> Plan:
         scheduler = self._scheduler
         self.stats.cached_tokens += scheduler.admit()
         speculation = self._speculation if self._runner.is_plain or self._drafts_if_hooked else None
-        if scheduler.has_suspects or not self._runner.is_plain:
+        if not self._is_routine:
             self._collect(events)
         if self._flight and speculation and speculation.would_draft(scheduler.running):
-            self._collect(events)
+            self._collect(events)  # a draft follows from the token before
         plan = scheduler.plan(prompts_may_join=self._runner.is_plain)  # a hook sees each prompt as one sequence
         if speculation and not self._flight and not scheduler.has_suspects:
             try:
@@ -269,7 +276,7 @@ class Engine(RequestMaker):
     def _passes(self, plan: Plan) -> list[list[Run]]:
         """One, unless a user's code must see each prompt by itself, or a pass has raised and its cause is sought."""
         runs = plan.decoding + plan.reading
-        if self._runner.is_plain and not self._scheduler.has_suspects:
+        if self._is_routine:
             return [runs] if runs else []
         turns = self._scheduler.running
         apart = [run.row for run in runs if turns[run.row].runs_alone or (run.is_chunk and not self._runner.is_plain)]
@@ -279,14 +286,14 @@ class Engine(RequestMaker):
     def _run(self, runs: list[Run], events: list[Event]) -> None:
         """Queue a pass, and take the tokens of the one before. Take its own too, unless the host may stay behind."""
         running = self._scheduler.running
-        rows = [run.row for run in runs if run.wanted]
+        choosing = [run for run in runs if run.wanted]
+        rows = [run.row for run in choosing]
         turns = [running[row] for row in rows]
         picks = [
             Pick(turn.request, run.row.index, run.row.length + len(run.ids) - run.wanted + 1, _draft_of(run))
-            for turn, run in zip(turns, (run for run in runs if run.wanted), strict=True)
+            for turn, run in zip(turns, choosing, strict=True)
         ]
-        has_suspects = self._scheduler.has_suspects
-        may_replay = not (has_suspects and any(running[run.row].is_careful for run in runs))
+        may_replay = not (self._scheduler.has_suspects and any(running[run.row].is_careful for run in runs))
         slots = [running[run.row].request.slot for run in runs] if self.adapters else None
         try:
             chosen = self._flight and self._flight.choices.tokens
@@ -297,15 +304,16 @@ class Engine(RequestMaker):
                 self._collect(events)  # a schema's mask follows from the token before
             flight = _Flight(rows, turns, picks, self._sampler.choose(logits, picks)) if picks else None
         except Exception as error:
-            self._collect(events)
+            self._collect(events)  # the pass before is not at fault
             self._isolate(runs, error, events)
             return
         self._collect(events)
         self._flight = flight
         for index, turn in enumerate(turns):
             turn.source = index
-        has_drafts = len(logits) > len(picks)
-        if has_drafts or has_suspects or not (self._limits.is_queued and self._runner.is_plain):
+        has_drafts = len(logits) > len(picks)  # then the rows' lengths depend on how many of those stand
+        may_stay_behind = self._limits.is_queued and self._is_routine and not has_drafts
+        if not may_stay_behind:
             self._collect(events)
 
     def _collect(self, events: list[Event]) -> None:
@@ -352,8 +360,7 @@ class Engine(RequestMaker):
             self._scheduler.restart(row, is_spoiled=True)
             return
         if turn.request.finish is None:
-            error = FloatingPointError("the model's output is not finite: check its weights, or try dtype float32")
-            events.append(turn.request.fail(error))
+            events.append(turn.request.fail(not_finite()))
         self._scheduler.retire(row)
 
     def _isolate(self, runs: list[Run], error: Exception, events: list[Event]) -> None:

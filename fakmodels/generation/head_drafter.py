@@ -40,6 +40,22 @@ class _Trail:
     def stop(self) -> int:
         return self.first + (0 if self.states is None else len(self.states))
 
+    def known_entries(self, request: Request) -> int:
+        """Those whose next token has been chosen."""
+        return len(request.tokens) - 1 - self.offset
+
+    def take(self, count: int) -> Tensor:
+        """The first of the waiting states."""
+        assert self.states is not None
+        taken, self.states = self.states[:count], self.states[count:]
+        self.first += count
+        return taken
+
+    def states_for(self, run: Run) -> Tensor:
+        """The model's own, or the head's latest if the run's token is only a guess."""
+        is_guess = run.row.length >= len(self.ids)
+        return self.latest if is_guess and self.latest is not None else self.take(len(run.ids))
+
 
 class HeadDrafter(ModelDrafter):
     def __init__(self, main: Runner, draft: Runner, step_cost: Callable[[int], float], share: float) -> None:
@@ -59,24 +75,32 @@ class HeadDrafter(ModelDrafter):
             request = running[run.row].request
             new = states[start : start + len(run.ids)]
             start += len(new)
-            trail = self._continued(run.row.index, request, run.row.length - len(new), new)
+            row = self._runner.cache.rows[run.row.index]
+            trail = self._continued(row, request, run.row.length - len(new), new)
             if trail.stop - trail.first > _MOST_WAITING:
-                known = min(trail.stop, len(request.tokens) - 1 - trail.offset)  # entries whose next token is
-                self._read_up_to(self._runner.cache.rows[run.row.index], request, trail, known)
+                self._read_up_to(row, request, trail, min(trail.stop, trail.known_entries(request)))
 
-    def _continued(self, index: int, request: Request, position: int, new: Tensor) -> _Trail:
+    def _continued(self, row: Row, request: Request, position: int, new: Tensor) -> _Trail:
         """The request's trail, with these states from this position on."""
-        cache = self._runner.cache
-        row = cache.rows[index]
-        trail = self._trails.get(request)
-        is_its_own = trail is not None and row.text is not None and row.text.ids is trail.ids
-        if trail and is_its_own and trail.first <= position - trail.offset <= trail.stop:
-            kept = None if trail.states is None else trail.states[: position - trail.offset - trail.first]
-            trail.states = new.clone() if kept is None else torch.cat([kept, new])
-            return trail
+        trail = self._trail_in(row, request)
+        if trail is None or not trail.first <= position - trail.offset <= trail.stop:
+            return self._started(row, request, position, new)
+        kept = None if trail.states is None else trail.states[: position - trail.offset - trail.first]
+        trail.states = new.clone() if kept is None else torch.cat([kept, new])
+        return trail
 
-        # A prefix that the model found in its cache has no states. The head may find its own keys for that prefix, but
-        # for the last entry, which depends on a new token. Zeros then stand in. Otherwise it starts after the prefix.
+    def _trail_in(self, row: Row, request: Request) -> _Trail | None:
+        """None if it has none, or if the head's row has since served another."""
+        trail = self._trails.get(request)
+        return trail if trail is not None and row.reads(trail.ids) else None
+
+    def _started(self, row: Row, request: Request, position: int, new: Tensor) -> _Trail:
+        """A new trail. A prefix that the model found in its cache has no states.
+
+        The head may find its own keys for that prefix, but for the last entry, which depends on a new token. Zeros then
+        stand in. Otherwise it starts after the prefix.
+        """
+        cache = self._runner.cache
         cache.release(row)
         trail = _Trail(0, request.tokens[1 : position + 2])
         text = cache.text(trail.ids, (request.salt, request.tokens[0]))
@@ -95,23 +119,23 @@ class HeadDrafter(ModelDrafter):
     def _next_run(self, index: int, request: Request, guess: Guess) -> Run | None:
         cache = self._runner.cache
         row = cache.rows[index]
-        trail = self._trails.get(request)
-        if trail is None or row.text is None or row.text.ids is not trail.ids:
+        trail = self._trail_in(row, request)
+        if trail is None:
             return None
         if guess.tokens:
             return Run(row, guess.tokens[-1:]) if cache.make_room(row, row.length + 1) else None
-        entries = len(request.tokens) - 1 - trail.offset
-        if not row.length == trail.first < entries <= trail.stop:
+        # For a first guess, the head reads every entry that is known.
+        entries = trail.known_entries(request)
+        is_in_step = row.length == trail.first  # the row ends where the waiting states begin
+        has_states = trail.first < entries <= trail.stop
+        if not (is_in_step and has_states):
             return None
         has_room = self._read_up_to(row, request, trail, entries - _LONGEST_STEP) and cache.make_room(row, entries)
         return Run(row, trail.ids[row.length : entries]) if has_room else None
 
     def _logits(self, runs: Sequence[Run], requests: Sequence[Request]) -> Tensor:
         trails = [self._trails[request] for request in requests]
-        states = []
-        for run, trail in zip(runs, trails, strict=True):
-            is_guess = run.row.length >= len(trail.ids)
-            states.append(trail.latest if is_guess and trail.latest is not None else self._take(trail, len(run.ids)))
+        states = [trail.states_for(run) for run, trail in zip(runs, trails, strict=True)]
         logits = self._run(runs, torch.cat(states))
         assert self._runner.states is not None
         own = self._runner.states.clone()
@@ -124,6 +148,7 @@ class HeadDrafter(ModelDrafter):
         self._runner.cache.rewind(row, self._trails[request].first)
 
     def _read_up_to(self, row: Row, request: Request, trail: _Trail, entries: int) -> bool:
+        """In one chunk. Without the memory for that, the trail is dropped and the result is False."""
         trail.ids += request.tokens[trail.offset + len(trail.ids) + 1 :]
         if entries <= row.length:
             return True
@@ -131,14 +156,8 @@ class HeadDrafter(ModelDrafter):
             del self._trails[request]
             return False
         run = Run(row, trail.ids[row.length : entries], wanted=0, is_chunk=True)
-        self._run([run], self._take(trail, len(run.ids)))
+        self._run([run], trail.take(len(run.ids)))
         return True
-
-    def _take(self, trail: _Trail, count: int) -> Tensor:
-        assert trail.states is not None
-        taken, trail.states = trail.states[:count], trail.states[count:]
-        trail.first += count
-        return taken
 
     @torch.no_grad()
     def _run(self, runs: Sequence[Run], states: Tensor) -> Tensor:

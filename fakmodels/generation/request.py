@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -179,13 +179,17 @@ class Request:
             events.append(self.end("length" if is_as_asked else "context"))
 
     def _logprob(self, scores: Scores) -> TokenLogprob:
-        def entry(token: int, logprob: float, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
-            text = self._tokenizer.token_bytes(token).decode(errors="replace") if self._tokenizer else ""
-            return TokenLogprob(token, text, logprob, top)
-
         chosen, *likeliest = scores
         likeliest.sort(key=lambda score: (-score[1], score[0]))
-        return entry(*chosen, tuple(entry(*score) for score in likeliest[: self.settings.logprobs]))
+        top = [token_entry(self._tokenizer, *score) for score in likeliest[: self.settings.logprobs]]
+        return token_entry(self._tokenizer, *chosen, top)
+
+
+def token_entry(
+    tokenizer: Tokenizer | None, token: int, logprob: float, top: Iterable[TokenLogprob] = ()
+) -> TokenLogprob:
+    text = tokenizer.token_bytes(token).decode(errors="replace") if tokenizer else ""
+    return TokenLogprob(token, text, logprob, tuple(top))
 
 
 def _draw(settings: Settings) -> bytes:

@@ -141,7 +141,7 @@ class Runner:
         return self.run(runs).clone()
 
     def _shapes(self, runs: Sequence[Run]) -> list[tuple[int, int]]:
-        """The blocks of `ops.Places`."""
+        """The blocks of `ops.Places`. Whoever made a chunk has cut it to the sum of its `pieces`."""
         singles = sum(len(run.ids) for run in runs if not run.is_chunk)
         chunks = [(1, size) for run in runs if run.is_chunk for size in self.cache.pieces(run.row, len(run.ids))]
         return [(singles, 1), *chunks] if singles else chunks

@@ -4,7 +4,7 @@ Such work is a generator, which pauses after each pass and returns its result. W
 the precision, since a block that a generator had opened would stay open during its pauses.
 """
 
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +15,8 @@ from .. import ops
 from ..decoder import Decoder
 from ..text import Tokenizer
 from ..text.reply import TokenLogprob
+from ..utils.errors import not_finite
+from .request import token_entry
 
 T = TypeVar("T")
 Passes = Generator[None, None, T]
@@ -40,10 +42,6 @@ def in_chunks(model: Decoder, forward: Callable[..., Tensor], ids: Sequence[int]
         yield forward(torch.tensor([ids[start : start + size]], device=model.device), cache=cache)[0]
 
 
-def token_entry(tokenizer: Tokenizer, token: int, logprob: float, top: Iterable[TokenLogprob] = ()) -> TokenLogprob:
-    return TokenLogprob(token, tokenizer.token_bytes(token).decode(errors="replace"), logprob, tuple(top))
-
-
 def score(
     model: Decoder, tokenizer: Tokenizer, ids: list[int], alternatives: int, stop_ids: Collection[int]
 ) -> Passes[Scores]:
@@ -61,12 +59,11 @@ def score(
     for logits in in_chunks(model, model, ids, size):
         logprobs = logits.log_softmax(-1, dtype=torch.float32)
         if logprobs.isnan().any():
-            raise FloatingPointError("the model's output is not finite: check its weights, or try dtype float32")
+            raise not_finite()
         tokens += entries(logprobs, ids[len(tokens) + 1 :][:size])
         yield
     last = logprobs[-1:]
     top = entries(last, [0])[0].top
     stops = [token for token in stop_ids if token < model.spec.vocab_size]
-    return Scores(
-        tokens, {token: entry(token, value, top) for token, value in zip(stops, last[0, stops].tolist(), strict=True)}
-    )
+    stop_logprobs = zip(stops, last[0, stops].tolist(), strict=True)
+    return Scores(tokens, {token: entry(token, logprob, top) for token, logprob in stop_logprobs})

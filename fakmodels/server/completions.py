@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from ..generation import Event, TokenLogprob
-from ..generation.scoring import token_entry
+from ..generation.request import token_entry
 from .errors import ApiError
 from .exchange import Exchange
 from .parts import Part, Parts

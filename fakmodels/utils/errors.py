@@ -1,4 +1,4 @@
-"""Saying where a fault was found."""
+"""Saying where a fault was found, and a fault that several parts can find."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,3 +11,7 @@ def errors_in(place: object) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"{place}: {error!s:.250}") from None
+
+
+def not_finite() -> FloatingPointError:
+    return FloatingPointError("the model's output is not finite: check its weights, or try dtype float32")
