@@ -49,3 +49,18 @@ class Origin:
     file: Path | None = None  # the GGUF file that holds the weights, in place of a folder
     fingerprint: str | None = None  # of the source's files as they were loaded; it sees no change made in memory
     usage: Usage = Usage()  # of the run that made the adapter, or else the weights
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The ids that its configs end a text with: first those of generation_config.json."""
+        return list(dict.fromkeys([*_eos_ids(self.generation_config), *_eos_ids(self.config or {})]))
+
+
+def _eos_ids(config: Mapping[str, Any]) -> list[int]:
+    found = config.get("eos_token_id")
+    if found is None:
+        return []
+    ids = found if isinstance(found, list) else [found]
+    if not all(type(token) is int for token in ids):
+        raise ValueError(f"eos_token_id must be an id or a list of ids, not {found!r:.60}")
+    return ids

@@ -105,7 +105,7 @@ def settings_for(model: Decoder, options: Mapping[str, Any], more_stop_ids: Coll
         "min_p": config.get("min_p", float, 0.0),
         "repetition_penalty": config.get("repetition_penalty", float, 1.0),
         "suppress_tokens": config.get("suppress_tokens", list, []),
-        "stop_ids": {*model_stop_ids(model), *more_stop_ids},
+        "stop_ids": {*model.origin.stop_ids, *more_stop_ids},
     }
     if "temperature" not in given:
         given["temperature"] = config.get("temperature", float, 1.0) if samples else 0.0
@@ -117,10 +117,6 @@ def settings_for(model: Decoder, options: Mapping[str, Any], more_stop_ids: Coll
         if not 0 <= token < model.spec.vocab_size:
             raise ValueError(f"logit_bias has the id {token}, outside the vocabulary of {model.spec.vocab_size:,}")
     return settings
-
-
-def model_stop_ids(model: Decoder) -> set[int]:
-    return {*_stop_ids(model.origin.generation_config), *_stop_ids(model.origin.config or {})}
 
 
 def unimplemented(generation_config: Mapping[str, Any]) -> list[str]:
@@ -139,13 +135,3 @@ def notice_once(model: Decoder, message: str, level: int = logging.WARNING) -> N
     if message not in noticed:
         noticed.add(message)
         log.log(level, "%s", message)
-
-
-def _stop_ids(config: Mapping[str, Any]) -> list[int]:
-    found = config.get("eos_token_id")
-    if found is None:
-        return []
-    ids = found if isinstance(found, list) else [found]
-    if not all(type(token) is int for token in ids):
-        raise ValueError(f"eos_token_id must be an id or a list of ids, not {found!r:.60}")
-    return ids

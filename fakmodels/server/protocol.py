@@ -14,7 +14,6 @@ import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ..generation import Engine, Request
-from ..generation.settings import model_stop_ids
 from ..text.messages import normalize_messages, normalize_tools
 from ..utils.validation import refuse_unknown
 from .errors import ApiError
@@ -256,7 +255,7 @@ class Body(Strict):
 
     def _stop_ids(self, engine: Engine) -> set[int]:
         assert engine.tokenizer is not None
-        usual = () if self.ignore_eos else (*model_stop_ids(engine.model), *engine.tokenizer.end_of_turn_ids)
+        usual = () if self.ignore_eos else (*engine.model.origin.stop_ids, *engine.tokenizer.end_of_turn_ids)
         if any(token >= engine.model.spec.vocab_size for token in self.stop_token_ids):
             raise ValueError(f"stop_token_ids has an id outside the vocabulary of {engine.model.spec.vocab_size:,}")
         return {*usual, *self.stop_token_ids}

@@ -68,11 +68,8 @@ def _within_window(spec: Spec) -> Spec:
 
 def stop_ids(model: Decoder, tokenizer: Tokenizer) -> list[int]:
     """All that end a reply here."""
-    ids: list[int] = []
-    for settings in (model.origin.generation_config, model.origin.config or {}):
-        stated = settings.get("eos_token_id")
-        ids += stated if isinstance(stated, list) else [] if stated is None else [stated]
-    return [each for each in dict.fromkeys([*ids, *tokenizer.end_of_turn_ids]) if 0 <= each < model.spec.vocab_size]
+    ids = dict.fromkeys([*model.origin.stop_ids, *tokenizer.end_of_turn_ids])
+    return [each for each in ids if 0 <= each < model.spec.vocab_size]
 
 
 def sampling(model: Decoder) -> dict[str, Any]:
