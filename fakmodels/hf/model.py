@@ -18,7 +18,8 @@ from .. import ops
 from ..cache import Cache
 from ..checkpoint import save, save_adapter
 from ..checkpoint.safetensors.names import HEAD, TABLE
-from ..checkpoint.safetensors.reading import SINGLE, write_tensors
+from ..checkpoint.safetensors.reading import SINGLE
+from ..checkpoint.safetensors.writing import write_tensors
 from ..decoder import Decoder
 from ..generation.settings import notice_once
 from ..layers.linear import Linear

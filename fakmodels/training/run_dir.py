@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..checkpoint.output_dir import LOCK, check_output, remove_model
 from ..checkpoint.peft.config import ADAPTER_CONFIG
-from ..checkpoint.safetensors.reading import open_file, write_tensors
+from ..checkpoint.safetensors.reading import open_file
+from ..checkpoint.safetensors.writing import write_tensors
 from ..utils.files import read_settings, write_json, written_aside
 from ..utils.validation import as_targets, validated
 from .distributed import assign

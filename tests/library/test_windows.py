@@ -9,7 +9,8 @@ import torch
 
 import fakmodels
 from fakmodels.checkpoint.output_dir import remove_model
-from fakmodels.checkpoint.safetensors.reading import open_file, pieces, write_tensors
+from fakmodels.checkpoint.safetensors.reading import open_file, pieces
+from fakmodels.checkpoint.safetensors.writing import write_tensors
 from fakmodels.utils import files
 
 ROOT = Path(__file__).parents[2]

@@ -136,7 +136,7 @@ class GgufCheckpoint:
 
 def natural_dtype(tensors: dict[str, Stored]) -> torch.dtype:
     """That of the dense matrices if they are most of the file, and else the one that the norms were published in."""
-    largest = max(tensors.values(), key=lambda stored: stored.stop - stored.start)
+    largest = max(tensors.values(), key=lambda stored: stored.nbytes)
     if largest.dtype and not any(stored.packed_as for stored in tensors.values()):
         return largest.dtype
     norm = tensors["model.norm.weight"].read().float()
@@ -156,7 +156,7 @@ def _split_fused(tensors: dict[str, GgufTensor], wanted: dict[str, Slot]) -> Non
         fused = tensors[name]
         if sum(counts) != fused.shape[0] or tensors.keys() & names or (fused.packed_as and len(fused.shape) == 1):
             continue  # and it is refused as a tensor that has no place
-        row_bytes = (fused.stop - fused.start) // fused.shape[0]
+        row_bytes = fused.nbytes // fused.shape[0]
         start = tensors.pop(name).start
         for each, count in zip(names, counts, strict=True):
             tensors[each] = replace(fused, start=start, stop=start + count * row_bytes, shape=(count, *fused.shape[1:]))
@@ -192,7 +192,7 @@ def _take(tensors: dict[str, GgufTensor], slot: Slot) -> Stored:
     splits_blocks = columns is not None and block_order(columns, block_sizes(first.dtype_name)[0]) is None
     type_name = "F32" if splits_blocks or slot.changes_values else first.dtype_name
     is_packed = first.packed_as and not splits_blocks
-    size = 4 * math.prod(our_shape) if type_name == "F32" else sum(part.stop - part.start for part in parts)
+    size = 4 * math.prod(our_shape) if type_name == "F32" else sum(part.nbytes for part in parts)
     return _Rearranged(first.file, 0, size, type_name, slot.part_shape(1) if is_packed else our_shape, slot, parts)
 
 

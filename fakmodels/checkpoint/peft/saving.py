@@ -20,7 +20,7 @@ from ..notes import ADAPTER_NOTES, notes_of
 from ..packing import quantization
 from ..replaced import check_matches_spec
 from ..safetensors.names import HEAD, TABLE
-from ..safetensors.reading import write_tensors
+from ..safetensors.writing import write_tensors
 from .config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PREFIX
 
 

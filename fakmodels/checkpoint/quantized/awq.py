@@ -1,14 +1,12 @@
 """AWQ's GEMM layout: 4-bit codes and zero points, transposed, with each word's eight outputs interleaved."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from ... import ops
 from ...utils.config_reader import ConfigReader
 from . import repacking
-from .importer import FLOATS, Importer, Layer, Scheme, group_size, refuse_others
+from .importer import Importer, Layer, Scheme, group_size, refuse_others
 
 _NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 _LOW_NIBBLES = 0x0F0F0F0F
@@ -25,14 +23,12 @@ class Awq(Importer):
         self.skipped = settings.get("modules_to_not_convert", list, [])
 
     def repack(self, layer: Layer) -> ops.Packed:
-        outputs, inputs = layer.outputs, layer.inputs
-        bits = layer.bits_in("qweight", outputs * inputs)
-        scheme = self.scheme_of(layer, "int", bits, math.prod(layer["scales"].shape))
-        _, groups = scheme.scales_shape(outputs, inputs)
-        scales = layer.take("scales", FLOATS, groups, outputs).float().T
+        scheme = self.scheme_of(layer, "int", layer.bits_in("qweight"), "scales")
+        scales = layer.take_scales("scales", scheme, transposed=True).float()
+        outputs, groups = scales.shape
         nibbles = repacking.numbers_in(layer.take("qzeros", ["I32"], groups, outputs // 8), 4)
         zeros = nibbles.unflatten(1, (-1, 8))[..., _NIBBLE_OF_OUTPUT].flatten(1).T
-        stream = _by_rows(layer.take("qweight", ["I32"], inputs, outputs // 8))
+        stream = _by_rows(layer.take("qweight", ["I32"], layer.inputs, outputs // 8))
         return repacking.affine(stream, scales, -scales * zeros, scheme)
 
 

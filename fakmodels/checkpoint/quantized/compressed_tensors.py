@@ -8,7 +8,7 @@ from torch import Tensor
 from ... import ops
 from ...utils.config_reader import ConfigReader
 from . import repacking
-from .importer import E4M3, FLOATS, Importer, Layer, Scheme, block_scheme, group_size, refuse_if_set, refuse_others
+from .importer import E4M3, Importer, Layer, Scheme, block_scheme, group_size, refuse_if_set, refuse_others
 
 _FORMATS = ["float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "nvfp4-pack-quantized"]
 
@@ -32,29 +32,28 @@ class CompressedTensors(Importer):
             raise ValueError(f"{settings.within}config_groups quantises no weights")
 
     def repack(self, layer: Layer) -> ops.Packed:
-        count = math.prod(layer["weight_scale"].shape)
         codes = layer["weight_packed" if "weight_packed" in layer else "weight"]
         if codes.dtype_name == "U8":
-            self.scheme_of(layer, "nvfp4", 4, count)
+            self.scheme_of(layer, "nvfp4", 4, "weight_scale")
             return repacking.nvfp4(layer, "weight_packed", 1 / layer.take("weight_global_scale", ["F32"], 1))
         if codes.dtype_name == E4M3:
-            scheme = self.scheme_of(layer, "fp8", 8, count)
-            return repacking.fp8(layer, _scales(layer, scheme), scheme)
-        return self._integers(layer, count)
+            scheme = self.scheme_of(layer, "fp8", 8, "weight_scale")
+            return repacking.fp8(layer, layer.take_scales("weight_scale", scheme), scheme)
+        return self._integers(layer)
 
-    def _integers(self, layer: Layer, count: int) -> ops.Packed:
+    def _integers(self, layer: Layer) -> ops.Packed:
         """Packed codes and zero points are both stored with half of their range added."""
         outputs, inputs = layer.outputs, layer.inputs
         if "weight_packed" not in layer:
-            scheme = self.scheme_of(layer, "int", 8, count, symmetric=True)
+            scheme = self.scheme_of(layer, "int", 8, "weight_scale", symmetric=True)
             stream = layer.take("weight", ["I8"], outputs, inputs).view(torch.uint8) ^ 128
         else:
-            bits = layer.bits_in("weight_packed", outputs * inputs)
-            scheme = self.scheme_of(layer, "int", bits, count, symmetric="weight_zero_point" not in layer)
+            bits = layer.bits_in("weight_packed")
+            scheme = self.scheme_of(layer, "int", bits, "weight_scale", symmetric="weight_zero_point" not in layer)
             stream = layer.take("weight_packed", ["I32"], outputs, inputs * scheme.bits // 32, as_stored=True)
             if layer.take("weight_shape", ["I64", "I32"], 2).tolist() != [outputs, inputs]:
                 raise ValueError(f"{layer.name}.weight_shape is not {[outputs, inputs]}, which the config implies")
-        scales = _scales(layer, scheme)
+        scales = layer.take_scales("weight_scale", scheme).float()
         zeros: Tensor | int = 2 ** (scheme.bits - 1)
         if not scheme.symmetric:  # they are packed along the outputs
             words = layer.take("weight_zero_point", ["I32"], math.ceil(outputs * scheme.bits / 32), scales.shape[1])
@@ -62,10 +61,6 @@ class CompressedTensors(Importer):
         is_reordered = self._always_reorders or "weight_g_idx" in layer
         groups = layer.take("weight_g_idx", ["I32", "I64"], inputs) if is_reordered else None
         return repacking.affine(stream, scales, -scales * zeros, scheme, groups)
-
-
-def _scales(layer: Layer, scheme: Scheme) -> Tensor:
-    return layer.take("weight_scale", FLOATS, *scheme.scales_shape(layer.outputs, layer.inputs)).float()
 
 
 def _scheme(weights: ConfigReader) -> Scheme:

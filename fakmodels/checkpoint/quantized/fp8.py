@@ -1,7 +1,5 @@
 """FP8 as Qwen, DeepSeek, Mistral and Meta publish it: a scale for each block, each row or each matrix."""
 
-import math
-
 import torch
 
 from ... import ops
@@ -26,8 +24,8 @@ class Fp8(Importer):
 
     def repack(self, layer: Layer) -> ops.Packed:
         name = "weight_scale" if "weight_scale" in layer else "weight_scale_inv"  # weights are multiplied by either
-        scheme = self.scheme_of(layer, "fp8", 8, math.prod(layer[name].shape))
-        scales = layer.take(name, self._scale_dtypes, *scheme.scales_shape(layer.outputs, layer.inputs))
+        scheme = self.scheme_of(layer, "fp8", 8, name)
+        scales = layer.take_scales(name, scheme, self._scale_dtypes)
         if scales.dtype == torch.uint8:  # exponents
             scales = scales.view(torch.float8_e8m0fnu)
         return repacking.fp8(layer, scales, scheme)

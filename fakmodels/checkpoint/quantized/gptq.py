@@ -5,7 +5,7 @@ import math
 from ... import ops
 from ...utils.config_reader import ConfigReader
 from . import repacking
-from .importer import FLOATS, Importer, Layer, Scheme, group_size, refuse_if_set, refuse_others
+from .importer import Importer, Layer, Scheme, group_size, refuse_if_set, refuse_others
 
 
 class Gptq(Importer):
@@ -29,11 +29,9 @@ class Gptq(Importer):
 
     def repack(self, layer: Layer) -> ops.Packed:
         outputs, inputs = layer.outputs, layer.inputs
-        bits = layer.bits_in("qweight", outputs * inputs)
-        scheme = self.scheme_of(layer, "int", bits, math.prod(layer["scales"].shape))
-        _, count = scheme.scales_shape(outputs, inputs)
-        scales = layer.take("scales", FLOATS, count, outputs).float().T
-        words = layer.take("qzeros", ["I32"], count, math.ceil(outputs * scheme.bits / 32))
+        scheme = self.scheme_of(layer, "int", layer.bits_in("qweight"), "scales")
+        scales = layer.take_scales("scales", scheme, transposed=True).float()
+        words = layer.take("qzeros", ["I32"], scales.shape[1], math.ceil(outputs * scheme.bits / 32))
         if self._zeros_lack_one:  # taken from the whole word at once, so a zero of 0 has borrowed from its neighbour
             words = words + (2**32 - 1) // (2**scheme.bits - 1)
         zeros = repacking.numbers_in(words, scheme.bits).T[:outputs]

@@ -65,9 +65,16 @@ class Layer:
         del self.unused[end]
         return (stored.map() if as_stored and self._maps else stored.read()).view(shape)
 
-    def bits_in(self, end: str, count: int) -> float:
-        """For each of so many numbers that fill a tensor."""
-        return 8 * (self[end].stop - self[end].start) / count
+    def take_scales(
+        self, end: str, scheme: Scheme, dtypes: Sequence[str] = FLOATS, *, transposed: bool = False
+    ) -> Tensor:
+        """A number for each of the scheme's blocks, as [outputs' blocks, inputs' groups], however it is stored."""
+        rows, groups = scheme.scales_shape(self.outputs, self.inputs)
+        return self.take(end, dtypes, groups, rows).T if transposed else self.take(end, dtypes, rows, groups)
+
+    def bits_in(self, end: str) -> float:
+        """For each weight, in the tensor of the codes."""
+        return 8 * self[end].nbytes / (self.outputs * self.inputs)
 
 
 class Importer(ABC):
@@ -84,18 +91,19 @@ class Importer(ABC):
     @abstractmethod
     def repack(self, layer: Layer) -> ops.Packed: ...
 
-    def scheme_of(self, layer: Layer, kind: str, bits: float, scales: int, symmetric: bool | None = None) -> Scheme:
-        """A layer's tensors decide how it is read, and the config must list that way. `scales` is their number."""
+    def scheme_of(self, layer: Layer, kind: str, bits: float, scales: str, symmetric: bool | None = None) -> Scheme:
+        """A layer's tensors decide how it is read, and the config must list that way. `scales` names that tensor."""
+        count = math.prod(layer[scales].shape)
         fitting = [
             scheme
             for scheme in self.schemes
             if (scheme.kind, scheme.bits) == (kind, bits)
             and symmetric in (None, scheme.symmetric)
-            and math.prod(scheme.scales_shape(layer.outputs, layer.inputs)) == scales
+            and math.prod(scheme.scales_shape(layer.outputs, layer.inputs)) == count
         ]
         if not fitting:
             zeros = {None: "", True: " and no zero points", False: " and zero points"}[symmetric]
-            found = f"{kind} of {bits:g} bits, with {scales:,} scales{zeros}"
+            found = f"{kind} of {bits:g} bits, with {count:,} scales{zeros}"
             raise ValueError(f"as [{layer.outputs}, {layer.inputs}], {layer.name} is {found}: not what the config says")
         return fitting[0]
 

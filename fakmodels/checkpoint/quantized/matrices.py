@@ -101,7 +101,7 @@ def _entry(name: str, shape: tuple[int, ...], parts: Layers, importer: Importer)
         raise ValueError(f"{name} is quantised, but its width of {shape[-1]} is no multiple of {ops.formats.BLOCK}")
     stored = [each for own in parts.values() for each in own.values()]
     likely = importer.smallest(shape)
-    size = max(likely.nbytes, sum(each.stop - each.start for each in stored))
+    size = max(likely.nbytes, sum(each.nbytes for each in stored))
     repack = partial(_repack, name, tuple(shape), parts, importer)
     return Repacked(stored[0].file, 0, size, importer.label, tuple(shape), likely.format, repack)
 
@@ -130,7 +130,7 @@ def with_own_matrices(tensors: dict[str, Stored]) -> dict[str, Stored]:
             if f"{name}.{format}.scales" not in tensors:
                 raise ValueError(f"the checkpoint lacks {name}.{format}.scales")
             blocks, scales = tensors.pop(key), tensors.pop(f"{name}.{format}.scales")
-            size = sum(each.stop - each.start for each in (blocks, scales))
+            size = sum(each.nbytes for each in (blocks, scales))
             read = partial(_read_own, name, format, blocks, scales)
             tensors[name] = Repacked(blocks.file, 0, size, format, blocks.shape, format, read)
     return tensors

@@ -1,6 +1,5 @@
 """MLX's affine quantisation, and the way back from the changes that its converter makes to a model."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +10,7 @@ from ... import ops
 from ...utils.config_reader import ConfigReader
 from ..safetensors.reading import Stored
 from . import repacking
-from .importer import FLOATS, Importer, Layer, Scheme, group_size, refuse_others
+from .importer import Importer, Layer, Scheme, group_size, refuse_others
 
 _CONVOLUTION = ".linear_attn.conv1d.weight"
 _RAISED_NORMS = ("input_layernorm", "post_attention_layernorm", "model.norm", "q_norm", "k_norm")
@@ -27,11 +26,10 @@ class Mlx(Importer):
         self.skipped = [path for path, value in settings.values.items() if value is False]
 
     def repack(self, layer: Layer) -> ops.Packed:
-        outputs, inputs = layer.outputs, layer.inputs
-        bits = layer.bits_in("weight", outputs * inputs)
-        scheme = self.scheme_of(layer, "int", bits, math.prod(layer["scales"].shape))
-        stream = layer.take("weight", ["U32"], outputs, inputs * scheme.bits // 32, as_stored=True)
-        scales, mins = (layer.take(end, FLOATS, *scheme.scales_shape(outputs, inputs)) for end in ("scales", "biases"))
+        scheme = self.scheme_of(layer, "int", layer.bits_in("weight"), "scales")
+        stream = layer.take("weight", ["U32"], layer.outputs, layer.inputs * scheme.bits // 32, as_stored=True)
+        scales = layer.take_scales("scales", scheme)
+        mins = layer.take_scales("biases", scheme)
         return repacking.affine(stream, scales, mins, scheme)
 
 

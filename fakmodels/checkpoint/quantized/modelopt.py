@@ -1,7 +1,5 @@
 """NVIDIA's ModelOpt: FP8 with one scale for each matrix, NVFP4, or a mix of the two."""
 
-import math
-
 from ... import ops
 from ...utils.config_reader import ConfigReader
 from . import repacking
@@ -29,10 +27,8 @@ class ModelOpt(Importer):
             raise ValueError(f"{settings.within}quantized_layers is missing")
 
     def repack(self, layer: Layer) -> ops.Packed:
-        count = math.prod(layer["weight_scale"].shape)
         if layer["weight"].dtype_name == E4M3:
-            scheme = self.scheme_of(layer, "fp8", 8, count)
-            scales = layer.take("weight_scale", FLOATS, *scheme.scales_shape(layer.outputs, layer.inputs))
-            return repacking.fp8(layer, scales, scheme)
-        self.scheme_of(layer, "nvfp4", 4, count)
+            scheme = self.scheme_of(layer, "fp8", 8, "weight_scale")
+            return repacking.fp8(layer, layer.take_scales("weight_scale", scheme), scheme)
+        self.scheme_of(layer, "nvfp4", 4, "weight_scale")
         return repacking.nvfp4(layer, "weight", layer.take("weight_scale_2", FLOATS, 1))

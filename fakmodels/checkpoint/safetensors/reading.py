@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 
-from ...utils.files import read_settings, written_aside
+from ...utils.files import read_settings
 from ..mapped_file import MappedFile
 
 SINGLE = "model.safetensors"
@@ -50,6 +50,10 @@ class Stored:
         return _DTYPES.get(self.dtype_name)
 
     @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
+    @property
     def is_float_matrix(self) -> bool:
         return self.dtype in FLOATS and len(self.shape) == 2 and 0 not in self.shape
 
@@ -76,7 +80,7 @@ class Stored:
         return self.shaped(self.file.window(self.start, self.stop))
 
     def pieces(self) -> Iterator[Tensor]:
-        row_bytes = (self.stop - self.start) // self.shape[0]
+        row_bytes = self.nbytes // self.shape[0]
         step = max(1, _PIECE_BYTES // row_bytes) * row_bytes
         for start in range(self.start, self.stop, step):
             raw = self.file.window(start, min(start + step, self.stop))
@@ -86,7 +90,7 @@ class Stored:
         """The entries along its first axis, if it holds any."""
         if not self.shape or self.start == self.stop:
             return []
-        size = (self.stop - self.start) // self.shape[0]
+        size = self.nbytes // self.shape[0]
         starts = range(self.start, self.stop, size or self.stop)
         return [replace(self, start=start, stop=start + size, shape=self.shape[1:]) for start in starts]
 
@@ -157,14 +161,3 @@ def open_file(path: Path) -> dict[str, Stored]:
         start, stop = entry["data_offsets"]
         tensors[name] = Stored(mapped, data_start + start, data_start + stop, entry["dtype"], tuple(entry["shape"]))
     return tensors
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    with written_aside(path) as aside:
-        aside.touch()
-        mode = aside.stat().st_mode
-        try:
-            safetensors.torch.save_file(tensors, aside, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write to {path.parent}: {error}") from None
-        aside.chmod(mode)  # safetensors makes its files private

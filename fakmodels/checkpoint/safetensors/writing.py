@@ -1,15 +1,27 @@
-"""Writing a model's tensors as safetensors shards, one in memory at a time."""
+"""Writing tensors as one safetensors file, or as shards of which one is in memory at a time."""
 
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import safetensors.torch
 from torch import Tensor
 
-from ...utils.files import check_replaceable, write_json
-from .reading import INDEX, SINGLE, write_tensors
+from ...utils.files import check_replaceable, write_json, written_aside
+from .reading import INDEX, SINGLE
 
 SHARD_PATTERN = "model-*-of-*.safetensors"
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    with written_aside(path) as aside:
+        aside.touch()
+        mode = aside.stat().st_mode
+        try:
+            safetensors.torch.save_file(tensors, aside, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write to {path.parent}: {error}") from None
+        aside.chmod(mode)  # safetensors makes its files private
 
 
 def write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]], shard_bytes: int) -> None:
