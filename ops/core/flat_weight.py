@@ -19,6 +19,9 @@ class WeightTensors(NamedTuple):
     lora_b: Tensor | None
 
 
+PER_WEIGHT = len(WeightTensors._fields)
+
+
 class NeedsGrad(NamedTuple):
     """Which of a weight's tensors get a gradient. None does while autograd is off."""
 

@@ -10,12 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..backends import Backend
+from ..backends.portable import Backend
 from ..quant.packed import matrix_from
-from .flat_weight import WeightMeta, WeightTensors
+from .flat_weight import PER_WEIGHT, WeightMeta, WeightTensors
 from .precision import saved_dtype
-
-_PER_WEIGHT = len(WeightTensors._fields)
 
 
 class Projection:
@@ -103,7 +101,7 @@ class Projection:
 def unflatten(backend: Backend, metas: Sequence[WeightMeta], tensors: Sequence[Tensor | None]) -> list[Projection]:
     """The weights that `as_arguments` laid out."""
     return [
-        Projection(backend, meta, WeightTensors(*tensors[index * _PER_WEIGHT : (index + 1) * _PER_WEIGHT]))
+        Projection(backend, meta, WeightTensors(*tensors[index * PER_WEIGHT : (index + 1) * PER_WEIGHT]))
         for index, meta in enumerate(metas)
     ]
 
@@ -133,7 +131,7 @@ def restore(ctx: Any) -> tuple[list[Projection], Sequence[Any]]:
     """The projections and the activations that `save` was given."""
     saved = ctx.saved_tensors
     projections = unflatten(ctx.backend, ctx.metas, saved)
-    after_weights = saved[len(projections) * _PER_WEIGHT :]
+    after_weights = saved[len(projections) * PER_WEIGHT :]
     for index, projection in enumerate(projections):
         projection.low_rank = after_weights[index]
     return projections, after_weights[len(projections) :]

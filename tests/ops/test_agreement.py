@@ -45,7 +45,7 @@ def test_a_matrix_too_large_to_convert_at_once(stored, backend, device):
 
 def test_a_loss_in_several_chunks(backend, device, monkeypatch):
     for name in ("_CPU_CHUNK", "_GPU_CHUNK"):
-        monkeypatch.setattr(ops.losses, name, 3 * 17)
+        monkeypatch.setattr(ops.core.head_chunks, name, 3 * 17)
     case = cases.loss(13, 5, 17, softcap=2.0, bias=True, rank=2)
     assert_agrees(results(case, device), expected(case))
 

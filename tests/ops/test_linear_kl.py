@@ -33,9 +33,9 @@ def divergence(rows, widths, vocabularies, *, dtype=FP32, head=None, teacher=Non
 @pytest.fixture
 def small_chunks(monkeypatch):
     for name in ("_CPU_CHUNK", "_GPU_CHUNK"):
-        monkeypatch.setattr(ops.losses, name, 5 * 150)
+        monkeypatch.setattr(ops.core.head_chunks, name, 5 * 150)
     for name in ("_CPU_COMPARED", "_GPU_COMPARED"):
-        monkeypatch.setattr(ops.losses, name, 2 * 70)
+        monkeypatch.setattr(ops.core.head_chunks, name, 2 * 70)
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum"])

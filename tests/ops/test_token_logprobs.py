@@ -17,7 +17,7 @@ def logprobs(rows, width, vocabulary, softcap=None, **kind):
 @pytest.fixture
 def small_chunks(monkeypatch):
     for name in ("_CPU_CHUNK", "_GPU_CHUNK"):
-        monkeypatch.setattr(ops.losses, name, 3 * 70)
+        monkeypatch.setattr(ops.core.head_chunks, name, 3 * 70)
 
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 2.0, "bias": True, "rank": 2}])
@@ -56,6 +56,6 @@ def test_a_label_outside_the_vocabulary_is_refused():
 
 
 def test_chunks_for_mps_have_few_sizes():
-    plans = {total: ops.losses.few_sizes(total, 883) for total in range(1, 3000)}
+    plans = {total: ops.core.head_chunks.few_sizes(total, 883) for total in range(1, 3000)}
     assert all(sum(sizes) == total for total, sizes in plans.items())
     assert {size for sizes in plans.values() for size in sizes} == {1, 4, 16, 64, 256}

@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 import torch
+from fakmodels.ops.core import head_chunks
 
 from fakmodels import Recipe, ops
 from fakmodels.data import Example
 from fakmodels.layers.matrices import named_matrices
-from fakmodels.ops import losses
 from fakmodels.training import graphs
 from fakmodels.training.optimizer import AdamW
 from tests import checkpoints
@@ -245,8 +245,8 @@ def test_two_replicas_graph_their_own_passes_and_match_one_process(tmp_path, mon
     ],
 )
 def test_a_step_waits_only_to_read_its_figures(monkeypatch, family, objective, kind):
-    labelled_rows = mock.Mock(wraps=losses._labelled_rows)  # which would wait, were it not given their count
-    monkeypatch.setattr(losses, "_labelled_rows", labelled_rows)
+    labelled_rows = mock.Mock(wraps=head_chunks._labelled_rows)  # which would wait, were it not given their count
+    monkeypatch.setattr(head_chunks, "_labelled_rows", labelled_rows)
     model = built(family, device="meta", dtype=torch.bfloat16).checkpoint_activations(kind == "dropout")
     for _, module, name in list(named_matrices(model)) if kind == "q4_0" else ():
         if (shape := module.matrix(name).shape)[-1] % 32 == 0:
