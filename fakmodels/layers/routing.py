@@ -1,7 +1,6 @@
 """What the routers chose in one pass, and the loss that keeps their experts evenly used."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -19,16 +18,11 @@ class Routing(NamedTuple):
 _collecting: ContextVar[list[Routing] | None] = ContextVar("routing", default=None)
 
 
-@contextmanager
-def collecting_through_wrapper(routing: list[Routing]) -> Iterator[None]:
+def collecting_through_wrapper(routing: list[Routing]) -> AbstractContextManager[None]:
     """A user's wrapper hands its MoE no context, so the list reaches the MoE this way."""
     if torch.compiler.is_compiling():
         raise ValueError("router_loss_weight cannot see into a replaced feed-forward block under torch.compile")
-    token = _collecting.set(routing)
-    try:
-        yield
-    finally:
-        _collecting.reset(token)
+    return ops.holding(_collecting, routing)
 
 
 def routing_of_wrapper() -> list[Routing] | None:

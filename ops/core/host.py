@@ -1,12 +1,14 @@
 """Traffic between the host and a device, none of which makes the host wait until it asks to."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from .variables import holding
 
 _trusted: ContextVar[bool] = ContextVar("trusted_indices", default=False)
 _for_graph: ContextVar[bool] = ContextVar("for_graph", default=False)
@@ -39,18 +41,9 @@ def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
     return wait
 
 
-@contextmanager
-def _setting(flag: ContextVar[bool]) -> Iterator[None]:
-    token = flag.set(True)
-    try:
-        yield
-    finally:
-        flag.reset(token)
-
-
 def trusting_indices() -> AbstractContextManager[None]:
     """Around a pass whose ids are known to be in range. To check them on a device, the host would have to wait."""
-    return _setting(_trusted)
+    return holding(_trusted, True)
 
 
 def trusts_indices() -> bool:
@@ -59,7 +52,7 @@ def trusts_indices() -> bool:
 
 def run_for_graph() -> AbstractContextManager[None]:
     """Around one run of a step for a CUDA graph. The graph would freeze what the host knows, so it knows nothing."""
-    return _setting(_for_graph)
+    return holding(_for_graph, True)
 
 
 def is_for_graph() -> bool:

@@ -27,11 +27,10 @@ LEVELS = [
     ("cli",),
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
-# The imports that may close a circle. A back end calls back into what chose it, and into the projections that it runs.
+# The imports that may close a circle. A back end runs projections, which call it in turn. And the stand-in that
+# torch.compile traces asks, when the compiled code runs, which back end is the real one.
 CALLS_BACK = {
-    ("ops/backends/portable/__init__.py", "ops/backends/__init__.py"),
     ("ops/backends/portable/__init__.py", "ops/core/projection.py"),
-    ("ops/backends/triton/adapters.py", "ops/core/projection.py"),
     ("ops/backends/compiled.py", "ops/backends/__init__.py"),
 }
 
