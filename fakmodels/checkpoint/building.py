@@ -11,6 +11,7 @@ from ..utils.devices import DTYPES, check_fits, choose_device, choose_dtype
 from .architecture import Architecture
 from .loading import find_architecture
 from .packing import expected_packing
+from .sharding import Sharding
 
 
 def build(
@@ -24,17 +25,27 @@ def build(
 
 
 def random_model(
-    architecture: Architecture, device: torch.device | str | None = None, dtype: torch.dtype | str | None = None
+    architecture: Architecture,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    sharding: Sharding | None = None,
 ) -> Decoder:
+    """A process of a sharded run draws every weight too, a module at a time, and keeps its parts."""
     device = choose_device(device or torch.get_default_device())
     dtype = choose_dtype(dtype or torch.get_default_dtype(), device)
     model = architecture.on_meta().to(dtype)
     if device.type != "meta":
         size = sum(parameter.nbytes for parameter in model.parameters())
-        check_fits(size, 0, device, fixed=size)
-        for module in model.to_empty(device=device).modules():
+        check_fits(size, 0, device, fixed=size, shards=sharding.count if sharding else 1)
+        for path, module in model.to_empty(device=device).named_modules():  # a CPU's pages cost nothing until written
+            if module is model.lm_head and model.spec.tied:
+                continue
             if hasattr(module, "reset_parameters"):
-                module.reset_parameters()  # type: ignore[operator]
+                module.reset_parameters()
+            if sharding:
+                sharding.cut(model, path)
+            if module is model.model.embed_tokens and model.spec.tied:
+                model.tie_weights()
     return model
 
 

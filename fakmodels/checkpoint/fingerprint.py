@@ -12,6 +12,7 @@ import torch
 
 from ..decoder import Decoder
 from .safetensors.reading import Stored
+from .sharding import bytes_at
 
 _SPOTS = 8  # in each tensor, evenly spaced from its start to its end
 _SPOT_BYTES = 64
@@ -35,8 +36,7 @@ def source_fingerprint(config: Mapping[str, Any], tensors: Mapping[str, Stored])
 def first_values_fingerprint(model: Decoder, with_adapter: bool) -> str:
     """What earlier releases stored in a run: a hash of the start of each tensor, as it is in memory."""
     digest = hashlib.sha256()
-    for name, tensor in sorted(model.state_dict().items()):
+    for name, tensor in sorted(model.state_dict(keep_vars=True).items()):
         if with_adapter or "_lora." not in name:
-            start = tensor.flatten()[:64].cpu()
-            digest.update(start.view(torch.uint8).numpy().tobytes())
+            digest.update(bytes_at(tensor, torch.arange(min(64, tensor.numel()), device="cpu")))
     return digest.hexdigest()

@@ -17,6 +17,7 @@ from .quantized.matrices import Repacked
 from .rounding import round_unbiased
 from .safetensors.names import match_tensors
 from .safetensors.reading import FLOATS, Stored, pieces
+from .sharding import Sharding
 
 
 def stored_dtype(tensors: dict[str, Stored]) -> torch.dtype:
@@ -35,6 +36,7 @@ def fill(
     quantize: str | None,
     *,
     mixed: bool = False,
+    sharding: Sharding | None = None,
 ) -> None:
     """`tensors` and an adapter's `replacements` must together be exactly the model's.
 
@@ -56,8 +58,14 @@ def fill(
         first, *others = sources[name]
         # Among quantised matrices even a norm's weight is copied: reading it would map megabytes of its neighbours.
         suits = first.dtype == dtype or (mixed and first.is_float_matrix and first.dtype_name in ("F16", "BF16"))
-        as_stored = not state[name].is_floating_point() or name in tables or (suits and not packing)
+        is_among_copies = packing or (sharding and state[name].dim() == 1)
+        as_stored = not state[name].is_floating_point() or name in tables or (suits and not is_among_copies)
         return device.type == "cpu" and not others and as_stored and first.maps
+
+    def keep_own_part(name: str, stored: Stored) -> None:
+        if sharding:
+            sharding.cut(model, name.rpartition(".")[0])
+            stored.release()
 
     copied = [state[name] for name in sources if not is_mapped(name)]
     dense_weights = sum(tensor.numel() for tensor in copied if tensor.is_floating_point())
@@ -65,7 +73,8 @@ def fill(
     fixed_bytes += sum(tensor.numel() * dtype.itemsize for tensor in replacements.values())
     fixed_bytes += sum(each.stop - each.start for each in whole.values() if not _stays_in_file(each, device))
     bytes_per_weight = ops.formats.named(quantize).bytes_per_weight if quantize else dtype.itemsize
-    check_fits(fixed_bytes + dense_weights * bytes_per_weight, dense_weights, device, fixed_bytes)
+    needed = fixed_bytes + dense_weights * bytes_per_weight
+    check_fits(needed, dense_weights, device, fixed_bytes, shards=sharding.count if sharding else 1)
 
     for name, parts in sources.items():
         like = state[name]
@@ -76,10 +85,12 @@ def fill(
             _assign(model, name, parts[0].map())
         else:
             _assign(model, name, _converted(parts, like, dtype if like.is_floating_point() else like.dtype, device))
+        keep_own_part(name, parts[0])
     for name, tensor in replacements.items():
         _assign(model, name, round_unbiased(tensor, dtype, name).to(device, copy=True))
     for name, stored in whole.items():
         _pack_whole(model, name, stored, device)
+        keep_own_part(name, stored)
     for embedding in model.modules():
         if isinstance(embedding, Embedding):
             embedding.model_dtype = dtype

@@ -33,6 +33,7 @@ from .quantized.mlx import with_conversion_undone
 from .safetensors.names import by_our_names, drop_repeated_head
 from .safetensors.reading import Stored, open_tensors
 from .sentence_folders import disable_head, is_headless, under_the_trunk
+from .sharding import Sharding
 from .sources.catalog import config_file, read_entry
 from .sources.source import GENERATION_CONFIG, Source, find_adapter, find_model
 
@@ -47,11 +48,13 @@ def load(
     adapter: str | Path | None = None,
     *,
     revision: str | None = None,
+    sharding: Sharding | None = None,
 ) -> Decoder:
     """A model from its name, a hub id, a GGUF file or a folder, which may be an adapter's. It is in eval mode.
 
     By default the device is the best one here, and the dtype is the file's. An adapter's base is quantised as it was
     in training, unless `quantize` is given. If that base has changed since, it must be named as the source.
+    `sharding` is for a sharded run, each of whose processes keeps a part of the weights.
     """
     device = choose_device(device)
     dtype = None if dtype is None else choose_dtype(dtype, device)
@@ -59,10 +62,12 @@ def load(
         ops.formats.quantizable(quantize)
     base, adapter_source = find_model(source, adapter, revision)
 
+    shards = sharding.count if sharding else 1
     if base.is_gguf:
-        found = _open_gguf(base, adapter_source, device)
+        found = _open_gguf(base, adapter_source, partial(_check_file_will_fit, device, shards))
     else:
-        found = _open_folder(source, base, adapter_source, quantize, partial(_check_will_fit, device, dtype, quantize))
+        check_fit = partial(_check_will_fit, device, shards, dtype, quantize)
+        found = _open_folder(source, base, adapter_source, quantize, check_fit)
     architecture, tensors, adaptation, origin = found
     head_tensors = take_head_tensors(tensors)
     if architecture.ignored:
@@ -91,8 +96,9 @@ def load(
     )
     model = architecture.on_meta(origin)
     format = _format_for(quantize, None if is_quantized(tensors) else adaptation)
-    fill(model, tensors, replacements, device, dtype, format, mixed=mixed)
-    attach_head(model, head_tensors, format, mixed=mixed)
+    fill(model, tensors, replacements, device, dtype, format, mixed=mixed, sharding=sharding)
+    if not sharding:
+        attach_head(model, head_tensors, format, mixed=mixed)
     if adaptation:
         if adapter is None and adapter_source != base:  # the adapter chose the base
             adaptation.check_base(model)
@@ -164,9 +170,9 @@ def _open_folder(
     return _Opened(architecture, tensors, adaptation, origin)
 
 
-def _open_gguf(base: Source, adapter: Source | None, device: torch.device) -> _Opened:
+def _open_gguf(base: Source, adapter: Source | None, check_fit: Callable[[int], None]) -> _Opened:
     adapter_folder = _fetch_adapter(adapter) if adapter else None
-    file = GgufCheckpoint(base.fetch_gguf(before_download=partial(_check_file_will_fit, device)))
+    file = GgufCheckpoint(base.fetch_gguf(before_download=check_fit))
     architecture = file.architecture()
     adaptation = Adapter(adapter_folder, architecture.cls) if adapter_folder else None
     origin = Origin(
@@ -215,6 +221,7 @@ def _fetch_adapter(source: Source) -> Path:
 
 def _check_will_fit(
     device: torch.device,
+    shards: int,
     dtype: torch.dtype | None,
     quantize: str | None,
     adapter: Adapter | None,
@@ -236,12 +243,13 @@ def _check_will_fit(
     if importer_for(architecture.config):  # which cannot be quantised further
         shrinkable, fixed = 0, needed
     try:
-        check_fits(needed, shrinkable, device, fixed)
+        check_fits(needed, shrinkable, device, fixed, shards)
     except MemoryError as error:
         raise MemoryError(f"{error}. No weights were downloaded; `hf download` gets them regardless") from None
 
 
-def _check_file_will_fit(device: torch.device, file_bytes: int) -> None:
+def _check_file_will_fit(device: torch.device, shards: int, file_bytes: int) -> None:
+    file_bytes //= shards
     free = free_memory(device)
     if file_bytes > free:
         sizes = f"the weights need {gibibytes(file_bytes)}, but {device} has {gibibytes(free)} free"

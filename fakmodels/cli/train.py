@@ -13,6 +13,7 @@ from .options import ModelOptions, parse_options
 
 if TYPE_CHECKING:
     from ..checkpoint.architecture import Architecture
+    from ..checkpoint.sharding import Sharding
     from ..data.sources import Source
     from ..decoder import Decoder
     from ..origin import Usage
@@ -108,7 +109,6 @@ def run(options: Options) -> None:
     architecture, source = _find_model(options, recipe.seed)
     if _from_scratch(options):
         recipe = replace(recipe, method="full")
-    recipe = replace(recipe, shard=options.shard and not options.eval_only)
 
     if options.dry_run:
         _show_plan(options, recipe, architecture, source)
@@ -142,7 +142,6 @@ def check(options: Options) -> None:
 def _recipe_of(options: Options) -> Recipe:
     settings = {field.name: getattr(options, field.name) for field in fields(Recipe)}
     settings["targets"] = tuple(name for target in options.targets for name in target.replace(",", " ").split())
-    del settings["shard"]  # it needs the method "full", which the model may yet imply
     return Recipe(**settings)
 
 
@@ -157,7 +156,7 @@ def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSour
     import torch
 
     from ..checkpoint.building import random_model
-    from ..checkpoint.loading import find_architecture
+    from ..checkpoint.loading import find_architecture, load
     from ..training import init_model
     from ..training.distributed import process_device
     from ..training.run import ModelSource
@@ -176,18 +175,20 @@ def _find_model(options: Options, seed: int) -> tuple["Architecture", "ModelSour
         log.info("Starting from random weights, and training all of them")
         architecture = init_model.fitted_to(tokenizer, architecture)
 
-    def load(device: torch.device) -> "Decoder":
+    def load_model(sharding: "Sharding | None") -> "Decoder":
         if from_scratch:
             torch.manual_seed(seed)
-            return random_model(architecture, dtype=options.dtype).to(device)
-        return replace(options, device=str(device)).load()
+            model = random_model(architecture, dtype=options.dtype, sharding=sharding)
+            return model if sharding else model.to(device)
+        how = device, options.dtype, options.quantize, options.adapter
+        return load(options.model, *how, revision=options.revision, sharding=sharding)
 
     config_folder = Path(options.model).parent if options.model.lower().endswith(".json") else None
     return architecture, ModelSource(
         spec=architecture.spec,
         device=device,
         folders=[options.model, options.adapter, options.tokenizer, config_folder],
-        load=load,
+        load=load_model,
         tokenizer=tokenizer,
         is_own_tokenizer=not options.tokenizer and not from_scratch,  # random weights have none
     )
@@ -198,8 +199,8 @@ def _show_held_out(options: Options, recipe: Recipe, source: "ModelSource") -> N
     from ..training.objectives import objective_of
     from ..training.run import run_training
 
-    model = source.load(source.device)
-    source = replace(source, load=lambda device: model)
+    model = source.load(None)
+    source = replace(source, load=lambda sharding: model)
     recipe = _as_trained(recipe, model.origin.usage, options.eval_data or options.data or ())
     recipe = replace(
         recipe, steps=0, epochs=None, method="lora", rank=1, targets=(), shard=False, trackers=(), patience=None
@@ -227,6 +228,7 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
 
     from ..checkpoint.building import meta_model
     from ..data import labelled_tokens, sequences_of, show, token_count
+    from ..training.distributed import launched_count
     from ..training.memory import estimate
     from ..training.objectives import objective_of
     from ..training.order import Order
@@ -243,7 +245,10 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
     teacher = find_teacher(recipe, source.spec, source.tokenizer, torch.device("meta"))
     mark_trainable(model, recipe)
     trained = sum(parameter.numel() for parameter in trained_parameters(model).values())
-    order = Order(examples, recipe, processes=1)
+    processes = launched_count()
+    if recipe.shard and processes == 1:  # plan for the launch that is yet to come
+        processes = max(2, torch.cuda.device_count())
+    order = Order(examples, recipe, processes)
     device = source.device
 
     noun = objective.item.__name__.lower()
@@ -256,5 +261,5 @@ def _show_plan(options: Options, recipe: Recipe, architecture: "Architecture", s
         tokens = f"{token_count(sequences):,} tokens ({labelled_tokens(sequences):,} labelled)"
         print(f"{title}: {len(part):,} {noun}s, {tokens}")
     print(f"Plan: {order.steps:,} steps of {order.per_step:,} {noun}s, training {trained:,} weights")
-    memory = estimate(model, examples, recipe, device, teacher)
+    memory = estimate(model, examples, recipe, device, teacher, processes)
     print(f"Memory: {memory}; {device} has {gibibytes(free_memory(device))} free")

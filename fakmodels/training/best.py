@@ -32,7 +32,7 @@ class Best:
     def __init__(self, train_step: TrainStep, settings: RunSettings) -> None:
         self.optimizer = train_step.optimizer
         self.recipe = train_step.recipe
-        self.is_sharded = train_step.processes.sharded
+        self.is_sharded = train_step.processes.shards_state
         self.figure = train_step.objective.shown[0]
         self.sign = -1 if self.figure == "loss" else 1
         self.settings = settings

@@ -95,11 +95,11 @@ class Checkpointer:
         try:
             if self.processes.any(self.folder.room() < needed):
                 raise OSError(f"the disk needs {gibibytes(needed)} free")
-            if self.processes.sharded:
+            if self.processes.shards_state:
                 write_sharded(self.folder.shards(step), state)
             with self.processes.failing_together(OSError):
                 if self.processes.is_first:
-                    self.folder.save(step, None if self.processes.sharded else state, self.best.record())
+                    self.folder.save(step, None if self.processes.shards_state else state, self.best.record())
             self.saved_step = step
             if self.recipe.method == "lora":
                 self._save_result(self.folder)
@@ -153,7 +153,7 @@ class Checkpointer:
 
     def _result_bytes(self) -> int:
         count = sum(weight.numel() for weight in self.optimizer.parameters.values())
-        copies = 3 if self.processes.sharded else 1  # the shards, the file that joins them, and the model
+        copies = 3 if self.processes.shards_state else 1  # the shards, the file that joins them, and the model
         return count * self.settings.result_dtype.itemsize * copies
 
     def _save_result(self, folder: RunFolder) -> None:
@@ -182,7 +182,7 @@ class Checkpointer:
         if not weights:
             weights = {name: self.optimizer.rounded(name, dtype) for name in self.optimizer.parameters}
         weights |= {name: buffer.to(dtype) for name, buffer in self.model.named_buffers()}
-        if not self.processes.sharded:
+        if not self.processes.shards_state:
             if self.processes.is_first:
                 self._save_as_model(weights, path)
             return

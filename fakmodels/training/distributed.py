@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from .. import ops
+from ..checkpoint.sharding import Sharding
 from ..decoder import Decoder
 from ..utils.devices import choose_device, choose_dtype
 from .recipe import Recipe
@@ -36,6 +37,11 @@ def launched_with_fsdp() -> bool:
     return _launched_with("USE_FSDP") == "true"
 
 
+def launched_count() -> int:
+    """How many processes the launcher started, whether or not they have joined a group."""
+    return max(int(os.environ.get(name, 1)) for name in _GROUP_SIZES)
+
+
 def _launched_with(option: str) -> str:
     return os.environ.get(f"ACCELERATE_{option}", "").lower()
 
@@ -55,66 +61,68 @@ class Processes:
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         if _launched_with("USE_DEEPSPEED") == "true" or _launched_with("MIXED_PRECISION") not in ("", "no", "bf16"):
             raise ValueError("DeepSpeed, and mixed precision other than bf16, are not implemented")
-        if any(int(os.environ.get(name, 1)) > 1 for name in _GROUP_SIZES):
+        if launched_count() > 1:
             from accelerate import PartialState
 
             PartialState(cpu=device.type == "cpu", timeout=_PATIENCE)  # joins the group, unless that has been done
         self.device = device
         self.sharded = recipe.shard
+        self.shards_state = recipe.shard and recipe.method == "full"  # each process has all of an adapter's
         self.index = distributed.get_rank() if _in_group() else 0
         self.count = distributed.get_world_size() if _in_group() else 1
         self.is_first = self.index == 0  # which alone writes and prints
-        if self.sharded and self.count == 1:
+        if self.sharded and not _in_group():
             raise ValueError("sharding needs several processes, under `accelerate launch`")
+        self.frozen_sharding = Sharding(self.index, self.count, device) if self.sharded else None
+        self.sharding = Sharding(self.index, self.count, device, self.shards_state) if self.sharded else None
         self.mixed = recipe.mixed_precision or _launched_with("MIXED_PRECISION") == "bf16"
         if self.mixed and (device.type == "cpu" or not self._has_bfloat16()):
             log.warning("Mixed precision is not used on %s, where it would not be faster", device)
             self.mixed = False
 
     def __str__(self) -> str:
-        if self.count == 1:
-            return str(self.device)
-        return f"{self.count} {'shards' if self.sharded else 'replicas'}"
+        if self.sharded:
+            return f"{self.count} shards"
+        return str(self.device) if self.count == 1 else f"{self.count} replicas"
+
+    def runnable(self, frozen: Decoder) -> Decoder:
+        """The model itself, or in a sharded run a variant that gathers its matrices."""
+        if self.frozen_sharding is None:
+            return frozen
+        from .fsdp import shard_frozen
+
+        return shard_frozen(frozen, self.frozen_sharding)
 
     def wrap(self, model: Decoder, is_graphed: bool) -> nn.Module:
         """What to call for the loss. Gradients are summed between processes in float32, so trained weights widen.
 
-        A graph holds only a replica's own work. It gets no wrapper, and its gradients must be given to `average`.
+        A graph holds only a replica's own work, and FSDP only an adapter's base. Then nothing exchanges the gradients,
+        which must be given to `average`.
         """
-        if self.count == 1:
+        if self.count == 1 and not self.sharded:
             return model
         is_bfloat16 = any(each.requires_grad and each.dtype == torch.bfloat16 for each in model.parameters())
         if is_bfloat16:
             log.info("Several processes keep the weights in float32; they are saved in bfloat16")
-        may_round = is_bfloat16 and self._has_bfloat16()  # a model to shard is loaded on the CPU, whatever the GPU has
+        may_round = is_bfloat16 and self._has_bfloat16()
         self.mixed |= may_round and self.device.type != "cpu"
-        if self.sharded:
-            return self._shard(model, in_bfloat16=self.mixed or (may_round and ops.current_precision() == "fast"))
+        if self.sharding and self.sharding.is_trained:
+            from .fsdp import shard_trained
+
+            in_bfloat16 = self.mixed or (may_round and ops.current_precision() == "fast")
+            return shard_trained(model, self.sharding, in_bfloat16, casts_inputs=self.mixed)
         if model.model.norm.weight.requires_grad:  # and so does every weight
             model.float()
-        if is_graphed:
-            for weight in model.parameters():  # all start from the first one's weights
-                weight.data = weight.data.contiguous()
-                distributed.broadcast(weight.data, 0)
-            return model
+        if is_graphed or self.sharded:
+            for weight in model.parameters():
+                if weight.requires_grad:  # all start from the first one's
+                    weight.data = weight.data.contiguous()
+                    distributed.broadcast(weight.data, 0)
+            return self.runnable(model)
         return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def _has_bfloat16(self) -> bool:
         return choose_dtype(torch.bfloat16, self.device) == torch.bfloat16
-
-    def _shard(self, model: Decoder, in_bfloat16: bool) -> Decoder:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        mesh = init_device_mesh(self.device.type, (self.count,))
-        policy = MixedPrecisionPolicy(
-            param_dtype=torch.bfloat16 if in_bfloat16 else None,  # of the gathered weights
-            reduce_dtype=torch.float32,
-            cast_forward_inputs=self.mixed,  # a CPU's activations stay in float32, as in one process
-        )
-        for module in (*model.model.layers, model):
-            fully_shard(module.float(), mesh=mesh, mp_policy=policy)
-        return model
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.mixed else nullcontext()

@@ -15,6 +15,7 @@ import torch
 from ..checkpoint.fingerprint import source_fingerprint
 from ..checkpoint.packing import quantization
 from ..checkpoint.peft.config import ADAPTER_WEIGHTS
+from ..checkpoint.sharding import bytes_at
 from ..data import Item, Prompt, sequences_of
 from ..decoder import Decoder
 from ..ops import IGNORED
@@ -68,8 +69,8 @@ def weights_fingerprint(model: Decoder, with_adapter: bool) -> str:
     Quantised tensors are left to the files', because processors break the ties of quantising differently.
     """
     digest = hashlib.sha256(files_fingerprint(model).encode())
-    for name, tensor in sorted(model.state_dict().items()):
+    for name, tensor in sorted(model.state_dict(keep_vars=True).items()):
         if not name.endswith(("_blocks", "_scales")) and (with_adapter or "_lora." not in name):
-            places = torch.arange(_SPREAD, device=tensor.device) * (tensor.numel() - 1) // (_SPREAD - 1)
-            digest.update(tensor.flatten()[places].cpu().view(torch.uint8).numpy().tobytes())
+            places = torch.arange(_SPREAD, device="cpu") * (tensor.numel() - 1) // (_SPREAD - 1)
+            digest.update(bytes_at(tensor, places))
     return digest.hexdigest()

@@ -91,7 +91,7 @@ class Recipe:
     mixed_precision: bool = False
     """On a GPU, multiply float32 weights in bfloat16."""
     shard: bool = False
-    """Under `accelerate launch`, split a full fine-tune's weights between the processes (FSDP2)."""
+    """Under `accelerate launch`, split the model's weights, and a teacher's, between the processes (FSDP2)."""
     eval_fraction: Share | None = None
     """The share of the data to hold out. By default a tenth, up to 100 examples."""
     eval_every: Count | None = None
@@ -114,8 +114,6 @@ class Recipe:
         check_fields(self)
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give steps or epochs, not both")
-        if self.shard and self.method != "full":
-            raise ValueError("only full fine-tuning can be sharded")
 
 
 def rate_factor(recipe: Recipe, step: int, steps: int) -> float:

@@ -20,6 +20,7 @@ from ..ops import IGNORED
 from ..text import Tokenizer
 from .recipe import Recipe
 
+WHY_NOT_SHARDED = "to sample a token would gather every weight"
 # The gradient is that of the model's own distribution, so none of its generation defaults may shape the samples.
 _UNSHAPED: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _STATES_A_ROW = LEAST_SLOTS + 3  # of a recurrent layer: its ring, and the most snapshots that an engine takes

@@ -58,6 +58,7 @@ def prepare(
         held_out = _flat(_load("Held-out data", eval_data, recipe, spec, tokenizer).groups)
     if recipe.patience and not held_out:
         raise ValueError("--patience needs held-out rows: give --eval-data, or an --eval-fraction above 0")
+    objective_of(recipe).check_items(examples + held_out, recipe)
     return Splits(examples, held_out, usage, dated_rows)
 
 

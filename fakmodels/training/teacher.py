@@ -6,6 +6,7 @@ import torch
 
 from ..checkpoint.building import meta_model
 from ..checkpoint.loading import find_architecture, load
+from ..checkpoint.sharding import Sharding
 from ..checkpoint.sources.tokenizer_choice import load_tokenizer
 from ..decoder import Decoder
 from ..spec import Spec
@@ -16,7 +17,9 @@ from .splits import default_max_length
 log = logging.getLogger("fakmodels")
 
 
-def find_teacher(recipe: Recipe, student: Spec, tokenizer: Tokenizer | None, device: torch.device) -> Decoder | None:
+def find_teacher(
+    recipe: Recipe, student: Spec, tokenizer: Tokenizer | None, device: torch.device, sharding: Sharding | None = None
+) -> Decoder | None:
     """The recipe's, if it has one. It is checked before its weights are fetched, which on the meta device none are."""
     if recipe.teacher is None:
         return None
@@ -29,7 +32,7 @@ def find_teacher(recipe: Recipe, student: Spec, tokenizer: Tokenizer | None, dev
         log.warning("max_length %d is past the teacher's context of %d tokens", max_length, context)
     if device.type == "meta":
         return meta_model(architecture, None, recipe.teacher_quantize)
-    return load(recipe.teacher, device, quantize=recipe.teacher_quantize).requires_grad_(False)
+    return load(recipe.teacher, device, quantize=recipe.teacher_quantize, sharding=sharding).requires_grad_(False)
 
 
 def _check_same_tokens(name: str, teacher: Tokenizer, student: Tokenizer) -> None:

@@ -43,7 +43,7 @@ def make_ready(
     if recipe.method == "full":
         model.retrained = True
 
-    memory = estimate(model, examples, recipe, processes.device, teacher)
+    memory = estimate(model, examples, recipe, processes.device, teacher, processes.count)
     cache_bytes, room = memory.divide(processes.device)
     room = processes.least(room)
     # Other passes would round in another way, so a resumed run keeps its own. Checkpointing changes no result.
@@ -57,7 +57,7 @@ def make_ready(
     if not resumes and (most := max(least_tokens, memory.tokens_that_fit(room, checkpointing))) < memory.tokens:
         pass_tokens = most
 
-    if not processes.sharded:  # sharding makes copies of its own
+    if not processes.shards_state:  # sharding makes copies of its own
         model.train()  # copies the trained weights out of their file's mapping, before the optimiser takes its memory
     trained = trained_parameters(model).values()
     log.info(

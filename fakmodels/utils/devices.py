@@ -1,7 +1,9 @@
 """Choosing a device and a dtype, and saying so beforehand when a model will not fit."""
 
+import ctypes
 import functools
 import logging
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -110,11 +112,17 @@ def _container_room(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return int(limits[0]) - (memory.rss - memory.shared)  # mapped files can be dropped
 
 
-def check_fits(needed: float, weights: int, device: torch.device, fixed: int = 0) -> None:
+def trim_heap() -> None:
+    """Give freed memory back to the system. glibc keeps any that lies below memory in use."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def check_fits(needed: float, weights: int, device: torch.device, fixed: int = 0, shards: int = 1) -> None:
     """Refuse to allocate `needed` bytes. They hold this many dense `weights`, and `fixed` bytes that cannot shrink."""
     if device.type == "meta":
         return
-    free = free_memory(device)
+    free = free_memory(device) * shards  # each has a device like this one
     if needed <= free:
         return
     bytes_per_weight = {"dtype bfloat16": 2.0} if _has_bfloat16(device) else {"dtype float16": 2.0}
@@ -126,7 +134,8 @@ def check_fits(needed: float, weights: int, device: torch.device, fixed: int = 0
     if device.type != "cpu" and needed <= free_memory(torch.device("cpu")):
         options.append("device cpu")
     advice = f"What would fit: {', '.join(options)}" if options else "Even int4 would not fit: choose a smaller model"
-    raise MemoryError(f"the weights need {gibibytes(needed)}, but {device} has {gibibytes(free)} free. {advice}")
+    holders = f"{device} has" if shards == 1 else f"{shards} processes have"
+    raise MemoryError(f"the weights need {gibibytes(needed)}, but {holders} {gibibytes(free)} free. {advice}")
 
 
 def gibibytes(size: float) -> str:

@@ -96,7 +96,7 @@ def read_lines(path, without=("seconds",)):
     return [{key: value for key, value in line.items() if key not in without} for line in lines]
 
 
-def start(*flags, processes=1, **options):
+def start(*flags, processes=1, program="train.py", **options):
     """train.py in a process of its own, or several under `accelerate launch`."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     command = [sys.executable]
@@ -107,7 +107,7 @@ def start(*flags, processes=1, **options):
         environment |= {"ACCELERATE_USE_CPU": "1", "GLOO_SOCKET_IFNAME": loopback}
         command += ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", str(processes)]
         command += ["--main_process_port", str(_free_port())]
-    command += [str(ROOT / "train.py"), *overridden("--device", "cpu", *flags)]
+    command += [str(ROOT / program), *overridden("--device", "cpu", *flags)]
     return subprocess.Popen(command, env=environment, text=True, **{"stderr": subprocess.PIPE} | options)
 
 

@@ -243,7 +243,6 @@ def test_the_teachers_folder_is_never_written_to(teacher, flags):
     [
         ({"teacher": None}, "give --teacher MODEL"),
         ({"objective": "sft", "max_new_tokens": 256}, "teacher is for the objective distill"),
-        ({"method": "full", "shard": True}, "cannot be sharded"),
         ({"beta": 0.5}, "beta is for the objective dpo or grpo"),
     ],
 )

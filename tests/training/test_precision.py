@@ -7,6 +7,8 @@ import torch
 
 import fakmodels
 from fakmodels import ops
+from fakmodels.checkpoint.sharding import Sharding
+from fakmodels.training import fsdp
 from fakmodels.training.distributed import Processes
 from tests import checkpoints
 from tests.training.helpers import examples, fit, load, trained
@@ -66,8 +68,8 @@ def test_fast_adapters_resume_bit_for_bit(tmp_path, loading):
 def test_shards_compute_in_bfloat16_only_on_a_device_that_has_it(checkpoint, monkeypatch, has_bfloat16):
     model = load(checkpoint("llama"), dtype="bfloat16")
     processes = Processes(fakmodels.Recipe(), torch.device("cuda"))
-    processes.count, processes.sharded = 2, True
+    processes.count, processes.sharding = 2, Sharding(0, 2, processes.device, is_trained=True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0) if has_bfloat16 else (7, 5))
-    monkeypatch.setattr(processes, "_shard", lambda model, in_bfloat16: in_bfloat16)
+    monkeypatch.setattr(fsdp, "shard_trained", lambda model, sharding, in_bfloat16, casts_inputs: in_bfloat16)
     with ops.precision("fast"):
         assert processes.wrap(model, is_graphed=False) == processes.mixed == has_bfloat16

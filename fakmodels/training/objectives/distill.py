@@ -22,7 +22,7 @@ from ...decoder import Decoder
 from ...layers.linear import fusable_weight
 from ..passes import Inputs, Pass, model_arguments, shared_prefixes
 from ..recipe import Recipe
-from ..rollouts import CacheSize, cache_size, sample
+from ..rollouts import WHY_NOT_SHARDED, CacheSize, cache_size, sample
 from .objective import Objective, Setup, Tally, Totals
 from .sft import Sft
 
@@ -44,7 +44,8 @@ class Distill(Objective):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         assert setup.teacher is not None
-        self.teacher = setup.teacher
+        self.teacher = setup.processes.runnable(setup.teacher)
+        self.student = setup.wrapped if isinstance(setup.wrapped, Decoder) else setup.model  # whose head is gathered
         self.shares_prefixes = setup.model.model.can_share and self.teacher.model.can_share
         self.vocabulary = min(setup.model.spec.vocab_size, self.teacher.spec.vocab_size)  # the rest is padding
         self.held_out: list[list[Example]] | None = None
@@ -53,8 +54,12 @@ class Distill(Objective):
     def check(recipe: Recipe) -> None:
         if not recipe.teacher:
             raise ValueError("distill needs a model to learn from: give --teacher MODEL")
-        if recipe.shard:
-            raise ValueError("distill samples from whole weights, so it cannot be sharded: use replicas")
+
+    @staticmethod
+    def check_items(items: list[Example | Prompt], recipe: Recipe) -> None:
+        if recipe.shard and any(isinstance(item, Prompt) for item in items):
+            advice = "give every row an answer, or use replicas"
+            raise ValueError(f"distill on rows with no answer cannot be sharded, since {WHY_NOT_SHARDED}: {advice}")
 
     @staticmethod
     def largest_batch(items: list[Example | Prompt], recipe: Recipe) -> list[list[int]]:
@@ -121,7 +126,7 @@ class Distill(Objective):
         return answers
 
     def _summed_divergence(self, teacher_hidden: Tensor, reverse: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
-        student, teacher = self.setup.model, self.teacher
+        student, teacher = self.student, self.teacher
         temperature = self.setup.recipe.temperature
         mask = targets != ops.IGNORED
         head, teacher_head = fusable_weight(student.lm_head), fusable_weight(teacher.lm_head)

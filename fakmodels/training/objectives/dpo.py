@@ -31,8 +31,9 @@ class Dpo(Objective):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        is_lora = setup.recipe.method == "lora"
         # With LoRA the reference costs no memory. Without, its values are found beforehand, in place of a second model.
-        self.reference = frozen_reference(setup.model) if setup.recipe.method == "lora" else None
+        self.reference = setup.processes.runnable(frozen_reference(setup.model)) if is_lora else None
         self.found: dict[int, Tensor] = {}  # on the host, by the id of each pair
 
     @staticmethod

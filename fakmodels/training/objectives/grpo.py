@@ -21,7 +21,7 @@ from ...decoder import Decoder
 from ...ops import IGNORED
 from ..passes import Inputs, Pass
 from ..recipe import Recipe
-from ..rollouts import Answer, CacheSize, cache_size, sample
+from ..rollouts import WHY_NOT_SHARDED, Answer, CacheSize, cache_size, sample
 from .objective import Objective, Setup, Tally, Totals
 from .reference import frozen_reference
 
@@ -57,7 +57,7 @@ class Grpo(Objective):
     @staticmethod
     def check(recipe: Recipe) -> None:
         if recipe.shard:
-            raise ValueError("grpo samples from whole weights, so it cannot be sharded: use replicas")
+            raise ValueError(f"grpo cannot be sharded, since {WHY_NOT_SHARDED}: use replicas")
 
     @staticmethod
     def find_reward(recipe: Recipe, function: Rewards | None, items: list[Prompt]) -> Reward:

@@ -87,8 +87,6 @@ class Setup:
         self.wrapped.eval()
         with torch.no_grad(), self.processes.autocast():
             yield
-        if self.processes.sharded:  # the outermost weights would stay gathered
-            self.wrapped.reshard()  # type: ignore[operator]
 
 
 class Tally:
@@ -134,6 +132,10 @@ class Objective(ABC):
     @staticmethod  # noqa: B027
     def check(recipe: Recipe) -> None:
         """Refuse what it cannot do."""
+
+    @staticmethod  # noqa: B027
+    def check_items(items: list[Any], recipe: Recipe) -> None:
+        """Likewise, once the data has been read."""
 
     @classmethod
     def beta_of(cls, recipe: Recipe) -> float:
