@@ -269,6 +269,58 @@ def attention(
     return scores.softmax(-1)[..., :-1] @ v
 
 
+def _examples(mask: Tensor | None, segments: Tensor | None, entry: int, length: int) -> list[list[int]]:
+    """The columns of the real tokens of each example in a row."""
+    examples: list[list[int]] = [[]]
+    for column in range(length):
+        if segments is not None and column and segments[entry, column] != segments[entry, column - 1]:
+            examples.append([])
+        if mask is None or mask[entry, column]:
+            examples[-1].append(column)
+    return examples
+
+
+def choose_keys(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor | None = None,
+    *,
+    budget: int,
+    block: int = 1,
+    mask: Tensor | None = None,
+    segments: Tensor | None = None,
+) -> Tensor:
+    batch, length, _ = k.shape
+    by_head = torch.einsum("bhqd,bkd->bqkh", q, k).clamp(min=0)
+    scores = (by_head if weights is None else by_head * weights[:, :, None]).sum(-1).tolist()
+    out = torch.full((batch, length, budget + block - 1), -1, dtype=torch.int32)
+    for entry in range(batch):
+        for example in _examples(mask, segments, entry, length):
+            for count, query in enumerate(example, start=1):
+                finished = count - count % block
+                blocks = [example[start : start + block] for start in range(0, finished, block)]
+                ranked = sorted((-scores[entry][query][members[-1]], members) for members in blocks)
+                keys = sorted(key for _, members in ranked[: budget // block] for key in members)
+                keys += example[finished:count]
+                out[entry, query, : len(keys)] = torch.tensor(keys)
+    return out.to(q.device)
+
+
+def block_means(
+    k: Tensor, positions: Tensor, block: int, *, mask: Tensor | None = None, segments: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    batch, length, _ = k.shape
+    means = torch.zeros_like(k)
+    firsts = positions.new_zeros(batch, length)
+    for entry in range(batch):
+        for example in _examples(mask, segments, entry, length):
+            for stop in range(block, len(example) + 1, block):
+                members = example[stop - block : stop]
+                means[entry, members[-1]] = k[entry, members].detach().mean(0)
+                firsts[entry, members[-1]] = positions[entry % len(positions), members[0]]
+    return means, firsts
+
+
 def cached_attention(
     q: Tensor,
     k: Tensor | None,

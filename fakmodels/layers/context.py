@@ -36,6 +36,7 @@ class Context:
         self.shared = shared  # if set, `positions` are those of the distinct tokens, and `segments` of the whole row
         self.routing: list[Routing] | None = None  # if a list, each router adds to it
         self.lent_keys: dict[int | None, Any] = {}  # what layers leave for later ones with the same window
+        self.chosen_keys: dict[int, Tensor | None] = {}  # by the number of a layer whose choices later ones reuse
         self.plain_classes: PlainClasses = {}
 
     @classmethod

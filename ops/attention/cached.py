@@ -70,6 +70,7 @@ def paged_attention(
     places: Places,
     preparation: Preparation | None = None,
     *,
+    indices: Tensor | None = None,
     sinks: Tensor | None = None,
     window: int | None = None,
     softcap: float | None = None,
@@ -78,13 +79,20 @@ def paged_attention(
 ) -> Tensor:
     """`cached_attention` for any pass of an engine. The batch x length tokens of q are those of `places`, in order.
 
-    With a `preparation`, q, k and v are as they were projected, and get its norms and turns on the way.
+    With a `preparation`, q, k and v are as they were projected, and get its norms and turns on the way. A latent
+    takes k alone, and gives heads as wide as its values. `indices` must be a result of `paged_choose_keys`.
     """
     q = autocast_input(q)
     batch, heads, length, dim = q.shape
     if k is None and v is None:
         like_keys = q[:, :1].expand(-1, held.keys.shape[1], -1, -1)
         scoring = checked_scoring(q, like_keys, like_keys, sinks, scale, softcap, window)
+    elif held.is_latent:
+        if v is not None or preparation is not None:
+            raise ValueError("a latent's values are its keys' first channels: pass a finished k, and None for v")
+        k = autocast_input(check_float("k", k))
+        scoring = checked_scoring(q, k, k, sinks, scale, softcap, window)
+        check_shape("k", k.shape, batch, "kv_heads", length, dim)
     else:
         k = autocast_input(check_float("k", k))
         v = autocast_input(check_float("v", v))
@@ -96,8 +104,18 @@ def paged_attention(
         raise TypeError(f"a float64 cache needs float64 queries, not {q.dtype}")
     if preparation is not None:
         _check_norms(preparation, q)
-    out = apply(CachedAttention, q, k, v, preparation, held, places, sinks, scoring, resolve_rounding(allow_rounding))
-    return out.view(batch, length, heads, dim).transpose(1, 2)
+    if indices is not None:
+        _check_indices(indices, q, window)
+    rounding = resolve_rounding(allow_rounding)
+    out = apply(CachedAttention, q, k, v, preparation, held, places, indices, sinks, scoring, rounding)
+    return out.view(batch, length, heads, held.values.shape[3]).transpose(1, 2)
+
+
+def _check_indices(indices: Tensor, q: Tensor, window: int | None) -> None:
+    check_shape("indices", indices.shape, q.shape[0], q.shape[2], "k")
+    check_devices(q, indices)
+    if indices.dtype != torch.int32 or window is not None:
+        raise ValueError("indices must come from paged_choose_keys, which knows of no window")
 
 
 def _check_norms(preparation: Preparation, q: Tensor) -> None:
@@ -123,17 +141,23 @@ class CachedAttention(torch.autograd.Function):
         preparation: Preparation | None,
         held: KeyValues,
         places: Places,
+        indices: Tensor | None,
         sinks: Tensor | None,
         scoring: Scoring,
         rounding: Rounding,
     ) -> Tensor:
         if not q.numel():
-            return torch.empty_like(by_token(q))
+            return torch.empty_like(by_token(q)[..., : held.values.shape[3]])
         if preparation is not None:
             q = backend.prepare_heads(q, k, v, preparation, held, places)
         elif k is not None and v is not None:
             backend.store(by_token(k), by_token(v), held, places)
-        return backend.cached_attention(by_token(q), held, places, sinks, scoring, rounding)
+        elif k is not None:
+            backend.store_keys(by_token(k), held, places)
+        if indices is None:
+            return backend.cached_attention(by_token(q), held, places, sinks, scoring, rounding)
+        listed = indices.flatten(0, 1)[:, None]
+        return backend.listed_attention(by_token(q), held, places, listed, sinks, scoring, rounding)[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Gradients:

@@ -17,7 +17,7 @@ from ..core.precision import Rounding, resolve_rounding, saved_dtype
 from ..core.segments import Segments, checked_starts
 from .scoring import AttentionInputs, Scoring, checked_scoring
 from .softmax import sink_gradient
-from .sparse import SparseAttention
+from .sparse import sparse_attention
 
 
 def attention(
@@ -69,7 +69,7 @@ def attention(
     else:
         check_shape("indices", indices.shape, batch, length, "k")
     indices = backends.select(q.device, q.dtype).checked_indices(indices, keys, "key index", lowest=-1)
-    return apply(SparseAttention, q, k, v, sinks, starts, mask, indices, scoring)
+    return sparse_attention(AttentionInputs(q, k, v, sinks, starts, mask, scoring), indices)
 
 
 class Attention(Op):

@@ -1,22 +1,22 @@
 """Top-k attention: each query reads only the keys listed for it, so the work is in proportion to k.
 
-It is gathers and small products, in torch on every back end.
+choosing.py makes such lists from an index, and `top_k_keys` from any scores.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import Backend
 from ..core.checks import check_float
-from ..core.dtypes import wide_dtype, widen
-from ..core.function import Gradients, Op, manual_backward
-from .scoring import Scoring
-from .softmax import in_view, sink_gradient, tile_backward, tile_weights
-
-_TILE_ELEMENTS = 2**22  # gathered at once
+from ..core.function import Gradients, Op, apply, manual_backward
+from ..core.places import KeyValues, Places
+from .lists import NO_KEY, in_rising_order
+from .preparation import by_token
+from .scoring import AttentionInputs, Scoring
+from .softmax import in_view, sink_gradient
 
 
 def top_k_keys(scores: Tensor, k: int) -> Tensor:
@@ -34,42 +34,36 @@ def top_k_keys(scores: Tensor, k: int) -> Tensor:
     positions = torch.arange(keys, device=scores.device)
     queries = positions[keys - length :, None]
     best = scores.masked_fill(positions > queries, -torch.inf).argsort(dim=-1, descending=True, stable=True)[..., :k]
-    return torch.nn.functional.pad(best.masked_fill(best > queries, -1), (0, k - best.shape[-1]), value=-1)
+    return F.pad(best.masked_fill(best > queries, -1), (0, k - best.shape[-1]), value=-1)
 
 
-class _Tile(NamedTuple):
-    queries: slice
-    rows: Tensor  # [batch, heads, queries, k]: rows of k and v, each flattened to [batch * kv_heads * keys, dim]
-    visible: Tensor
+def sparse_attention(inputs: AttentionInputs, indices: Tensor) -> Tensor:
+    """For `attention`, which has checked the arguments."""
+    q, k, v, sinks, starts, mask, scoring, _ = inputs
+    batch, heads, length, _ = q.shape
+    positions = torch.arange(k.shape[2] - length, k.shape[2], device=q.device).expand(batch, length)
+    listed = _visible(by_token(indices if indices.dim() == 4 else indices[:, None]), positions, starts, mask, scoring)
+    out = apply(SparseAttention, by_token(q), k, v, sinks, positions, listed, scoring)
+    return out.view(batch, length, heads, v.shape[3]).transpose(1, 2)
 
 
-def _tiles(
-    q: Tensor, k: Tensor, starts: Tensor | None, mask: Tensor | None, indices: Tensor, scoring: Scoring
-) -> Iterator[_Tile]:
-    batch, heads, length, dim = q.shape
-    kv_heads, keys = k.shape[1:3]
-    indices = (indices if indices.dim() == 4 else indices[:, None]).long()
-    indices = torch.nn.functional.pad(indices, (0, int(indices.shape[3] == 0)), value=-1)
-    first_rows = torch.arange(batch * heads, device=q.device).view(batch, heads, 1, 1) // (heads // kv_heads) * keys
-    positions = torch.arange(keys - length, keys, device=q.device)
-    step = max(1, _TILE_ELEMENTS // max(1, batch * heads * indices.shape[3] * dim))
-    for start in range(0, length, step):
-        queries = slice(start, start + step)
-        listed = indices[:, :, queries].sort(dim=3).values
-        visible = in_view(
-            listed, positions[queries, None], None if starts is None else starts[:, None, queries, None], scoring
-        )
-        visible &= listed > torch.nn.functional.pad(listed[..., :-1], (1, 0), value=-1)  # neither -1 nor a repeat
-        if mask is not None:
-            visible &= mask.gather(1, listed.clamp(min=0).flatten(1)).view_as(listed)
-        listed = listed.where(visible, positions[queries, None])  # so that no hidden token's NaN is read
-        yield _Tile(queries, first_rows + listed, visible)
+def _visible(
+    indices: Tensor, positions: Tensor, starts: Tensor | None, mask: Tensor | None, scoring: Scoring
+) -> Tensor:
+    """Lists [tokens, heads or 1, k] of only those indices that each query sees, and each once."""
+    keys = F.pad(indices.int(), (0, int(indices.shape[2] == 0)), value=-1).sort(dim=2).values
+    visible = in_view(keys, positions.reshape(-1, 1, 1), None if starts is None else starts.reshape(-1, 1, 1), scoring)
+    visible &= keys > F.pad(keys[..., :-1], (1, 0), value=-1)  # neither -1 nor a repeat
+    if mask is not None:
+        visible &= mask.gather(1, keys.clamp(min=0).long().unflatten(0, positions.shape).flatten(1)).view_as(keys)
+    return in_rising_order(keys.where(visible, NO_KEY))
 
 
 class SparseAttention(Op):
-    """`Attention`, where each query's softmax runs over the keys in indices [batch, (heads,) length, k] alone.
+    """`Attention`, where each query's softmax runs over the keys in its list alone.
 
-    Keys and values are gathered for a tile of queries at a time, and their gradients are added back by index.
+    q and the output are [tokens, heads, dim]. k and v [batch, kv_heads, keys, dim] are read as a cache with one page
+    for each row, so the forward pass is that of a decoding step.
     """
 
     @staticmethod
@@ -80,44 +74,24 @@ class SparseAttention(Op):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        starts: Tensor | None,
-        mask: Tensor | None,
-        indices: Tensor,
+        positions: Tensor,
+        listed: Tensor,
         scoring: Scoring,
     ) -> Tensor:
-        out = q.new_empty(*q.shape[:3], v.shape[3])
-        lse = q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype))
-        all_keys = widen(k).flatten(0, 2)
-        all_values = widen(v).flatten(0, 2)
-        for queries, rows, visible in _tiles(q, k, starts, mask, indices, scoring):
-            products = torch.einsum("bhqd,bhqkd->bhqk", widen(q[:, :, queries]), all_keys[rows])
-            weights, lse[:, :, queries] = tile_weights(products, visible, sinks, scoring)
-            out[:, :, queries] = torch.einsum("bhqk,bhqkd->bhqd", weights, all_values[rows])
+        places = Places.of_block(positions)
+        out, lse = backend.listed_attention(q, KeyValues(k, v), places, listed, sinks, scoring, "none")
+        ctx.backend = backend
         ctx.scoring = scoring
-        ctx.save_for_backward(q, k, v, sinks, starts, mask, indices, out, lse)
+        ctx.save_for_backward(q, k, v, sinks, positions, listed, out, lse)
         return out
 
     @staticmethod
     @manual_backward
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        q, k, v, sinks, starts, mask, indices, out, lse = ctx.saved_tensors
+        q, k, v, sinks, positions, listed, out, lse = ctx.saved_tensors
         _backend, _q, _k, _v, needs_dsinks, *_ = ctx.needs_input_grad
-        scoring = ctx.scoring
-        all_keys = widen(k).flatten(0, 2)
-        all_values = widen(v).flatten(0, 2)
-        dq = torch.empty_like(q)
-        dk = all_keys.new_zeros(all_keys.shape)
-        dv = all_values.new_zeros(all_values.shape)
-        for queries, rows, visible in _tiles(q, k, starts, mask, indices, scoring):
-            query = widen(q[:, :, queries])
-            dout = widen(grad[:, :, queries])
-            keys = all_keys[rows]
-            products = torch.einsum("bhqd,bhqkd->bhqk", query, keys)
-            weight_grads = torch.einsum("bhqd,bhqkd->bhqk", dout, all_values[rows])
-            delta = (dout * out[:, :, queries]).sum(dim=3)
-            weights, dproducts = tile_backward(products, visible, lse[:, :, queries], weight_grads, delta, scoring)
-            dq[:, :, queries] = torch.einsum("bhqk,bhqkd->bhqd", dproducts, keys)
-            dk.index_add_(0, rows.flatten(), (dproducts[..., None] * query[..., None, :]).flatten(0, 3))
-            dv.index_add_(0, rows.flatten(), (weights[..., None] * dout[..., None, :]).flatten(0, 3))
-        dsinks = sink_gradient(grad, sinks, out, lse) if needs_dsinks else None
-        return None, dq, dk.view(k.shape), dv.view(v.shape), dsinks, None, None, None, None
+        backend: Backend = ctx.backend
+        places = Places.of_block(positions)
+        dq, dk, dv = backend.listed_attention_backward(grad, q, KeyValues(k, v), places, listed, out, lse, ctx.scoring)
+        dsinks = sink_gradient(grad[:, :, None], sinks, out[:, :, None], lse[:, :, None]) if needs_dsinks else None
+        return None, dq, dk, dv, dsinks, None, None, None

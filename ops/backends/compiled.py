@@ -83,9 +83,18 @@ class Compiled(Backend):
     def cached_attention(
         self, q: Tensor, held: KeyValues, places: Places, sinks: Tensor | None, scoring: Scoring, rounding: Rounding
     ) -> Tensor:
-        cache = held.keys, held.values, held.table, places.positions, places.rows
-        sizes = [size for shape in places.shapes for size in shape]
-        return _cached_attention(q, *cache, sizes, sinks, *scoring, rounding)
+        return _cached_attention(q, held.keys, held.values, held.table, *_plain(places), sinks, *scoring, rounding)
+
+    def store_keys(self, k: Tensor, held: KeyValues, places: Places, block: int = 1) -> None:
+        _store_keys(k, held.keys, held.table, places.positions, places.rows, block)
+
+    def choose_keys(self, q: Tensor, weights: Tensor | None, index: KeyValues, places: Places, *others: Any) -> Tensor:
+        return _choose_keys(q, weights, index.keys, index.table, *_plain(places), *others)
+
+    def listed_attention(self, q: Tensor, held: KeyValues, places: Places, *others: Any) -> tuple[Tensor, Tensor]:
+        listed, sinks, scoring, rounding = others
+        cache = held.keys, held.values, held.table, *_plain(places)
+        return _listed_attention(q, *cache, listed, sinks, scoring.scale, scoring.softcap, rounding)
 
     def causal_conv(self, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None) -> Tensor:
         return _causal_conv(x, weight, starts, mask)
@@ -128,6 +137,14 @@ def _attention_inputs(tensors: Sequence[Any], scoring: Scoring, rounding: str) -
     if starts is not None:  # back ends remember what they read from it, and compiled code reuses its buffers
         starts = starts.clone()
     return AttentionInputs(q, k, v, sinks, starts, mask, scoring, as_rounding(rounding))
+
+
+def _plain(places: Places) -> tuple[Tensor, Tensor, list[int]]:
+    return places.positions, places.rows, [size for shape in places.shapes for size in shape]
+
+
+def _places(positions: Tensor, rows: Tensor, sizes: list[int]) -> Places:
+    return Places(positions, rows, list(zip(sizes[::2], sizes[1::2], strict=True)))
 
 
 # Every result is contiguous and new, as the fake forms at the end promise.
@@ -223,9 +240,50 @@ def _cached_attention(
     rounding: str,
 ) -> Tensor:
     held = KeyValues(keys, values, table)
-    places = Places(positions, rows, list(zip(sizes[::2], sizes[1::2], strict=True)))
+    places = _places(positions, rows, sizes)
     scoring = Scoring(scale, softcap, window)
     return _real(q).cached_attention(q, held, places, sinks, scoring, as_rounding(rounding)).contiguous()
+
+
+@custom_op("fakmodels::store_keys", mutates_args=("keys",))
+def _store_keys(k: Tensor, keys: Tensor, table: Tensor | None, positions: Tensor, rows: Tensor, block: int) -> None:
+    _real(k).store_keys(k, KeyValues(keys, keys, table), Places(positions, rows, [(len(k), 1)]), block)
+
+
+@custom_op("fakmodels::choose_keys", mutates_args=())
+def _choose_keys(
+    q: Tensor,
+    weights: Tensor | None,
+    keys: Tensor,
+    table: Tensor | None,
+    positions: Tensor,
+    rows: Tensor,
+    sizes: list[int],
+    firsts: Tensor | None,
+    budget: int,
+    block: int,
+) -> Tensor:
+    places = _places(positions, rows, sizes)
+    return _real(q).choose_keys(q, weights, KeyValues(keys, keys, table), places, firsts, budget, block)
+
+
+@custom_op("fakmodels::listed_attention", mutates_args=())
+def _listed_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor | None,
+    positions: Tensor,
+    rows: Tensor,
+    sizes: list[int],
+    listed: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    rounding: str,
+) -> tuple[Tensor, Tensor]:
+    cache = KeyValues(keys, values, table), _places(positions, rows, sizes)
+    return _real(q).listed_attention(q, *cache, listed, sinks, Scoring(scale, softcap, None), as_rounding(rounding))
 
 
 @custom_op("fakmodels::causal_conv", mutates_args=())
@@ -298,6 +356,17 @@ def _(tensors: list[Tensor], *_: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=wide_dtype(q.dtype))
 
 
+@_listed_attention.register_fake
+def _(q: Tensor, keys: Tensor, values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:2], values.shape[3]), q.new_empty(q.shape[:2], dtype=wide_dtype(q.dtype))
+
+
+@_choose_keys.register_fake
+def _(q: Tensor, *others: Any) -> Tensor:
+    *_, budget, block = others
+    return q.new_empty((q.shape[0], budget + block - 1), dtype=torch.int32)
+
+
 @_gated_delta_backward.register_fake
 def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *_: object) -> list[Tensor]:
     return [grad.new_empty(x.shape, dtype=wide_dtype(grad.dtype)) for x in (q, k, v, g, beta)]
@@ -323,7 +392,7 @@ _checked_indices.register_fake(lambda indices, *_: indices.new_empty(indices.sha
 _scatter_rows.register_fake(lambda grad, ids, rows, dtype: grad.new_empty(rows, grad.shape[1], dtype=dtype))
 _group.register_fake(Backend().group)
 _attention_backward.register_fake(lambda grad, out, lse, tensors, *_: [grad.new_empty(x.shape) for x in tensors[:3]])
-_cached_attention.register_fake(lambda q, *_: q.new_empty(q.shape))
+_cached_attention.register_fake(lambda q, keys, values, *_: q.new_empty(*q.shape[:2], values.shape[3]))
 _causal_conv.register_fake(lambda x, *_: x.new_empty(x.shape))
 _causal_conv_backward.register_fake(lambda grad, x, w, *_: (grad.new_empty(x.shape), w.new_empty(w.shape)))
 _cached_causal_conv.register_fake(lambda x, *_: x.new_empty(x.shape))

@@ -36,7 +36,7 @@ def autocast_input(x: Tensor) -> Tensor:
     return x
 
 
-def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else nullcontext()
 
 
@@ -67,7 +67,7 @@ class Op(torch.autograd.Function):
 
 def apply(function: type[torch.autograd.Function], x: Tensor, *arguments: Any) -> Any:
     """Apply a Function, whose first argument is x's back end. That chooses its own dtypes: autocast stays outside."""
-    with _without_autocast(x):
+    with without_autocast(x):
         return function.apply(backends.select(x.device, x.dtype), x, *arguments)
 
 
@@ -76,7 +76,7 @@ def manual_backward(backward: Callable[..., Gradients]) -> Callable[..., Gradien
 
     @functools.wraps(backward)
     def wrapped(ctx: Any, grad: Tensor, *others: Tensor) -> Gradients:
-        with torch.no_grad(), _without_autocast(grad):
+        with torch.no_grad(), without_autocast(grad):
             results = backward(ctx, grad, *others)
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():  # it is on for create_graph=True
             return results

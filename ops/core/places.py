@@ -89,12 +89,18 @@ class KeyValues(NamedTuple):
 
     Position p of a row is in slot p % page_size of page table[row, p // page_size]. Only the pages that some query
     sees are read. With no table, row r has page r to itself, and goes round it as a ring.
+
+    A latent is held once: its values are a view of the keys' first channels. An index has only keys.
     """
 
     keys: Tensor
     values: Tensor
     table: Tensor | None = None  # [rows, most pages], int32
     host_table: np.ndarray | None = None
+
+    @property
+    def is_latent(self) -> bool:
+        return self.values.shape[3] < self.keys.shape[3]
 
     @property
     def capacity(self) -> int:

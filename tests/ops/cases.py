@@ -498,6 +498,8 @@ LARGE = [
     case(attention, 130, 14, heads=(7, 1), v_dim=70, extras="mask segments sinks"),
     case(attention, 300, 64, heads=(2, 1), window=130, past=13, softcap=2.0, extras="segments"),
     case(attention, 300, 64, top=70, extras="indices sinks"),
+    case(attention, 130, 576, heads=(20, 1), v_dim=512, top=110, extras="indices mask segments"),
+    case(attention, 1, 40, past=400, v_dim=72, top=300, window=350, softcap=2.0, extras="indices sinks"),
     case(multiply, 300, 1100, by=(1100,)),
     case(sigmoid, 300, 1100),
     case(log_decay, 300, 48),

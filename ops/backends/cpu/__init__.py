@@ -429,6 +429,30 @@ class Cpu(Backend):
             return super().cached_attention(q, held, places, sinks, scoring, rounding)
         return cached.attend(self.kernels, q, held, places, sinks, scoring, self._uses_bf16(rounding)).to(q.dtype)
 
+    def store_keys(self, k: Tensor, held: KeyValues, places: Places, block: int = 1) -> None:
+        cached.store(self.kernels, k, None, held, places, block)
+
+    def block_means(
+        self, index: KeyValues, places: Places, positions: Tensor, block: int, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        if index.keys.shape[3] > self._most_channels:
+            return super().block_means(index, places, positions, block, dtype)
+        means, firsts = cached.block_means(self.kernels, index, places, positions, block)
+        return means.to(dtype), firsts
+
+    def choose_keys(self, q: Tensor, *arguments: Any) -> Tensor:
+        if q.shape[2] > self._most_channels:
+            return super().choose_keys(q, *arguments)
+        return cached.choose(self.kernels, q, *arguments)
+
+    def listed_attention(self, q: Tensor, held: KeyValues, *arguments: Any) -> tuple[Tensor, Tensor]:
+        places, listed, sinks, scoring, rounding = arguments
+        if listed.shape[1] > 1 or max(q.shape[2], held.values.shape[3]) > self._most_channels:  # or a list a head
+            return super().listed_attention(q, held, *arguments)
+        pairs = self._uses_bf16(rounding)
+        out, lse = cached.attend_to_listed(self.kernels, q, held, places, listed[:, 0], sinks, scoring, pairs)
+        return out.to(q.dtype), lse
+
     def sample(self, logits: Tensor, draws: np.ndarray) -> Tensor:
         rows, vocabulary = logits.shape
         is_greedy = not np.count_nonzero(draws["temperature"])

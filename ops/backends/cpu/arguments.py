@@ -26,7 +26,7 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     recording = current_recording()
     stand_in = np.dtype(f"u{dtype.itemsize}")  # numpy has no bfloat16
     # Indices are never reused in a recording: a late thread may still count its tasks from them.
-    if recording and size and dtype != torch.int64:
+    if recording and size and dtype not in (torch.int32, torch.int64):
         array = recording.allocate(shape, stand_in)
     elif size >= _LARGE_BYTES:
         array = aligned_bytes(size).view(stand_in).reshape(shape)
@@ -74,8 +74,10 @@ def dense(x: Tensor | None) -> Fields:
     return {"data": x, "format": DENSE_FORMATS[x.dtype]}
 
 
-def heads(x: Tensor) -> Fields:
+def heads(x: Tensor | None) -> Fields:
     """`Heads` in attention.h."""
+    if x is None:
+        return {"data": None, "format": "float32", "batch_stride": 0, "head_stride": 0, "position_stride": 0}
     x = with_dense_rows(x)
     batch, head, position, _ = (stride * x.element_size() for stride in x.stride())
     return {

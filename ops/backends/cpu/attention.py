@@ -47,6 +47,7 @@ def shared_arguments(
         "pages": {"cache": {"rows": None, "count": batch}, "table": None, "width": 0, "size": keys},
         "starts": integers(starts),
         "mask": None if mask is None else mask.contiguous(),
+        "listed": None,
     }
 
 

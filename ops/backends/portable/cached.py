@@ -26,31 +26,46 @@ _SPAN_MULTIPLE = 64  # of gathered slots, off the CPU. MPS compiles, and keeps, 
 _MPS_VECTOR_DIMS = (64, 96, 128)  # for which it has a kernel instead, up to eight queries
 
 
-def store(k: Tensor, v: Tensor, held: KeyValues, places: Places) -> None:
+def store(k: Tensor, v: Tensor | None, held: KeyValues, places: Places) -> None:
     if held.keys.dtype == torch.float16 and k.dtype != torch.float16:
         # A key that overflows must show in the logits, and a soft cap or a score of -inf would hide an infinity.
         k = k.half().nan_to_num_(torch.nan, torch.nan, torch.nan)
-        v = v + 0 * k.amax(dim=2, keepdim=True)  # its value too: torch's CPU kernel takes NaN scores for hidden ones
+        if v is not None:  # its value too: torch's CPU kernel takes NaN scores for hidden ones
+            v = v + 0 * k.amax(dim=2, keepdim=True)
     slots, tokens, any_real = places.once(("targets", _layout(held)), lambda: _targets(held, places))
-    for new, stored in ((k, _flat(held.keys)), (v, _flat(held.values))):
+    for new, pages in [(k, held.keys)] if v is None else [(k, held.keys), (v, held.values)]:
+        stored = _flat(pages)
         written = (new if tokens is None else new[tokens]).to(stored.dtype)
         stored[slots] = written if any_real is None else torch.where(any_real, written, stored[slots])
+
+
+def block_ends(places: Places, block: int) -> Places:
+    """The same pass, in which every token that does not end a block is padding."""
+
+    def find() -> Places:
+        positions = places.positions.where((places.positions + 1) % block == 0, -1)
+        return Places(positions, places.rows, places.shapes)
+
+    return places if block == 1 else places.once(("block ends", block), find)
 
 
 def attend(q: Tensor, held: KeyValues, places: Places, sinks: Tensor | None, scoring: Scoring) -> Tensor:
     window = min(scoring.window or held.capacity, held.capacity)
     group = q.shape[1] // held.keys.shape[1]
+    value_dim = held.values.shape[3]
     has_kernel = sinks is None and scoring.softcap is None and q.shape[2] in _MPS_VECTOR_DIMS
     most_unpadded = len(q) if not q.is_mps else 8 // group if has_kernel else 0
     key = "readings", _layout(held), window, most_unpadded
     readings = places.once(key, lambda: list(_readings(held, places, window, most_unpadded)))
 
     is_whole = len(readings) == 1 and isinstance(readings[0].tokens, slice) and not places.may_pad
-    out = q if is_whole else torch.zeros_like(q, memory_format=torch.contiguous_format)
+    out = q if is_whole else q.new_zeros(*q.shape[:2], value_dim)
     for reading in readings:
         queries = q[reading.tokens].unflatten(0, reading.positions.shape).transpose(1, 2)
         method = _chunk if reading.is_chunk else _step
-        mixed = method(queries, reading.read(held.keys), reading.read(held.values), reading, sinks, scoring)
+        keys = reading.read(held.keys)
+        values = keys[..., :value_dim] if held.is_latent else reading.read(held.values)
+        mixed = method(queries, keys, values, reading, sinks, scoring)
         mixed = mixed.transpose(1, 2).flatten(0, 1)
         if is_whole:
             return mixed.to(q.dtype).contiguous()
@@ -90,7 +105,7 @@ class _Reading(NamedTuple):
 def _chunk(q: Tensor, k: Tensor, v: Tensor, reading: _Reading, sinks: Tensor | None, scoring: Scoring) -> Tensor:
     """Many queries [texts, heads, length, dim], a tile of them at a time."""
     earlier = k.shape[2] - q.shape[2]  # keys before the first query's own
-    out = torch.empty_like(q)
+    out = torch.empty_like(q[..., : v.shape[3]])
     for queries in attention.query_tiles(q, k.shape[2]):
         keys = slice(None)
         if reading.is_dense:
@@ -107,7 +122,7 @@ def _step(q: Tensor, k: Tensor, v: Tensor, reading: _Reading, sinks: Tensor | No
     stacked = attention.stacked(q, kv_heads)
     masks = reading.masks
     is_plain = sinks is None and scoring.softcap is None and k.shape[2] <= (matmul.most_terms(q) or k.shape[2])
-    if is_plain and _suits_public_kernel(q, is_masked=not reading.sees_all):
+    if is_plain and v.shape == k.shape and _suits_public_kernel(q, is_masked=not reading.sees_all):
         # Before torch 2.13, MPS gives every text the first one's mask if that is broadcast over the heads.
         if not reading.sees_all and group not in masks:
             masks[group] = reading.visible().repeat(1, kv_heads, group, 1)
@@ -126,7 +141,7 @@ def _step(q: Tensor, k: Tensor, v: Tensor, reading: _Reading, sinks: Tensor | No
             masks["hidden"] = ~reading.visible()
         scores.masked_fill_(masks["hidden"], -torch.inf)
     weights = fused.softmax_with_sinks(scores, sinks)
-    return matmul.product(attention.stacked(weights, kv_heads), v.to(dtype)).view(q.shape)
+    return matmul.product(attention.stacked(weights, kv_heads), v.to(dtype)).view(*q.shape[:3], -1)
 
 
 def _suits_public_kernel(q: Tensor, is_masked: bool) -> bool:

@@ -49,7 +49,7 @@ class PagedAttention(Graphed):
     def cached_attention(self, q: Tensor, held: KeyValues, *arguments: Any) -> Tensor:
         places, sinks, scoring, _ = arguments
         _, heads, dim = q.shape
-        if dim > _WIDEST_HEAD or block(heads // held.keys.shape[1]) * block(dim) > _LARGEST_GROUP:
+        if held.is_latent or dim > _WIDEST_HEAD or block(heads // held.keys.shape[1]) * block(dim) > _LARGEST_GROUP:
             return super().cached_attention(q, held, *arguments)
         singles, chunks = _parts(places.shapes)
         launches = singles > 0, _splits(singles, held, scoring) > 1, min(len(chunks), 2)

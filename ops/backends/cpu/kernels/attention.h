@@ -39,7 +39,7 @@ INLINE void find_slots(const Pages *p, const Heads *h, i64 batch, i64 head, i64 
 ARGUMENTS(Attention,
     Heads q, k, v, out;  // q and out are float32
     i64 batch, heads, kv_heads, length, dim, value_dim;
-    i64 keys;               // how many there are, or in a cache the most that a row can hold
+    i64 keys;               // how many there are, or the most that a cache's row or a list can hold
     double scale, softcap;  // 0: no cap
     i64 window;             // 0: none
     i64 pairs;              // round to bfloat16 for the matmuls
@@ -48,7 +48,29 @@ ARGUMENTS(Attention,
     Pages pages;
     const i64 *starts;  // [batch, length]: the first key of each query's example, or NULL
     const char *mask;   // [batch, keys]: 0 for padding, or NULL
+    // Sparse attention has one query for each entry. Its key j is then the one at position listed[entry, j].
+    const void *listed;  // int32 [batch, keys], with -1 after the last; or NULL
 );
+
+INLINE const int32_t *list_of(const Attention *a, i64 batch) { return (const int32_t *)a->listed + batch * a->keys; }
+
+INLINE i64 listed_count(const Attention *a, i64 batch) {
+    i64 low = 0, high = a->keys;
+    while (low < high) {
+        const i64 middle = (low + high) / 2;
+        if (list_of(a, batch)[middle] < 0) high = middle;
+        else low = middle + 1;
+    }
+    return low;
+}
+
+// Where an entry's keys or values are stored, from its key `first` on.
+INLINE void find_keys(const Attention *a, const Heads *h, i64 batch, i64 head, i64 first, i64 count,
+                      const char **slots) {
+    if (!a->listed) return find_slots(&a->pages, h, batch, head, first, count, slots);
+    for (i64 j = 0; j < count; j++)
+        find_slots(&a->pages, h, batch, head, max(list_of(a, batch)[first + j], 0), 1, slots + j);
+}
 
 INLINE i64 attention_tasks(const Attention *a, i64 tasks) {
     return if_known(is_dense(a->k.format) && is_dense(a->v.format) && is_dense(a->sinks.format), tasks);
@@ -60,6 +82,7 @@ typedef struct {
 
 // The keys that a query sees, before the mask.
 INLINE Span span_of(const Attention *a, i64 batch, i64 query) {
+    if (a->listed) return (Span){0, listed_count(a, batch) - 1};
     i64 last = query + a->keys - a->length;
     if (a->positions) last = min(a->positions[batch * a->length + query], (i64)1 << 62);
     if (last < 0) return (Span){0, -1};

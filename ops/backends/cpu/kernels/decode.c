@@ -13,8 +13,9 @@ EXPORT const i64 split_keys = SPLIT;
 
 ARGUMENTS(Decode,
     Attention attention;
-    float *partials;  // [batch, heads, most_splits, 2 + dim]
+    float *partials;  // [batch, heads, most_splits, 2 + value_dim]
     i64 most_splits;
+    float *lse;  // [batch, heads], or NULL
 );
 
 // One split's share of one head's softmax.
@@ -42,21 +43,21 @@ static i64 longest_splits(const Attention *a) {
 
 INLINE Partial *partial_of(const Decode *a, i64 batch, i64 head, i64 split) {
     i64 index = (batch * a->attention.heads + head) * a->most_splits + split;
-    return (Partial *)(a->partials + index * (2 + a->attention.dim));
+    return (Partial *)(a->partials + index * (2 + a->attention.value_dim));
 }
 
 static void find_split(const Attention *a, i64 batch, i64 kv_head, i64 index, Split *split) {
     const Span span = span_of(a, batch, 0);
     const i64 first = span.first + index * SPLIT;
     split->count = min(SPLIT, span.last + 1 - first);
-    find_slots(&a->pages, &a->k, batch, kv_head, first, split->count, split->keys);
-    find_slots(&a->pages, &a->v, batch, kv_head, first, split->count, split->values);
+    find_keys(a, &a->k, batch, kv_head, first, split->count, split->keys);
+    find_keys(a, &a->v, batch, kv_head, first, split->count, split->values);
 }
 
 // scores[head][key], for `heads` heads whose queries start at q. The values are prefetched meanwhile.
 static void score_split(const Attention *a, const Split *split, const float *q, i64 heads, float (*scores)[SPLIT]) {
     const i64 quarter = ceil_div(split->count, STREAMS);
-    const i64 value_bytes = a->dim * element_bytes(a->v.format);
+    const i64 value_bytes = a->value_dim * element_bytes(a->v.format);
     const float scale = a->scale;
     for (i64 i = 0; i < quarter; i++) {
         Row rows[STREAMS];
@@ -125,8 +126,8 @@ static void attend_split(const Decode *a, const Split *split, i64 batch, i64 hea
     }
     i64 h = 0;
     for (; h + 2 <= heads; h += 2)
-        WITH_DENSE_FORMAT(at->v.format, weigh_values, 2, split, at->dim, weights + h, out + h);
-    if (h < heads) WITH_DENSE_FORMAT(at->v.format, weigh_values, 1, split, at->dim, weights + h, out + h);
+        WITH_DENSE_FORMAT(at->v.format, weigh_values, 2, split, at->value_dim, weights + h, out + h);
+    if (h < heads) WITH_DENSE_FORMAT(at->v.format, weigh_values, 1, split, at->value_dim, weights + h, out + h);
 }
 
 INLINE i64 all_splits(const Attention *a) { return a->batch * a->kv_heads * longest_splits(a); }
@@ -148,7 +149,7 @@ KERNEL(attend_splits, Decode, attention_tasks(&a->attention, all_splits(&a->atte
 static void merge_head(const Decode *a, i64 batch, i64 head) {
     const Attention *at = &a->attention;
     const i64 splits = splits_of(at, batch);
-    const i64 dim = at->dim;
+    const i64 dim = at->value_dim;
     const float sink = at->sinks.data ? element(at->sinks, head) : -INFINITY;
     float peak = sink;
     for (i64 split = 0; split < splits; split++) peak = fmaxf(peak, partial_of(a, batch, head, split)->peak);
@@ -161,11 +162,12 @@ static void merge_head(const Decode *a, i64 batch, i64 head) {
         total += share * partial->total;
         for (i64 d = 0; d < dim; d++) out[d] += share * partial->values[d];
     }
+    if (a->lse) a->lse[batch * at->heads + head] = peak == -INFINITY ? 0 : peak + logf(total);
     if (!splits) return;  // padding
     for (i64 d = 0; d < dim; d++) out[d] /= total;
 }
 
-INLINE i64 merge_work(const Attention *a) { return a->dim * longest_splits(a) + 1; }  // for each head
+INLINE i64 merge_work(const Attention *a) { return a->value_dim * longest_splits(a) + 1; }  // for each head
 
 KERNEL(merge_splits, Decode, row_tasks(a->attention.batch * a->attention.heads, merge_work(&a->attention))) {
     const Attention *at = &a->attention;

@@ -68,7 +68,7 @@ INLINE int is_padding(const Attention *a, i64 batch, i64 key) { return a->mask &
 // Where each key's row is stored. Padding gets NULL, and reads as zeros whatever it holds.
 static void find_rows(const Block *b, const Heads *source, Keys keys, const char **rows) {
     const Attention *a = b->a;
-    find_slots(&a->pages, source, b->batch, b->kv_head, keys.first, keys.count, rows);
+    find_keys(a, source, b->batch, b->kv_head, keys.first, keys.count, rows);
     for (i64 j = 0; a->mask && j < keys.count; j++)
         if (is_padding(a, b->batch, keys.first + j)) rows[j] = NULL;
 }

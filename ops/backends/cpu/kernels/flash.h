@@ -9,7 +9,7 @@
 
 #define QUERIES 64
 #define KEYS 96
-#define MOST_CHANNELS 512     // what the scratch space holds
+#define MOST_CHANNELS 576     // what the scratch space holds: a latent's 512, and 64 for RoPE
 #define PITCH (QUERIES + 16)  // of a row across the queries; a power of two would crowd L1's sets
 
 typedef float Across[PITCH];  // one value for each query of a block

@@ -4,11 +4,12 @@
 #define FLOAT16_LIMIT 65520  // the least number that rounds to infinity
 
 ARGUMENTS(Store,
-    Heads k, v;            // float32 [tokens, kv_heads, 1, dim]
+    Heads k, v;            // float32 [tokens, kv_heads, 1, dim]. v may be NULL.
     Heads keys, values;    // of the cache
     const i64 *positions;  // [tokens], with -1 for padding
     Pages pages;
     i64 tokens, kv_heads, dim;
+    i64 block;  // only the tokens that end a block of so many are stored
 );
 
 // What float16 cannot hold is stored as NaN, which reaches the logits. An infinite key could pass unseen.
@@ -33,8 +34,8 @@ KERNEL(store, Store,
        if_known(is_dense(a->keys.format) && is_dense(a->values.format),
                 row_tasks(a->tokens, a->kv_heads * a->dim))) {
     EACH_ROW(token, task, a->tokens, a->kv_heads * a->dim) {
-        if (a->positions[token] < 0) continue;
+        if (a->positions[token] < 0 || (a->positions[token] + 1) % a->block) continue;
         store_token(a, &a->k, &a->keys, token);
-        store_token(a, &a->v, &a->values, token);
+        if (a->v.data) store_token(a, &a->v, &a->values, token);
     }
 }
