@@ -92,8 +92,11 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_and_restored():
-    torch.manual_seed(0)
+def _seeded_and_restored(request):
+    if request.config.getoption("device") == "cpu":
+        torch.default_generator.manual_seed(0)  # to seed the absent devices too takes 2 ms a test
+    else:
+        torch.manual_seed(0)
     threads, handlers = torch.get_num_threads(), logging.getLogger("fakmodels").handlers[:]
     yield
     torch.set_num_threads(threads)

@@ -1,5 +1,6 @@
 """Running the kernels in Triton's interpreter, which is made quicker with no change to what it computes."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -8,9 +9,15 @@ import torch
 
 @functools.cache
 def quicken():
-    """It patches `triton.language` again at every call of a helper. Once per launch and module is enough."""
+    """It patches `triton.language` again at every call of a helper. Once per launch and module is enough.
+
+    It also repeats every 32-bit sum and product in 64 bits, for an assertion that it then never makes.
+    """
     from triton.runtime import interpreter
 
+    builder = interpreter.interpreter_builder
+    assert not builder.options.debug
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):

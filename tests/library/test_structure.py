@@ -1,6 +1,7 @@
 """Imports run one way, between the parts and inside each, and few files lie loose."""
 
 import ast
+import functools
 import graphlib
 from importlib.util import resolve_name
 from pathlib import Path
@@ -35,16 +36,19 @@ CALLS_BACK = {
 }
 
 
+@functools.cache
 def imports(folder):
     """(module, what it imports), both by their full names."""
+    found = []
     for path in (ROOT / folder).rglob("*.py"):
         parts = path.relative_to(ROOT).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
-                yield from ((parts, alias.name.split(".")) for alias in node.names)
+                found += [(parts, alias.name.split(".")) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 base = resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
-                yield from ((parts, [*base.split("."), alias.name]) for alias in node.names)
+                found += [(parts, [*base.split("."), alias.name]) for alias in node.names]
+    return found
 
 
 def test_imports_run_one_way():
