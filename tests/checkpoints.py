@@ -3,6 +3,7 @@
 import copy
 import json
 
+import pytest
 import safetensors.torch
 import torch
 
@@ -67,6 +68,17 @@ FAMILIES = {
     ),
 }
 EVERY_FAMILY = [*FAMILIES, *new_families.TINY]
+# These have only parts that other families of the list have too.
+_LOOKALIKES = {"qwen2", "gemma", "gemma4_unified_text", "mistral", "ministral", "olmo2", "phi3"}
+
+
+def tier(family):
+    """The marks for a costly test of what families share. Each one's own arithmetic is compared by default."""
+    return [pytest.mark.release] if family in _LOOKALIKES else []
+
+
+def tiered(families):
+    return [pytest.param(family, marks=tier(family)) for family in families]
 
 
 def write(folder, family, **changes):

@@ -18,7 +18,7 @@ from fakmodels import ops
 from fakmodels.cache.keys import KVPages
 from fakmodels.generation import scheduler, speculation
 from fakmodels.generation.drafters import Guess
-from tests.checkpoints import FAMILIES
+from tests.checkpoints import EVERY_FAMILY, tiered
 from tests.generation.helpers import (
     ENDLESS,
     QUESTION,
@@ -29,7 +29,6 @@ from tests.generation.helpers import (
     prompt,
     set_limits,
 )
-from tests.models import new_families
 
 
 @pytest.fixture
@@ -40,17 +39,23 @@ def small_rooms(monkeypatch):
     monkeypatch.setattr(scheduler, "ROOM_MULTIPLE", 16)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *new_families.TINY])
+@pytest.mark.parametrize("family", tiered(EVERY_FAMILY))
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_random_arrivals_cancellations_and_shared_prefixes_leave_each_its_solo_answer(
     checkpoint, small_rooms, monkeypatch, family, seed
 ):
     model = fakmodels.load(checkpoint(family), "cpu")
-    check_random_traffic(model, monkeypatch, turn=seed + [*FAMILIES, *new_families.TINY].index(family))
+    check_random_traffic(model, monkeypatch, turn=seed + EVERY_FAMILY.index(family))
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text", "gemma4_text"])
-@pytest.mark.parametrize("turn", [0, 3, 5])
+@pytest.mark.parametrize(
+    ("family", "turn"),
+    [  # by default, each family and each turn once
+        pytest.param(family, turn, marks=() if turn == usual else pytest.mark.release)
+        for family, usual in {"gpt_oss": 5, "qwen3_5_text": 3, "gemma4_text": 0}.items()
+        for turn in (0, 3, 5)
+    ],
+)
 def test_random_traffic_on_the_portable_back_end(checkpoint, small_rooms, monkeypatch, family, turn):
     with ops.use_backend("portable"):
         check_random_traffic(fakmodels.load(checkpoint(family), "cpu"), monkeypatch, turn)

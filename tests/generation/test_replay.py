@@ -42,7 +42,7 @@ def logits_of_steps(model, python_calls):
     return torch.cat([runner.step(step) for step in steps])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", checkpoints.tiered(FAMILIES))
 def test_replay_is_bit_identical_and_runs_no_python(tmp_path, python_calls, family):
     changes = BLOCKS_OF_32 | ({"moe_intermediate_size": 32} if family == "qwen3_moe" else {})
     checkpoints.write(tmp_path, family, dtype=torch.bfloat16, **changes)

@@ -12,9 +12,8 @@ from torch import nn
 import fakmodels
 from fakmodels.layers import Attention, GatedFFN, MoE, RMSNorm
 from fakmodels.spec import AttentionSpec, FFNSpec, MoESpec
-from tests.checkpoints import FAMILIES, oracle, relative_error
+from tests.checkpoints import EVERY_FAMILY, FAMILIES, oracle, relative_error, tiered
 from tests.devices.cases import tiny
-from tests.models import new_families
 
 IDS = torch.randint(1, 300, (2, 11), generator=torch.Generator().manual_seed(0))
 KINDS = ["qwen3", "gemma3_text", "gpt_oss"]
@@ -73,7 +72,7 @@ def spoilt(output):
     return output * torch.nan if output.is_floating_point() else output
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *new_families.TINY])
+@pytest.mark.parametrize("family", tiered(EVERY_FAMILY))
 @torch.no_grad()
 def test_a_hook_on_any_module_is_called_alone_and_obeyed(checkpoint, family):
     model = fakmodels.load(checkpoint(family), "cpu") if family in FAMILIES else tiny(family)
@@ -115,7 +114,7 @@ def test_a_hook_on_the_adapter_of_stacked_experts_is_refused():
             model(IDS)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *new_families.TINY])
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 @torch.no_grad()
 def test_hooks_are_called_through_a_cache_too(checkpoint, family):
     model = fakmodels.load(checkpoint(family), "cpu") if family in FAMILIES else tiny(family)

@@ -208,7 +208,11 @@ def test_transformers_is_skipped_with_a_reason(copy_of, monkeypatch, capsys):
     assert "skipped: it needs" in out and "--tokens 232 would test" in out
 
 
-@pytest.mark.parametrize("options", [[], pytest.param(["--quantize", "int4"], marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param([], marks=pytest.mark.release), pytest.param(["--quantize", "int4"], marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_smollm2_passes(options, smollm2, device, capsys):
     assert main(["verify", "--model", smollm2, "--device", str(device), "--tokens", "32", *options]) == 0
     assert capsys.readouterr().out.count(" ok\n") == (4 if options else 5)

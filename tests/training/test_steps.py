@@ -13,7 +13,7 @@ from fakmodels.training.optimizer import AdamW
 from fakmodels.training.order import Order
 from fakmodels.training.recipe import Recipe, rate_factor
 from tests import checkpoints
-from tests.checkpoints import FAMILIES, oracle, relative_error
+from tests.checkpoints import FAMILIES, oracle, relative_error, tier
 from tests.training.helpers import adapted, examples, fit, load, trained, write_mxfp4
 
 
@@ -41,7 +41,12 @@ def their_curve(model, data, recipe):
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [*((family, "lora") for family in FAMILIES), ("gemma3_text", "full"), ("gpt_oss", "full")]
+    ("family", "method"),
+    [
+        *(pytest.param(family, "lora", marks=tier(family)) for family in FAMILIES),
+        ("gemma3_text", "full"),
+        ("gpt_oss", "full"),
+    ],
 )
 def test_twenty_steps_follow_transformers_and_peft(checkpoint, tmp_path, family, method):
     model, theirs, data = load(checkpoint(family)), oracle(checkpoint(family)), examples(4, 17, 9, 1, 12, 6, 3)
