@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..layers.feed_forward import Experts, gating
+from ..layers.halves import halves_of
 from ..layers.linear import Linear
 from ..layers.matrices import Matrices
 from .moments import Moments
@@ -91,7 +92,7 @@ def _expert_hessian(module: Experts, name: str, routed: Routed, expert: int) -> 
     if name == "down_proj":
         bias = module.get_parameter("gate_up_proj_bias")[expert] if module.spec.expert.bias else None
         both = ops.linear(x, ops.Weight(module.matrix("gate_up_proj")[expert], bias=bias))
-        gate, up = (both[:, 0::2], both[:, 1::2]) if module.spec.interleaved else both.chunk(2, dim=1)
+        gate, up = halves_of(both, module.spec.interleaved)
         x = ops.gated_activation(gate, up, **gating(module.spec.expert))
     moments = Moments(x.shape[1], x.device)
     moments.add(x * routed.weights[tokens, choices, None])

@@ -10,11 +10,11 @@ from ..layers import Block
 from ..layers.hooks import built_in
 from ..layers.registry import implements
 from ..layers.trunk import Trunk
-from ..spec import FFNSpec, LayerSpec, NormSpec, Spec
+from ..spec import LayerSpec, NormSpec, Spec
 from ..utils.validation import Positive
 from .config import Config
 from .family import Family
-from .llama import LLAMA_DEFAULTS
+from .llama import LLAMA_DEFAULTS, llama_ffn
 from .reference import ReferenceModel, block, final_norm, reference_for
 
 
@@ -26,11 +26,7 @@ class Granite(Family):
         config.defaults = LLAMA_DEFAULTS
         bias = config.get("attention_bias", bool, False)
         attention = config.attention(qkv_bias=bias, out_bias=bias, scale=config.get("attention_multiplier", float, 1.0))
-        ffn = FFNSpec(
-            inner=config.size("intermediate_size"),
-            activation=config.activation("hidden_act"),
-            bias=config.get("mlp_bias", bool, False),
-        )
+        ffn = llama_ffn(config)
         branch_scale = config.get("residual_multiplier", float, 1.0)
         return config.spec(
             [GraniteLayerSpec(attention=attention, ffn=ffn, branch_scale=branch_scale)] * config.layer_count(),

@@ -24,11 +24,15 @@ class Llama(Family):
     def read_config(cls, config: Config) -> Spec:
         config.defaults = LLAMA_DEFAULTS
         bias = config.get("attention_bias", bool, False)
-        ffn = FFNSpec(
-            inner=config.size("intermediate_size"),
-            activation=config.activation("hidden_act"),
-            bias=config.get("mlp_bias", bool, False),
-        )
+        ffn = llama_ffn(config)
         layer = LayerSpec(attention=config.attention(qkv_bias=bias, out_bias=bias), ffn=ffn)
         norm = NormSpec(eps=config.get("rms_norm_eps", float), round_first=True)
         return config.spec([layer] * config.layer_count(), norm)
+
+
+def llama_ffn(config: Config) -> FFNSpec:
+    return FFNSpec(
+        inner=config.size("intermediate_size"),
+        activation=config.activation("hidden_act"),
+        bias=config.get("mlp_bias", bool, False),
+    )

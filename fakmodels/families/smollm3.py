@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from ..spec import FFNSpec, LayerSpec, NormSpec, Spec
+from ..spec import LayerSpec, NormSpec, Spec
 from .config import Config
 from .family import Family
+from .llama import llama_ffn
 
 _DEFAULTS = {
     "vocab_size": 128256,
@@ -40,11 +41,7 @@ class SmolLM3(Family):
 
         bias = config.get("attention_bias", bool, False)
         attention = config.attention(qkv_bias=bias, out_bias=bias)
-        ffn = FFNSpec(
-            inner=config.size("intermediate_size"),
-            activation=config.activation("hidden_act"),
-            bias=config.get("mlp_bias", bool, False),
-        )
+        ffn = llama_ffn(config)
         layers = [
             LayerSpec(attention=replace(attention, window=window, rope=attention.rope if turns else None), ffn=ffn)
             for window, turns in zip(windows, has_rope, strict=False)

@@ -9,7 +9,7 @@ from .. import ops
 
 
 def halves_of(rows: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
-    """Views of the gate's and the up's part of [experts, 2 * inner, ...]."""
+    """Views of the gate's and the up's part of [experts or tokens, 2 * inner, ...]."""
     return (rows[:, 0::2], rows[:, 1::2]) if interleaved else rows.chunk(2, dim=1)
 
 
