@@ -34,5 +34,6 @@ def _with_kinds(saved: Any, place: str, depth: int) -> Any:
         return validated(AttentionSpec, fields, place) if place.endswith(".attention") else fields
     kind = saved["kind"]
     if not isinstance(kind, str) or kind not in KINDS:
-        raise ValueError(f"{place} is of the unknown kind {kind!r:.60}: import its family, or upgrade fakmodels")
+        advice = "import its class or give its file as --plugin, or else upgrade fakmodels"
+        raise ValueError(f"{place} is of the unknown kind {kind!r:.60}: {advice}")
     return validated(KINDS[kind], fields, place)

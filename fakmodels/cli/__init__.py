@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .options import installed_version, parse_options, set_threads, suggestion
+from .options import ModelOptions, installed_version, parse_options, suggestion
 from .terminal import note, note_error, show_notices
 
 COMMANDS = {
@@ -44,7 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(module, "check"):
             module.check(options)
         _import_torch()
-        set_threads(getattr(options, "threads", None))
+        if isinstance(options, ModelOptions):
+            options.set_up_process()
         return module.run(options) or 0
     except KeyboardInterrupt:
         note("\nInterrupted.")

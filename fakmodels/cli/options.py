@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import tyro
 
+from ..utils.scripts import run_file
 from .terminal import note_error
 
 if TYPE_CHECKING:
@@ -101,6 +102,18 @@ class ModelOptions:
     """A hub branch, tag or commit. Without one, a model in the cache is used as it is."""
     threads: int | None = None
     """CPU threads. By default one per core, within the container's limit."""
+    plugin: str | None = None
+    """A Python file of yours to run first, which defines the blocks or the family of your own model."""
+
+    def set_up_process(self) -> None:
+        import torch
+
+        if self.threads is not None and not 1 <= self.threads <= 1024:
+            raise ValueError(f"--threads must be from 1 to 1024, not {self.threads}")
+        if self.threads or "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(self.threads or min(torch.get_num_threads(), cpu_limit()))
+        if self.plugin:
+            run_file(Path(self.plugin).expanduser())
 
     def load(self) -> "Decoder":
         from ..checkpoint import load
@@ -113,15 +126,6 @@ class ModelOptions:
         if self.tokenizer:
             return named_tokenizer(self.tokenizer, self.model, revision=self.revision)
         return load_tokenizer(self.model, adapter=self.adapter, revision=self.revision)
-
-
-def set_threads(threads: int | None) -> None:
-    import torch
-
-    if threads is not None and not 1 <= threads <= 1024:
-        raise ValueError(f"--threads must be from 1 to 1024, not {threads}")
-    if threads or "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(threads or min(torch.get_num_threads(), cpu_limit()))
 
 
 def cpu_limit(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -5,11 +5,8 @@ texts. Those written for TRL take messages, and are given the rest of what its G
 """
 
 import asyncio
-import importlib.util
 import inspect
 import math
-import sys
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -21,6 +18,7 @@ from typing import Any, NamedTuple
 
 from ..text import ReplyReader, Tokenizer
 from ..utils.escaping import one_line
+from ..utils.scripts import FAILURES, described, run_file
 from ..utils.validation import as_tuple
 from . import Prompt
 from .row import key_of
@@ -30,7 +28,6 @@ Rewards = RewardFunction | str | Sequence[RewardFunction | str]  # a text is FIL
 Weights = float | tuple[float, ...] | None
 _TRL_ADVICE = "If it was written for TRL, add --trl-rewards: without that, completions are texts and not messages"
 _TEXT_ADVICE = "With --trl-rewards, each completion is a list of messages and not a text"
-_FAILURES = (Exception, SystemExit)  # a reward may run an answer's code, and that may call exit()
 
 
 class RewardError(ValueError):
@@ -87,8 +84,8 @@ class Reward:
     def __init__(
         self, given: Rewards, prompts: Sequence[Prompt], weights: Weights = None, is_trl: bool = False
     ) -> None:
-        run_file = cache(_run_file)  # the functions of one file share its globals
-        functions = [_find_function(each, run_file) for each in as_tuple(given)]
+        run = cache(run_file)  # the functions of one file share its globals
+        functions = [_find_function(each, run) for each in as_tuple(given)]
         self.weights = as_tuple(weights) or (1.0,) * len(functions)
         if len(self.weights) != len(functions) or not all(map(_is_finite, self.weights)):
             raise ValueError(f"give a finite --reward-weight for each of the {len(functions)} rewards, not {weights}")
@@ -166,8 +163,8 @@ class _Function:
             given = self.call(**arguments)
             if inspect.iscoroutine(given):
                 given = _awaited(given)
-        except _FAILURES as error:
-            message = f"{prompt.place}: {self.name} raised {_described(error)}{self._advice(error)}"
+        except FAILURES as error:
+            message = f"{prompt.place}: {self.name} raised {described(error)}{self._advice(error)}"
             raise RewardError(one_line(message)) from error
         rewards = [_plain(each) for each in given] if isinstance(given, list | tuple) else _plain(given)
         is_list = isinstance(rewards, list) and len(rewards) == count
@@ -184,7 +181,7 @@ class _Function:
         return f". {_TEXT_ADVICE if self.is_trl else _TRL_ADVICE}"
 
 
-def _find_function(reward: object, run_file: Callable[[Path], ModuleType]) -> RewardFunction:
+def _find_function(reward: object, run: Callable[[Path], ModuleType]) -> RewardFunction:
     if callable(reward):
         return reward
     file, _, name = str(reward).rpartition(":")
@@ -193,25 +190,12 @@ def _find_function(reward: object, run_file: Callable[[Path], ModuleType]) -> Re
         raise ValueError(f"the reward must be given as FILE.py:NAME, not {reward!r:.80}")
     if not path.is_file():
         raise FileNotFoundError(f"the reward's file {path} does not exist")
-    module = run_file(path)
+    module = run(path)
     function: RewardFunction | None = getattr(module, name, None)
     if not callable(function):
         found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise ValueError(f"{path} has no function {name}; it has {', '.join(found) or 'none'}")
     return function
-
-
-def _run_file(path: Path) -> ModuleType:
-    """It may import its neighbours, as a script does."""
-    spec = importlib.util.spec_from_file_location(f"fakmodels_reward_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent.resolve()))
-    try:
-        spec.loader.exec_module(module)
-    except _FAILURES as error:
-        raise ValueError(f"cannot run {path}: {_described(error)}") from error
-    return module
 
 
 def _awaited(coroutine: Any) -> Any:
@@ -236,9 +220,3 @@ def _plain(value: Any) -> Any:
 
 def _is_finite(value: object) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
-
-
-def _described(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if isinstance(error, SyntaxError) else f" ({Path(frame.filename).name}, line {frame.lineno})"
-    return f"{type(error).__name__}: {error!s:.200}".removesuffix(": ") + where
