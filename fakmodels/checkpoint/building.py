@@ -12,6 +12,7 @@ from .architecture import Architecture
 from .loading import find_architecture
 from .packing import expected_packing
 from .sharding import Sharding
+from .users_blocks import constructed, users_modules
 
 
 def build(
@@ -37,10 +38,13 @@ def random_model(
     if device.type != "meta":
         size = sum(parameter.nbytes for parameter in model.parameters())
         check_fits(size, 0, device, fixed=size, shards=sharding.count if sharding else 1)
-        for path, module in model.to_empty(device=device).named_modules():  # a CPU's pages cost nothing until written
+        is_stock = not users_modules(model)
+        # A CPU's pages cost nothing until they are written.
+        model = model.to_empty(device=device) if is_stock else constructed(model, device)
+        for path, module in model.named_modules():
             if module is model.lm_head and model.spec.tied:
                 continue
-            if hasattr(module, "reset_parameters"):
+            if is_stock and hasattr(module, "reset_parameters"):
                 module.reset_parameters()
             if sharding:
                 sharding.cut(model, path)

@@ -36,6 +36,7 @@ from .sentence_folders import disable_head, is_headless, under_the_trunk
 from .sharding import Sharding
 from .sources.catalog import config_file, read_entry
 from .sources.source import GENERATION_CONFIG, Source, find_adapter, find_model
+from .users_blocks import restore_constants
 
 log = logging.getLogger("fakmodels")
 
@@ -97,6 +98,7 @@ def load(
     model = architecture.on_meta(origin)
     format = _format_for(quantize, None if is_quantized(tensors) else adaptation)
     fill(model, tensors, replacements, device, dtype, format, mixed=mixed, sharding=sharding)
+    restore_constants(model, device)
     if not sharding:
         attach_head(model, head_tensors, format, mixed=mixed)
     if adaptation:

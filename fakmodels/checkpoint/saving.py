@@ -123,6 +123,7 @@ def _tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """In the published layout, each expert's matrices are stored apart, unless the family keeps the stacks."""
     tied = model.spec.tied and saved_spec(model).tied
+    state = model.state_dict(keep_vars=True)  # it lacks the buffers that are not persistent
     for path, module in model.named_modules():
         if path.endswith("_lora") or (module is model.lm_head and tied):
             continue
@@ -133,7 +134,7 @@ def _tensors(
         if isinstance(module, Matrices):
             tensors |= _merged_and_packed(path, module, unpacked, dtype)
         else:
-            tensors |= dict(module.named_buffers(recurse=False))
+            tensors |= {name: each for name, each in module.named_buffers(recurse=False) if f"{path}.{name}" in state}
         for name, tensor in tensors.items():
             if tensor.is_floating_point() and dtype != model.dtype:
                 tensor = round_unbiased(tensor, dtype, f"{path}.{name}")

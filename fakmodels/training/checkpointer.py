@@ -181,7 +181,10 @@ class Checkpointer:
         weights = dict(self.best.earlier_weights)
         if not weights:
             weights = {name: self.optimizer.rounded(name, dtype) for name in self.optimizer.parameters}
-        weights |= {name: buffer.to(dtype) for name, buffer in self.model.named_buffers()}
+        state = self.model.state_dict(keep_vars=True)
+        for name, buffer in self.model.named_buffers():
+            if name in state:  # it is persistent
+                weights[name] = buffer.to(dtype) if buffer.is_floating_point() else buffer
         if not self.processes.shards_state:
             if self.processes.is_first:
                 self._save_as_model(weights, path)
