@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 TEMPLATES = Path(__file__).parent / "data" / "chat-templates"
 
@@ -118,3 +118,12 @@ def write_tokenizer(folder, style):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     return [tokenizer.token_to_id(token) for token in stops]
+
+
+def keep_newlines_together(folder):
+    """As in Llama 3's and Qwen's own tokenizers, a run of them is one word wherever it stands."""
+    backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    words = pre_tokenizers.Split(Regex(r"\n+| ?[^ \n]+"), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
+    backend.save(str(folder / "tokenizer.json"))

@@ -148,8 +148,8 @@ class _Transcript:
         self.learnt = [False] * len(self.ids)
 
     def learn(self, span: _Span) -> bool:
-        """Mark a reply's ids, unless a token straddles its start. The last may swallow white space after it."""
-        if self._is_straddled(span.prompt_end) or self._is_straddled(span.start):
+        """Mark a reply's ids, unless it changes those before it. The last may swallow white space after it."""
+        if not (self._ends_as_alone(span.prompt_end) and self._ends_as_alone(span.start)):
             return False
         start = self.ids_before(span.start)
         end = self.ids_before(span.end)
@@ -168,11 +168,17 @@ class _Transcript:
             return self.ids_before(len(prompt))
         return len(self._vocabulary.encode(self._readable(prompt)))
 
-    def _is_straddled(self, place: int) -> bool:
-        if place in self._cuts or self.ids_before(place) == 0:
+    def _ends_as_alone(self, place: int) -> bool:
+        """Whether the text up to this place ends in the token that it would if nothing followed."""
+        last = self.ids_before(place) - 1
+        if place in self._cuts or last < 0:
+            return True
+        before = self._readable(self.text[:place])
+        _, token_end = self._offsets[last]
+        if token_end > len(before):
             return False
-        _, token_end = self._offsets[self.ids_before(place) - 1]
-        return token_end > len(self._readable(self.text[:place]))
+        # GPT-2 splits a run of white space before a word, and not at the end of a text.
+        return not before[-2:].isspace() or self._vocabulary.encode(before[-64:]).ids[-1] == self.ids[last]
 
     def _readable(self, text: str) -> str:
         return unescape(text) if self._parse_special else text
@@ -316,13 +322,6 @@ class _Labeller:
         self._chat.lost_reasoning |= bool(_missing_thoughts(message, transcript.text[span.start : span.end]))
         if "reasoning" in message and self._template.thinks and not self._template.may_reason(self._variables):
             self._chat.note("with reasoning, though the prompt turns that off: give --thinking on")
-
-        # Some tokenizers split a run of white space in one way at the end of a text, and in another before a word.
-        tail = transcript.text[: span.prompt_end][-64:]
-        if tail[-2:].isspace():
-            alone = self._vocabulary.encode(tail).ids[-1]
-            if alone != transcript.ids[transcript.ids_before(span.prompt_end) - 1]:
-                self._chat.note("whose prompt ends in white space that is split into other tokens before a reply")
 
         skipped = transcript.text[span.prompt_end : span.start].strip()
         if skipped and self._template.reads("enable_thinking"):

@@ -6,11 +6,9 @@ from itertools import groupby, takewhile
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Regex, pre_tokenizers
-from tokenizers import Tokenizer as Backend
 
 from fakmodels.text import ReplyReader, Tokenizer, label_chat
-from tests.standins import STYLES, TEMPLATES, write_tokenizer
+from tests.standins import STYLES, TEMPLATES, keep_newlines_together, write_tokenizer
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "A number"}}}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds", "parameters": PARAMETERS}}]
@@ -48,12 +46,8 @@ def every_tokenizer(tmp_path_factory):
         write_tokenizer(folder, "qwen3" if name in HABITS else name)
         if name in HABITS:
             (folder / "chat_template.jinja").write_text(HABITS[name], encoding="utf-8")
-        if name != "gemma":  # as in the real ones, a run of newlines is one word wherever it stands
-            backend = Backend.from_file(str(folder / "tokenizer.json"))
-            words = pre_tokenizers.Split(Regex(r"\n+| ?[^ \n]+"), "isolated")
-            as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-            backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
-            backend.save(str(folder / "tokenizer.json"))
+        if name != "gemma":
+            keep_newlines_together(folder)
         made[name] = Tokenizer(folder)
     return made
 
@@ -202,9 +196,19 @@ def test_switches_reach_the_prompt(every_tokenizer):
         assert ids[: learnt.index(True)] == tokenizer.encode_chat(messages[:end], thinking=False)
 
 
+@pytest.mark.parametrize(("name", "thinking"), [("llama3", None), ("qwen3", False)])
+def test_a_prompt_that_ends_in_two_newlines_keeps_its_ids_before_a_word(tokenizers, name, thinking):
+    """These split as GPT-2 does, for which the two are one token only at the end of a text."""
+    tokenizer, messages = tokenizers[name], chat("Q", "A", "Q", "B")
+    labelled = label_chat(tokenizer, messages, thinking=thinking)
+    for end, (ids, learnt) in zip((1, 3), labelled.sequences, strict=True):
+        prompt = tokenizer.encode_chat(messages[:end], thinking=thinking)
+        assert tokenizer.decode(prompt[-1:]) == "\n\n"
+        assert ids[: learnt.index(True)] == prompt
+
+
 def test_what_cannot_be_learnt_is_said(tokenizers, tmp_path):
     assert "first message" in label_chat(tokenizers["qwen2.5"], chat("", "Hello.", "Q", "A")[1:]).notes[0]
-    assert "split into other tokens" in label_chat(tokenizers["llama3"], chat("Q", "A")).notes[0]
     write_tokenizer(tmp_path, "qwen3")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({}))
     assert "no EOS" in label_chat(Tokenizer(tmp_path), chat("Q", "A")).notes[0]

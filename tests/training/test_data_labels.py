@@ -15,7 +15,7 @@ from fakmodels.data.prompts import add_prompt
 from fakmodels.data.row import Row
 from fakmodels.data.shapes import Columns
 from fakmodels.text import Tokenizer
-from tests.standins import STYLES, write_tokenizer
+from tests.standins import STYLES, keep_newlines_together, write_tokenizer
 
 # What ends a reply in the middle of a chat, and at its end.
 ENDS = dict.fromkeys(STYLES, ("<|im_end|>",) * 2)
@@ -28,6 +28,8 @@ def tokenizers(tmp_path_factory):
     for name in [*STYLES, "base"]:
         folder = tmp_path_factory.mktemp("tokenizer")
         write_tokenizer(folder, "gemma" if name == "base" else name)
+        if name in ("llama3", "qwen3"):
+            keep_newlines_together(folder)
         if name == "base":
             (folder / "chat_template.jinja").unlink()
             (folder / "tokenizer_config.json").write_text('{"eos_token": "<eos>", "pad_token": "<eos>"}')

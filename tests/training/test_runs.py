@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from xml.etree import ElementTree
 
 import pytest
@@ -58,7 +59,8 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_the_defaults_leave_an_adapter_metrics_and_a_curve(command, tmp_path):
+def test_the_defaults_leave_an_adapter_metrics_and_a_curve(command, checkpoint, tmp_path):
+    command = partial(command, "--model", checkpoint("qwen2"))
     errors, out = command().err, tmp_path / "out"
     metrics, held_out = read_lines(out / "metrics.jsonl", ()), read_lines(out / "held_out.jsonl")
     assert [line["step"] for line in metrics] == list(range(1, 16))
