@@ -14,6 +14,7 @@ from .notes import ADAPTER_NOTES, MODEL_NOTES
 from .peft.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from .safetensors.reading import INDEX, SINGLE
 from .safetensors.writing import SHARD_PATTERN
+from .sentence_folders import SENTENCE_FILES
 from .sources.source import GENERATION_CONFIG
 
 LOCK = ".lock"
@@ -29,6 +30,7 @@ _MODEL_FILES = (
     SHARD_PATTERN,
     GENERATION_CONFIG,
     *TOKENIZER_FILES,
+    *SENTENCE_FILES,
 )
 _MOVING = ".moving.partial"  # a finished model, whose files are on their way up into the folder
 

@@ -31,6 +31,7 @@ from .peft.config import ADAPTER_CONFIG
 from .replaced import check_matches_spec
 from .rounding import round_unbiased
 from .safetensors.writing import write_shards
+from .sentence_folders import copy_sentence_files
 from .sources.source import GENERATION_CONFIG
 from .sources.tokenizer_choice import own_tokenizer
 
@@ -73,6 +74,7 @@ def save(
     write_shards(folder, tensors, SHARD_BYTES)
     if tokenizer is not None:
         tokenizer.save(folder)
+    copy_sentence_files(model.origin.folder, folder)
     _write_or_remove(folder / GENERATION_CONFIG, _generation_config(model, tokenizer))
     _write_or_remove(folder / MODEL_NOTES, {} if model.origin.usage == Usage() else notes_of(model.origin.usage))
     write_json(folder / CONFIG, config)

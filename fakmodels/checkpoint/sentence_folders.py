@@ -1,5 +1,6 @@
 """Folders of sentence-transformers: a trunk, often with no head, and settings that say how its states are pooled."""
 
+from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from ..decoder import Decoder
 from ..layers.linear import Linear
 from ..origin import Origin
+from ..utils.files import written_aside
 from .safetensors.names import HEAD, TABLE
 from .safetensors.reading import Stored
 
@@ -15,6 +17,18 @@ MODULES = "modules.json"
 MODEL_SETTINGS = "config_sentence_transformers.json"
 TRANSFORMER_SETTINGS = "sentence_bert_config.json"
 SENTENCE_FILES = (MODULES, MODEL_SETTINGS, TRANSFORMER_SETTINGS, "*Pooling/config.json")
+
+
+def copy_sentence_files(source: Path | None, folder: Path) -> None:
+    """In place of any others in `folder`, which may be the source."""
+    found = [path for pattern in SENTENCE_FILES for path in source.glob(pattern)] if source else []
+    contents = {folder / path.relative_to(source or ""): path.read_bytes() for path in found}
+    for stale in {path for pattern in SENTENCE_FILES for path in folder.glob(pattern)} - contents.keys():
+        stale.unlink()
+    for path, content in contents.items():
+        path.parent.mkdir(exist_ok=True)
+        with written_aside(path) as aside:
+            aside.write_bytes(content)
 
 
 def under_the_trunk(tensors: dict[str, Stored]) -> dict[str, Stored]:

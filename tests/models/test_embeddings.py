@@ -13,6 +13,7 @@ from openai.types import CreateEmbeddingResponse
 
 import fakmodels
 from fakmodels import server
+from fakmodels.exporting import export
 from tests import checkpoints
 from tests.generation.helpers import set_limits
 
@@ -139,6 +140,22 @@ def test_a_model_with_no_head_gives_no_logits_and_is_not_saved_as_if_it_had_one(
             model(torch.tensor([[1, 2]]), **options)
     with pytest.raises(ValueError, match="lm_head"):
         fakmodels.save(model, tmp_path / "saved")
+
+
+def test_the_settings_go_with_a_model_that_is_saved_or_exported(checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint("qwen3"), tmp_path / "source")
+    write_settings(source, {"pooling_mode": "mean"}, transformer={"do_lower_case": True}, truncate_dim=16)
+    fakmodels.save(fakmodels.load(source, "cpu"), tmp_path / "saved")
+    export(source, tmp_path / "exported", dtype="float16", device="cpu")
+    expected = embed(source, prompt_name="query")
+    assert torch.equal(embed(tmp_path / "saved", prompt_name="query"), expected)
+    torch.testing.assert_close(embed(tmp_path / "exported", prompt_name="query"), expected, atol=2e-3, rtol=0)
+
+    fakmodels.save(fakmodels.load(checkpoint("qwen3"), "cpu"), tmp_path / "saved")
+    export(checkpoint("qwen3"), tmp_path / "exported", device="cpu", overwrite=True)
+    for name in ("saved", "exported"):
+        with pytest.raises(ValueError, match="is not an embedding model"):
+            embed(tmp_path / name)
 
 
 def test_a_model_with_no_settings_is_refused_by_name(tmp_path):
