@@ -13,7 +13,7 @@ class Start:
     source: str
     fingerprint: str | None = None
     revision: str | None = None
-    quantize: Literal["int8", "int4"] | None = None
+    quantize: Literal["int8", "int4", "fp8"] | None = None
     adapter: str | None = None
     adapter_fingerprint: str | None = None
 

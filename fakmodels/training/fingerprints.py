@@ -21,7 +21,7 @@ from ..decoder import Decoder
 from ..ops import IGNORED
 from ..origin import Start
 
-_QUANTIZED_AT_LOAD: Final = ("int8", "int4")
+_QUANTIZED_AT_LOAD: Final = ("int8", "int4", "fp8")
 _SPREAD = 1024  # values of each tensor
 
 

@@ -9,10 +9,11 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import fakmodels
+from fakmodels import ops
 from fakmodels.exporting import export
 from fakmodels.origin import Usage
 from tests import checkpoints
-from tests.training.helpers import adapted, edit_json, load
+from tests.training.helpers import adapted, edit_json, load, train_once
 
 STORED = Path(__file__).parent / "stored"
 
@@ -49,6 +50,12 @@ def test_the_fingerprint_is_of_the_source_alone(base, tmp_path):
     edit_json(moved / "config.json", rms_norm_eps=0.01)
     change_weights(base, "model.embed_tokens.weight", slice(1, None))
     assert len({first, load(moved).origin.fingerprint, load(base).origin.fingerprint}) == 3
+
+
+@pytest.mark.parametrize("quantize", ops.formats.QUANTIZABLE)
+def test_a_run_records_how_its_base_was_quantised(base, tmp_path, quantize):
+    train_once(load(base, quantize=quantize), tmp_path / "run")
+    assert load(tmp_path / "run").origin.usage.start.quantize == quantize
 
 
 def test_a_changed_base_is_refused_unless_it_is_named(base, tmp_path):
