@@ -12,10 +12,9 @@ from ..data.dataset import Group, Reading, add_examples, load_rows
 from ..data.example import TextPiece, check_vocabulary
 from ..data.formats import Chat, recognize
 from ..data.prompts import add_prompt
-from ..data.readers import Place
 from ..data.row import Row
 from ..data.shapes import Columns
-from ..data.sources import Source
+from ..data.sources import Place, Source
 from ..spec import Spec
 from ..text import Tokenizer
 from ..training.order import shuffled

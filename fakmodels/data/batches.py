@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ops import IGNORED
-from . import Example, token_count
+from .example import Example, token_count
 
 _PLACEHOLDER = Example([0], [IGNORED])  # for a process with no example, which must still take part
 

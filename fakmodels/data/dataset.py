@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from fakmodels.text import ReplyReader, Tokenizer, label_chat
-from fakmodels.text.labels import LabelledChat, label_text
-from fakmodels.text.messages import Message
-from fakmodels.utils.escaping import one_line
-from fakmodels.utils.validation import Names
-
+from ..text import ReplyReader, Tokenizer, label_chat
+from ..text.labels import LabelledChat, label_text
+from ..text.messages import Message
+from ..utils.escaping import one_line
+from ..utils.validation import Names
 from .example import Item, labelled_example, labelled_tokens, sequences_of, token_count
 from .formats import Chat, recognize
-from .readers import Place, read_rows
+from .readers import read_rows
 from .row import Row
 from .shapes import Columns
-from .sources import Source, names_in
+from .sources import Place, Source, names_in
 from .templated import as_templated
 from .text_files import TextFile
 from .texts import text_pieces

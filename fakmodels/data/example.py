@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from fakmodels.ops import IGNORED
-from fakmodels.text import Tokenizer
-from fakmodels.text.messages import Message
-from fakmodels.utils.escaping import escaped
+from ..ops import IGNORED
+from ..text import Tokenizer
+from ..text.messages import Message
+from ..utils.escaping import escaped
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from fakmodels.text.messages import Message, Tools
-from fakmodels.text.reply import Finish
-from fakmodels.utils.validation import validated
-
+from ..text.messages import Message, Tools
+from ..text.reply import Finish
+from ..utils.validation import validated
 from .prompt_template import fill_template
 from .row import Row, as_answer, as_text, is_blank, key_of
 from .shapes import ANSWER_OBJECT, CHAT_KEYS, CHOSEN_KEYS, FINISH, TEXT, Columns, Shape

@@ -2,14 +2,13 @@
 
 from itertools import takewhile
 
-from fakmodels.cache.prefixes import common_prefix
-
+from ..cache.prefixes import common_prefix
 from .dataset import Dataset, Reading
 from .example import Example, Pair, labelled_example, labelled_tokens
 from .formats import Chat, read_chat
-from .readers import Place
 from .row import Row, key_of
 from .shapes import CHAT_KEYS, CHOSEN_KEYS, FILLED_TEMPLATE, PROMPT_KEYS, REJECTED_KEYS, Columns, Shape
+from .sources import Place
 from .texts import with_eos
 from .turns import read_turn
 

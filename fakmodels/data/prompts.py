@@ -5,9 +5,9 @@ from dataclasses import replace
 from .dataset import Dataset, Reading, add_examples
 from .example import Prompt
 from .formats import Chat, read_chat, recognize, refuse_ambiguous
-from .readers import Place
 from .row import Row
 from .shapes import CHAT_KEYS, TEXT, Shape
+from .sources import Place
 from .text_files import TextFile
 
 

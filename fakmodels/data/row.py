@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
-from fakmodels.utils.validation import MustBe, validated
+from ..utils.validation import MustBe, validated
 
 _Mark = Annotated[bool, MustBe("0, 1, true or false")]
 

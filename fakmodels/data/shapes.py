@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from fakmodels.utils.validation import Names, as_tuple
-
+from ..utils.validation import Names, as_tuple
 from .prompt_template import template_columns
 from .row import Row, key_of
 

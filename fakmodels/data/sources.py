@@ -1,13 +1,17 @@
 """From the names that a user gives for data to the files that they stand for."""
 
 import difflib
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, NamedTuple
 
+from ..utils.escaping import one_line
 from .row import key_of
 
+log = logging.getLogger("fakmodels")
 Source = str | Path | Sequence[str | Path] | Sequence[Mapping[str, Any]]  # one name, several, or the rows themselves
 
 JSON = (".jsonl", ".ndjson", ".json")
@@ -24,6 +28,19 @@ class File(NamedTuple):
 
     def is_same(self, other: "File") -> bool:
         return self.path.samefile(other.path) and key_of(self.sheet or "") == key_of(other.sheet or "")
+
+
+class Place(NamedTuple):
+    source: str  # empty for rows in memory
+    number: int | None = None
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        position = "" if self.number is None else f"{self.unit} {self.number}"
+        return ", ".join(filter(None, (self.source, position)))
+
+
+Rows = Iterator[tuple[Place, Any]]
 
 
 def names_in(source: object) -> list[str]:
@@ -66,3 +83,16 @@ def folder_files(folder: Path) -> tuple[list[Path], list[Path]]:
         if found := [path for path in paths if path.suffix.lower() in suffixes and path.is_file()]:
             return found, sorted(set(paths) - set(found))
     raise FileNotFoundError(f"the folder {folder} has no data file")
+
+
+def is_held_out(file: File, held_out: list[File]) -> bool:
+    is_named = any(map(file.is_same, held_out))
+    if is_named:
+        log.info("%s is held out, and so is not trained on", file.sheet or file.path)
+    return is_named
+
+
+def report_read(whole: str, read: Collection[str], unread: Collection[str]) -> None:
+    left = f"; but not {shorten(', '.join(unread), 200)}" if unread else ""
+    message = one_line(f"Of {whole}, read {shorten(', '.join(read), 200)}{left}")
+    log.log(logging.WARNING if unread else logging.INFO, "%s", message)

@@ -7,8 +7,7 @@ it stands. Any other text that holds markup is still a message.
 import re
 from typing import NamedTuple
 
-from fakmodels.text import Tokenizer
-
+from ..text import Tokenizer
 from .formats import Chat
 
 _OPENING_TAG = re.compile(r"\s*(<[^<>]{1,40}>|\[[^\[\]]{1,40}\])")

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from fakmodels.text import Tokenizer
-
+from ..text import Tokenizer
 from .example import TextPiece
 from .text_files import BLOCK, TextFile
 

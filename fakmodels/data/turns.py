@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fakmodels.text.messages import REASONING_KEYS, Message, normalize_messages
-
+from ..text.messages import REASONING_KEYS, Message, normalize_messages
 from .row import Row, as_answer, is_blank, key_of
 
 _ROLES = {

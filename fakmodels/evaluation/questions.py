@@ -12,10 +12,10 @@ from ..data.dataset import AddRow, Reading, add_examples, blamed_on, describe_un
 from ..data.formats import read_chat
 from ..data.pairs import add_pair, pair_keys
 from ..data.prompts import prompt_of
-from ..data.readers import Place, read_rows
+from ..data.readers import read_rows
 from ..data.row import Row
 from ..data.shapes import TEXT, Columns
-from ..data.sources import Source
+from ..data.sources import Place, Source
 from ..ops import IGNORED
 from ..origin import Usage
 

@@ -11,10 +11,9 @@ from typing import NamedTuple, cast
 from ..data import Example, Item, labelled_tokens, sequences_of
 from ..data.dataset import Dataset, Group, Reading, load_rows
 from ..data.example import check_vocabulary
-from ..data.readers import Place
 from ..data.row import Row
 from ..data.shapes import Columns
-from ..data.sources import Source
+from ..data.sources import Place, Source
 from ..ops import IGNORED
 from ..origin import Usage
 from ..spec import Spec
