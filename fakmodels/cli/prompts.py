@@ -8,11 +8,12 @@ from typing import Any
 from ..data.dataset import Reading
 from ..data.formats import VERDICT_KEYS, read_chat
 from ..data.readers import read_rows
+from ..data.recorded import with_recorded_columns
 from ..data.row import Row
 from ..data.shapes import CHAT_KEYS, Columns
 from ..data.sources import ROW_FILES, find_file
 from ..data.text_files import read_lines
-from ..evaluation.questions import WHOLE, with_recorded_columns
+from ..evaluation.questions import WHOLE
 from ..origin import Usage
 from ..text import Tokenizer
 from ..utils.validation import Names

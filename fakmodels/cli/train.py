@@ -212,7 +212,7 @@ def _show_held_out(options: Options, recipe: Recipe, source: "ModelSource") -> N
 
 def _as_trained(recipe: Recipe, usage: "Usage", data: "Source") -> Recipe:
     """The run that made the model says how the data is read, where no flag does."""
-    from ..evaluation.questions import with_recorded_columns
+    from ..data.recorded import with_recorded_columns
     from ..training.splits import columns_of
 
     given = replace(columns_of(recipe), needs_answer=False)

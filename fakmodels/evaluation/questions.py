@@ -3,8 +3,7 @@
 import logging
 import sys
 from collections import Counter
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..data import Dataset, Example, Prompt, sequences_of
@@ -14,10 +13,9 @@ from ..data.pairs import add_pair, pair_keys
 from ..data.prompts import prompt_of
 from ..data.readers import read_rows
 from ..data.row import Row
-from ..data.shapes import TEXT, Columns
+from ..data.shapes import TEXT
 from ..data.sources import Place, Source
 from ..ops import IGNORED
-from ..origin import Usage
 
 log = logging.getLogger("fakmodels")
 WHOLE = sys.maxsize  # as a length: nothing is cut
@@ -31,33 +29,6 @@ class Question:
     prompt: Prompt | None = None
     expected: str | dict[str, Any] | None = None  # a text, or a message that calls tools
     tools: Any = None
-
-
-def with_recorded_columns(given: Columns, usage: Usage, source: Source, has_reward: bool) -> Columns:
-    """What the user left unsaid is as it was in training, as far as the data has those columns."""
-    if given.system is None:
-        given = replace(given, system=usage.system)
-    prompt: dict[str, Any] = {}
-    answer: dict[str, Any] = {}
-    if not given.prompts and (usage.prompt_column or usage.prompt_template):
-        prompt = {"prompt": usage.prompt_column, "template": usage.prompt_template}
-    if not given.completions and usage.completion_column:
-        answer = {"completion": usage.completion_column}
-    if not prompt and not answer:
-        return given
-    for recorded in (prompt | answer, prompt, answer, {}):
-        with suppress(ValueError):  # any real error shows when the rows are read
-            columns = replace(given, **recorded)
-            keys = _first_keys(source, columns)
-            if keys == [TEXT] and not has_reward:  # a corpus, whatever that name meant in training
-                return given
-            if columns.shapes(keys):
-                return columns
-    return replace(given, **prompt, **answer)  # so that the error names them
-
-
-def _first_keys(source: Source, columns: Columns) -> list[str]:
-    return next((Row(cells).keys for _, cells in read_rows(source, columns)), [])
 
 
 def read_questions(source: Source, reading: Reading, has_reward: bool) -> list[Question]:

@@ -15,6 +15,7 @@ from .. import ops
 from ..checkpoint import own_tokenizer
 from ..data.dataset import Reading
 from ..data.example import check_vocabulary
+from ..data.recorded import with_recorded_columns
 from ..data.rewards import Reward, Rewards, Weights
 from ..data.shapes import Columns
 from ..data.sources import Source, files_in
@@ -25,7 +26,7 @@ from ..utils.files import written_aside
 from ..utils.validation import Count, MustBe, Names, validated
 from .base import base_of
 from .fields import field_scores, interval
-from .questions import WHOLE, Question, read_questions, with_recorded_columns
+from .questions import WHOLE, Question, read_questions
 from .scorer import Figures, Scorer
 
 log = logging.getLogger("fakmodels")

@@ -10,9 +10,9 @@ from .. import calibration
 from ..checkpoint import load, own_tokenizer, save
 from ..checkpoint.packing import is_foreign, quantization
 from ..checkpoint.sources.source import find_model
+from ..data.recorded import with_recorded_columns
 from ..data.shapes import Columns
 from ..decoder import Decoder
-from ..evaluation.questions import with_recorded_columns
 from ..layers.matrices import Matrices
 from ..text import Tokenizer
 from ..utils.devices import DTYPES
