@@ -1,17 +1,15 @@
-"""`add_lora` freezes a model and gives it an adapter to train. `with_banks` gives a variant of it many to serve."""
+"""`add_lora` freezes a model and gives it an adapter to train."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import ops
 from .decoder import Decoder
 from .layers.feed_forward import Experts
-from .layers.halves import halves_of
 from .layers.linear import Linear
 from .layers.lora import LoRA
 from .layers.matrices import Matrices, named_matrices
@@ -79,33 +77,6 @@ def add_lora(
 
 def has_adapter(model: Decoder) -> bool:
     return any(isinstance(module, LoRA) for module in model.modules())
-
-
-def banks_of(model: Decoder, adapters: Sequence[Pairs]) -> dict[Place, ops.Bank]:
-    """For each matrix that any of them adapts. Adapter i has slot i."""
-    backend = ops.backends.running(model.device, model.dtype)
-    banks = {}
-    for path, name in {place for pairs in adapters for place in pairs}:
-        module = model.get_submodule(path)
-        assert isinstance(module, Matrices)
-        dtype = backend.bank_dtype(module.matrix(name))
-        bank = ops.Bank.of([pairs.get((path, name)) for pairs in adapters], model.device, dtype)
-        if isinstance(module, Experts) and module.is_apart and name == "gate_up_proj":
-            for half, b in zip(module.projections[name], halves_of(bank.b.mT, module.spec.interleaved), strict=True):
-                banks[path, half] = bank._replace(b=b.mT.contiguous())
-        else:
-            banks[path, name] = bank
-    return banks
-
-
-def with_banks(model: Decoder, banks: Mapping[Place, ops.Bank], slots: Callable[[int], Tensor]) -> Decoder:
-    """A variant on the same weights, in which each token takes the adapter that `slots` gives it."""
-    variant = model.variant(lambda module: module)
-    for (path, name), bank in banks.items():
-        module = variant.get_submodule(path)
-        assert isinstance(module, Matrices)
-        module.banked = {**module.banked, name: ops.Banked(bank, slots)}
-    return variant
 
 
 def _candidates(model: Decoder) -> Iterator[Candidate]:

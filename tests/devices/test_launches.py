@@ -7,10 +7,10 @@ import torch
 
 from fakmodels import ops
 from fakmodels.checkpoint.loading import find_architecture
+from fakmodels.generation.adapters import banks_of, with_banks
 from fakmodels.generation.runner import Runner
 from fakmodels.layers.lora import LoRA
 from fakmodels.layers.matrices import named_matrices
-from fakmodels.lora import banks_of, with_banks
 from tests.devices.ahead_of_time import empty, meta_backend, noted_launches
 from tests.devices.counting import counted
 from tests.devices.test_counts import DEPTH, built
