@@ -24,9 +24,9 @@ _ARGUMENTS = ("input_ids", "labels", "position_ids", "attention_mask")
 class Pass:
     """Its inputs are on the host. An objective may add its own, whose shapes must follow from the bucket."""
 
-    def __init__(self, layout: Layout, is_masked: bool) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.inputs: Inputs = layout.arguments(is_masked)
+        self.inputs: Inputs = layout.arguments()
         self.most_labels: int | None = None  # set in a bucket
 
     @classmethod
@@ -34,13 +34,13 @@ class Pass:
         computed = length = rounded_up(max(1, token_count(examples)))
         shared = None
         if shares_prefixes:
-            plain = Layout(examples, packing=True).arguments(is_masked=False)
+            plain = Layout(examples, packing=True).arguments()
             shared = SharedPrefixes.of(plain["input_ids"], plain["position_ids"])
             computed = rounded_up(len(shared.distinct))
             # Only attention meets the whole row, and padding costs it little. So coarser lengths save graphs.
             length = computed if length == computed else rounded_up(length, per_octave=2)
 
-        bucketed = cls(Layout(examples, True, lambda _: length), is_masked)
+        bucketed = cls(Layout(examples, True, lambda _: length, is_masked))
         if shared is not None:
             bucketed.inputs |= vars(shared.padded(computed, length))
         quarter = computed // 4

@@ -1,6 +1,7 @@
 """Answers sampled from the very weights that are being trained."""
 
 import heapq
+import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -56,6 +57,12 @@ def cache_size(
     shared = heapq.nlargest(recipe.batch_size, (pages_for(len(prompt.ids)) for prompt in prompts))
     own = pages_for(recipe.max_new_tokens) + 2  # with a copy of the prompt's last page, and one to spare
     return CacheSize(least=size(shared[0] + own, 1), full=size(sum(shared) + rows * own, rows))
+
+
+def draw_seeds(items: Sequence[object], count: int, recipe: Recipe, occasion: str) -> dict[int, list[int]]:
+    """By the id of each item. All processes draw for all items, so an answer does not depend on which has it."""
+    draw = random.Random(f"{recipe.seed} {occasion}").random
+    return {id(item): [int(draw() * 2**53) for _ in range(count)] for item in items}
 
 
 def sample(

@@ -26,7 +26,7 @@ def test_their_padding_changes_neither_the_loss_nor_the_routers(checkpoint, pack
     model = load(checkpoint("gpt_oss"))
     losses = []
     for padded in (int, rounded_up):
-        batch = Layout(examples(9, 2, 14), packing, padded).arguments(is_masked=padded is rounded_up)
+        batch = Layout(examples(9, 2, 14), packing, padded, is_masked=padded is rounded_up).arguments()
         losses.append(model(**batch, router_loss_weight=0.5).item())
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
 

@@ -9,20 +9,19 @@ loss is not multiplied by its square.
 """
 
 import heapq
-import random
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ... import ops
-from ...data import Example, Prompt, labelled_tokens, token_count
+from ...data import Example, Prompt
 from ...data.prompts import add_examples_or_prompt
 from ...decoder import Decoder
 from ...layers.linear import fusable_weight
 from ..passes import Inputs, Pass, model_arguments, shared_prefixes
 from ..recipe import Recipe
-from ..rollouts import WHY_NOT_SHARDED, CacheSize, cache_size, sample
+from ..rollouts import WHY_NOT_SHARDED, CacheSize, cache_size, draw_seeds, sample
 from .objective import Objective, Setup, Tally, Totals
 from .sft import Sft
 
@@ -77,8 +76,7 @@ class Distill(Objective):
         return self._answered_by(self.setup.model, items, f"step {step}", tally)
 
     def prepare(self, batch: list[Example], tally: Tally) -> Pass:
-        tally.add("loss", 0.0, labelled_tokens(batch))
-        tally.add("tokens", token_count(batch))
+        tally.add_examples(batch)
         prepared = self.setup.new_pass(batch, shares_prefixes=self.shares_prefixes)
         chosen = self.setup.recipe.divergence
         reverse = ([chosen == "reverse" if chosen else isinstance(each, Sampled)] * len(each.ids) for each in batch)
@@ -105,8 +103,7 @@ class Distill(Objective):
     ) -> list[list[Example]]:
         """This process's passes."""
         setup = self.setup
-        draw = random.Random(f"{setup.recipe.seed} {occasion}").random  # for all items, whichever process has them
-        seeds = {id(item): [int(draw() * 2**53)] for item in items}
+        seeds = draw_seeds(items, 1, setup.recipe, occasion)
         batches = setup.own_batches(items)
         prompts = [item for batch in batches for item in batch if isinstance(item, Prompt)]
         answers = iter(self._answers(model, prompts, [seeds[id(each)] for each in prompts], tally) if prompts else ())
@@ -120,10 +117,9 @@ class Distill(Objective):
         settings = setup.recipe.temperature, setup.recipe, setup.cache_bytes
         with setup.scoring():
             groups = sample(model, setup.tokenizer, prompts, seeds, *settings, group_size=1, suppressed=padding)
-        answers = [Sampled(answer.example.ids, answer.example.labels) for (answer,) in groups]
-        tally.add("length", labelled_tokens(answers), len(answers))
-        tally.add("cut_off", sum(answer.is_cut_off for (answer,) in groups), len(answers))
-        return answers
+        answers = [answer for (answer,) in groups]
+        tally.add_answers(answers)
+        return [Sampled(answer.example.ids, answer.example.labels) for answer in answers]
 
     def _summed_divergence(self, teacher_hidden: Tensor, reverse: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
         student, teacher = self.student, self.teacher

@@ -7,21 +7,20 @@ the gradient. The step's loss is the mean over all of its answers' tokens.
 """
 
 import logging
-import random
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...data import Example, Prompt, labelled_tokens, token_count
+from ...data import Example, Prompt, labelled_tokens
 from ...data.prompts import add_prompt
 from ...data.rewards import Reward, RewardError, Rewards
 from ...decoder import Decoder
 from ...ops import IGNORED
 from ..passes import Inputs, Pass
 from ..recipe import Recipe
-from ..rollouts import WHY_NOT_SHARDED, Answer, CacheSize, cache_size, sample
+from ..rollouts import WHY_NOT_SHARDED, Answer, CacheSize, cache_size, draw_seeds, sample
 from .objective import Objective, Setup, Tally, Totals
 from .reference import frozen_reference
 
@@ -85,8 +84,7 @@ class Grpo(Objective):
     def batches(self, items: list[Prompt], step: int, tally: Tally) -> list[Group]:
         """A pass for each group, if it fits. Without the KL, one whose rewards are all equal needs none."""
         recipe = self.setup.recipe
-        draw = random.Random(f"{recipe.seed} step {step}").random  # for all prompts, whichever process has them
-        seeds = {id(prompt): [int(draw() * 2**53) for _ in range(recipe.group_size)] for prompt in items}
+        seeds = draw_seeds(items, recipe.group_size, recipe, f"step {step}")
         with self.setup.scoring():
             rewarded = self._rewarded(items, seeds, recipe.temperature, tally)
         groups = []
@@ -96,8 +94,7 @@ class Grpo(Objective):
             spread = stdev(given) if len(given) > 1 else 0.0
             self._note_spread(spread, given[0])
             tally.add("reward_std", spread, 1)
-            tally.add("loss", 0.0, labelled_tokens(examples))
-            tally.add("tokens", token_count(examples))
+            tally.add_examples(examples)
             if spread > 0 or self.reference is not None:
                 leads = [0.0 if each is None else each - fmean(given) for each in rewards]
                 advantages = [lead / (spread + _LEAST_SPREAD) for lead in leads]
@@ -157,7 +154,6 @@ class Grpo(Objective):
                         tally.add("reward", score.total, 1)
                     for name, part in score.parts.items():
                         tally.add(f"reward/{name}", part, 1)
-                tally.add("length", labelled_tokens(answer.example for answer in answers), len(answers))
-                tally.add("cut_off", sum(answer.is_cut_off for answer in answers), len(answers))
+                tally.add_answers(answers)
                 rewarded.append((answers, [score.total for score in scores]))
         return rewarded

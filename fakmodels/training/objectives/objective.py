@@ -16,8 +16,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ...data import Example, Item
-from ...data.batches import Layout, rounded_up
+from ...data import Example, Item, labelled_tokens, token_count
+from ...data.batches import Layout
 from ...data.dataset import AddRow
 from ...data.rewards import Reward, Rewards
 from ...decoder import Decoder
@@ -25,7 +25,7 @@ from ...text import Tokenizer
 from ..distributed import Processes
 from ..passes import Inputs, Pass, lengths_of, model_arguments, shared_prefixes, tokens_in_pass
 from ..recipe import Recipe
-from ..rollouts import CacheSize
+from ..rollouts import Answer, CacheSize
 
 Totals = dict[str, Tensor]  # of one pass, by figure: "loss", which has a gradient, and any others
 
@@ -73,8 +73,7 @@ class Setup:
             return Pass.bucketed(
                 examples, self.model.spec.vocab_size, is_masked=is_masked, shares_prefixes=shares_prefixes
             )
-        is_mps = self.processes.device.type == "mps"  # which compiles and keeps a graph of its own for each length
-        return Pass(Layout(examples, self.recipe.packing, rounded_up if is_mps else int), is_masked=is_mps)
+        return Pass(Layout.for_device(examples, self.recipe.packing, self.processes.device))
 
     def logprobs(self, model: nn.Module, inputs: Inputs, temperature: float = 1.0) -> Tensor:
         """[rows, length]: those of the labels, with 0 where a token has none."""
@@ -98,6 +97,15 @@ class Tally:
     def add(self, name: str, total: Tensor | float, count: int = 0) -> None:
         self.sums[name][0] += total.detach().sum() if isinstance(total, Tensor) else total
         self.sums[name][1] += count
+
+    def add_examples(self, examples: list[Example]) -> None:
+        """For a loss that is the mean over their labelled tokens."""
+        self.add("loss", 0.0, labelled_tokens(examples))
+        self.add("tokens", token_count(examples))
+
+    def add_answers(self, answers: list[Answer]) -> None:
+        self.add("length", labelled_tokens(answer.example for answer in answers), len(answers))
+        self.add("cut_off", sum(answer.is_cut_off for answer in answers), len(answers))
 
     def add_totals(self, totals: Totals) -> None:
         for name, total in totals.items():

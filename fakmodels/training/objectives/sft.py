@@ -1,6 +1,6 @@
 """Supervised fine-tuning: the cross-entropy of the labelled tokens."""
 
-from ...data import Example, labelled_tokens, token_count
+from ...data import Example
 from ...data.dataset import add_examples
 from ...decoder import Decoder
 from ..passes import Inputs, Pass
@@ -23,8 +23,7 @@ class Sft(Objective):
         return 2e-5 if is_pretrained else 1e-3
 
     def prepare(self, batch: list[Example], tally: Tally) -> Pass:
-        tally.add("loss", 0.0, labelled_tokens(batch))
-        tally.add("tokens", token_count(batch))
+        tally.add_examples(batch)
         return self.setup.new_pass(batch, is_masked=self.setup.recipe.router_loss_weight > 0)
 
     def totals(self, inputs: Inputs) -> Totals:
