@@ -57,15 +57,21 @@ def remove_model(folder: Path) -> None:
         path.unlink()
 
 
-@contextmanager
-def scratch_in(folder: Path) -> Iterator[Path]:
-    """Hold the folder, clear what killed writers left in it, and give a hidden folder there to work in."""
-    folder.mkdir(parents=True, exist_ok=True)
+def take_lock(folder: Path, refusal: str) -> filelock.BaseFileLock:
+    """The system lets go of it when the process ends, however that happens."""
     lock = filelock.FileLock(folder / LOCK)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
-        raise BlockingIOError(f"another process is writing to {folder}") from None
+        raise BlockingIOError(refusal) from None
+    return lock
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """Hold the folder, clear what killed writers left in it, and give a hidden folder there to work in."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = take_lock(folder, refusal=f"another process is writing to {folder}")
     try:
         _remove_unfinished(folder)
         scratch = folder / ".export.partial"

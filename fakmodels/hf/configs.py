@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import transformers
 
-from .. import ops
+from ..checkpoint.packing import formats_held
 from ..decoder import Decoder
-from ..layers.matrices import named_matrices
 from ..origin import Origin
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -33,8 +32,7 @@ def config_of(model: Decoder) -> transformers.PreTrainedConfig:
     config.tie_word_embeddings = spec.tied
     config.dtype = model.dtype
     # TRL loads its reference from this name, so it is given only if transformers would find the same model there.
-    is_packed = any(isinstance(module.matrix(name), ops.Packed) for _, module, name in named_matrices(model))
-    config.name_or_path = "" if is_packed or model.origin.adapter else model.origin.source or ""
+    config.name_or_path = "" if formats_held(model) or model.origin.adapter else model.origin.source or ""
     config.update({"_attn_implementation": "eager"})  # ours runs anyway, and for "sdpa" TRL pads to 128 tokens
     return config
 

@@ -86,9 +86,7 @@ class FakmodelsForCausalLM(PreTrainedModel, GenerationMixin):
             inputs = input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache
             trunk, routing = run_trunk(self.decoder, *inputs, **kwargs)
             kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-            logits = self.lm_head(trunk.last_hidden_state[:, kept])
-            if softcap := self.decoder.spec.logit_softcap:
-                logits = ops.softcap(logits, softcap)
+            logits = self.decoder.logits_of(trunk.last_hidden_state[:, kept])
 
         loss = aux_loss = None
         if labels is not None:

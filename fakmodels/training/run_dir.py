@@ -14,7 +14,7 @@ import filelock
 import torch
 from torch import Tensor
 
-from ..checkpoint.output_dir import LOCK, check_output, remove_model
+from ..checkpoint.output_dir import check_output, remove_model, take_lock
 from ..checkpoint.peft.config import ADAPTER_CONFIG
 from ..checkpoint.safetensors.reading import open_file
 from ..checkpoint.safetensors.writing import write_tensors
@@ -181,13 +181,7 @@ class RunFolder:
                 shutil.rmtree(folder)
 
     def _take_lock(self) -> None:
-        """The system lets go of it when the process ends, however that happens."""
-        lock = filelock.FileLock(self.path / LOCK)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise BlockingIOError(f"another run is using {self.path}: stop it, or choose another folder") from None
-        self._lock = lock
+        self._lock = take_lock(self.path, f"another run is using {self.path}: stop it, or choose another folder")
 
     def _read_header(self) -> dict[str, Any]:
         path = self.path / CHECKPOINT

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ..checkpoint.packing import formats_held
 from ..data import Item
 from ..decoder import Decoder
 from ..layers.lora import LoRA
@@ -90,7 +91,7 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 def _check_fully_trainable(model: Decoder) -> None:
     if has_adapter(model):
         raise ValueError("full fine-tuning takes no adapter: merge it first, with `fakmodels export`")
-    if any(name.endswith("_blocks") for name, _ in model.named_buffers()):
+    if formats_held(model):
         raise ValueError("quantised weights cannot be fully fine-tuned: use LoRA, or the unquantised model")
     if model.dtype == torch.float16:
         raise ValueError("float16 weights cannot be fully fine-tuned: choose the dtype bfloat16 or float32")
