@@ -26,8 +26,8 @@ def source_fingerprint(config: Mapping[str, Any], tensors: Mapping[str, Stored])
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     for name, stored in sorted(tensors.items()):
         digest.update(name.encode())
-        length = min(_SPOT_BYTES, stored.stop - stored.start)
-        reach = stored.stop - stored.start - length
+        length = min(_SPOT_BYTES, stored.nbytes)
+        reach = stored.nbytes - length
         for spot in range(_SPOTS):
             digest.update(stored.file.read(stored.start + reach * spot // (_SPOTS - 1), length))
     return digest.hexdigest()

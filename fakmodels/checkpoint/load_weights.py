@@ -23,7 +23,7 @@ from .sharding import Sharding
 def stored_dtype(tensors: dict[str, Stored]) -> torch.dtype:
     """That of the largest float tensor: norms and biases are sometimes stored wider."""
     floats = [stored for stored in tensors.values() if stored.dtype in FLOATS]
-    largest = max(floats, key=lambda stored: stored.stop - stored.start, default=None)
+    largest = max(floats, key=lambda stored: stored.nbytes, default=None)
     return largest.dtype if largest and largest.dtype else torch.float32
 
 

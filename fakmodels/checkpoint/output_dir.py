@@ -8,7 +8,7 @@ from pathlib import Path
 import filelock
 
 from ..text import TOKENIZER_FILES
-from ..utils.files import check_replaceable
+from ..utils.files import check_replaceable, is_among
 from .architecture import CONFIG
 from .notes import ADAPTER_NOTES, MODEL_NOTES
 from .peft.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -41,8 +41,7 @@ def check_output(folder: Path, overwrite: bool, inputs: Iterable[str | Path | No
         return
     if not folder.is_dir():
         raise NotADirectoryError(f"the output {folder} is a file, not a folder")
-    sources = [Path(source).expanduser() for source in inputs if source]
-    if any(source.exists() and source.samefile(folder) for source in sources):
+    if is_among(folder, inputs):
         raise ValueError(f"{folder} is being read from: choose another output folder")
     held = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     if held and not overwrite:

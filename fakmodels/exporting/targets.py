@@ -16,7 +16,7 @@ from ..checkpoint.packing import is_foreign, quantization, report_awkward, to_qu
 from ..decoder import Decoder
 from ..text import Tokenizer
 from ..text.gguf_vocabulary import read_vocabulary
-from ..utils.files import check_replaceable
+from ..utils.files import check_replaceable, is_among
 from .checks import check_tokenizer
 from .modelfile import modelfile, modelfile_path, ollama_advice
 
@@ -86,8 +86,7 @@ class FileTarget:
             raise IsADirectoryError(f"the output {self.path} is a folder, not a file")
         if PART.search(self.path.name):
             raise ValueError(f"{self.path.name} is the name of one part of a split file, and export writes one whole")
-        sources = [Path(source).expanduser() for source in inputs if source]
-        if self.path.exists() and any(source.exists() and source.samefile(self.path) for source in sources):
+        if is_among(self.path, inputs):
             raise ValueError(f"{self.path} is being read from: choose another name")
         for path in (self.path, modelfile_path(self.path)):
             if path.exists() and not self.overwrite:

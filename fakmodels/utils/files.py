@@ -38,6 +38,12 @@ def read_settings(path: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]
     return settings
 
 
+def is_among(path: Path, sources: Iterable[str | Path | None]) -> bool:
+    """Whether it is one of these, by any name. A source need not be a path that exists."""
+    others = (Path(source).expanduser() for source in sources if source)
+    return path.exists() and any(other.exists() and other.samefile(path) for other in others)
+
+
 @contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
     """A name to write to, which then replaces `path`. The old file may be mapped, so it is never written over."""
