@@ -1,5 +1,7 @@
 """Our side, through the public functions and with their defaults, but for drafts: random weights repeat themselves."""
 
+import copy
+import functools
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -11,6 +13,7 @@ import torch
 
 import fakmodels
 from fakmodels import ops
+from fakmodels.checkpoint.gguf.mixes import MIXES, choose_formats
 from fakmodels.data import Example
 from fakmodels.layers.matrices import named_matrices
 from fakmodels.training.train_step import TrainStep
@@ -31,10 +34,25 @@ def _model(case: Case, device: torch.device) -> fakmodels.Decoder:
     if case.format == "mxfp4":
         return _with_mxfp4_experts(fakmodels.build(case.model, device="meta", dtype=torch.bfloat16), device)
     model = fakmodels.build(case.model, device=device, dtype=torch.bfloat16).eval()
-    for _, module, name in list(named_matrices(model)) if case.format != "bf16" else ():
-        if not module.is_router and isinstance(matrix := module.matrix(name), torch.Tensor):
-            module.pack(name, ops.quantize(matrix.detach(), case.format))
+    if case.format != "bf16":
+        mix = choose_formats(model, case.format) if case.format in MIXES else {}
+        for path, module, name in list(named_matrices(model)):
+            if not module.is_router and isinstance(matrix := module.matrix(name), torch.Tensor):
+                packed = _random_packed(tuple(matrix.shape), mix.get(f"{path}.{name}", case.format), device)
+                module.pack(name, copy.deepcopy(packed))
+        _random_packed.cache_clear()
     return model
+
+
+@functools.cache
+def _random_packed(shape: tuple[int, ...], format: str, device: torch.device) -> ops.Packed:
+    """Only one matrix of each shape is quantised, since a K format takes a long search."""
+    if format != "awq":
+        return ops.quantize(0.02 * torch.randn(shape, dtype=torch.bfloat16, device=device), format)
+    packed = ops.Packed.empty(shape, "affine4", device)
+    packed.blocks.random_()
+    packed.scales.view(torch.float32).unflatten(-1, (-1, 2))[:] = torch.tensor([0.004, -0.03], device=device)
+    return packed
 
 
 def _with_mxfp4_experts(model: fakmodels.Decoder, device: torch.device) -> fakmodels.Decoder:

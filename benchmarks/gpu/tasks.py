@@ -67,6 +67,8 @@ TABLES = {
     ],
     "quantized": [
         Case("qwen3-8b", "int4", (GREEDY, LORA)),
+        Case("qwen3-8b", "awq", (GREEDY,)),
+        Case("qwen3-8b", "q4_k_m", (GREEDY,)),
         Case("qwen3-8b", "int8", (GREEDY,)),
         Case("qwen3-8b", "fp8", (GREEDY,)),
         Case("gpt-oss-20b", "mxfp4", (GREEDY, PROMPT)),
