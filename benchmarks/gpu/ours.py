@@ -3,37 +3,41 @@
 import copy
 import functools
 import time
-from collections.abc import Iterator
 from contextlib import closing
 from itertools import pairwise
 from statistics import median
+from typing import Any
 from unittest import mock
 
 import torch
 
 import fakmodels
 from fakmodels import ops
+from fakmodels.checkpoint.building import random_model
 from fakmodels.checkpoint.gguf.mixes import MIXES, choose_formats
 from fakmodels.data import Example
 from fakmodels.layers.matrices import named_matrices
 from fakmodels.training.train_step import TrainStep
 
-from .tasks import RANK, Case, Generate, Task, Train, seconds
+from .tasks import BURST, RANK, Case, Generate, Task, Train, architecture, seconds
 
 _WARM_STEPS = 3
 _TIMED_STEPS = 8
 
 
-def rates(case: Case, task: Task, device: torch.device, shrink: int) -> Iterator[tuple[str, float]]:
-    model = _model(case, device)
+def measure(case: Case, task: Task, device: torch.device, shrink: int, is_warm_up: bool) -> dict[str, Any]:
+    model = _model(case, device, is_cut=is_warm_up)
+    if is_warm_up and task == BURST:
+        task = BURST._replace(answer=(8, 40))
     rate = _generating(model, task, shrink) if isinstance(task, Generate) else _training(model, task, shrink)
-    yield "fakmodels", rate
+    return {"runner": "fakmodels", "rate": rate}
 
 
-def _model(case: Case, device: torch.device) -> fakmodels.Decoder:
+def _model(case: Case, device: torch.device, is_cut: bool = False) -> fakmodels.Decoder:
+    shape = architecture(case.model, is_cut)
     if case.format == "mxfp4":
-        return _with_mxfp4_experts(fakmodels.build(case.model, device="meta", dtype=torch.bfloat16), device)
-    model = fakmodels.build(case.model, device=device, dtype=torch.bfloat16).eval()
+        return _with_mxfp4_experts(random_model(shape, "meta", torch.bfloat16), device)
+    model = random_model(shape, device, torch.bfloat16).eval()
     if case.format != "bf16":
         mix = choose_formats(model, case.format) if case.format in MIXES else {}
         for path, module, name in list(named_matrices(model)):
@@ -70,7 +74,7 @@ def _with_mxfp4_experts(model: fakmodels.Decoder, device: torch.device) -> fakmo
 
 
 def _generating(model: fakmodels.Decoder, task: Generate, shrink: int) -> float:
-    """From the host's prompts to the host's answers. The first round compiles the kernels."""
+    """From the host's prompts to the host's answers. Many requests get one round, which records their graphs too."""
     sampling = {"temperature": 1.0, "top_k": 20, "top_p": 0.95} if task.is_sampled else {"temperature": 0.0}
 
     def answer(prompts: list[list[int]], lengths: list[int]) -> None:
@@ -89,7 +93,7 @@ def _generating(model: fakmodels.Decoder, task: Generate, shrink: int) -> float:
         prompts, lengths, counted = task.workload(model.spec.vocab_size, seed, shrink)
         return counted / seconds(lambda: answer(prompts, lengths), model.device)
 
-    return max(rate(seed) for seed in range(3 if task.requests == 1 else 2))
+    return max(rate(seed) for seed in range(3 if task.requests == 1 else 1))
 
 
 def _training(model: fakmodels.Decoder, task: Train, shrink: int) -> float:

@@ -1,7 +1,7 @@
-"""transformers and PEFT, in each of the ways that may be their fastest."""
+"""transformers and PEFT at their fastest: compiled for decoding, and with Liger for training if it is installed."""
 
-import json
-from collections.abc import Iterator
+import copy
+import functools
 from functools import partial
 from typing import Any
 
@@ -9,55 +9,48 @@ import peft
 import torch
 import transformers
 
-import fakmodels
-
-from .tasks import RANK, Case, Generate, Task, Train, seconds
+from .tasks import RANK, WARM_LAYERS, Case, Generate, Task, Train, architecture, seconds
 
 
-def rates(case: Case, task: Task, device: torch.device, shrink: int) -> Iterator[tuple[str, float]]:
-    """Nothing for many requests, whose padded batch would take transformers minutes."""
+def measure(case: Case, task: Task, device: torch.device, shrink: int, is_warm_up: bool) -> dict[str, Any]:
     if isinstance(task, Train):
-        yield _training(_model(case, device), task, shrink)
-    elif task.requests == 1:
-        yield from _generating(_model(case, device), task, shrink)
+        runner, rate = _training(_model(case.model, device, is_cut=is_warm_up), task, shrink)
+    else:
+        runner, rate = _generating(_compiled_once(case.model, device), task, shrink)
+    return {"runner": runner, "rate": rate}
 
 
-def _model(case: Case, device: torch.device) -> Any:
-    settings = json.loads(json.dumps(fakmodels.build(case.model, device="meta").origin.config))
-    settings.pop("quantization_config", None)
+def _model(name: str, device: torch.device, is_cut: bool = False) -> Any:
+    settings = copy.deepcopy(architecture(name, is_cut).config)
     with device:
         config = transformers.AutoConfig.for_model(**settings)
+        text = config.get_text_config()
+        if is_cut and text.num_hidden_layers > WARM_LAYERS:
+            text.num_hidden_layers = WARM_LAYERS
+            text.layer_types = text.layer_types[:WARM_LAYERS]
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     model.generation_config.eos_token_id = None
     return model
 
 
-def _use_fused_sinks(model: Any) -> None:
-    if model.config.model_type == "gpt_oss" and model.device.type == "cuda":
-        model.set_attn_implementation("flex_attention")
+_compiled_once = functools.cache(_model)
 
 
 @torch.no_grad()
-def _generating(model: Any, task: Generate, shrink: int) -> Iterator[tuple[str, float]]:
+def _generating(model: Any, task: Generate, shrink: int) -> tuple[str, float]:
     prompts, (length,), counted = task.workload(model.config.get_text_config().vocab_size, 0, shrink)
     ids = torch.tensor(prompts, device=model.device)
     if task.answer == (1, 1):
-        _use_fused_sinks(model)
-        ways = {"transformers": partial(model, ids, logits_to_keep=1)}
+        name, work = "transformers", partial(model, ids, logits_to_keep=1)
     else:
         sampling = {"do_sample": True, "top_k": 20, "top_p": 0.95} if task.is_sampled else {"do_sample": False}
-        generate = partial(model.generate, ids, max_new_tokens=length, **sampling)
-        # With a static cache, `generate` compiles by itself on CUDA. That is its fastest way there, so it goes first.
-        ways = {
-            "transformers, static cache": partial(generate, cache_implementation="static"),
-            "transformers": generate,
-        }
-    for name, work in ways.items():
-        yield name, counted / min(seconds(work, model.device) for _ in range(2))
+        # With a static cache, `generate` compiles by itself on CUDA, which is by far its fastest way there.
+        name = "transformers, static cache"
+        work = partial(model.generate, ids, max_new_tokens=length, cache_implementation="static", **sampling)
+    return name, counted / min(seconds(work, model.device) for _ in range(2))
 
 
 def _training(model: Any, task: Train, shrink: int) -> tuple[str, float]:
-    _use_fused_sinks(model)
     name = "PEFT" if task.method == "lora" else "transformers"
     if model.device.type == "cuda" and _apply_liger(model):
         name += " with Liger"

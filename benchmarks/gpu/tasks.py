@@ -1,13 +1,19 @@
 """What is measured. A task is some work on one model, and both sides do the same work."""
 
+import dataclasses
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
 
+from fakmodels.checkpoint.architecture import Architecture
+from fakmodels.checkpoint.loading import find_architecture
+
 RANK = 16
+WARM_LAYERS = 4
 
 
 class Generate(NamedTuple):
@@ -74,6 +80,27 @@ TABLES = {
         Case("gpt-oss-20b", "mxfp4", (GREEDY, PROMPT)),
     ],
 }
+
+
+def for_peers(cases: list[Case]) -> list[Case]:
+    """Each model's generation and its training, once for all formats.
+
+    transformers has no part in many requests, whose padded batch would take it minutes, nor in MXFP4, for which it
+    downloads kernels.
+    """
+    tasks: dict[tuple[str, type], dict[Task, None]] = defaultdict(dict)
+    for case in cases:
+        for task in case.tasks:
+            if case.format != "mxfp4" and task != BURST:
+                tasks[case.model, type(task)][task] = None
+    return [Case(model, "bf16", tuple(each)) for (model, _), each in tasks.items()]
+
+
+def architecture(model: str, is_cut: bool) -> Architecture:
+    """Cut to its first layers, it needs the same kernels in far less memory."""
+    whole = find_architecture(model)
+    layers = whole.spec.layers[:WARM_LAYERS] if is_cut else whole.spec.layers
+    return whole._replace(spec=dataclasses.replace(whole.spec, layers=layers))
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:
