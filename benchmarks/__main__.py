@@ -7,6 +7,7 @@ import os
 import pkgutil
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import tyro
 
 from fakmodels.cli.options import cpu_limit
 
-from . import harness, page
+from . import page
 from .harness import HEADER, WORK, Row, held_to_avx2, hold_to_avx2
 
 SECTIONS = {
@@ -59,7 +60,7 @@ SECTIONS = {
     "gemma4-prefill": "qwen_and_gemma.gemma_prefill",
     "delta-rule": "qwen_and_gemma.delta_rule",
 }
-ON_THE_PAGE = tuple(name for name in page.table_names(page.PAGE.read_text(encoding="utf-8")) if name in SECTIONS)
+ON_THE_PAGE = tuple(name for name in page.sections_of(page.PAGE.read_text(encoding="utf-8")) if name in SECTIONS)
 
 
 def main(
@@ -70,20 +71,20 @@ def main(
     formats: tuple[str, ...] | None = None,
     tokens: int | None = None,
     avx2: bool = False,
-    write: str | None = None,
+    write: bool = False,
     chart: Path | None = None,
 ) -> None:
     """Run fakmodels and its peers by turns, with equal threads.
 
     Args:
-        sections: Which to run, if not those of docs/performance.md. That page lists the others.
+        sections: Which to run, if not those of docs/performance.md. A wrong name lists them all.
         rounds: Turns for each contestant, after one to warm up. Decoding gets twice as many.
         threads: For every contestant.
         models: In place of a section's own, such as qwen3-0.6b, smollm2-135m or smollm2-1.7b.
         formats: Of bf16, int8 and int4, for the sections that generate.
         tokens: In a prompt or a training step, in place of 512. For the serving sections, in a reply.
         avx2: Hold our kernels, torch and llama.cpp to AVX2. llama.cpp is built a second time for that.
-        write: A name for this machine, such as "Zen 5". With it, the tables and the chart in docs/ are rewritten.
+        write: Rewrite the tables and the chart in docs/ from the latest rows.
         chart: Draw the latest speed ratios of every section to this SVG file.
     """
     unknown = set(sections) - SECTIONS.keys()
@@ -100,12 +101,11 @@ def main(
         except ChildProcessError as error:  # out of memory, say: that must not cost the other sections
             print(f"\n{section} stopped: {error}", flush=True)
             failed.append(section)
-            continue
-        if write:
-            _write(section, write)
+    if write:
+        page.PAGE.write_text(page.with_tables(page.PAGE.read_text(encoding="utf-8"), _latest), encoding="utf-8")
+        _draw(ON_THE_PAGE, page.CHART)
     if chart:
-        rows = [row for section in SECTIONS for row in _latest(section)]
-        page.draw(page.speed_ratios(page.table(rows)), chart)
+        _draw(SECTIONS, chart)
     if failed:
         raise SystemExit(f"these sections did not finish: {', '.join(failed)}")
 
@@ -138,12 +138,8 @@ def _keep(section: str, row: Row) -> None:
     _results_path(section).write_text(json.dumps([dataclasses.asdict(each) for each in rows.values()]))
 
 
-def _write(section: str, machine: str) -> None:
-    caption = f"`{section}`, on {machine} with {harness.threads()} threads"
-    text = page.PAGE.read_text(encoding="utf-8")
-    text = page.with_table(text, _results_path(section).stem, _latest(section), caption)
-    page.PAGE.write_text(text, encoding="utf-8")
-    page.draw(page.speed_ratios(text), page.CHART)
+def _draw(sections: Iterable[str], path: Path) -> None:
+    page.draw(page.speed_ratios([row for section in sections for row in _latest(section)]), path)
 
 
 if __name__ == "__main__":

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
+from pathlib import Path
 from statistics import median
 
 from . import contestants, llama_cpp, release
 from .contestants import LONG_PROMPT, PROMPT, STEP_SIZES
 from .harness import Figures, Row, Samples, by_turns, has_bfloat16, limits, seconds, share
 from .models import MODELS, folder_of, size_of
+from .servers import race_llama_cpp
 from .workers import race, worker
 
 FORMATS = tuple(llama_cpp.FORMATS)
@@ -24,17 +26,12 @@ def _new_tokens(name: str, format: str) -> int:
     return min(128, max(12, round(_DECODE_BYTES / model_bytes)))
 
 
-def _llama_cpp(name: str, format: str, flash: str, prompt: int, new: int) -> Callable[[], Figures]:
-    path = llama_cpp.gguf_of(name, folder_of(name), format)
-    return lambda: {"speed": median(llama_cpp.bench(path, flash, prompt, new))}
+def _gguf(name: str, format: str) -> Path:
+    return llama_cpp.gguf_of(name, folder_of(name), format)
 
 
 def _best_flash(name: str, prompt: int, new: int, depth: int = 0) -> str:
-    return llama_cpp.best_flash(llama_cpp.gguf_of(name, folder_of(name), "int4"), prompt, new, depth)
-
-
-def _label(format: str) -> str:
-    return f"llama.cpp {llama_cpp.FORMATS[format]}"
+    return llama_cpp.best_flash(_gguf(name, "int4"), prompt, new, depth)
 
 
 def _share_of_bandwidth(ours: Samples, machine: Samples) -> str:
@@ -47,14 +44,16 @@ def prefill(
     for name in models:
         flash = _best_flash(name, tokens, 0)
         for format in formats:
-            sides = {
-                "fakmodels": worker(contestants.ours_prefilling, folder_of(name), format, tokens),
-                "llama.cpp": _llama_cpp(name, format, flash, tokens, 0),
-            }
-            ours, peer = race(rounds, sides).values()
-            note = f"{median(ours['speed']) * median(ours['operations']) / 1e9:,.0f} GFLOP/s"
-            case = f"{name}, {format}: prefill {tokens}"
-            yield Row(case, "tokens/s", ours["speed"], _label(format), peer["speed"], note)
+            case = f"{name}, {format}"
+            yield prefill_row(case, (folder_of(name), format), _gguf(name, format), flash, rounds, tokens)
+
+
+def prefill_row(case: str, weights: tuple[Path, str], theirs: Path, flash: str, rounds: int, tokens: int) -> Row:
+    sides = {"fakmodels": worker(contestants.ours_prefilling, *weights, tokens)}
+    samples, *peer = race_llama_cpp(rounds, sides, theirs, flash, tokens, 0)
+    ours = samples["fakmodels"]
+    note = f"{median(ours['speed']) * median(ours['operations']) / 1e9:,.0f} GFLOP/s"
+    return Row(f"{case}: prefill {tokens}", "tokens/s", ours["speed"], *peer, note)
 
 
 def decode(rounds: int, models: Sequence[str] = MODELS, formats: Sequence[str] = FORMATS) -> Iterator[Row]:
@@ -65,19 +64,19 @@ def decode(rounds: int, models: Sequence[str] = MODELS, formats: Sequence[str] =
 
 
 def _decode(name: str, format: str, flash: str, rounds: int) -> Iterator[Row]:
+    weights = folder_of(name), format
+    return decode_rows(f"{name}, {format}", weights, _gguf(name, format), flash, rounds, _new_tokens(name, format))
+
+
+def decode_rows(case: str, weights: tuple[Path, str], theirs: Path, flash: str, rounds: int, new: int) -> Iterator[Row]:
     """The memory's speed drifts most, so decoding gets twice the rounds."""
-    new = _new_tokens(name, format)
-    sides = {
-        "fakmodels": worker(contestants.ours_decoding, folder_of(name), format, new),
-        "llama.cpp": _llama_cpp(name, format, flash, 0, new),
-        "machine": limits,
-    }
-    ours, peer, machine = race(2 * rounds, sides).values()
-    note = _share_of_bandwidth(ours, machine)
-    yield Row(f"{name}, {format}: decode", "tokens/s", ours["speed"], _label(format), peer["speed"], note)
+    sides = {"fakmodels": worker(contestants.ours_decoding, *weights, new), "machine": limits}
+    samples, *peer = race_llama_cpp(2 * rounds, sides, theirs, flash, 0, new)
+    ours = samples["fakmodels"]
+    yield Row(f"{case}: decode", "tokens/s", ours["speed"], *peer, _share_of_bandwidth(ours, samples["machine"]))
     peak = max(ours["peak"])
     note = f"the weights + {peak - median(ours['held']) / 2**20:,.0f} MiB"
-    yield Row(f"{name}, {format}: peak memory", "MiB", [peak], note=note)
+    yield Row(f"{case}: peak memory", "MiB", [peak], note=note)
 
 
 def steps(
@@ -150,11 +149,11 @@ def long_context(
         folder = folder_of(name)
         flash = _best_flash(name, 0, 16, depth=1024)
         for format in formats:
-            peer = llama_cpp.bench(llama_cpp.gguf_of(name, folder, format), flash, 0, new, LONG_PROMPT, rounds)
+            peer = llama_cpp.bench(_gguf(name, format), flash, 0, new, LONG_PROMPT, rounds)
             side = worker(contestants.ours_after_a_long_prompt, folder, format, new)
             (ours,) = race(rounds, {"fakmodels": side}).values()
             case = f"{name}, {format}: decode after {LONG_PROMPT:,}"
-            yield Row(case, "tokens/s", ours["speed"], _label(format), peer)
+            yield Row(case, "tokens/s", ours["speed"], "llama-bench", peer)
 
 
 def experts(rounds: int) -> Iterator[Row]:

@@ -32,11 +32,14 @@ class Row:
         return statistics.median(self.ours) / statistics.median(self.peer)
 
     def __str__(self) -> str:
+        return f"{self.without_note()} {self.note} |"
+
+    def without_note(self) -> str:
         peer = f"{_spread(self.peer)}, {self.peer_name} | **{self.ratio:.2f}**" if self.peer else " | "
-        return f"| {self.case} | {self.unit} | {_spread(self.ours)} | {peer} | {self.note} |"
+        return f"| {self.case}, {self.unit} | {_spread(self.ours)} | {peer} |"
 
 
-HEADER = "| Case | Unit | fakmodels | Peer | Ratio | Note |\n|---|---|---|---|---|---|"
+HEADER = "| Case | fakmodels | Peer | Ratio | Note |\n|---|---|---|---|---|"
 
 
 def _spread(samples: list[float]) -> str:

@@ -67,13 +67,13 @@ def gguf_of(name: str, folder: Path, format: str) -> Path:
 
 
 def _write(folder: Path, path: Path) -> None:
-    """For speed alone: it has no vocabulary, and Llama's q and k are not permuted."""
+    """For speed alone: its vocabulary is made up, and Llama's q and k are not permuted."""
     model = fakmodels.load(folder, "cpu")
     config = json.loads((folder / "config.json").read_text())
     architecture = _ARCHITECTURES[config["model_type"]]
     attention = model.spec.layers[0].attention
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
-    writer.add_tokenizer_model("none")
+    tiled.add_vocabulary(writer, config["vocab_size"])
     settings = {
         "vocab_size": config["vocab_size"],
         "context_length": config["max_position_embeddings"],
@@ -118,6 +118,8 @@ def bench(path: Path, flash: str, prompt: int, new: int, depth: int = 0, repeats
     """Tokens/s of each repeat, of a prompt or of new tokens."""
     sizes = {"-p": prompt, "-n": new, "-d": depth, "-r": repeats, "-t": threads(), "-fa": flash, "-o": "json"}
     command = [program("llama-bench"), "-m", path, *(str(word) for pair in sizes.items() for word in pair)]
+    if prompt:  # its warm-up would be the whole prompt again
+        command.append("--no-warmup")
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)[0]["samples_ts"]
 
 

@@ -1,42 +1,53 @@
-"""The tables and the chart of docs/performance.md. A table stands between `<!-- NAME -->` and `<!-- end -->`."""
+"""The tables and the chart of docs/performance.md. A table stands between `<!-- SECTION ... -->` and `<!-- end -->`."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
-from .harness import HEADER, Row
+from .harness import Row
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 CHART = PAGE.with_suffix(".svg")
-_TABLE = re.compile(r"<!-- (?P<name>\S+) -->\n.*?<!-- end -->", re.DOTALL)
-_SPEED_ROW = re.compile(
-    r"^\| (?P<case>[^|]+) \| (?:tokens/s|steps/h) \|[^|]+\| [^|]+?, (?P<peer>llama\.cpp|transformers|PEFT|TRL)[^|]*"
-    r"\| \*\*(?P<ratio>[\d.]+)\*\* \|",
-    re.MULTILINE,
-)
+_HEADER = "| Case | fakmodels | Peer | Ratio |\n|---|---|---|---|"
+_TABLE = re.compile(r"<!-- (?P<sections>[^>]+) -->\n.*?<!-- end -->", re.DOTALL)
+_OUTSIDE_PEERS = "llama", "transformers", "PEFT", "TRL"
+_RATES = "tokens/s", "steps/h"
 
 
-def table(rows: list[Row]) -> str:
-    return "\n".join([HEADER, *map(str, rows)])
+def sections_of(text: str) -> list[str]:
+    return [section for match in _TABLE.finditer(text) for section in match["sections"].split()]
 
 
-def table_names(text: str) -> list[str]:
-    return [match["name"] for match in _TABLE.finditer(text)]
+def with_tables(text: str, rows_of: Callable[[str], list[Row]]) -> str:
+    """The page with new rows in each table whose sections all have some."""
+
+    def rewritten(match: re.Match[str]) -> str:
+        sections = [rows_of(section) for section in match["sections"].split()]
+        if not all(sections):
+            return match[0]
+        lines = [row.without_note() for rows in sections for row in _against_the_best(rows)]
+        return "\n".join([f"<!-- {match['sections']} -->", _HEADER, *lines, "<!-- end -->"])
+
+    return _TABLE.sub(rewritten, text)
 
 
-def with_table(text: str, name: str, rows: list[Row], caption: str) -> str:
-    """The page with the table of that name replaced, if it has one."""
-    written = f"<!-- {name} -->\n{table(rows)}\n\n*{caption}*\n<!-- end -->"
-    return _TABLE.sub(lambda match: written if match["name"] == name else match[0], text)
+def _against_the_best(rows: list[Row]) -> list[Row]:
+    """Where a peer was run in several ways, the one that does best counts."""
+    cases: dict[str, list[Row]] = {}
+    for row in rows:
+        if row.peer:
+            cases.setdefault(row.case, []).append(row)
+    best = []
+    for ways in cases.values():
+        ways = [row for row in ways if row.peer_name.startswith(_OUTSIDE_PEERS)] or ways
+        hardest = min if ways[0].unit in _RATES else max
+        best.append(hardest(ways, key=lambda row: row.ratio))
+    return best
 
 
-def speed_ratios(text: str) -> dict[str, float]:
-    """Of the tables in this text. Where a peer was run in several ways, its fastest counts."""
-    ratios: dict[str, float] = {}
-    for match in _SPEED_ROW.finditer(text):
-        label = f"{match['case']}, against {match['peer']}"
-        ratio = float(match["ratio"])
-        ratios[label] = min(ratio, ratios.get(label, ratio))
-    return ratios
+def speed_ratios(rows: list[Row]) -> dict[str, float]:
+    rates = [row for row in rows if row.unit in _RATES and row.peer_name.startswith(_OUTSIDE_PEERS)]
+    return {f"{row.case}, against {row.peer_name}": row.ratio for row in _against_the_best(rates)}
 
 
 def draw(ratios: dict[str, float], path: Path) -> None:

@@ -1,6 +1,8 @@
 """`fakmodels serve` and `llama-server` on loopback, with the same real weights, and the client that times both."""
 
+import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -9,13 +11,16 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import huggingface_hub
 import openai
 
 from . import llama_cpp
-from .harness import WORK, threads
+from .harness import WORK, Figures, Samples, threads
+from .workers import RunRound, Sides, race
 from .workloads import Chat
 
 CONTEXT = 768  # tokens for each client of llama-server
@@ -103,8 +108,47 @@ def theirs(model: str, format: str, *flags: object, clients: int = 1) -> Iterato
         yield client
 
 
+def race_llama_cpp(
+    rounds: int, sides: Sides, path: Path, flash: str, prompt: int, new: int
+) -> tuple[dict[str, Samples], str, list[float]]:
+    """Race llama-bench and llama-server on this file too. Returns all samples, and the faster one's name and speeds."""
+    ways: Sides = {
+        "llama-bench": lambda: {"speed": llama_cpp.bench(path, flash, prompt, new)[0]},
+        "llama-server": _completing(path, flash, prompt, new),
+    }
+    samples = race(rounds, {**sides, **ways})
+    faster = max(ways, key=lambda way: median(samples[way]["speed"]))
+    return samples, faster, samples[faster]["speed"]
+
+
+@contextmanager
+def _completing(path: Path, flash: str, prompt: int, new: int) -> Iterator[RunRound]:
+    """llama-server's own figure for a prompt or for new tokens, which leaves out the time of HTTP."""
+    flags = ["--threads", threads(), "--parallel", 1, "--ctx-size", CONTEXT + prompt, "--flash-attn", flash]
+    with _listening(llama_cpp.program("llama-server"), "--model", path, "--no-ui", "--cache-ram", 0, *flags) as url:
+
+        def complete(prompt: int, new: int) -> Figures:
+            ids = random.choices(range(300, 8000), k=max(prompt, 1))
+            body = {"prompt": ids, "n_predict": new + 1, "temperature": 0, "ignore_eos": True, "cache_prompt": False}
+            with urllib.request.urlopen(f"{url}/completion", json.dumps(body).encode()) as response:
+                timings = json.load(response)["timings"]
+            if prompt:
+                return {"speed": timings["prompt_per_second"]}
+            return {"speed": 1000 * new / timings["predicted_ms"]}  # the prompt gave the first token
+
+        complete(8, 1)
+        yield partial(complete, prompt, new)
+
+
 @contextmanager
 def _serving(*command: object) -> Iterator[openai.OpenAI]:
+    with _listening(*command) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+        ask(client, [{"role": "system", "content": "Count."}, {"role": "user", "content": "To ten."}], 8)
+        yield client  # with its weights paged in
+
+
+@contextmanager
+def _listening(*command: object) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -117,9 +161,7 @@ def _serving(*command: object) -> Iterator[openai.OpenAI]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{' '.join(words)} did not start: see {log}")
                 time.sleep(0.2)
-            with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
-                ask(client, [{"role": "system", "content": "Count."}, {"role": "user", "content": "To ten."}], 8)
-                yield client  # with its weights paged in
+            yield url
         finally:
             process.terminate()
 

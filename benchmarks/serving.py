@@ -64,9 +64,9 @@ def speculation(
             ours, ours_plain, theirs, theirs_plain = _decode_rates(sides, questions, tokens, rounds)
         case = f"{_short(model)}, {format}: chat with a draft"
         yield Row(case, "tokens/s", ours, "no draft", ours_plain)
-        label = f"llama.cpp {llama_cpp.FORMATS[format]}"
-        yield Row(case, "tokens/s", ours, label, theirs, " ".join(flags))
-        yield Row(case, "tokens/s", ours, f"{label} with no draft", theirs_plain)
+        ways = {"llama-server": theirs, "llama-server with no draft": theirs_plain}
+        faster = max(ways, key=lambda way: statistics.median(ways[way]))
+        yield Row(case, "tokens/s", ours, faster, ways[faster], " ".join(flags))
 
 
 def _short(model: str) -> str:
@@ -161,8 +161,7 @@ def clients(
 
     def against_their_best(case: str, unit: str, figure: str, best: Callable[..., str]) -> Row:
         flag = best(_CACHE_FLAGS, key=lambda flag: statistics.median(samples[flag][figure]))
-        label = f"llama.cpp {llama_cpp.FORMATS[format]}"
-        return Row(case, unit, samples["fakmodels"][figure], label, samples[flag][figure], flag)
+        return Row(case, unit, samples["fakmodels"][figure], "llama-server", samples[flag][figure], flag)
 
     for burst in ("first", "warm"):
         case = f"{_short(model)}, {format}: {count} clients, {burst} burst"

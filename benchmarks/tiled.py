@@ -81,13 +81,24 @@ def _vector_value(key: str) -> float:
     return _DECAY if key.endswith("A_log") else _KEY_NORM if "k_norm" in key else 1.0
 
 
+def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    """A made-up one, without which llama-server cannot write what it generates."""
+    kinds = gguf.TokenType
+    tokens = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL}
+    tokens |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
+    tokens |= {f"t{index}": kinds.NORMAL for index in range(len(tokens), size)}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(list(tokens))
+    writer.add_token_types([int(kind) for kind in tokens.values()])
+
+
 def write_gguf(name: str, path: Path, format: str) -> None:
     """`format` is llama.cpp's name for that of the matrices."""
     kind = gguf.GGMLQuantizationType[format]
     block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     spec = find_architecture(name).spec
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[TILED[name]])
-    writer.add_tokenizer_model("none")
+    add_vocabulary(writer, spec.vocab_size)
     own_settings = _gemma_settings if TILED[name] == gguf.MODEL_ARCH.GEMMA4 else _qwen_settings
     for key, value in (_common_settings(spec) | own_settings(spec)).items():
         getattr(writer, f"add_{key}")(value)

@@ -17,9 +17,10 @@ from .harness import Figures, Samples, by_turns, peak_mib
 
 TakeTurn = Callable[[Figures], None]
 RunRound = Callable[[], Figures]
+Sides = Mapping[str, AbstractContextManager[RunRound] | RunRound]
 
 
-def race(rounds: int, sides: Mapping[str, AbstractContextManager[RunRound] | RunRound]) -> dict[str, Samples]:
+def race(rounds: int, sides: Sides) -> dict[str, Samples]:
     """Start the workers one by one, and run all sides by turns. A side that needs no worker is a plain function."""
     with ExitStack() as stack:
         ready = {

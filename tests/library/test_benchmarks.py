@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import gguf
@@ -31,7 +30,7 @@ def test_an_ffn_counts_the_matmuls_that_torch_counts_and_three_operations_for_ea
 
 def test_a_row_gives_medians_their_spread_and_their_ratio():
     row = Row("decode", "tokens/s", [30, 10, 20], "a peer", [8, 8, 9])
-    assert str(row) == "| decode | tokens/s | 20 (10–30) | 8 (8–9), a peer | **2.50** |  |"
+    assert str(row) == "| decode, tokens/s | 20 (10–30) | 8 (8–9), a peer | **2.50** |  |"
 
 
 def test_a_table_is_rewritten_in_place_and_the_chart_takes_each_peer_at_its_fastest():
@@ -42,12 +41,12 @@ def test_a_table_is_rewritten_in_place_and_the_chart_takes_each_peer_at_its_fast
         Row("LoRA: peak memory", "MiB", [10], "PEFT float32", [20]),
         Row("a draft", "tokens/s", [3], "no draft", [1]),
     ]
-    written = page.with_table(text, "lora", rows, "a caption")
-    assert "old" not in written
-    assert written.startswith("Before.\n")
-    assert written.endswith("<!-- full -->\nkept\n<!-- end -->\n")
-    assert page.table_names(written) == ["lora", "full"]
-    assert page.speed_ratios(written) == {"LoRA, against PEFT": 1.2}
+    written = page.with_tables(text, {"lora": rows, "full": []}.get)
+    assert written.splitlines()[:2] == ["Before.", "<!-- lora -->"]
+    assert [line.split(" | ")[-1] for line in written.splitlines()[4:7]] == ["**1.20** |", "**0.50** |", "**3.00** |"]
+    assert written.endswith("** |\n<!-- end -->\n<!-- full -->\nkept\n<!-- end -->\n")
+    assert page.sections_of(written) == ["lora", "full"]
+    assert page.speed_ratios(rows) == {"LoRA, against PEFT bfloat16, adapters too": 1.2}
 
 
 def test_a_step_is_set_against_the_larger_of_its_two_floors():
@@ -77,8 +76,7 @@ def test_quantising_moves_the_real_model_no_more_than_ggufs_quantisers():
 def test_our_side_of_the_gpu_benchmark_runs_on_a_cpu(table):
     case = TABLES[table][0]._replace(model="tiny-qwen3")
     for task in case.tasks:
-        ((runner, rate),) = ours.rates(case, task, torch.device("cpu"), shrink=128)
-        assert runner == "fakmodels" and rate > 0
+        assert ours.measure(case, task, torch.device("cpu"), shrink=128, is_warm_up=False)["rate"] > 0
 
 
 @pytest.mark.slow
@@ -87,10 +85,7 @@ def test_the_gpu_benchmark_sets_each_rate_against_the_best_peer():
     command = [sys.executable, "-m", "benchmarks.gpu", *options]
     table = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
     rows = [line.split(" | ") for line in table.splitlines() if line.startswith("| tiny")]
-    assert len(rows) == 5 and all(row[4].endswith("x") for row in rows), table
-    rates = defaultdict(dict)
-    for _, task, runner, rate, *_ in rows:
-        rates[task][runner] = float(rate.replace(",", ""))
-    for _, task, runner, _, ratio, *_ in rows:
-        best_peer = max(rate for name, rate in rates[task].items() if name != "fakmodels")
-        assert float(ratio.removesuffix("x")) == pytest.approx(rates[task][runner] / best_peer, rel=0.01, abs=0.01)
+    assert len(rows) == 2, table
+    for _, _, rate, _, _, their_rate, _, ratio in rows:
+        expected = float(rate.replace(",", "")) / float(their_rate.replace(",", ""))
+        assert float(ratio.removesuffix(" |")) == pytest.approx(expected, rel=0.01, abs=0.01)
