@@ -3,6 +3,7 @@
 import torch
 
 from ..decoder import Decoder
+from .sharding import is_stand_in
 
 
 def restore_constants(model: Decoder, device: torch.device) -> None:
@@ -11,7 +12,7 @@ def restore_constants(model: Decoder, device: torch.device) -> None:
         (path, module, name)
         for path, module in users_modules(model).items()
         for name, value in [*module.named_buffers(recurse=False), *vars(module).items()]
-        if isinstance(value, torch.Tensor) and value.is_meta
+        if isinstance(value, torch.Tensor) and value.is_meta and not is_stand_in(value)
     ]
     if unset:
         with torch.random.fork_rng(devices=[]):

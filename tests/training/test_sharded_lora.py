@@ -182,9 +182,9 @@ def usual(tmp_path):
     return [*flags, "--rank", 4, "--precision", "exact", "--schedule", "constant", "--warmup", 0, "--device", "cpu"]
 
 
-def assert_shards_match_one(folder, cases, processes):
+def assert_shards_match_one(folder, cases, processes, also=()):
     runs = [[*flags, "--batch-size", 4 // processes, "--output", folder / name] for name, flags in cases.items()]
-    run_shards(folder, runs, processes)
+    run_shards(folder, [*runs, *also], processes)
     for name, flags in cases.items():
         run_here(*flags, "--batch-size", 4, "--output", folder / f"{name}-alone")
         assert_same_run(folder / name, folder / f"{name}-alone")
@@ -204,11 +204,15 @@ def test_two_shards_match_one_process(checkpoint, tmp_path, usual):
         "distill": ["--model", checkpoint("qwen2"), *teaching],
         "distill-full": ["--model", checkpoint("qwen2"), *teaching, "--method", "full"],
         "scratch": ["--model", tied, "--from-scratch"],
+        "further": ["--model", tmp_path / "int4", "--objective", "dpo", "--data", tmp_path / "pairs.jsonl"],
     }
-    assert_shards_match_one(tmp_path, {name: [*usual, *flags] for name, flags in cases.items()}, processes=2)
+    cases = {name: [*usual, *flags] for name, flags in cases.items()}
+    stopped = [*cases["int4"], "--batch-size", 2, "--output", tmp_path / "stopped"]
+    assert_shards_match_one(tmp_path, cases, processes=2, also=[[*stopped, "--steps", 2], [*stopped, "--resume"]])
+    assert_identical(tmp_path / "stopped", tmp_path / "int4")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_four_shards_resume_exactly_and_match_one_process(tmp_path, usual):
     """Neither the five experts nor the vocabulary divide evenly. Routers are balanced within each pass."""
     flags = [*usual, "--model", checkpoints.write_mxfp4(tmp_path / "base"), "--router-loss-weight", 0.5]
