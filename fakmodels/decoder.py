@@ -46,6 +46,7 @@ class Decoder(nn.Module):
         self.origin = Origin()
         self.retrained = False  # whether the weights are no longer those of the origin
         self.kept = _Kept()
+        self.group = ops.Group()  # the processes that each hold a part of the model
         self.draft_head: Decoder | None = None
         self.model: Trunk = module_for(spec)(spec)
         with torch.device("meta" if spec.tied else torch.get_default_device()):

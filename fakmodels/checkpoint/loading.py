@@ -22,7 +22,7 @@ from .architecture import CONFIG, OWN_TYPE, Architecture, read_config_file
 from .draft_head import attach_head, take_head_tensors
 from .fingerprint import source_fingerprint
 from .gguf.reading import GgufCheckpoint, natural_dtype
-from .load_weights import fill, stored_dtype
+from .load_weights import fill, holders, stored_dtype
 from .notes import ADAPTER_NOTES, MODEL_NOTES, read_optional, usage_in
 from .packing import expected_packing, is_quantized, quantization, weight_bytes
 from .peft.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -34,6 +34,7 @@ from .safetensors.names import by_our_names, drop_repeated_head
 from .safetensors.reading import Stored, open_tensors
 from .sentence_folders import disable_head, is_headless, under_the_trunk
 from .sharding import Sharding
+from .slicing import Slicing
 from .sources.catalog import config_file, read_entry
 from .sources.source import GENERATION_CONFIG, Source, find_adapter, find_model
 from .users_blocks import restore_constants
@@ -50,12 +51,13 @@ def load(
     *,
     revision: str | None = None,
     sharding: Sharding | None = None,
+    slicing: Slicing | None = None,
 ) -> Decoder:
     """A model from its name, a hub id, a GGUF file or a folder, which may be an adapter's. It is in eval mode.
 
     By default the device is the best one here, and the dtype is the file's. An adapter's base is quantised as it was
     in training, unless `quantize` is given. If that base has changed since, it must be named as the source.
-    `sharding` is for a sharded run, each of whose processes keeps a part of the weights.
+    `sharding` is for a sharded run and `slicing` for tensor parallelism, whose processes each keep part of the weights.
     """
     device = choose_device(device)
     dtype = None if dtype is None else choose_dtype(dtype, device)
@@ -63,11 +65,11 @@ def load(
         ops.formats.quantizable(quantize)
     base, adapter_source = find_model(source, adapter, revision)
 
-    shards = sharding.count if sharding else 1
+    shards = holders(device, sharding, slicing)
     if base.is_gguf:
         found = _open_gguf(base, adapter_source, partial(_check_file_will_fit, device, shards))
     else:
-        check_fit = partial(_check_will_fit, device, shards, dtype, quantize)
+        check_fit = partial(_check_will_fit, device, shards, slicing, dtype, quantize)
         found = _open_folder(source, base, adapter_source, quantize, check_fit)
     architecture, tensors, adaptation, origin = found
     head_tensors = take_head_tensors(tensors)
@@ -97,7 +99,7 @@ def load(
     )
     model = architecture.on_meta(origin)
     format = _format_for(quantize, None if is_quantized(tensors) else adaptation)
-    fill(model, tensors, replacements, device, dtype, format, mixed=mixed, sharding=sharding)
+    fill(model, tensors, replacements, device, dtype, format, mixed=mixed, sharding=sharding, slicing=slicing)
     restore_constants(model, device)
     if not sharding:
         attach_head(model, head_tensors, format, mixed=mixed)
@@ -224,6 +226,7 @@ def _fetch_adapter(source: Source) -> Path:
 def _check_will_fit(
     device: torch.device,
     shards: int,
+    slicing: Slicing | None,
     dtype: torch.dtype | None,
     quantize: str | None,
     adapter: Adapter | None,
@@ -233,6 +236,8 @@ def _check_will_fit(
     """From the config alone. Weights that would be mapped count too: from disk they would run very slowly."""
     architecture = read_config_file(folder / CONFIG)
     model = architecture.on_meta()
+    if slicing:
+        slicing.cuts(model, ())  # heads that do not divide are refused before the download
     dense_bytes = (dtype or architecture.published_dtype).itemsize
     seldom_read = sum(table.numel() for table in mapped_tables(model).values()) if device.type == "cpu" else 0
     format = None if importer_for(architecture.config) else _format_for(quantize, adapter)

@@ -50,6 +50,10 @@ def disable_head(model: Decoder) -> None:
     model.tie_weights()
 
 
+def has_head(model: Decoder) -> bool:
+    return not isinstance(model.lm_head, _MissingHead)
+
+
 class _MissingHead(Linear):
     def forward(self, input: Tensor) -> NoReturn:
         raise ValueError("this model was published without a head, so it gives embeddings and cannot write text")

@@ -6,7 +6,7 @@ import json
 import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import ops
 from ..generation import Request, Stats
@@ -15,13 +15,22 @@ from .answer_options import AnswerOptions, Sampling
 from .prompts import Prompt, PromptRow
 from .terminal import escaped, note
 
+if TYPE_CHECKING:
+    from ..parallel import Team
+
 
 class ChatSession:
     """One engine serves every prompt, so a beginning that it has read before is not read again."""
 
-    def __init__(self, options: AnswerOptions, schema: Mapping[str, Any] | None, max_batch: int | None) -> None:
+    def __init__(
+        self,
+        options: AnswerOptions,
+        schema: Mapping[str, Any] | None,
+        max_batch: int | None,
+        team: "Team | None" = None,
+    ) -> None:
         self.options = options
-        self.model = options.load()
+        self.model = options.load(team)
         self.tokenizer = tokenizer = options.load_tokenizer()
         self.raw = options.raw or not tokenizer.has_chat_template
         if self.raw and (options.system or options.thinking or options.reasoning_effort):
@@ -30,7 +39,7 @@ class ChatSession:
             note("This model has no chat template, so it continues the prompt as plain text.")
         self.settings = {flag.name: getattr(options, flag.name) for flag in dataclasses.fields(Sampling)}
         self.settings["schema"] = schema
-        self.engine = options.start_engine(self.model, tokenizer, max_batch=max_batch)
+        self.engine = options.start_engine(self.model, tokenizer, team, max_batch=max_batch)
 
     def answer(self, prompt: Prompt) -> Reply:
         """Stream one reply: its reasoning to stderr, and its answer to stdout."""

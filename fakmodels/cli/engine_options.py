@@ -1,6 +1,9 @@
 """The flags of the commands that generate."""
 
+import json
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from .options import ModelOptions
@@ -9,6 +12,7 @@ from .terminal import note
 if TYPE_CHECKING:
     from ..decoder import Decoder
     from ..generation import Engine
+    from ..parallel import Link, Member, Team
     from ..text import Tokenizer
 
 
@@ -20,24 +24,47 @@ class EngineOptions(ModelOptions):
     """Quantise the draft model as it loads."""
     precision: Literal["fast", "exact"] | None = None
     """fast, the default, rounds a matmul's inputs where that saves time. exact never does."""
+    tensor_parallel: int = 1
+    """Divide the model among so many processes, which take a GPU each or share the CPU's threads."""
 
     @property
     def draft_model(self) -> str | None:
         return None if self.draft in ("mtp", "ngram", "off") else self.draft
 
-    def load(self) -> "Decoder":
+    def team(self) -> "AbstractContextManager[Team | None]":
+        """A block around the command. Its other processes start as the model loads."""
+        if not 1 <= self.tensor_parallel <= 64:
+            raise ValueError(f"--tensor-parallel must be from 1 to 64, not {self.tensor_parallel}")
+        if self.tensor_parallel == 1:
+            return nullcontext()
+        from ..parallel import Team
+        from ..utils.devices import choose_device
+
+        return Team(self.tensor_parallel, choose_device(self.device), self._follow)
+
+    def load(self, member: "Member | None" = None) -> "Decoder":
         if self.draft_quantize and self.draft_model is None:
             raise ValueError("--draft-quantize needs a model as --draft")
-        return super().load()
-
-    def start_engine(self, model: "Decoder", tokenizer: "Tokenizer", **limits: Any) -> "Engine":
+        if member is None:
+            return super().load()
         from ..checkpoint import load
+        from ..parallel import load_share
+
+        options = {"dtype": self.dtype, "quantize": self.quantize, "adapter": self.adapter, "revision": self.revision}
+        return load_share(member, lambda **share: load(self.model, **options, **share))  # type: ignore[arg-type]
+
+    def start_engine(
+        self, model: "Decoder", tokenizer: "Tokenizer", team: "Team | None" = None, **limits: Any
+    ) -> "Engine":
         from ..generation import Engine
 
-        draft: Any = self.draft
-        if self.draft_model:
-            draft = load(self.draft_model, model.device, quantize=self.draft_quantize)
-        engine = Engine(model, tokenizer, **limits, draft=draft, precision=self.precision, exclusive=True)
+        new_engine: Any = Engine
+        if team is not None:
+            from ..parallel import Leader
+
+            team.tell(json.dumps(limits).encode())
+            new_engine = partial(Leader, team)
+        engine: Engine = new_engine(model, tokenizer, **limits, **self._engine_settings(model))
         labelled = {"": model} | {f"{name}: ": adapter.model for name, adapter in engine.adapters.items()}
         for label, each in labelled.items():
             usage = each.origin.usage
@@ -46,3 +73,18 @@ class EngineOptions(ModelOptions):
             if usage.system:
                 note(f"{label}A chat with no system prompt gets that of its training: {usage.system!r:.300}")
         return engine
+
+    def _engine_settings(self, model: "Decoder") -> dict[str, Any]:
+        from ..checkpoint import load
+
+        draft = load(self.draft_model, model.device, quantize=self.draft_quantize) if self.draft_model else self.draft
+        return {"draft": draft, "precision": self.precision, "exclusive": True}
+
+    def _follow(self, link: "Link") -> None:
+        """What each of the other processes does."""
+        from ..parallel import Follower
+
+        self.set_up_process()
+        model = self.load(link)
+        tokenizer = self.load_tokenizer()
+        Follower(link, model, tokenizer, **json.loads(link.listen()), **self._engine_settings(model)).follow()

@@ -52,19 +52,20 @@ def run(options: Options) -> None:
     from .chat_session import ChatSession
     from .prompts import read_prompts
 
-    session = ChatSession(options, schema, options.batch_size if options.prompts_file else 1)
-    if options.prompts_file:
-        columns = options.prompt_column, options.completion_column
-        usage = session.model.origin.usage
-        session.answer_all(
-            read_prompts(options.prompts_file, session.tokenizer, *columns, usage, options.prompt_template)
-        )
-    elif prompt is not None:
-        session.answer(prompt)
-    else:
-        from .conversation import converse
+    with options.team() as team:
+        session = ChatSession(options, schema, options.batch_size if options.prompts_file else 1, team)
+        if options.prompts_file:
+            columns = options.prompt_column, options.completion_column
+            usage = session.model.origin.usage
+            session.answer_all(
+                read_prompts(options.prompts_file, session.tokenizer, *columns, usage, options.prompt_template)
+            )
+        elif prompt is not None:
+            session.answer(prompt)
+        else:
+            from .conversation import converse
 
-        converse(session)
+            converse(session)
 
 
 def check(options: Options) -> None:

@@ -35,7 +35,7 @@ class Options(EngineOptions):
     max_queue: int = 256
     """How many more may wait. Past that, requests get status 429."""
     cache_gib: float | None = None
-    """Memory for keys and values. By default half of what is free once the model is loaded."""
+    """Memory for keys and values, in each process. By default half of what is free once the model is loaded."""
 
 
 def check(options: Options) -> None:
@@ -55,7 +55,7 @@ def run(options: Options) -> None:
     from ..utils.devices import free_memory, gibibytes
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each text has a thread, and the cores are the model's
-    with server.bind(options.host, options.port) as listener:
+    with server.bind(options.host, options.port) as listener, engine_options.team() as team:
         access = server.Access(
             api_key=os.environ.get("FAKMODELS_API_KEY") if options.api_key is None else options.api_key,
             origins=tuple(origin.lower().removesuffix("/") for origin in options.allow_origin),
@@ -64,11 +64,12 @@ def run(options: Options) -> None:
         if not access.local and access.api_key is None:
             log.warning("Warning: anyone who can reach %s can use the model. Set a key with --api-key.", options.host)
 
-        model = engine_options.load()
+        model = engine_options.load(team)
         tokenizer = engine_options.load_tokenizer()
-        cache_bytes = free_memory(model.device) // 2 if options.cache_gib is None else int(options.cache_gib * 2**30)
+        free = team.free_memory if team else free_memory(model.device)
+        cache_bytes = free // 2 if options.cache_gib is None else int(options.cache_gib * 2**30)
         engine = engine_options.start_engine(
-            model, tokenizer, adapters=adapters, max_batch=options.max_batch, cache_bytes=cache_bytes
+            model, tokenizer, team, adapters=adapters, max_batch=options.max_batch, cache_bytes=cache_bytes
         )
         log.info(
             "Serving %s on %s, with a context of %s tokens and at most %s of cache",

@@ -98,6 +98,7 @@ class GrowingAttentionSpec(AttentionSpec):
 @implements(GrowingAttentionSpec)
 class GrowingAttention(Attention):
     spec: GrowingAttentionSpec
+    divide = Attention.divide
 
     def turns(self, context: Context, dtype: torch.dtype) -> tuple[ops.Turn | None, ops.Turn | None]:
         _, k_turn = super().turns(context, dtype)

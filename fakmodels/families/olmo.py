@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..layers import Attention, RMSNorm
 from ..layers.branch import Input
+from ..layers.division import Division, Share
 from ..layers.hooks import built_in
 from ..layers.linear import project
 from ..layers.registry import implements
@@ -80,6 +81,10 @@ class OlmoAttention(Attention):
     def projections(self, x: Input) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
         return self.q_norm(q), self.k_norm(k), v
+
+    def divide(self, share: Share) -> Division:
+        division = super().divide(share)
+        return replace(division, across={"q_norm": division.outputs["q_proj"], "k_norm": division.outputs["k_proj"]})
 
 
 @reference_for.register

@@ -37,6 +37,7 @@ class Constraint:
     def __init__(self, tokenizer: Tokenizer, grammar: str, stop_ids: Collection[int]) -> None:
         if not stop_ids:
             raise ValueError("a constrained reply must end with a stop token, and there is none")
+        self.grammar = grammar
         self._tokenizer = tokenizer
         self._matcher = _compiler(tokenizer)(grammar)
         self._is_shared = True  # then the matcher is only ever copied

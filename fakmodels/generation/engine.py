@@ -9,9 +9,9 @@ on those tokens, as a draft and a schema's mask do.
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
-from typing import NamedTuple, Self, Unpack
+from typing import NamedTuple, Self, TypeVar, Unpack
 
 from .. import ops
 from ..cache import Cache, Row, Run
@@ -28,7 +28,10 @@ from .request import Event, Request
 from .runner import Runner
 from .sampling import Choices, Pick, Sampler
 from .scheduler import Plan, Scheduler, Turn
+from .scoring import Passes
 from .speculation import Draft, Speculation, check_draft
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -119,6 +122,7 @@ class Engine(RequestMaker):
                 pass_tokens=limits.pass_tokens,
                 drafts=draft != "off",
                 most_bytes=most_bytes,
+                group=model.group,
             )
             for each in caches if cache_bytes and limits.is_queued else ():
                 each.reserve(context)  # all at once, since each growth would cost its graphs
@@ -158,6 +162,10 @@ class Engine(RequestMaker):
         """It gets no more events, and its row is free from the next step on."""
         request.cancel()
         self._has_cancelled = True
+
+    def passes(self, chore: Callable[[], Passes[T]]) -> Passes[T]:
+        """Work that calls the model between steps, such as scoring. Where processes share the model, all do it."""
+        return chore()
 
     @property
     def waiting(self) -> int:
@@ -231,8 +239,7 @@ class Engine(RequestMaker):
         scheduler = self._scheduler
         self._realign()
         self._cache_edits = None
-        while self._arrivals:
-            request = self._arrivals.popleft()
+        for request in self._take_arrivals():
             if request.finish is None and request.settings.max_new_tokens == 0:
                 events.append(request.end("length"))
             if request.finish is None:
@@ -244,6 +251,9 @@ class Engine(RequestMaker):
             each.notice_changes()
             if scheduler.waiting:
                 each.notice_training()
+
+    def _take_arrivals(self) -> list[Request]:
+        return [self._arrivals.popleft() for _ in range(len(self._arrivals))]
 
     def _realign(self) -> None:
         if self._cache.edits != self._cache_edits:  # a lent cache has served another call, or a step was interrupted

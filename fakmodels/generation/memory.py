@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 
+from .. import ops
 from ..cache import Cache
 from ..cache.cache import LEAST_SLOTS
 from ..cache.pages import PAGE, pages_for
@@ -15,11 +16,22 @@ _RECURRENT_SHARE = 0.5  # of the memory, at most, unless one row takes more
 
 
 def fit(
-    caches: Sequence[Cache], *, rows: int, context: int, pass_tokens: int, drafts: bool, most_bytes: int | None
+    caches: Sequence[Cache],
+    *,
+    rows: int,
+    context: int,
+    pass_tokens: int,
+    drafts: bool,
+    most_bytes: int | None,
+    group: ops.Group,
 ) -> tuple[int, int]:
-    """Arrange the model's cache and any draft model's. Returns the rows and the context that the memory allows."""
+    """Arrange the model's cache and any draft model's. Returns the rows and the context that the memory allows.
+
+    Processes that share a model must come to the same numbers, so all go by the least memory and the largest pages.
+    """
+    most_bytes = None if most_bytes is None else -group.largest(-most_bytes)
     slots = max(_SLOTS_FOR_DRAFTS if drafts else LEAST_SLOTS, *(cache.slots for cache in caches))
-    state_bytes = sum(cache.state_bytes for cache in caches)
+    state_bytes = group.largest(sum(cache.state_bytes for cache in caches))
 
     def snapshots(rows: int) -> int:
         return min(_SNAPSHOTS_A_ROW * rows, _MOST_SNAPSHOTS)
@@ -43,9 +55,10 @@ def fit(
     # Every pool gets the same number of pages, or as many as its rows could ever use.
     columns = pages_for(context)
     usable = [cache.most_pages(pool, rows, columns) for cache, pool in pools]
+    page_bytes = [group.largest(pool.page_bytes) for _, pool in pools]
 
     def total_bytes(pages: int) -> int:
-        paged = sum(min(pages, most) * pool.page_bytes for (_, pool), most in zip(pools, usable, strict=True))
+        paged = sum(min(pages, most) * size for size, most in zip(page_bytes, usable, strict=True))
         return paged + recurrent_bytes(rows)
 
     pages = bisect_right(range(1, rows * columns + 1), most_bytes, key=total_bytes)

@@ -79,6 +79,9 @@ class Runner:
         elif self.cache.nbytes <= _MOST_KEPT_BYTES:
             self.model.kept["own cache"] = self.cache, self._recordings
 
+    def forget_steps(self) -> None:
+        self._recordings.clear()
+
     def notice_changes(self) -> None:
         """If the model has changed, record again, and reuse no keys that the old one made."""
         if self._recordings.snapshot.is_stale(self.model):

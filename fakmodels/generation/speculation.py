@@ -52,8 +52,8 @@ class Speculation:
         self._has_model = draft is not None
         if draft is not None:
             is_head = draft.model is model.draft_head
-            draft_bytes = _weight_bytes(draft.model) + (_weight_bytes(model.lm_head) if is_head else 0)
-            share = min(_MOST_DRAFT_SHARE, 1.3 * draft_bytes / _weight_bytes(model))
+            draft_bytes = _weight_bytes(draft.model) + (_head_bytes(model) if is_head else 0)
+            share = min(_MOST_DRAFT_SHARE, 1.3 * draft_bytes / model.group.largest(_weight_bytes(model)))
             if is_head:
                 self._drafter = HeadDrafter(main, draft, self._step_cost, share)
             else:
@@ -130,8 +130,13 @@ def _token_cost(model: Decoder, limits: ops.backends.Limits) -> float:
     if any(layer.has_experts for layer in model.spec.layers):
         return limits.token_cost_in_a_mixture
     # Narrower weights are read sooner, which leaves the arithmetic a larger share of the step.
-    bits = 8 * _weight_bytes(model.lm_head) / (model.spec.vocab_size * model.spec.width)
+    bits = 8 * model.group.size * _head_bytes(model) / (model.spec.vocab_size * model.spec.width)
     return limits.token_cost * max(1, 16 / bits)
+
+
+def _head_bytes(model: Decoder) -> int:
+    """In one process. If there are several, all must draft alike."""
+    return model.group.largest(_weight_bytes(model.lm_head))
 
 
 def _weight_bytes(module: nn.Module) -> int:

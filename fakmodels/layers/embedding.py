@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from .division import Division, Share
 from .hooks import built_in
 from .matrices import Matrices
 
@@ -32,6 +33,9 @@ class Embedding(Matrices, nn.Embedding):
         stored = table.dtype if isinstance(table, Tensor) and not self.stays_mapped else self.model_dtype
         dtype = torch.float32 if input.is_cpu and stored != torch.float64 else stored
         return ops.embedding(input, table, scale=self.scales[stored], padding_idx=self.padding_idx, dtype=dtype)
+
+    def divide(self, share: Share) -> Division:
+        return Division(None, {"weight": share.part(self.num_embeddings, "tokens")})
 
 
 def _rounded(value: float, dtype: torch.dtype) -> float:

@@ -1,5 +1,6 @@
 """The gated feed-forward block, dense or as a mixture of experts."""
 
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from .. import ops
 from ..spec import FFNSpec, MoESpec
 from .branch import Branch, Input, finished, normed
 from .context import Context
+from .division import Division, Share
 from .halves import Joined, halves_of, joined
 from .hooks import built_in
 from .linear import Linear, fusable_weight, project, router
@@ -51,6 +53,10 @@ class GatedFFN(nn.Module):
             return fused_ffn(x, gate, up, down, self.spec)
         return ops.gated_ffn(x, gate, up, down, **gating(self.spec))
 
+    def divide(self, share: Share) -> Division:
+        inner = share.channels(self.spec.inner)
+        return Division(replace(self.spec, inner=inner.count), dict.fromkeys(_HALVES, inner), {"down_proj": inner})
+
 
 @built_in
 class Experts(Matrices):
@@ -82,6 +88,12 @@ class Experts(Matrices):
             return ops.moe(x, weights, experts, gate, up, down, **options)
         gate_up = self.as_weight("gate_up_proj", self.bias_of("gate_up_proj"))
         return ops.moe(x, weights, experts, gate_up, None, down, interleaved=self.spec.interleaved, **options)
+
+    def divide(self, share: Share) -> Division:
+        """A process holds a slice of every expert, so all have the same work whichever are chosen."""
+        inner = share.channels(self.spec.expert.inner)
+        spec = replace(self.spec, expert=replace(self.spec.expert, inner=inner.count))
+        return Division(spec, {"gate_up_proj": inner * 2 if spec.interleaved else inner + inner}, {"down_proj": inner})
 
     def hold_apart(self, gate: ops.Packed, up: ops.Packed) -> None:
         """Keep `gate_up_proj` as `gate_proj` and `up_proj`, so that both stay in a GGUF file's mapping.

@@ -19,7 +19,7 @@ def built_in(cls: Class) -> Class:
     for base in cls.__mro__:
         if base.__module__.startswith(f"{_PACKAGE}."):
             names |= {name for name, value in vars(base).items() if _is_code(value)}
-    names -= {"__init__", "extra_repr", "reset_parameters", "ignores_tensor"}  # no pass runs these
+    names -= {"__init__", "extra_repr", "reset_parameters", "ignores_tensor", "divide"}  # no pass runs these
     _ORIGINAL_METHODS[cls] = {name: _lookup(cls, name) for name in names}
     return cls
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from .division import Cut
 from .lora import LoRA
 from .torch_internals import hooks_of
 
@@ -26,6 +27,7 @@ class Matrices(nn.Module):
     stays_mapped = False  # a table of which a pass reads a few rows: loading neither quantises nor converts it
     packed_formats: Mapping[str, str] = {}  # by the matrix's name
     banked: Mapping[str, ops.Banked] = {}  # likewise, in the variant that an engine runs for many adapters
+    cuts: Mapping[str, Cut] = {}  # likewise, where this process holds only a slice
 
     def matrix(self, name: str = "weight") -> Tensor | ops.Packed:
         """[..., out, in], however it is stored."""

@@ -6,6 +6,7 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 import fastapi
@@ -150,9 +151,8 @@ class _Service:
             texts = await self.worker.tokenise(lambda engine: body.texts(engine, embedder))
             request.state.prompt_tokens = tokens = sum(len(text.ids) for text in texts)
             for batch in embedder.batches(texts):  # other requests' chores come between them
-                vectors += list(
-                    await _unless_left(request, self.worker.chore(embedder.vectors(batch, body.dimensions)))
-                )
+                chore = self.worker.chore(partial(embedder.vectors, batch, body.dimensions))
+                vectors += list(await _unless_left(request, chore))
         return Response(await asyncio.to_thread(body.response, vectors, model, tokens), media_type="application/json")
 
     async def report(self, request: fastapi.Request, error: Exception) -> Response:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -94,11 +95,11 @@ class Worker:
     async def tokenise(self, work: Callable[[Engine], T]) -> T:
         return await asyncio.wrap_future(self._tokenisers.submit(work, self._engine))
 
-    async def chore(self, passes: Passes[T]) -> T:
+    async def chore(self, passes: Callable[[], Passes[T]]) -> T:
         """Cancel the wait to drop the chore."""
         self.check_open()
         result: Future[T] = Future()
-        self._chores.append((passes, result))
+        self._chores.append((self._engine.passes(passes), result))
         self._has_work.set()
         return await asyncio.wrap_future(result)
 
@@ -137,8 +138,8 @@ class Worker:
         settings = samples[0].settings
         assert engine.tokenizer is not None and settings.logprobs is not None
         model = (samples[0].adapter or engine).model
-        passes = score(model, engine.tokenizer, samples[0].prompt, settings.logprobs, settings.stop_ids)
-        scores = await self.chore(passes)
+        scoring = partial(score, model, engine.tokenizer, samples[0].prompt, settings.logprobs, settings.stop_ids)
+        scores = await self.chore(scoring)
         for request in samples:
             request.tag = scores
 

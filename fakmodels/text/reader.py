@@ -45,6 +45,7 @@ class ReplyReader:
         stops = [stop] if isinstance(stop, str) else list(stop or ())
         if "" in stops:
             raise ValueError("a stop string cannot be empty")
+        self.options = {"stop": stops, "raw": raw, "tools": tools, "begun": begun}  # that decide where a reply ends
         self.stopped = False
         self.stop_string = ""  # that ended the answer, if one did
         self.reasoning_tokens = 0

@@ -12,6 +12,7 @@ from .variables import holding
 
 _trusted: ContextVar[bool] = ContextVar("trusted_indices", default=False)
 _for_graph: ContextVar[bool] = ContextVar("for_graph", default=False)
+_for_trace: ContextVar[bool] = ContextVar("for_trace", default=False)
 
 
 def upload(values: np.ndarray | Tensor, target: torch.device | Tensor) -> Tensor:
@@ -57,3 +58,12 @@ def run_for_graph() -> AbstractContextManager[None]:
 
 def is_for_graph() -> bool:
     return _for_graph.get()
+
+
+def run_for_trace() -> AbstractContextManager[None]:
+    """Around a run of a step whose calls are noted, and whose result nobody reads."""
+    return holding(_for_trace, True)
+
+
+def is_for_trace() -> bool:
+    return _for_trace.get()

@@ -21,7 +21,7 @@ LEVELS = [
     ("families", "lora"),
     ("checkpoint",),
     ("generation", "data"),
-    ("training",),
+    ("training", "parallel"),
     ("calibration", "embeddings", "evaluation"),
     ("exporting",),
     ("hf", "server", "verification"),

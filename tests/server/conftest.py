@@ -29,9 +29,9 @@ MAX_QUEUE = 8
 
 
 class Server:
-    def __init__(self, folder, log):
+    def __init__(self, folder, log, *more_flags):
         flags = ["--model", folder, "--name", "tiny", "--port", 0, "--device", "cpu", "--threads", 1]
-        flags += ["--allow-origin", PAGE, "--max-batch", MAX_BATCH, "--max-queue", MAX_QUEUE]
+        flags += ["--allow-origin", PAGE, "--max-batch", MAX_BATCH, "--max-queue", MAX_QUEUE, *more_flags]
         program = "import sys, fakmodels.cli; sys.exit(fakmodels.cli.main())"
         self.log = log
         with log.open("w") as file:

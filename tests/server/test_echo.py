@@ -64,11 +64,11 @@ def test_answers_go_on_during_a_chore_which_ends_when_it_is_unwanted(model, toke
 
     async def ask():
         worker.start()
-        endless = asyncio.create_task(worker.chore(passes(10**12)))
+        endless = asyncio.create_task(worker.chore(lambda: passes(10**12)))
         job = await worker.submit(CompletionBody(prompt=TEXT, max_tokens=3))
         finishes = [event.finish async for events in job.events() for _, event in events]
         endless.cancel()
-        return finishes[-1], await worker.chore(passes(2))
+        return finishes[-1], await worker.chore(lambda: passes(2))
 
     assert asyncio.run(asyncio.wait_for(ask(), 60)) == ("length", "done")
     worker.stop()

@@ -115,7 +115,8 @@ class Adapter:
         run = ConfigReader(read_optional(self.folder / "run.json")).table("settings")
         stored = run.get("base_model", str, None)
         loaded_as = str(model.dtype).removeprefix("torch."), quantization(model)
-        if stored is None or loaded_as != (run.get("dtype", str, None), self.usage.quantize):
+        is_sliced = any(module.cuts for _, module, _ in named_matrices(model))
+        if stored is None or is_sliced or loaded_as != (run.get("dtype", str, None), self.usage.quantize):
             return True
         is_same = stored == first_values_fingerprint(model, with_adapter=False)
         if not is_same and (self.usage.quantize == "int4" or model.origin.file):  # whose bytes vary with the device

@@ -7,10 +7,12 @@ from einops import rearrange
 from torch import Tensor
 
 from ...decoder import Decoder
+from ...layers.division import Cut
 from ...layers.feed_forward import Experts
 from ...layers.linear import Linear
 from ...layers.lora import LoRA
 from ...layers.matrices import Matrices, named_matrices
+from ..slicing import sliced
 from .config import PeftConfig
 
 
@@ -38,23 +40,37 @@ def place_pairs(model: Decoder, config: PeftConfig, pairs: dict[str, Pair]) -> d
         elif isinstance(module, Linear) and path in unplaced:
             lora = _linear(config, unplaced.pop(path), module)
         if lora is not None:
-            placed[module, name] = lora
+            placed[module, name] = _own_slice(lora, module.cuts[name]) if name in module.cuts else lora
     if unplaced:
         raise ValueError(f"this model has no {min(unplaced)}: was the adapter trained on another?")
     return placed
+
+
+def _whole_shape(module: Matrices, name: str) -> list[int]:
+    """As the adapter was trained, even if this process holds only a slice."""
+    shape = list(module.matrix(name).shape)
+    if cut := module.cuts.get(name):
+        shape[cut.axis] = cut.part.whole
+    return shape
+
+
+def _own_slice(lora: LoRA, cut: Cut) -> LoRA:
+    """A has the matrix's inputs, and B its outputs."""
+    a, b = (sliced(lora.a, cut), lora.b) if cut.axis == -1 else (lora.a, sliced(lora.b, cut))
+    return LoRA(a.detach(), b.detach(), lora.scale, lora.dropout)
 
 
 def _linear(config: PeftConfig, pair: Pair, linear: Linear) -> LoRA:
     parameter = f"{pair.name}.weight"
     is_router = any(parameter.endswith(target) for target in config.parameters)  # to PEFT, a bare parameter
     rank, scale = config.rank_and_scale(parameter if is_router else pair.name)
-    pair.check_shapes(rank, *linear.matrix().shape)
+    pair.check_shapes(rank, *_whole_shape(linear, "weight"))
     return LoRA(pair.a, pair.b, scale, config.dropout)
 
 
 def _stacked(config: PeftConfig, pairs: dict[str, Pair], path: str, experts: Experts, name: str) -> LoRA | None:
     """One pair per stack. Its name omits the matrix: the inner wrapper is gate_up's, and sizes tell a lone one."""
-    count, outputs, inputs = experts.matrix(name).shape
+    count, outputs, inputs = _whole_shape(experts, name)
     is_inner = name == "gate_up_proj" and f"{path}.base_layer" in pairs
     key = f"{path}.base_layer" if is_inner else path
     if key not in pairs:
@@ -80,7 +96,7 @@ def _per_expert(config: PeftConfig, pairs: dict[str, Pair], path: str, experts: 
     """A pair per expert and projection, as under transformers 4. Gate's and up's join into one of both their ranks."""
     if experts.inputs_first:
         return None
-    count, outputs, inputs = experts.matrix(name).shape
+    count, outputs, inputs = _whole_shape(experts, name)
     projections = experts.projections[name]
     found = {}
     for expert in range(count):

@@ -11,9 +11,11 @@ import torch
 
 from ... import ops
 from ...decoder import Decoder
+from ...layers.division import Cut
 from ...layers.matrices import Matrices, named_matrices
 from ...utils.errors import errors_in
 from ..safetensors.reading import FLOATS, Stored
+from ..slicing import of_each_half, sliced_packed, sliced_shape
 from . import repacking
 from .importer import Importer, Layer
 
@@ -28,7 +30,7 @@ class Repacked(Stored):
     """A whole matrix. `stop` is about its size in memory."""
 
     format: str  # or one of those that it may turn out to have
-    repack: Callable[[bool], ops.Packed]  # on the CPU; it is told whether codes may stay in their file
+    repack: Callable[[bool, Cut | None], ops.Packed]  # on the CPU: may codes stay in their file, and which are wanted
 
     @property
     def packed_as(self) -> str:
@@ -106,17 +108,22 @@ def _entry(name: str, shape: tuple[int, ...], parts: Layers, importer: Importer)
     return Repacked(stored[0].file, 0, size, importer.label, tuple(shape), likely.format, repack)
 
 
-def _repack(name: str, shape: tuple[int, ...], parts: Layers, importer: Importer, may_map: bool) -> ops.Packed:
+def _repack(
+    name: str, shape: tuple[int, ...], parts: Layers, importer: Importer, may_map: bool, cut: Cut | None
+) -> ops.Packed:
+    rows = math.prod(shape[:-1]) // len(parts)
+    its_cut = of_each_half(cut) if cut and cut.axis == -2 and rows < shape[-2] else cut
+
     def each_part() -> Iterator[ops.Packed]:
         for part, own in parts.items():
-            layer = Layer(part, own, math.prod(shape[:-1]) // len(parts), shape[-1], maps=may_map and len(shape) == 2)
+            layer = Layer(part, own, rows, shape[-1], maps=may_map and len(shape) == 2)
             packed = importer.repack(layer)
             if layer.unused:
                 raise ValueError(f"nothing uses {part}.{min(layer.unused)}, and to ignore it could change the weights")
-            yield packed
+            yield sliced_packed(packed, its_cut)
 
     with errors_in(f"cannot import {name}"):
-        packed = next(each_part()) if len(shape) == 2 else repacking.stacked(each_part(), shape)
+        packed = next(each_part()) if len(shape) == 2 else repacking.stacked(each_part(), sliced_shape(shape, cut))
         repacking.check_values(packed)
     return repacking.narrowest(packed)
 
@@ -136,12 +143,12 @@ def with_own_matrices(tensors: dict[str, Stored]) -> dict[str, Stored]:
     return tensors
 
 
-def _read_own(name: str, format: str, blocks: Stored, scales: Stored, may_map: bool) -> ops.Packed:
+def _read_own(name: str, format: str, blocks: Stored, scales: Stored, may_map: bool, cut: Cut | None) -> ops.Packed:
     with errors_in(name):
         dtypes = torch.uint8, ops.formats.named(format).scale_dtype
         if (blocks.dtype, scales.dtype) != dtypes or 0 in (*blocks.shape, *scales.shape) or not scales.shape:
             raise ValueError(f"its tensors are not those of {format}")
         codes, factors = (each.map() if may_map else each.read() for each in (blocks, scales))
-        packed = ops.Packed(codes, factors, format=format)
+        packed = sliced_packed(ops.Packed(codes, factors, format=format), cut)
         repacking.check_values(packed)
     return packed

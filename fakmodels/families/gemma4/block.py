@@ -21,6 +21,7 @@ from .specs import Gemma4AttentionSpec, Gemma4LayerSpec
 @implements(Gemma4AttentionSpec)
 class Gemma4Attention(Attention):
     spec: Gemma4AttentionSpec
+    divide = Attention.divide  # a borrower gets the key/value heads that its lender gets
 
     def __init__(self, width: int, spec: Gemma4AttentionSpec) -> None:
         super().__init__(width, spec)

@@ -19,6 +19,7 @@ class PerLayerTable(Embedding):
     """Half of the E2B's parameters, of which a token reads one row."""
 
     stays_mapped = True
+    divide = Embedding.divide
 
 
 @built_in

@@ -1,7 +1,7 @@
 """Phi's layers. Their projections stay fused as they are published, so that adapters and exports fit as they are."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ... import ops
 from ...layers import Attention, Linear
 from ...layers.branch import Branch, Input, finished, normed
 from ...layers.context import Context
+from ...layers.division import Division, Share
 from ...layers.feed_forward import fused_ffn, gating
 from ...layers.hooks import built_in
 from ...layers.linear import fusable_weight, project
@@ -66,6 +67,11 @@ class FusedAttention(Attention):
             turn = context.batch.places.once(self.spec.ropes, lambda: self._by_length(context, dtype))
         return turn, turn
 
+    def divide(self, share: Share) -> Division:
+        division = super().divide(share)
+        q, kv = share.heads(self.spec.heads, self.spec.kv_heads)
+        return replace(division, outputs={**division.outputs, "qkv_proj": (q + kv + kv) * self.spec.head_dim})
+
     def _by_length(self, context: Context, dtype: torch.dtype) -> ops.Turn:
         is_long = context.is_long(self.spec.short_context)[..., None]
         tables = zip(*(context.rope_table(rope, dtype) for rope in self.spec.ropes), strict=True)
@@ -95,6 +101,10 @@ class FusedFFN(nn.Module):
                 return fused_ffn(x, both, None, down, self.spec)
         gate, up = self.gate_up_proj(normed(x)).chunk(2, dim=-1)
         return finished(x, self.down_proj(ops.gated_activation(gate, up, **gating(self.spec))))
+
+    def divide(self, share: Share) -> Division:
+        inner = share.channels(self.spec.inner)
+        return Division(replace(self.spec, inner=inner.count), {"gate_up_proj": inner + inner}, {"down_proj": inner})
 
 
 @reference_for.register

@@ -1,6 +1,6 @@
 """Attention whose output is gated, channel by channel. `q_proj` makes each head's query, and then its gate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from einops import rearrange
@@ -11,6 +11,7 @@ from ...cache.keys import KVPages
 from ...layers import Attention, Linear
 from ...layers.branch import Input, tensor_of
 from ...layers.context import Context
+from ...layers.division import Division, Share
 from ...layers.hooks import built_in
 from ...layers.linear import project_back
 from ...layers.registry import implements
@@ -40,6 +41,10 @@ class GatedAttention(Attention):
         else:
             out = self.in_stages(*self.into_heads(q, k, v), context, cache)
         return project_back(x, ops.multiply(out, ops.sigmoid(gate).flatten(2)), self.o_proj)
+
+    def divide(self, share: Share) -> Division:
+        division = super().divide(share)
+        return replace(division, outputs={**division.outputs, "q_proj": division.outputs["q_proj"] * 2})
 
 
 @reference_for.register

@@ -1,7 +1,7 @@
 """The gated delta layer. In place of keys and values, each head keeps one matrix, which every token corrects."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -14,6 +14,7 @@ from ...cache.recurrent import RecurrentState
 from ...layers import Linear, RMSNorm
 from ...layers.branch import Input, tensor_of
 from ...layers.context import Context
+from ...layers.division import Division, Share
 from ...layers.hooks import built_in, users_code
 from ...layers.linear import allows_rounding, project, project_back
 from ...layers.norm import is_plain_norm
@@ -123,6 +124,14 @@ class GatedDelta(nn.Module):
             out = cache.advance(self._cached, context.batch, qkv, decay, beta)
         gated = ops.gated_activation(z.view(out.shape), self.norm(out), activation="silu")
         return project_back(x, gated.flatten(2), self.out_proj)
+
+    def divide(self, share: Share) -> Division:
+        heads, key_heads = share.heads(self.spec.value_heads, self.spec.key_heads, "key")
+        keys, values = key_heads * self.spec.key_dim, heads * self.spec.value_dim
+        outputs = dict.fromkeys(("in_proj_qkv", "conv1d"), keys + keys + values) | {"in_proj_z": values}
+        outputs |= dict.fromkeys(("in_proj_a", "in_proj_b", "A_log", "dt_bias"), heads)
+        spec = replace(self.spec, value_heads=heads.count, key_heads=key_heads.count)
+        return Division(spec, outputs, {"out_proj": values})
 
     def _fusable_weights(self) -> ops.MixerWeights | None:
         """For one op in place of the calls of the convolution and the norm, or None if either must be called."""

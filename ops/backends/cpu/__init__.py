@@ -13,7 +13,8 @@ number of threads.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -70,6 +71,14 @@ class Cpu(Backend):
 
     def capture(self, step: Step, shared: dict[str, Any]) -> Step:
         return self.kernels.record(step)
+
+    def exchange(self, write: Callable[..., None], shape: tuple[int, ...], x: Tensor, *others: Tensor) -> Tensor:
+        recording = current_recording()
+        if recording is None:
+            return super().exchange(write, shape, x, *others)
+        out = empty(*shape, dtype=x.dtype)
+        recording.pause_for(partial(write, out, x, *others))
+        return out
 
     # Rows
 

@@ -76,9 +76,13 @@ class Kernels:
         """Note the step's launches without running them. It must do nothing else that a replay would miss."""
         recording = LaunchList()
         result = recording.watch(step)
+        pauses = [(_table(launches), call) for launches, call in recording.pauses]
         table = _table(recording.launches)
 
         def replay(_keep_alive: LaunchList = recording) -> Tensor:
+            for earlier, call in pauses:
+                self._run(earlier)
+                call()
             self._run(table)
             return result
 

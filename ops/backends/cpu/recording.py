@@ -4,6 +4,7 @@ import math
 import threading
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -28,6 +29,7 @@ class LaunchList:
 
     def __init__(self) -> None:
         self.launches: list[tuple[int, bytes]] = []  # each kernel's address, and its packed arguments
+        self.pauses: list[tuple[list[tuple[int, bytes]], Callable[[], None]]] = []  # earlier ones, and a call after
         self._storages: list[torch.UntypedStorage] = []
         self._blocks: dict[int, np.ndarray] = {}  # all that `allocate` has made, by address
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # by size
@@ -44,6 +46,11 @@ class LaunchList:
         self.launches.append(launch)
         storages = (tensor.untyped_storage() for tensor in tensors)
         self._storages += [storage for storage in storages if storage.data_ptr() not in self._blocks]
+
+    def pause_for(self, call: Callable[[], None]) -> None:
+        """A replay comes back to Python here. The call keeps its tensors alive, so their memory is not reused."""
+        self.pauses.append((self.launches, torch.inference_mode()(call)))
+        self.launches = []
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Room for an activation. Later ones reuse it once that has died, so a replay stays in the cache."""
