@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 # tests/devices/test_triton.py has whole models.
 INTERPRETED = (
     *(f"tests.ops.test_{name}" for name in ("agreement", "attention", "isolation", "torch_compat", "values")),
+    "tests.ops.test_sparse",
     "tests.models.test_configs",
 )
 

@@ -32,12 +32,12 @@ from ..guard import Draw
 from .common import block, capability, capped, dot, get, launch_dependent, program, put, wait_for_inputs
 from .pages import CHANGING, cache_arguments, cache_variant, scratch_cache, scratch_places, slot_offsets
 
-_LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2, whose powers are the card's own instruction
+LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2, whose powers are the card's own instruction
 _WIDEST_HEAD = 512
 _LARGEST_GROUP = 2**14  # channels of all the queries that share a key
 _BUSY_PROGRAMS = 128  # about one for each multiprocessor
 _MOST_SPLITS = 32
-_KEYS_PER_SPLIT = 128  # at the least, when the cache is full
+KEYS_PER_SPLIT = 128  # at the least, when the cache is full
 _MERGED_CHANNELS = 128  # per program
 
 _Shapes = Sequence[tuple[int, int]]
@@ -131,7 +131,7 @@ def attend_kernel(
 
     peak = tl.full((M,), -float("inf"), tl.float32)
     if sinks is not None:  # a key that the first split has seen already
-        peak = tl.where(split == 0, get(sinks + head, real) * _LOG2_E, peak)
+        peak = tl.where(split == 0, get(sinks + head, real) * LOG2_E, peak)
     total = tl.where(peak == -float("inf"), 0.0, 1.0)
     mixed = tl.zeros((M, CHANNELS), tl.float32)
     keys += kv_head.to(tl.int64) * head_stride
@@ -157,8 +157,9 @@ def attend_kernel(
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_kernel(
-    parts, lse, out, splits, DIM: tl.constexpr, SPLITS: tl.constexpr, CHANNELS: tl.constexpr, PDL: tl.constexpr
-):
+    parts, lse, out, out_lse, splits,
+    DIM: tl.constexpr, SPLITS: tl.constexpr, CHANNELS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     """One head of one token: the mean of its parts, each weighted by its share of the softmax."""
     place = program(0) * splits + tl.arange(0, SPLITS)[:, None]
     exists = tl.arange(0, SPLITS)[:, None] < splits
@@ -170,6 +171,16 @@ def merge_kernel(
     shares = tl.exp2(logs - tl.where(peak == -float("inf"), 0.0, peak))
     total = tl.sum(shares)
     put(out + program(0) * DIM + channel, tl.sum(mixed * shares, 0) / tl.where(total == 0, 1.0, total), channel < DIM)
+    if out_lse is not None:
+        tl.store(out_lse + program(0), tl.where(total == 0, 0.0, (peak + tl.log2(total)) / LOG2_E))
+
+
+def merge(parts: Tensor, lse: Tensor, out: Tensor, out_lse: Tensor | None = None) -> None:
+    """parts [rows, splits, dim] into the first rows of `out`. Their `lse` is in base 2, and `out_lse` in base e."""
+    rows, splits, dim = parts.shape
+    channels = block(dim, most=_MERGED_CHANNELS)
+    grid = rows, cdiv(dim, channels)
+    launch_dependent(merge_kernel, grid, parts, lse, out, out_lse, splits, dim, _MOST_SPLITS, channels)
 
 
 def attend(
@@ -182,8 +193,8 @@ def attend(
     shared = cache_arguments(held, places) | {
         "sinks": None if sinks is None else sinks.contiguous(),
         "window": None if is_unbounded else _reach(held, scoring),
-        "scale": scoring.scale * _LOG2_E.value,
-        "softcap": scoring.softcap and scoring.softcap * _LOG2_E.value,
+        "scale": scoring.scale * LOG2_E.value,
+        "softcap": scoring.softcap and scoring.softcap * LOG2_E.value,
         "GROUP": group,
         "CHANNELS": block(dim),
     }
@@ -200,9 +211,7 @@ def attend(
         tiling = _tiling(q, held, is_chunk=False)
         launch((singles * kv_heads, splits), tiling, parts, lse, tiles=None, skipped=0, length=1)
         if lse is not None:
-            channels = block(dim, most=_MERGED_CHANNELS)
-            grid = singles * heads, cdiv(dim, channels)
-            launch_dependent(merge_kernel, grid, parts, lse, out, splits, dim, _MOST_SPLITS, channels)
+            merge(parts, lse, out)
     if chunks:
         tiling = _tiling(q, held, is_chunk=True)
         size = tiling.M // group
@@ -226,8 +235,12 @@ def _reach(held: KeyValues, scoring: Scoring) -> int:
 
 
 def _splits(singles: int, held: KeyValues, scoring: Scoring) -> int:
-    to_fill_the_card = cdiv(_BUSY_PROGRAMS, max(singles, 1) * held.keys.shape[1])
-    return min(to_fill_the_card, cdiv(_reach(held, scoring), _KEYS_PER_SPLIT), _MOST_SPLITS)
+    return split_count(max(singles, 1) * held.keys.shape[1], _reach(held, scoring))
+
+
+def split_count(programs: int, keys: int) -> int:
+    """Into how many parts to split each program's keys, so as to fill the card."""
+    return min(cdiv(_BUSY_PROGRAMS, max(programs, 1)), cdiv(keys, KEYS_PER_SPLIT), _MOST_SPLITS)
 
 
 def _tiles(start: int, chunks: _Shapes, size: int) -> np.ndarray:
@@ -267,7 +280,7 @@ def _scratch(
     """A pass with the same launches, and a cap and a window that its few small scores meet."""
     singles, chunks = _parts(places.shapes)
     shapes = [(3, 1)] * (singles > 0) + [(1, 70), (1, 5)][: len(chunks)]
-    slots = _KEYS_PER_SPLIT * (3 if singles and _splits(singles, held, scoring) > 1 else 1)
+    slots = KEYS_PER_SPLIT * (3 if singles and _splits(singles, held, scoring) > 1 else 1)
     places = scratch_places(draw, shapes, end=slots - 9)
     held = scratch_cache(draw, held, sum(entries for entries, _ in shapes), slots)
     scoring = Scoring(q.shape[2] ** -0.5, scoring.softcap and 2.0, scoring.window and slots // 2)

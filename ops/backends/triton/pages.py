@@ -40,6 +40,20 @@ def cache_variant(held: KeyValues) -> Hashable:
     return kv_heads, dim, held.keys.dtype, None if held.table is None else page_size
 
 
+def shares_channels(held: KeyValues) -> bool:
+    """Whether the values are a view of the keys' first channels."""
+    keys, values = held.keys, held.values
+    return held.is_latent and (keys.data_ptr(), keys.stride()) == (values.data_ptr(), values.stride())
+
+
+def dense_slots(held: KeyValues) -> KeyValues:
+    """A cache's own layout, for the keys of a pass that has no cache."""
+    if held.table is not None:
+        return held
+    keys = held.keys.contiguous()
+    return KeyValues(keys, keys[..., : held.values.shape[3]] if shares_channels(held) else held.values.contiguous())
+
+
 @triton.jit
 def slot_offsets(table, columns, page_stride, row, position, DIM: tl.constexpr, PAGE: tl.constexpr):
     """In elements, within one head."""
@@ -56,7 +70,8 @@ def scratch_cache(draw: Draw, held: KeyValues, rows: int, slots: int) -> KeyValu
     _, kv_heads, page_size, _ = held.keys.shape
     columns = triton.cdiv(slots, page_size)
     shape = (rows, kv_heads, slots) if held.table is None else (rows * columns, kv_heads, page_size)
-    keys, values = (draw.like(held.keys, *shape).contiguous() for _ in range(2))
+    keys = draw.like(held.keys, *shape).contiguous()
+    values = keys[..., : held.values.shape[3]] if shares_channels(held) else draw.like(held.values, *shape).contiguous()
     if held.table is None:
         return KeyValues(keys, values)
     return KeyValues(keys, values, draw.arange(0, rows * columns).flip(0).int().view(rows, columns))
