@@ -33,14 +33,14 @@ def stored_cuts(model: Decoder, cuts: Mapping[str, Cut]) -> dict[str, Cut]:
         key = f"{path}.{name}"
         if key not in cuts:
             continue
-        axis, part = cut = stored.pop(key)
+        cut = stored.pop(key)
         module.cuts = {**module.cuts, name: cut}
         matrix = module.matrix(name)
         if isinstance(matrix, ops.Packed):
-            part = part // ops.formats.named(matrix.format).block if axis == -1 else part
-            stored |= {f"{key}_blocks": Cut(axis - 1, part), f"{key}_scales": Cut(axis, part)}
+            of_blocks = _of_blocks(cut, matrix.format)
+            stored |= {f"{key}_blocks": of_blocks, f"{key}_scales": Cut(cut.axis, of_blocks.part)}
         else:
-            stored[key] = Cut(-3 - axis if module.inputs_first else axis, part)
+            stored[key] = cut.transposed if module.inputs_first else cut
     return stored
 
 
@@ -82,16 +82,31 @@ def sliced_packed(packed: ops.Packed, cut: Cut | None) -> ops.Packed:
     if packed.shape[axis] != part.whole:
         raise ValueError(f"it has shape {list(packed.shape)}, which is not what the config implies")
     if packed.is_reordered:
-        if axis == -1:
-            raise ValueError("its groups are of scattered inputs (act-order), which processes cannot share out")
+        check_reordered(cut)
         stored, order = packed.as_stored()
         return sliced_packed(stored, cut).reordered(order)
-    format = ops.formats.named(packed.format)
-    blocks = sliced(packed.blocks, Cut(axis - 1, part // format.block if axis == -1 else part))
-    scales = packed.scales
-    if scales is not None:
-        scales = _scales_of_inputs(packed, part, scales) if axis == -1 else sliced(scales, cut)
+    blocks = sliced(packed.blocks, _of_blocks(cut, packed.format))
+    scales = None if packed.scales is None else sliced_scales(packed.scales, packed.format, cut)
     return ops.Packed(blocks, scales, format=packed.format)
+
+
+def sliced_scales(scales: Tensor, format: str, cut: Cut | None) -> Tensor:
+    """Of a packed matrix. If a cut runs through a group of inputs, all become smaller, and repeat their scales."""
+    if cut is None or cut.axis != -1:
+        return sliced(scales, cut)
+    layout = ops.formats.named(format)
+    of_groups = scales[..., layout.row_scales :].unflatten(-1, (-1, layout.group_scales))
+    group = cut.part.whole // of_groups.shape[-2]
+    (span,) = cut.part.spans
+    is_in_one_group = span[0] // group == span[-1] // group
+    smaller = len(span) if is_in_one_group else math.gcd(group, span.start, span.stop)
+    own = of_groups[..., [first // group for first in span[::smaller]], :]
+    return torch.cat([scales[..., : layout.row_scales], own.flatten(-2)], dim=-1)
+
+
+def check_reordered(cut: Cut | None) -> None:
+    if cut and cut.axis == -1:
+        raise ValueError("its groups are of scattered inputs (act-order), which processes cannot share out")
 
 
 def of_each_half(cut: Cut) -> Cut:
@@ -101,12 +116,5 @@ def of_each_half(cut: Cut) -> Cut:
     return Cut(cut.axis, cut.part // 2 if is_interleaved else Part(spans[:1], whole // 2))
 
 
-def _scales_of_inputs(packed: ops.Packed, part: Part, scales: Tensor) -> Tensor:
-    """If a cut runs through a group, all become smaller, and repeat their scales."""
-    format = ops.formats.named(packed.format)
-    (span,) = part.spans
-    is_in_one_group = format.group is not None and span[0] // packed.group == span[-1] // packed.group
-    group = len(span) if is_in_one_group else math.gcd(packed.group, span.start, span.stop)
-    own = [first // packed.group for first in span[::group]]
-    of_groups = scales[..., format.row_scales :].unflatten(-1, (-1, format.group_scales))[..., own, :]
-    return torch.cat([scales[..., : format.row_scales], of_groups.flatten(-2)], dim=-1)
+def _of_blocks(cut: Cut, format: str) -> Cut:
+    return Cut(cut.axis - 1, cut.part // ops.formats.named(format).block if cut.axis == -1 else cut.part)

@@ -30,6 +30,9 @@ class Part:
     def first_slice(self) -> slice:
         return slice(self.spans[0].start, self.spans[0].stop)
 
+    def is_in_runs_of(self, size: int) -> bool:
+        return not any(span.start % size or span.stop % size for span in self.spans)
+
     def __mul__(self, size: int) -> "Part":
         """With `size` entries in place of each, as from heads to channels."""
         return Part(tuple(range(span.start * size, span.stop * size) for span in self.spans), self.whole * size)
@@ -48,6 +51,10 @@ class Cut(NamedTuple):
 
     axis: int  # negative
     part: Part
+
+    @property
+    def transposed(self) -> "Cut":
+        return Cut(-3 - self.axis, self.part)
 
 
 class Share(NamedTuple):

@@ -132,7 +132,7 @@ def _check_blocks(path: str, module: nn.Module, division: Division, to_pack: Col
     for name, part in division.inputs.items():
         found = _matrix_at(path, module, name)
         block = blocks[found[1:]] if found else 1
-        if any(span.start % block or span.stop % block for span in part.spans):
+        if not part.is_in_runs_of(block):
             raise ValueError(f"{part.count} inputs of its {name} for a process do not divide into blocks of {block}")
 
 

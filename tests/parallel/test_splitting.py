@@ -8,6 +8,12 @@ import torch
 
 import fakmodels
 from fakmodels import ops
+from fakmodels.checkpoint.loading import find_architecture
+from fakmodels.checkpoint.quantized.matrices import import_matrices
+from fakmodels.checkpoint.quantized.methods import importer_for
+from fakmodels.checkpoint.quantized.mlx import with_conversion_undone
+from fakmodels.checkpoint.safetensors.names import by_our_names
+from fakmodels.checkpoint.safetensors.reading import open_tensors
 from fakmodels.checkpoint.slicing import sliced_packed
 from fakmodels.generation import speculation
 from fakmodels.generation.head_drafter import HeadDrafter
@@ -109,6 +115,22 @@ def test_imported_folders(name):
             share_of(DATA / name, ops.Group(0, 2))
     else:
         assert_as_whole(2, DATA / name, dtype="float32")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_importer_gives_any_slice_of_a_matrix(name):
+    architecture = find_architecture(DATA / name)
+    stored = with_conversion_undone(by_our_names(architecture.cls, open_tensors(DATA / name)))
+    tensors = import_matrices(architecture.on_meta(), stored, importer_for(architecture.config))
+    for matrix in (each for each in tensors.values() if each.packed_as):
+        whole = matrix.repack(False, None)
+        *stack, outputs, inputs = whole.shape
+        for rows in (slice(outputs // 2), slice(1, 2)) if not stack else ():  # whole words of AWQ's, and part of one
+            cut = Cut(-2, Part((range(outputs)[rows],), outputs))
+            assert matrix.repack(False, cut).unpack().equal(whole.unpack()[rows])
+        if not whole.is_reordered:
+            cut = Cut(-1, Part((range(inputs - 32, inputs),), inputs))
+            assert matrix.repack(False, cut).unpack().equal(whole.unpack()[..., -32:])
 
 
 def test_imported_experts(tmp_path):

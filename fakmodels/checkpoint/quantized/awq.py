@@ -28,8 +28,10 @@ class Awq(Importer):
         outputs, groups = scales.shape
         nibbles = repacking.numbers_in(layer.take("qzeros", ["I32"], groups, outputs // 8), 4)
         zeros = nibbles.unflatten(1, (-1, 8))[..., _NIBBLE_OF_OUTPUT].flatten(1).T
-        stream = _by_rows(layer.take("qweight", ["I32"], layer.inputs, outputs // 8))
-        return repacking.affine(stream, scales, -scales * zeros, scheme)
+        words = layer.take("qweight", ["I32"], layer.inputs, outputs // 8)
+        splits_words = layer.cut and not layer.cut.part.is_in_runs_of(8)
+        stream = layer.wanted(_by_rows(words)) if splits_words else _by_rows(layer.wanted(words, transposed=True))
+        return repacking.affine(layer, stream, scales, -scales * zeros, scheme)
 
 
 def _by_rows(words: Tensor) -> Tensor:

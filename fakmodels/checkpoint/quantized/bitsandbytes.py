@@ -34,12 +34,13 @@ class BitsAndBytes(Importer):
 
         storage = layer["weight"].dtype or torch.uint8  # the bytes may pose as floats, for FSDP's sake
         stored = layer.take("weight", ["U8", *FLOATS], outputs * inputs // 2 // storage.itemsize).view(torch.uint8)
+        stored = layer.wanted(stored.view(outputs, -1))
         codes = stored >> 4 | stored << 4  # the first of a pair is stored high
         block = state.size("blocksize")
         group = math.gcd(block, inputs)  # a block may run on into the next row
         scales = _scales(layer, state, math.ceil(outputs * inputs / block)).repeat_interleave(block // group)
         scales = scales[: outputs * inputs // group].view(outputs, -1)
-        return ops.Packed(codes.view(outputs, -1, ops.formats.BLOCK // 2), scales.view(torch.int32), format="nf4")
+        return layer.packed(codes, scales.view(torch.int32), "nf4")
 
 
 def _state(layer: Layer) -> ConfigReader:

@@ -46,11 +46,12 @@ class CompressedTensors(Importer):
         outputs, inputs = layer.outputs, layer.inputs
         if "weight_packed" not in layer:
             scheme = self.scheme_of(layer, "int", 8, "weight_scale", symmetric=True)
-            stream = layer.take("weight", ["I8"], outputs, inputs).view(torch.uint8) ^ 128
+            stream = layer.wanted(layer.take("weight", ["I8"], outputs, inputs)).view(torch.uint8) ^ 128
         else:
             bits = layer.bits_in("weight_packed")
             scheme = self.scheme_of(layer, "int", bits, "weight_scale", symmetric="weight_zero_point" not in layer)
-            stream = layer.take("weight_packed", ["I32"], outputs, inputs * scheme.bits // 32, as_stored=True)
+            codes = layer.take("weight_packed", ["I32"], outputs, inputs * scheme.bits // 32, as_stored=True)
+            stream = layer.wanted(codes)
             if layer.take("weight_shape", ["I64", "I32"], 2).tolist() != [outputs, inputs]:
                 raise ValueError(f"{layer.name}.weight_shape is not {[outputs, inputs]}, which the config implies")
         scales = layer.take_scales("weight_scale", scheme).float()
@@ -60,7 +61,7 @@ class CompressedTensors(Importer):
             zeros = repacking.numbers_in(words.T, scheme.bits).T[:outputs]
         is_reordered = self._always_reorders or "weight_g_idx" in layer
         groups = layer.take("weight_g_idx", ["I32", "I64"], inputs) if is_reordered else None
-        return repacking.affine(stream, scales, -scales * zeros, scheme, groups)
+        return repacking.affine(layer, stream, scales, -scales * zeros, scheme, groups)
 
 
 def _scheme(weights: ConfigReader) -> Scheme:

@@ -35,9 +35,9 @@ class Gptq(Importer):
         if self._zeros_lack_one:  # taken from the whole word at once, so a zero of 0 has borrowed from its neighbour
             words = words + (2**32 - 1) // (2**scheme.bits - 1)
         zeros = repacking.numbers_in(words, scheme.bits).T[:outputs]
-        stream = layer.take("qweight", ["I32"], inputs * scheme.bits // 32, outputs).T.contiguous()
+        stream = layer.wanted(layer.take("qweight", ["I32"], inputs * scheme.bits // 32, outputs).T).contiguous()
         groups = layer.take("g_idx", ["I32", "I64"], inputs) if self._reorders or "g_idx" in layer else None
-        return repacking.affine(stream, scales, -scales * zeros, scheme, groups)
+        return repacking.affine(layer, stream, scales, -scales * zeros, scheme, groups)
 
 
 def _scheme(settings: ConfigReader) -> Scheme:

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ...layers.division import Cut
 from ...utils.config_reader import ConfigReader
 from ..safetensors.reading import Stored
+from ..slicing import sliced, sliced_scales
 
 FLOATS = ("BF16", "F16", "F32")
 E4M3 = "F8_E4M3"
@@ -40,11 +42,14 @@ class Scheme(NamedTuple):
 class Layer:
     """The tensors of one stored matrix [outputs, inputs], by the ends of their names. Taking one checks it."""
 
-    def __init__(self, name: str, tensors: dict[str, Stored], outputs: int, inputs: int, *, maps: bool) -> None:
+    def __init__(
+        self, name: str, tensors: dict[str, Stored], outputs: int, inputs: int, *, maps: bool, cut: Cut | None
+    ) -> None:
         self.name = name
         self.unused = dict(tensors)
         self.outputs = outputs
         self.inputs = inputs
+        self.cut = cut  # if only a slice of the matrix is wanted
         self._maps = maps  # whether codes that need no repacking may stay in their file
 
     def __contains__(self, end: str) -> bool:
@@ -71,6 +76,18 @@ class Layer:
         """A number for each of the scheme's blocks, as [outputs' blocks, inputs' groups], however it is stored."""
         rows, groups = scheme.scales_shape(self.outputs, self.inputs)
         return self.take(end, dtypes, groups, rows).T if transposed else self.take(end, dtypes, rows, groups)
+
+    def wanted(self, codes: Tensor, *, transposed: bool = False) -> Tensor:
+        """The slice of codes [outputs, inputs], which may lie several to a word. The others are then never read."""
+        if self.cut is None:
+            return codes
+        axis, part = self.cut.transposed if transposed else self.cut
+        return sliced(codes, Cut(axis, part * codes.shape[axis] // part.whole))
+
+    def packed(self, codes: Tensor, scales: Tensor, format: str) -> ops.Packed:
+        """From the bytes of the `wanted` codes, and the whole matrix's scales."""
+        blocks = codes.unflatten(1, (-1, ops.formats.named(format).block_bytes))
+        return ops.Packed(blocks, sliced_scales(scales, format, self.cut), format=format)
 
     def bits_in(self, end: str) -> float:
         """For each weight, in the tensor of the codes."""

@@ -116,11 +116,11 @@ def _repack(
 
     def each_part() -> Iterator[ops.Packed]:
         for part, own in parts.items():
-            layer = Layer(part, own, rows, shape[-1], maps=may_map and len(shape) == 2)
+            layer = Layer(part, own, rows, shape[-1], maps=may_map and len(shape) == 2, cut=its_cut)
             packed = importer.repack(layer)
             if layer.unused:
                 raise ValueError(f"nothing uses {part}.{min(layer.unused)}, and to ignore it could change the weights")
-            yield sliced_packed(packed, its_cut)
+            yield packed
 
     with errors_in(f"cannot import {name}"):
         packed = next(each_part()) if len(shape) == 2 else repacking.stacked(each_part(), sliced_shape(shape, cut))

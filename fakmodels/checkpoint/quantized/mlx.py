@@ -30,7 +30,7 @@ class Mlx(Importer):
         stream = layer.take("weight", ["U32"], layer.outputs, layer.inputs * scheme.bits // 32, as_stored=True)
         scales = layer.take_scales("scales", scheme)
         mins = layer.take_scales("biases", scheme)
-        return repacking.affine(stream, scales, mins, scheme)
+        return repacking.affine(layer, layer.wanted(stream), scales, mins, scheme)
 
 
 def _scheme(settings: ConfigReader) -> Scheme:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
+from ..slicing import check_reordered
 from .importer import E4M3, Layer, Scheme
 
 BLOCK = ops.formats.BLOCK
@@ -15,7 +16,7 @@ def fp8(layer: Layer, scales: Tensor, scheme: Scheme) -> ops.Packed:
     """Its `weight`, times a scale for each of the scheme's blocks."""
     codes = layer.take("weight", [E4M3], layer.outputs, layer.inputs, as_stored=True).view(torch.uint8)
     spread = _for_each_group(scales, scheme, "fp8", *codes.shape)
-    return ops.Packed(codes.unflatten(1, (-1, BLOCK)), spread.view(torch.int32), format="fp8")
+    return layer.packed(layer.wanted(codes), spread.view(torch.int32), "fp8")
 
 
 def nvfp4(layer: Layer, codes_name: str, factor: Tensor) -> ops.Packed:
@@ -24,21 +25,25 @@ def nvfp4(layer: Layer, codes_name: str, factor: Tensor) -> ops.Packed:
     scales = layer.take("weight_scale", [E4M3], layer.outputs, layer.inputs // 16).view(torch.uint8)
     factors = factor.float().reshape(1, 1).view(torch.uint8).expand(layer.outputs, -1)
     both = torch.cat([factors, scales], dim=1).view(torch.int16)
-    return ops.Packed(codes.unflatten(1, (-1, BLOCK // 2)), both, format="nvfp4")
+    return layer.packed(layer.wanted(codes), both, "nvfp4")
 
 
-def affine(stream: Tensor, scales: Tensor, mins: Tensor, scheme: Scheme, groups: Tensor | None = None) -> ops.Packed:
-    """code * scale + min. Each row of `stream` has unsigned codes, lowest bits first. `groups` has each input's."""
+def affine(
+    layer: Layer, stream: Tensor, scales: Tensor, mins: Tensor, scheme: Scheme, groups: Tensor | None = None
+) -> ops.Packed:
+    """code * scale + min. `stream` has rows of the wanted codes, lowest bits first. `groups` has each input's."""
     stream = stream.view(torch.uint8)
-    outputs, inputs = len(stream), stream.shape[1] * 8 // scheme.bits
+    outputs, inputs = layer.outputs, layer.inputs
     order = None if groups is None else _order_of(groups, scheme.group or inputs)
+    if order is not None:
+        check_reordered(layer.cut)
     if scheme.bits not in (4, 8) or order is not None:
         codes = numbers_in(stream, scheme.bits)
         codes = codes if order is None else codes.index_select(1, order)
         stream = codes if scheme.bits > 4 else codes[:, 0::2] | codes[:, 1::2] << 4
     format = "affine8" if scheme.bits > 4 else "affine4"
     pairs = torch.stack([_for_each_group(part, scheme, format, outputs, inputs) for part in (scales, mins)], dim=2)
-    packed = ops.Packed(stream.unflatten(1, (inputs // BLOCK, -1)), pairs.flatten(1).view(torch.int32), format=format)
+    packed = layer.packed(stream, pairs.flatten(1).view(torch.int32), format)
     return packed if order is None else packed.reordered(order)
 
 
