@@ -1,4 +1,4 @@
-"""Sums, products, the sigmoid and the soft cap: ops, so that a recorded decode step needs no torch call."""
+"""Sums, products, the sigmoid, SiLU and the soft cap: ops, so that a recorded decode step needs no torch call."""
 
 import math
 from typing import Any
@@ -38,6 +38,12 @@ def sigmoid(x: Tensor) -> Tensor:
     """1 / (1 + exp(-x))."""
     check_float("x", x)
     return apply(Sigmoid, x)
+
+
+def silu(x: Tensor, scale: float = 1.0) -> Tensor:
+    """u * sigmoid(u), where u = scale * x."""
+    check_float("x", x)
+    return apply(Silu, x, float(scale))
 
 
 def softcap(x: Tensor, cap: float) -> Tensor:
@@ -120,6 +126,25 @@ class Sigmoid(Op):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (step,) = ctx.saved_tensors
         return None, grad * step * (1 - step)
+
+
+class Silu(Op):
+    """y = u * s with u = scale * x and s = sigmoid(u), and so dx = g * scale * s * (1 + u * (1 - s))."""
+
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, x: Tensor, scale: float) -> Tensor:
+        ctx.backend = backend
+        ctx.scale = scale
+        ctx.save_for_backward(x)
+        return backend.silu(x, scale)
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (x,) = ctx.saved_tensors
+        scaled = widen(x) * ctx.scale
+        step = ctx.backend.sigmoid(scaled)
+        return None, step * (1 + scaled * (1 - step)) * ctx.scale * grad, None
 
 
 class Softcap(Op):

@@ -79,7 +79,7 @@ def cached_delta_mixer(
     """All of a gated delta layer that lies between its projections, for a whole pass. There is no backward pass.
 
         q, k, v = cached_causal_conv(qkv)
-        out = silu(z) * rms_norm(cached_gated_delta(q, k, v, log_decay(a), sigmoid(b), normalize=True))
+        out = gate(z) * rms_norm(cached_gated_delta(q, k, v, log_decay(a), sigmoid(b), normalize=True))
 
     qkv is [tokens, channels], a and b are [tokens, heads], and z and the result [tokens, heads * value_dim].
     """

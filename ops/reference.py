@@ -1,8 +1,8 @@
 """Each op as plain, slow, obvious torch, with autograd doing the backward: the oracle.
 
 Everything is computed in the input's dtype, so pass float64 for the last digits. Arguments are not checked. Nothing
-here calls the ops' code: `Packed`, `Rope` and `Weight` are read only for their fields. GGUF's types are unpacked by
-the `gguf` package.
+here calls the ops' code: `NgramHash`, `Packed`, `Rope` and `Weight` are read only for their fields. GGUF's types are
+unpacked by the `gguf` package.
 """
 
 import math
@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .core.recurrence import NgramHash
 from .core.weight import Weight
 from .quant.packed import Matrix, Packed
 from .quant.tables import NF4
@@ -23,22 +24,30 @@ __all__ = [
     "attention",
     "cached_attention",
     "causal_conv",
+    "copy_streams",
     "embedding",
+    "gate_streams",
     "gated_activation",
     "gated_delta",
     "gated_ffn",
+    "hash_ngrams",
     "linear",
     "linear_cross_entropy",
     "linear_kl",
     "moe",
+    "read_streams",
     "rms_norm",
     "rope",
     "rope_table",
     "route",
+    "sharded_embedding",
+    "silu",
     "softcap",
+    "stream_norm",
     "token_logprobs",
     "top_k_keys",
     "unpack",
+    "write_streams",
 ]
 
 Step = Callable[[int, int, Tensor], tuple[Tensor, Tensor]]  # a token's entry, column and state: its output and state
@@ -132,6 +141,18 @@ def embedding(
     return rows.view(*ids.shape, rows.shape[1]) * scale
 
 
+def sharded_embedding(ids: Tensor, shards: Sequence[Matrix], *, dtype: torch.dtype | None = None) -> Tensor:
+    """The shards are never joined, since they may be larger than memory."""
+    total, first = None, 0
+    for shard in shards:
+        is_inside = (first <= ids) & (ids < first + shard.shape[0])
+        rows = embedding((ids - first) * is_inside, shard, dtype=dtype)
+        total = rows if total is None else torch.where(is_inside[..., None], rows, total)
+        first += shard.shape[0]
+    assert total is not None
+    return total
+
+
 def linear(x: Tensor, weight: Weight | Matrix) -> Tensor:
     if not isinstance(weight, Weight):
         return x @ unpack(weight, x.dtype).T
@@ -157,6 +178,10 @@ def sigmoid(x: Tensor) -> Tensor:
     return (1 + torch.tanh(x / 2)) / 2
 
 
+def silu(x: Tensor, scale: float = 1.0) -> Tensor:
+    return scale * x * sigmoid(scale * x)
+
+
 def softcap(x: Tensor, cap: float) -> Tensor:
     return cap * torch.tanh(x / cap)
 
@@ -167,6 +192,28 @@ def rms_norm(
     """`round_first` changes only the rounding of 16-bit results, which this does not imitate."""
     gain = offset + (1 if weight is None else weight.to(x.dtype))
     return gain * x / torch.sqrt((x * x).mean(-1, keepdim=True) + eps)
+
+
+def copy_streams(x: Tensor, count: int) -> Tensor:
+    return x.unsqueeze(-2).repeat_interleave(count, dim=-2)
+
+
+def stream_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
+    return rms_norm(x, weight, eps=eps, offset=offset)
+
+
+def read_streams(x: Tensor, logits: Tensor) -> Tensor:
+    return torch.einsum("...sw,...sw->...w", sigmoid(logits), x) / x.shape[-2]
+
+
+def write_streams(x: Tensor, y: Tensor, logits: Tensor) -> Tensor:
+    return x + torch.einsum("...s,...w->...sw", 2 * sigmoid(logits / x.shape[-2]), y)
+
+
+def gate_streams(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    scores = torch.einsum("...sw,...sw->...s", q, k) / math.sqrt(q.shape[-1])
+    sizes = torch.where(scores.abs() < 1e-6, 1e-6, scores.abs())
+    return torch.einsum("...s,...w->...sw", sigmoid(torch.sign(scores) * sizes**0.5), v)
 
 
 def rope_table(settings: Rope, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
@@ -373,10 +420,10 @@ def _recur_in_ring(out: Tensor, ring: Tensor, step: Step, positions: Tensor, row
     return out
 
 
-def _conv_step(x: Tensor, weight: Tensor) -> Step:
+def _conv_step(x: Tensor, weight: Tensor, dilation: int) -> Step:
     def step(entry: int, column: int, window: Tensor) -> tuple[Tensor, Tensor]:
         met = torch.cat((window, x[entry, column, None]))
-        total = (met * weight.T.to(x.dtype)).sum(0)
+        total = (met[::dilation] * weight.T.to(x.dtype)).sum(0)
         return total * torch.sigmoid(total), met[1:]
 
     return step
@@ -386,18 +433,39 @@ def causal_conv(
     x: Tensor,
     weight: Tensor,
     *,
+    dilation: int = 1,
     mask: Tensor | None = None,
     segments: Tensor | None = None,
     allow_rounding: bool = False,
 ) -> Tensor:
-    zeros = x.new_zeros(weight.shape[1] - 1, x.shape[2])
-    return _recur(torch.zeros_like(x), zeros, _conv_step(x, weight), mask, segments)
+    zeros = x.new_zeros((weight.shape[1] - 1) * dilation, x.shape[2])
+    return _recur(torch.zeros_like(x), zeros, _conv_step(x, weight, dilation), mask, segments)
 
 
 def cached_causal_conv(
-    x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, *, rows: Tensor | None = None
+    x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, *, rows: Tensor | None = None, dilation: int = 1
 ) -> Tensor:
-    return _recur_in_ring(torch.zeros_like(x), windows, _conv_step(x, weight), positions, rows)
+    return _recur_in_ring(torch.zeros_like(x), windows, _conv_step(x, weight, dilation), positions, rows)
+
+
+def hash_ngrams(
+    ids: Tensor, hashing: NgramHash, *, mask: Tensor | None = None, segments: Tensor | None = None
+) -> Tensor:
+    """In Python's integers. The state is the tokens before, latest first."""
+    multipliers, sizes, offsets = (each.tolist() for each in hashing[:3])
+    ends = torch.full((len(multipliers) - 1,), hashing.end, device=ids.device)
+
+    def step(entry: int, column: int, before: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = [int(ids[entry, column]), *before.tolist()]
+        rows = []
+        for head, (size, offset) in enumerate(zip(sizes, offsets, strict=True)):
+            mixed = 0
+            for back in range(2 + head * len(before) // len(sizes)):
+                mixed ^= tokens[back] * multipliers[back]
+            rows.append(((mixed + 2**63) % 2**64 - 2**63) % size + offset)
+        return ends.new_tensor(rows), ends if tokens[0] == hashing.end else ends.new_tensor(tokens[:-1])
+
+    return _recur(ends.new_zeros(*ids.shape, len(sizes)), ends, step, mask, segments)
 
 
 def log_decay(x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from ..attention.scoring import AttentionInputs, Scoring
 from ..core.dtypes import wide_dtype
 from ..core.places import KeyValues, Places
 from ..core.precision import Rounding, as_rounding
+from ..core.recurrence import NgramHash
 from ..quant.formats import WIDENED
 from ..quant.packed import Matrix, Packed, format_of, matrix_from, storage_of
 from . import Backend, running
@@ -29,6 +30,11 @@ class Compiled(Backend):
         if isinstance(table, Packed) and table.format in WIDENED:  # the compiler cannot trace how a codebook is made
             return _gather_rows(*storage_of(table), table.format, ids, dtype, scale)
         return super().gather_rows(table, ids, dtype, scale)
+
+    def gather_shards(self, shards: Sequence[Matrix], ids: Tensor, dtype: torch.dtype) -> Tensor:
+        data, scales = zip(*[storage_of(shard) for shard in shards], strict=True)
+        formats = " ".join([format_of(shard) or "dense" for shard in shards])
+        return _gather_shards(list(data), list(scales), formats, ids, shards[0].shape[1], dtype)
 
     def scatter_rows(self, grad: Tensor, ids: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
         return _scatter_rows(grad, ids, rows, dtype)  # the compiler's atomic adds have no fixed order
@@ -96,16 +102,23 @@ class Compiled(Backend):
         cache = held.keys, held.values, held.table, *_plain(places)
         return _listed_attention(q, *cache, listed, sinks, scoring.scale, scoring.softcap, rounding)
 
-    def causal_conv(self, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None) -> Tensor:
-        return _causal_conv(x, weight, starts, mask)
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None, dilation: int = 1
+    ) -> Tensor:
+        return _causal_conv(x, weight, starts, mask, dilation)
 
     def causal_conv_backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None
+        self, grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None, dilation: int = 1
     ) -> tuple[Tensor, Tensor]:
-        return _causal_conv_backward(grad, x, weight, starts, mask)
+        return _causal_conv_backward(grad, x, weight, starts, mask, dilation)
 
-    def cached_causal_conv(self, x: Tensor, weight: Tensor, windows: Tensor, places: Places) -> Tensor:
-        return _cached_causal_conv(x, weight, windows, *places.grid)
+    def cached_causal_conv(
+        self, x: Tensor, weight: Tensor, windows: Tensor, places: Places, dilation: int = 1
+    ) -> Tensor:
+        return _cached_causal_conv(x, weight, windows, *places.grid, dilation)
+
+    def cached_hash_ngrams(self, ids: Tensor, hashing: NgramHash, windows: Tensor, places: Places) -> Tensor:
+        return _cached_hash_ngrams(ids, *hashing, windows, *places.grid)
 
     def gated_delta(self, inputs: DeltaInputs, starts: Tensor | None, mask: Tensor | None) -> Tensor:
         return _gated_delta(*inputs, starts, mask)
@@ -160,6 +173,14 @@ def _gather_rows(
     data: Tensor, scales: Tensor | None, format: str, ids: Tensor, dtype: torch.dtype, scale: float
 ) -> Tensor:
     return running(data.device, dtype).gather_rows(matrix_from(data, scales, format), ids, dtype, scale).contiguous()
+
+
+@custom_op("fakmodels::gather_shards", mutates_args=())
+def _gather_shards(
+    data: list[Tensor], scales: list[Tensor | None], formats: str, ids: Tensor, width: int, dtype: torch.dtype
+) -> Tensor:
+    shards = list(map(matrix_from, data, scales, [None if each == "dense" else each for each in formats.split()]))
+    return running(ids.device, dtype).gather_shards(shards, ids, dtype).contiguous()
 
 
 @custom_op("fakmodels::scatter_rows", mutates_args=())
@@ -287,21 +308,38 @@ def _listed_attention(
 
 
 @custom_op("fakmodels::causal_conv", mutates_args=())
-def _causal_conv(x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None) -> Tensor:
-    return _real(x).causal_conv(x, weight, starts, mask).contiguous()
+def _causal_conv(x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None, dilation: int) -> Tensor:
+    return _real(x).causal_conv(x, weight, starts, mask, dilation).contiguous()
 
 
 @custom_op("fakmodels::causal_conv_backward", mutates_args=())
 def _causal_conv_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None
+    grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None, dilation: int
 ) -> tuple[Tensor, Tensor]:
-    dx, dweight = _real(grad).causal_conv_backward(grad, x, weight, starts, mask)
+    dx, dweight = _real(grad).causal_conv_backward(grad, x, weight, starts, mask, dilation)
     return dx.contiguous(), dweight.contiguous()
 
 
 @custom_op("fakmodels::cached_causal_conv", mutates_args=("windows",))
-def _cached_causal_conv(x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, rows: Tensor | None) -> Tensor:
-    return _real(x).cached_causal_conv(x, weight, windows, Places.of_block(positions, rows)).contiguous()
+def _cached_causal_conv(
+    x: Tensor, weight: Tensor, windows: Tensor, positions: Tensor, rows: Tensor | None, dilation: int
+) -> Tensor:
+    return _real(x).cached_causal_conv(x, weight, windows, Places.of_block(positions, rows), dilation).contiguous()
+
+
+@custom_op("fakmodels::cached_hash_ngrams", mutates_args=("windows",))
+def _cached_hash_ngrams(
+    ids: Tensor,
+    multipliers: Tensor,
+    sizes: Tensor,
+    offsets: Tensor,
+    end: int,
+    windows: Tensor,
+    positions: Tensor,
+    rows: Tensor,
+) -> Tensor:
+    hashing = NgramHash(multipliers, sizes, offsets, end)
+    return _real(ids).cached_hash_ngrams(ids, hashing, windows, Places.of_block(positions, rows)).contiguous()
 
 
 @custom_op("fakmodels::gated_delta", mutates_args=())
@@ -390,6 +428,8 @@ def _(grad: Tensor, x: Tensor, offsets: Tensor | None, rounding: str) -> Tensor:
 
 _checked_indices.register_fake(lambda indices, *_: indices.new_empty(indices.shape))
 _scatter_rows.register_fake(lambda grad, ids, rows, dtype: grad.new_empty(rows, grad.shape[1], dtype=dtype))
+_gather_shards.register_fake(lambda _, __, ___, ids, width, dtype: ids.new_empty(ids.shape[0], width, dtype=dtype))
+_cached_hash_ngrams.register_fake(lambda ids, _, sizes, *__: ids.new_empty(*ids.shape, len(sizes), dtype=torch.int64))
 _group.register_fake(Backend().group)
 _attention_backward.register_fake(lambda grad, out, lse, tensors, *_: [grad.new_empty(x.shape) for x in tensors[:3]])
 _cached_attention.register_fake(lambda q, keys, values, *_: q.new_empty(*q.shape[:2], values.shape[3]))

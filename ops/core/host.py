@@ -15,6 +15,11 @@ _for_graph: ContextVar[bool] = ContextVar("for_graph", default=False)
 _for_trace: ContextVar[bool] = ContextVar("for_trace", default=False)
 
 
+def host_of(device: torch.device) -> torch.device:
+    """Where a model on this device keeps what stays on the host."""
+    return device if device.type == "meta" else torch.device("cpu")
+
+
 def upload(values: np.ndarray | Tensor, target: torch.device | Tensor) -> Tensor:
     """Copy values from the host into a tensor, or to a device. For the CPU as the device, the memory is shared."""
     source = torch.from_numpy(values) if isinstance(values, np.ndarray) else values

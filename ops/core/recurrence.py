@@ -1,7 +1,7 @@
-"""What the gated delta rule and the causal convolution share as they go through a cache, which is a ring of states."""
+"""What the delta rule, the causal convolution and n-grams share as they go through a cache: a ring of states."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,16 @@ class MixerWeights(NamedTuple):
     eps: float
     offset: float
     round_first: bool
+    gate: Literal["silu", "sigmoid"] = "silu"  # of the output
+
+
+class NgramHash(NamedTuple):
+    """What `hash_ngrams` hashes with, for n-grams of up to n tokens."""
+
+    multipliers: Tensor  # [n], the present token's first
+    sizes: Tensor  # [heads], of each head's part of the table
+    offsets: Tensor  # [heads], where that begins
+    end: int  # the id that ends a text
 
 
 class ThroughCache(torch.autograd.Function):

@@ -33,7 +33,9 @@ def test_an_unknown_format_is_an_error_in_python_and_in_c(cpu):
     out = torch.zeros(1, 32)
     table = arguments.matrix(ops.quantize(torch.ones(1, 32), "int4"))
     fields = {
-        "table": table,
+        "shard": table,
+        "first": 0,
+        "shard_rows": 1,
         "table_rows": 1,
         "width": 32,
         "ids": torch.tensor([0]),
@@ -42,7 +44,7 @@ def test_an_unknown_format_is_an_error_in_python_and_in_c(cpu):
         "out": out,
     }
     with pytest.raises(ValueError, match="no format 'tq1_0'"):
-        cpu.launch("gather_rows", **fields | {"table": table | {"format": "tq1_0"}})
+        cpu.launch("gather_rows", **fields | {"shard": table | {"format": "tq1_0"}})
     words = cpu.kernels._known["gather_rows"].layout.words(fields)
     with pytest.raises(ValueError, match="format that it does not take"):
         cpu.kernels.submit("gather_rows", [99, *words[1:]])

@@ -126,6 +126,17 @@ def embedding(count, vocabulary, width, dtype=FP32, stored=FP32, **options):
     return Case(call, {"ids": ids, "table": matrix(vocabulary, width, stored=stored)})
 
 
+def sharded_embedding(count, rows, width, shard_rows, stored=FP32):
+    def call(o, t):
+        shards = [t[name] for name in tables]
+        exact = getattr(shards[0], "dtype", None) == torch.float64
+        return o.sharded_embedding(t["ids"], shards, dtype=torch.float64 if exact else FP32)
+
+    starts = range(0, rows, shard_rows)
+    tables = {f"from {start}": matrix(min(shard_rows, rows - start), width, stored=stored) for start in starts}
+    return Case(call, tables | {"ids": torch.randint(rows, (2, count))})
+
+
 def linear(rows, inputs, outputs, dtype=FP32, **kind):
     tensors = {"x": torch.randn(rows, inputs).to(dtype)} | projection("w", outputs, inputs, **kind)
     return Case(lambda o, t: o.linear(t["x"], weight(t, "w")), tensors)
@@ -220,6 +231,43 @@ def sigmoid(*shape, dtype=FP32):
     return Case(lambda o, t: o.sigmoid(t["x"][..., 1:]), {"x": 2 * torch.randn(shape).to(dtype)})
 
 
+def silu(*shape, dtype=FP32):
+    return Case(lambda o, t: o.silu(t["x"][..., 1:], 0.3), {"x": 6 * torch.randn(shape).to(dtype)})
+
+
+def drawn(dtype, **shapes):
+    return {name: torch.randn(shape).to(dtype) for name, shape in shapes.items()}
+
+
+def copy_streams(tokens, streams, width, dtype=FP32):
+    return Case(lambda o, t: o.copy_streams(t["x"], streams), drawn(dtype, x=(2, tokens, width)))
+
+
+def stream_norm(tokens, streams, width, dtype=FP32, stored=FP32):
+    tensors = drawn(dtype, x=(2, tokens, streams, width)) | drawn(stored, weight=(streams, width))
+    return Case(lambda o, t: o.stream_norm(**t, eps=1e-2, offset=1.0), tensors)
+
+
+def read_streams(*shape, dtype=FP32):
+    return Case(lambda o, t: o.read_streams(**t), drawn(dtype, x=(2, *shape), logits=(2, *shape)))
+
+
+def write_streams(tokens, streams, width, dtype=FP32):
+    tensors = drawn(dtype, x=(2, tokens, streams, width), y=(2, tokens, width), logits=(2, tokens, streams))
+    return Case(lambda o, t: o.write_streams(**t), tensors)
+
+
+def gate_streams(tokens, streams, width, dtype=FP32):
+    """The scores have both signs, and keep away from 0, where the root is steep."""
+    tensors = drawn(dtype, q=(2, tokens, streams, width), v=(2, tokens, width))
+    signs = torch.randn(2, tokens, streams, 1).sign()
+    tensors["k"] = (tensors["q"] * signs * (0.1 + torch.rand(width))).to(dtype)
+    return Case(lambda o, t: o.gate_streams(**t), tensors)
+
+
+STREAMS = (copy_streams, stream_norm, read_streams, write_streams, gate_streams)
+
+
 def log_decay(rows, heads, stored=FP32):
     tensors = {"x": 8 * torch.randn(2, rows, heads)}
     tensors |= {name: torch.randn(heads).to(stored) for name in ("log_rate", "bias")}
@@ -235,9 +283,9 @@ def padding_and_packing(length, extras):
     return tensors
 
 
-def causal_conv(length, channels, taps=4, dtype=FP32, stored=FP32, extras=""):
+def causal_conv(length, channels, taps=4, dtype=FP32, stored=FP32, extras="", dilation=1):
     tensors = {"x": torch.randn(2, length, channels).to(dtype), "weight": matrix(channels, taps, stored=stored)}
-    return Case(lambda o, t: o.causal_conv(**t), tensors | padding_and_packing(length, extras))
+    return Case(lambda o, t: o.causal_conv(**t, dilation=dilation), tensors | padding_and_packing(length, extras))
 
 
 def gated_delta(length, key_dim, value_dim, heads=(2, 4), dtype=FP32, extras="", decay=0.1, normalize=False):
@@ -371,6 +419,10 @@ TINY = [
     case(multiply, 2, 3, 4, by=(2, 1, 4)),
     case(sigmoid, 2, 3),
     case(log_decay, 2, 3),
+    case(silu, 2, 3),
+    *(case(op, 2, 3, 4) for op in STREAMS),
+    case(sharded_embedding, 4, 7, 3, 3),
+    case(causal_conv, 9, 2, taps=3, dilation=2, extras="mask segments"),
     case(causal_conv, 6, 3, extras="mask segments"),
     case(gated_delta, 4, 3, 2, heads=(1, 1), decay=2.0),
     case(gated_delta, 6, 2, 2, heads=(1, 2), normalize=True, extras="mask segments"),
@@ -417,6 +469,11 @@ SMALL = [
     *(case(multiply, 2, 7, 33, by=by, stored=BF16) for by in ((2, 7, 33), (33,), (1,), (2, 7, 1), (7, 1))),
     case(sigmoid, 7, 34),
     case(log_decay, 7, 19, stored=BF16),
+    *(case(silu, 7, 34, dtype=dtype) for dtype in (FP32, BF16)),
+    *(case(op, 3, 4, 33, dtype=dtype) for op in STREAMS for dtype in (FP32, BF16)),
+    case(stream_norm, 3, 2, 33, stored=BF16),
+    *(case(sharded_embedding, 7, 11, 96, 4, stored=stored) for stored in (BF16, "int4")),
+    case(causal_conv, 23, 17, dilation=3, extras="mask segments"),
     case(causal_conv, 1, 5),
     case(causal_conv, 9, 33, stored=BF16),
     *(case(causal_conv, 13, 17, taps=taps, extras="mask segments") for taps in (1, 2, 5)),
@@ -505,6 +562,10 @@ LARGE = [
     case(log_decay, 300, 48),
     case(causal_conv, 70, 1100, stored=BF16, extras="mask segments"),
     case(causal_conv, 20, 33, taps=17),
+    case(causal_conv, 70, 600, dilation=3, stored=BF16, extras="mask"),
+    case(causal_conv, 70, 5, taps=17, dilation=2),
+    *(case(op, 13, 4, 1100) for op in STREAMS),
+    case(sharded_embedding, 300, 1000, 160, 70),
     case(gated_delta, 64, 128, 128, heads=(1, 1), normalize=True),
     case(gated_delta, 130, 33, 70, heads=(3, 3), normalize=True, extras="segments"),
     case(gated_delta, 130, 16, 16, heads=(1, 3), normalize=True, decay=100.0, extras="mask"),

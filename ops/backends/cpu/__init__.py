@@ -27,9 +27,11 @@ from ...core.activation import ACTIVATIONS, Gating
 from ...core.bank import Bank, Takers
 from ...core.places import KeyValues, Places
 from ...core.precision import Rounding, allows_rounding, resolve_rounding
+from ...core.recurrence import NgramHash
 from ...quant.packed import Matrix, Packed
 from ..portable import AdamWStep, Backend, DeltaInputs, Step
 from ..portable.quantize import INT4_SCALE_CANDIDATES
+from ..portable.streams import LEAST_SCORE
 from . import arguments, attention, cached, recurrences
 from .arguments import (
     DENSE_FORMATS,
@@ -61,6 +63,7 @@ class Cpu(Backend):
         self._matmuls = Matmuls(self.kernels)
         self._most_channels = self.kernels.constant("most_channels")
         self._most_taps = self.kernels.constant("most_taps")
+        self._longest_reach = self.kernels.constant("longest_reach")
         self._widest_delta_head = self.kernels.constant("delta_widest_head")
         # glibc keeps freed memory up to twice the largest block it has yet freed (if under 32 MiB). Free a large one,
         # or each layer's activations go back to the system, and the next layer spends a third of its time on faults.
@@ -88,19 +91,35 @@ class Cpu(Backend):
     def gather_rows(self, table: Matrix, ids: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
         if isinstance(table, Packed) and table.is_reordered:
             return super().gather_rows(table, ids, dtype, scale)
-        table_rows, width = table.shape
+        out = empty(len(ids), table.shape[1])
+        self._gather(table, 0, table.shape[0], ids, scale, out)
+        return out.to(dtype)
+
+    def gather_shards(self, shards: Sequence[Matrix], ids: Tensor, dtype: torch.dtype) -> Tensor:
+        if any(isinstance(shard, Packed) and shard.is_reordered for shard in shards):
+            return super().gather_shards(shards, ids, dtype)
+        rows, width = shards[0].shape
+        last = len(shards) - 1
         out = empty(len(ids), width)
+        # A recording cannot know which shards its ids will be in.
+        needed = range(len(shards)) if current_recording() else np.unique((ids.numpy() // rows).clip(0, last)).tolist()
+        for index in needed:
+            self._gather(shards[index], index * rows, last * rows + shards[last].shape[0], ids, 1.0, out)
+        return out.to(dtype)
+
+    def _gather(self, shard: Matrix, first: int, table_rows: int, ids: Tensor, scale: float, out: Tensor) -> None:
         self.launch(
             "gather_rows",
-            table=arguments.matrix(table),
+            shard=arguments.matrix(shard),
+            first=first,
+            shard_rows=shard.shape[0],
             table_rows=table_rows,
-            width=width,
+            width=shard.shape[1],
             ids=integers(ids),
             count=len(ids),
             scale=scale,
             out=out,
         )
-        return out.to(dtype)
 
     def scatter_rows(self, grad: Tensor, ids: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
         touched, places = ids.long().unique(return_inverse=True)  # only these rows are summed in float32
@@ -253,6 +272,11 @@ class Cpu(Backend):
         self.launch("sigmoid", **float_rows(x), out=out)
         return out.to(x.dtype)
 
+    def silu(self, x: Tensor, scale: float) -> Tensor:
+        out = empty(*x.shape)
+        self.launch("silu", **float_rows(x), scale=scale, out=out)
+        return out.to(x.dtype)
+
     def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
         out = empty(*x.shape)
         self.launch("log_decay", **float_rows(x), log_rate=dense(log_rate), bias=dense(bias), out=out)
@@ -302,7 +326,8 @@ class Cpu(Backend):
 
     def _norm(self, x: Tensor, weight: Tensor | None, eps: float, offset: float, grad: Tensor | None) -> Tensor:
         out = empty(*x.shape)
-        self.launch("rms_norm", **float_rows(x), weight=dense(weight), eps=eps, offset=offset, grad=grad, out=out)
+        gains = {"weight": dense(weight), "streams": x.shape[1] if x.dim() == 3 else 1, "offset": offset}
+        self.launch("rms_norm", **float_rows(x), **gains, eps=eps, grad=grad, out=out)
         return out.to(x.dtype)
 
     def rope_table(
@@ -362,6 +387,33 @@ class Cpu(Backend):
         if wide is not logits:
             logits.copy_(wide)
         return losses
+
+    # Several residual streams
+
+    def copy_streams(self, x: Tensor, count: int) -> Tensor:
+        out = empty(len(x), count, x.shape[1])
+        self.launch("copy_streams", s=_streams(out.shape, out), x=floats(x))
+        return out.to(x.dtype)
+
+    def stream_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+        return self._norm(x, weight, eps, offset, grad=None)
+
+    def read_streams(self, x: Tensor, logits: Tensor) -> Tensor:
+        out = empty(len(x), x.shape[2])
+        self.launch("read_streams", s=_streams(x.shape, out), x=floats(x), logits=floats(logits))
+        return out.to(x.dtype)
+
+    def write_streams(self, x: Tensor, y: Tensor, logits: Tensor) -> Tensor:
+        out = empty(*x.shape)
+        self.launch("write_streams", s=_streams(x.shape, out), x=floats(x), y=floats(y), logits=floats(logits))
+        return out.to(x.dtype)
+
+    def gate_streams(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out = empty(*q.shape)
+        self.launch(
+            "gate_streams", s=_streams(q.shape, out), q=floats(q), k=floats(k), v=floats(v), least_score=LEAST_SCORE
+        )
+        return out.to(q.dtype)
 
     # Experts
 
@@ -480,27 +532,45 @@ class Cpu(Backend):
 
     # Recurrences. Sizes beyond the kernels' scratch space go to the portable code.
 
-    def causal_conv(self, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None) -> Tensor:
-        if weight.shape[1] > self._most_taps:
-            return super().causal_conv(x, weight, starts, mask)
-        return recurrences.convolve(self.kernels, x.float(), weight, recurrences.uncached(x, starts, mask)).to(x.dtype)
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None, dilation: int = 1
+    ) -> Tensor:
+        if self._is_too_long(weight, dilation):
+            return super().causal_conv(x, weight, starts, mask, dilation)
+        sequences = recurrences.uncached(x, starts, mask)
+        return recurrences.convolve(self.kernels, x.float(), weight, dilation, sequences).to(x.dtype)
 
     def causal_conv_backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None
+        self, grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None, dilation: int = 1
     ) -> tuple[Tensor, Tensor]:
         channels, taps = weight.shape
-        if taps > self._most_taps or not grad.numel():  # an empty gradient has no address, so it would seem absent
-            return super().causal_conv_backward(grad, x, weight, starts, mask)
+        if self._is_too_long(weight, dilation) or not grad.numel():  # an empty gradient would seem absent
+            return super().causal_conv_backward(grad, x, weight, starts, mask, dilation)
         each_entry = empty(x.shape[0], taps * channels)
         sequences = recurrences.uncached(x, starts, mask)
-        dx = recurrences.convolve(self.kernels, self.cast(x, torch.float32), weight, sequences, grad, each_entry)
+        dx = recurrences.convolve(
+            self.kernels, self.cast(x, torch.float32), weight, dilation, sequences, grad, each_entry
+        )
         return dx.to(grad.dtype), self.sum_rows(each_entry).view(taps, channels).mT.to(weight.dtype)
 
-    def cached_causal_conv(self, x: Tensor, weight: Tensor, windows: Tensor, places: Places) -> Tensor:
-        if weight.shape[1] > self._most_taps:
-            return super().cached_causal_conv(x, weight, windows, places)
+    def cached_causal_conv(
+        self, x: Tensor, weight: Tensor, windows: Tensor, places: Places, dilation: int = 1
+    ) -> Tensor:
+        if self._is_too_long(weight, dilation):
+            return super().cached_causal_conv(x, weight, windows, places, dilation)
         sequences = recurrences.cached(x, windows, places)
-        return recurrences.convolve(self.kernels, x.float(), weight, sequences).to(x.dtype)
+        return recurrences.convolve(self.kernels, x.float(), weight, dilation, sequences).to(x.dtype)
+
+    def _is_too_long(self, weight: Tensor, dilation: int) -> bool:
+        taps = weight.shape[1]
+        return taps > self._most_taps or (taps - 1) * dilation > self._longest_reach
+
+    def hash_ngrams(self, ids: Tensor, hashing: NgramHash, starts: Tensor | None, mask: Tensor | None) -> Tensor:
+        return recurrences.hash_ngrams(self.kernels, ids, hashing, recurrences.uncached(ids[..., None], starts, mask))
+
+    def cached_hash_ngrams(self, ids: Tensor, hashing: NgramHash, windows: Tensor, places: Places) -> Tensor:
+        sequences = recurrences.cached(ids[..., None], windows.view(torch.float32), places)
+        return recurrences.hash_ngrams(self.kernels, ids, hashing, sequences)
 
     def gated_delta(self, inputs: DeltaInputs, starts: Tensor | None, mask: Tensor | None) -> Tensor:
         if self._is_too_wide(inputs):
@@ -521,6 +591,12 @@ class Cpu(Backend):
 
     def _is_too_wide(self, inputs: DeltaInputs) -> bool:
         return max(inputs.k.shape[3], inputs.v.shape[3]) > self._widest_delta_head
+
+
+def _streams(shape: torch.Size, out: Tensor) -> Fields:
+    """`Streams` in streams.c."""
+    tokens, streams, width = shape
+    return {"tokens": tokens, "streams": streams, "width": width, "out": out}
 
 
 def _factor_arguments(y: Tensor | float, shape: torch.Size) -> Fields:

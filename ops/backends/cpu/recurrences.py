@@ -1,9 +1,10 @@
-"""Launching the causal convolution and the gated delta rule."""
+"""Launching the causal convolution, the hashes of n-grams and the gated delta rule."""
 
 import torch
 from torch import Tensor
 
 from ...core.places import Places
+from ...core.recurrence import NgramHash
 from ..portable import DeltaInputs
 from ..portable.delta import NORM_EPS
 from .arguments import ceil_div, dense, empty, empty_heads, floats, heads, integers, round_up, with_dense_rows
@@ -42,6 +43,7 @@ def convolve(
     kernels: Kernels,
     x: Tensor,
     weight: Tensor,
+    dilation: int,
     sequences: Fields,
     grad: Tensor | None = None,
     weight_grad: Tensor | None = None,
@@ -58,9 +60,27 @@ def convolve(
         weight=dense(weight),
         channels=weight.shape[0],
         taps=weight.shape[1],
+        dilation=dilation,
         grad=None if grad is None else floats(grad),
         out=out,
         weight_grad=weight_grad,
+    )
+    return out
+
+
+def hash_ngrams(kernels: Kernels, ids: Tensor, hashing: NgramHash, sequences: Fields) -> Tensor:
+    out = empty(*ids.shape, len(hashing.sizes), dtype=torch.int64)
+    kernels.launch(
+        "hash_ngrams",
+        sequences=sequences,
+        ids=integers(ids),
+        multipliers=integers(hashing.multipliers),
+        sizes=integers(hashing.sizes),
+        offsets=integers(hashing.offsets),
+        n=len(hashing.multipliers),
+        heads=len(hashing.sizes),
+        end=hashing.end,
+        out=out,
     )
     return out
 

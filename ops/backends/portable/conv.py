@@ -7,19 +7,23 @@ from torch import Tensor
 from ...core.dtypes import widen
 
 
-class _Taps:
-    """What each tap of each token meets. `window` [batch, taps - 1, channels] is what came before x, if not zeros."""
+class Taps:
+    """What each tap of each token meets. `window` [batch, reach, channels] is what came before x, if not zeros."""
 
-    def __init__(self, x: Tensor, taps: int, starts: Tensor | None, mask: Tensor | None, window: Tensor | None) -> None:
+    def __init__(
+        self, x: Tensor, taps: int, dilation: int, starts: Tensor | None, mask: Tensor | None, window: Tensor | None
+    ) -> None:
         self.count = taps
+        self.dilation = dilation
+        self.reach = (taps - 1) * dilation
         self.length = x.shape[1]
         self.mask = mask
         self.order = None if mask is None else mask.int().argsort(dim=1, descending=True, stable=True)
-        real = self.compacted(widen(x))
-        self.inputs = F.pad(real, (0, 0, taps - 1, 0)) if window is None else torch.cat((window, real), dim=1)
+        real = self.compacted(x)
+        self.inputs = F.pad(real, (0, 0, self.reach, 0)) if window is None else torch.cat((window, real), dim=1)
         if starts is not None and self.order is not None:
             starts = starts.gather(1, self.order)
-        self.examples = None if starts is None else F.pad(starts, (taps - 1, 0))
+        self.examples = None if starts is None else F.pad(starts, (self.reach, 0))
 
     def compacted(self, x: Tensor) -> Tensor:
         if self.mask is None or self.order is None:
@@ -31,15 +35,26 @@ class _Taps:
             return x
         return x.gather(1, self.order.argsort(dim=1)[..., None].expand_as(x)).where(self.mask[..., None], 0)
 
+    def places_of(self, tap: int) -> slice:
+        """Among `inputs`."""
+        return slice(tap * self.dilation, tap * self.dilation + self.length)
+
     def within_example(self, tap: int, x: Tensor) -> Tensor:
         """x, with zeros for the tokens whose tap would reach into another example."""
         if self.examples is None:
             return x
-        is_same = self.examples[:, tap : tap + self.length] == self.examples[:, self.count - 1 :]
+        is_same = self.examples[:, self.places_of(tap)] == self.examples[:, self.reach :]
         return x.where(is_same[..., None], 0)
 
     def met_by(self, tap: int) -> Tensor:
-        return self.within_example(tap, self.inputs[:, tap : tap + self.length])
+        return self.within_example(tap, self.inputs[:, self.places_of(tap)])
+
+    def window_after(self) -> Tensor:
+        """The window that follows the last real token."""
+        if self.mask is None:
+            return self.inputs[:, self.length :]
+        latest = self.mask.sum(dim=1, keepdim=True) + torch.arange(self.reach, device=self.mask.device)
+        return self.inputs.gather(1, latest[..., None].expand(-1, -1, self.inputs.shape[2]))
 
     def sums(self, weight: Tensor) -> Tensor:
         weight = weight.to(self.inputs.dtype)
@@ -49,31 +64,26 @@ class _Taps:
         return total
 
 
-def forward(x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None) -> Tensor:
-    taps = _Taps(x, weight.shape[1], starts, mask, None)
+def forward(x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None, dilation: int) -> Tensor:
+    taps = Taps(widen(x), weight.shape[1], dilation, starts, mask, None)
     return taps.restored(F.silu(taps.sums(weight))).to(x.dtype)
 
 
-def resume(x: Tensor, weight: Tensor, mask: Tensor | None, window: Tensor) -> tuple[Tensor, Tensor]:
+def resume(x: Tensor, weight: Tensor, mask: Tensor | None, window: Tensor, dilation: int) -> tuple[Tensor, Tensor]:
     """The output, and the window after the last real token."""
-    taps = _Taps(x, weight.shape[1], None, mask, window)
-    if mask is None:
-        after = taps.inputs[:, taps.length :]
-    else:
-        latest = mask.sum(dim=1, keepdim=True) + torch.arange(taps.count - 1, device=x.device)
-        after = taps.inputs.gather(1, latest[..., None].expand_as(window))
-    return taps.restored(F.silu(taps.sums(weight))).to(x.dtype), after
+    taps = Taps(widen(x), weight.shape[1], dilation, None, mask, window)
+    return taps.restored(F.silu(taps.sums(weight))).to(x.dtype), taps.window_after()
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None
+    grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None, dilation: int
 ) -> tuple[Tensor, Tensor]:
-    taps = _Taps(x, weight.shape[1], starts, mask, None)
+    taps = Taps(widen(x), weight.shape[1], dilation, starts, mask, None)
     sums = taps.sums(weight)
     step = sums.sigmoid()
     dsums = taps.compacted(widen(grad)) * step * (1 + sums * (1 - step))
     dinputs = torch.zeros_like(taps.inputs)
     for tap in range(taps.count):
-        dinputs[:, tap : tap + taps.length].addcmul_(taps.within_example(tap, dsums), weight[:, tap].to(dsums.dtype))
+        dinputs[:, taps.places_of(tap)].addcmul_(taps.within_example(tap, dsums), weight[:, tap].to(dsums.dtype))
     dweight = torch.stack([(dsums * taps.met_by(tap)).sum(dim=(0, 1)) for tap in range(taps.count)], dim=1)
-    return taps.restored(dinputs[:, taps.count - 1 :]).to(grad.dtype), dweight.to(weight.dtype)
+    return taps.restored(dinputs[:, taps.reach :]).to(grad.dtype), dweight.to(weight.dtype)

@@ -47,7 +47,7 @@ class DeltaMixer(recurrences.Recurrences):
             rest = slice(tokens.stop, None)
             return torch.cat((first, self.cached_delta_mixer(qkv[rest], z[rest], a[rest], b[rest], *layer, later)))
         dtypes = tuple(x.dtype for x in (*projections, *weights[:4]))
-        variant = qkv.shape[1], a.shape[1], dtypes, weights.round_first
+        variant = qkv.shape[1], a.shape[1], dtypes, weights.round_first, weights.gate
         portable = super().cached_delta_mixer
         return self.run(delta_step.step, portable, _step_scratch, variant, *projections, *layer, places)
 

@@ -1,7 +1,7 @@
 """A decoding step of a gated delta layer in one launch: all that lies between its input and output projections.
 
     q, k, v = silu(conv(qkv))    q /= |q| sqrt(DIM)    k /= |k|    g = -exp(log_rate) softplus(a + bias)
-    S = exp(g) S    S += k (sigmoid(b) (v - Sᵀ k))ᵀ    out = rms_norm(Sᵀ q) * silu(z)
+    S = exp(g) S    S += k (sigmoid(b) (v - Sᵀ k))ᵀ    out = rms_norm(Sᵀ q) * gate(z)
 
 A program serves one value head of one row of the cache. It holds S and the convolution's last three inputs in registers
 from the row's first token to its last, and stores them after each. It rounds where the separate ops do. Which tokens
@@ -88,7 +88,7 @@ def _convolved(pointers, window, taps):
 def delta_step_kernel(
     qkv, qkv_stride, z, z_stride, a, a_stride, b, b_stride, taps, log_rate, bias, gain, eps, offset,
     windows, states, links, out,
-    ROUND_FIRST: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PDL: tl.constexpr,
+    ROUND_FIRST: tl.constexpr, GATE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = out.dtype.element_ty
     WIDTH: tl.constexpr = (2 * KEY_HEADS + HEADS) * DIM
@@ -136,7 +136,10 @@ def delta_step_kernel(
         normed = read * tl.rsqrt(tl.sum(read * read, 0) / DIM + eps)
         if ROUND_FIRST:
             normed = _round(normed, dtype)
-        put(out + (token * HEADS + head) * DIM + dims, _round(gains * normed, dtype) * gate * tl.sigmoid(gate), None)
+        gated = _round(gains * normed, dtype)
+        if GATE == "silu":
+            gated *= gate
+        put(out + (token * HEADS + head) * DIM + dims, gated * tl.sigmoid(gate), None)
         token = tl.load(links + 4 * token + NEXT)
 
 
@@ -156,8 +159,8 @@ def step(
     links = places.once(("links", slots), lambda: _links(places, slots))
     out = z.new_empty(z.shape)
     projections = [part for x in map(dense_channels, (qkv, z, a, b)) for part in (x, x.stride(0))]
-    *tensors, eps, offset, round_first = weights
-    arguments = *projections, *tensors, float(eps), float(offset), windows, states, links, out, round_first
+    *tensors, eps, offset, round_first, gate = weights
+    arguments = *projections, *tensors, float(eps), float(offset), windows, states, links, out, round_first, gate
     # With more threads than channels, every thread would repeat the convolution.
     launch_dependent(delta_step_kernel, (heads, len(z)), *arguments, key_heads, heads, num_warps=4, num_stages=1)
     return out

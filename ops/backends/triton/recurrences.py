@@ -1,6 +1,6 @@
 """Which calls of the gated delta rule and its convolution have kernels, and the inputs on which the guard tries them.
 
-The convolution's take four taps. The rule's take bfloat16 heads of 128 channels, for keys and for values.
+The convolution's take four neighbouring taps. The rule's take bfloat16 heads of 128 channels, for keys and for values.
 """
 
 from collections.abc import Callable, Hashable
@@ -29,18 +29,20 @@ class Recurrences(Backend):
         variant = x.shape[1], x.dtype, log_rate.dtype, bias.dtype
         return self.run(decay.backward, super().log_decay_backward, by_rows, variant, grad, x, log_rate, bias)
 
-    def causal_conv(self, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None) -> Tensor:
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None, dilation: int = 1
+    ) -> Tensor:
         arguments = x, weight, starts, mask
-        if weight.shape[1] != conv.TAPS or not x.numel():
-            return super().causal_conv(*arguments)
+        if weight.shape[1] != conv.TAPS or dilation != 1 or not x.numel():
+            return super().causal_conv(*arguments, dilation)
         return self.run(conv.forward, super().causal_conv, _conv_scratch, _conv_variant(*arguments), *arguments)
 
     def causal_conv_backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None
+        self, grad: Tensor, x: Tensor, weight: Tensor, starts: Tensor | None, mask: Tensor | None, dilation: int = 1
     ) -> tuple[Tensor, Tensor]:
         arguments = x, weight, starts, mask
-        if weight.shape[1] != conv.TAPS or not x.numel():
-            return super().causal_conv_backward(grad, *arguments)
+        if weight.shape[1] != conv.TAPS or dilation != 1 or not x.numel():
+            return super().causal_conv_backward(grad, *arguments, dilation)
         variant = grad.dtype, _conv_variant(*arguments)
         return self.run(conv.backward, super().causal_conv_backward, _conv_backward_scratch, variant, grad, *arguments)
 

@@ -1,4 +1,4 @@
-// Sums, products, the sigmoid, the delta rule's decay and the soft cap.
+// Sums, products, the sigmoid, SiLU, the delta rule's decay and the soft cap.
 #include "formats.h"
 #include "functions.h"
 
@@ -48,6 +48,22 @@ KERNEL(sigmoid, Sigmoid, row_tasks(a->rows, a->width)) {
         EACH_VECTOR(i, a->width) {
             const vec x = load_some(a->x + row * a->row_stride + i, a->width - i, 0);
             store_some(a->out + row * a->width + i, a->width - i, sigmoid(x));
+        }
+    }
+}
+
+ARGUMENTS(Silu,
+    const float *x;  // [rows, width]
+    i64 rows, width, row_stride;
+    double scale;
+    float *out;
+);
+
+KERNEL(silu, Silu, row_tasks(a->rows, a->width)) {
+    EACH_ROW(row, task, a->rows, a->width) {
+        EACH_VECTOR(i, a->width) {
+            const vec x = load_some(a->x + row * a->row_stride + i, a->width - i, 0) * (float)a->scale;
+            store_some(a->out + row * a->width + i, a->width - i, x * sigmoid(x));
         }
     }
 }

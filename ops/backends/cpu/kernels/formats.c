@@ -99,7 +99,8 @@ void widen_row(Format format, Row row, i64 start, i64 count, float *out) {
 }
 
 ARGUMENTS(Gather,
-    Matrix table;
+    Matrix shard;  // a table, or those of its rows that begin at `first`. Ids in other shards are passed over.
+    i64 first, shard_rows;
     i64 table_rows, width;
     const i64 *ids;
     i64 count;
@@ -108,13 +109,14 @@ ARGUMENTS(Gather,
 );
 
 KERNEL(gather_rows, Gather,
-       if_known(is_dense(a->table.format) || is_packed(a->table.format), row_tasks(a->count, a->width))) {
+       if_known(is_dense(a->shard.format) || is_packed(a->shard.format), row_tasks(a->count, a->width))) {
     EACH_ROW(row, task, a->count, a->width) {
         float *out = a->out + row * a->width;
         float scale = a->scale;
         i64 id = a->ids[row];
         if (id < 0 || id >= a->table_rows) scale = NAN;  // ops check ids, but cannot while a step is replayed
-        else widen_row(a->table.format, row_of(&a->table, 0, id), 0, a->width, out);
+        else if (id < a->first || id >= a->first + a->shard_rows) continue;
+        else widen_row(a->shard.format, row_of(&a->shard, 0, id - a->first), 0, a->width, out);
         if (scale == 1) continue;
         for (i64 i = 0; i < a->width; i++) out[i] *= scale;
     }

@@ -4,7 +4,8 @@
 ARGUMENTS(Norm,
     const float *x;  // [rows, width]
     i64 rows, width, row_stride;
-    Dense weight;  // [width]; ones if absent
+    Dense weight;  // [streams, width], whose rows serve those of x in turn; ones if absent
+    i64 streams;
     double eps, offset;
     const float *grad;  // NULL in the forward pass
     float *out;         // or x's gradient
@@ -15,7 +16,8 @@ INLINE vec gain_at(Format format, const Norm *a, i64 i) {
     return load_dense_some(format, a->weight.data, i, a->width - i) + (float)a->offset;
 }
 
-INLINE void norm_row(Format format, const Norm a, i64 row) {
+INLINE void norm_row(Format format, Norm a, i64 row) {
+    if (a.streams > 1) a.weight.data += row % a.streams * a.width * element_bytes(format);
     const float *x = a.x + row * a.row_stride;
     const float *grad = a.grad ? a.grad + row * a.width : NULL;
     vec squares = {0}, overlap = {0};

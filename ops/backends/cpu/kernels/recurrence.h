@@ -1,4 +1,4 @@
-// What the gated delta rule and the causal convolution share: which tokens count, and where states are kept.
+// What the delta rule, the causal convolution and n-grams share: which tokens count, and where states are kept.
 #pragma once
 #include "attention.h"
 
