@@ -305,7 +305,8 @@ def attention(
         example = F.pad((segments[:, 1:] != segments[:, :-1]).cumsum(1), (1, 0))
         sees = sees & (example[:, None, count - length :, None] == example[:, None, None, :])
     if indices is not None:
-        sees = sees & ((indices if indices.dim() == 4 else indices[:, None])[..., None] == j).any(-2)
+        listed = (indices if indices.dim() == 4 else indices[:, None]).long() + 1  # so -1 has a column of its own
+        sees = sees & sees.new_zeros(*listed.shape[:3], 1 + count).scatter(3, listed, True)[..., 1:]
 
     # One more column, dropped after the softmax: the sink, or somewhere for a query that sees no key to look.
     if sinks is None:

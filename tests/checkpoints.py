@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 import safetensors.torch
@@ -152,12 +153,42 @@ def oracle(folder, dtype=torch.float32, auto_class=None):
     assert not any(report.values()), report
     for parameter in model.parameters():  # MXFP4 experts are unpacked to bfloat16, whatever was asked for
         parameter.data = parameter.data.to(dtype)
+    for name, module in model.named_modules():
+        if name.endswith(".indexer"):
+            module.__class__ = with_stable_topk(type(module))
     return model
 
 
+class StableTopk(torch.overrides.TorchFunctionMode):
+    """Ties go to the lower index, where torch breaks them anyhow."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        def topk(input, k, dim=-1, largest=True, sorted=True):
+            ranked = input.sort(dim=dim, descending=largest, stable=True)
+            return torch.return_types.topk([each.narrow(dim, 0, k) for each in ranked])
+
+        return (topk if function in (torch.topk, torch.Tensor.topk) else function)(*arguments, **options or {})
+
+
+def with_stable_topk(cls):
+    class Stable(cls):
+        def forward(self, *arguments, **options):
+            with StableTopk():
+                return super().forward(*arguments, **options)
+
+    return Stable
+
+
 def gradients(model, loss):
+    """An indexer's weights must get none. A table's shards are joined, as transformers holds them."""
     names, parameters = zip(*model.named_parameters(), strict=True)
-    return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+    found = {}
+    for name, gradient in zip(names, torch.autograd.grad(loss, parameters, allow_unused=True), strict=True):
+        assert (gradient is None) == (".indexer." in name), name
+        if gradient is not None:
+            whole = re.sub(r"\.shard_\d+", "", name)
+            found[whole] = torch.cat([found[whole], gradient]) if whole in found else gradient
+    return found
 
 
 def gradient_error(actual, expected):

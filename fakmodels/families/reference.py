@@ -34,6 +34,7 @@ class Trace:
 
     states: list[Tensor]  # [tokens, width]: the embedding's output, then each layer's
     experts: dict[int, Tensor]  # [tokens, k], for each layer that routes
+    keys: dict[int, Tensor]  # [tokens, ...] with -1 for none, for each layer whose indexer had to choose
     logits: Tensor  # [STEPS, vocabulary]
     weights: torch.dtype
     activations: torch.dtype
@@ -117,16 +118,55 @@ class ReferenceModel:
         turned = reference.rope(heads[..., : rope.dim], cos, sin)
         return self.rounded(torch.cat([turned, heads[..., rope.dim :]], dim=3))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, sinks: Tensor | None = None) -> Tensor:
-        """From [copies, heads, tokens, dim], after RoPE, to [copies, tokens, heads * dim]."""
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        spec: AttentionSpec,
+        sinks: Tensor | None = None,
+        indices: Tensor | None = None,
+    ) -> Tensor:
+        """From [copies, heads, tokens, dim], after RoPE, to [copies, tokens, heads * dim]. `choose` gives `indices`."""
         q, k, v = (self.in_bfloat16(heads) for heads in (q, k, v))
         k, v = (self._second_copies(heads, lambda trace, row: row.to(trace.cache)) for heads in (k, v))
         options = {"sinks": _on_cpu(sinks), "window": spec.window, "softcap": spec.softcap, "scale": spec.scale}
-        pieces = [
-            reference.attention(q[:, :, stop - _QUERIES : stop], k[:, :, :stop], v[:, :, :stop], **options)
-            for stop in range(_QUERIES, q.shape[2] + _QUERIES, _QUERIES)
-        ]
+        pieces = []
+        for start in range(0, q.shape[2], _QUERIES):
+            own, seen = slice(start, start + _QUERIES), slice(start + _QUERIES)
+            listed = None if indices is None else indices[:, own]
+            pieces.append(reference.attention(q[:, :, own], k[:, :, seen], v[:, :, seen], indices=listed, **options))
         return rearrange(self.rounded(torch.cat(pieces, dim=2)), "copy head token dim -> copy token (head dim)")
+
+    @torch.no_grad()
+    def choose(self, q: Tensor, k: Tensor, weights: Tensor | None, budget: int, block: int = 1) -> Tensor | None:
+        """An indexer's keys for each token, [copies, tokens, ...], or None if no token has more than it may choose.
+
+        q is [copies, heads, tokens, dim], k [copies, finished blocks, dim], and `weights` [copies, tokens, heads].
+        """
+        copies, heads, tokens, _ = q.shape
+        if tokens < budget + block:
+            return None
+        weights = torch.ones(copies, tokens, heads) if weights is None else weights
+        places = torch.arange(tokens)[:, None]
+        finished = (places + 1) // block
+        is_later = torch.arange(k.shape[1]) >= finished
+        unfinished = finished * block + torch.arange(block - 1)
+        chosen = []
+        for copy, trace in enumerate(self.traces):
+            scores, sizes = torch.zeros(2, *is_later.shape)
+            for head in range(heads):
+                products = q[copy, head] @ k[copy].T
+                scores += weights[copy, :, head, None] * products.relu()
+                sizes += (weights[copy, :, head, None] * products).abs()
+            if self.index in trace.keys:  # as in `route`
+                is_own = torch.zeros(tokens, 1 + tokens).scatter(1, trace.keys[self.index] + 1, 1.0)[:, block::block]
+                rounding = max(tolerance(trace), torch.finfo(trace.cache).eps)
+                scores += is_own * 4 * rounding * sizes.masked_fill(is_later, 0).amax(dim=1, keepdim=True)
+            best = scores.masked_fill(is_later, -torch.inf).argsort(descending=True, stable=True)[:, : budget // block]
+            keys = (best[..., None] * block + torch.arange(block)).masked_fill((best >= finished)[..., None], -1)
+            chosen.append(torch.cat([keys.flatten(1), unfinished.masked_fill(unfinished > places, -1)], dim=1))
+        return torch.stack(chosen * 2)
 
     def gated(self, gate: Tensor, up: Tensor, spec: FFNSpec) -> Tensor:
         hidden = reference.gated_activation(gate, up, activation=spec.activation, alpha=spec.alpha, limit=spec.limit)

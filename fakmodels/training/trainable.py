@@ -82,6 +82,11 @@ def mark_trainable(model: Decoder, recipe: Recipe) -> None:
             module.requires_grad_(isinstance(module, LoRA))
     else:
         add_lora(model, rank=recipe.rank, alpha=recipe.alpha, targets=recipe.targets, dropout=recipe.dropout)
+    for module in model.modules():
+        if getattr(module, "gets_no_gradient", False):  # as an indexer, which weight decay alone would wear away
+            module.requires_grad_(False)
+    if not trained_parameters(model):
+        raise ValueError("the loss gives no gradient to any of the adapter's targets")
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

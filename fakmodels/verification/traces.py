@@ -109,9 +109,10 @@ def in_transformers(model: Decoder, ids: Tensor) -> Trace | str:
 
 
 def _record(layers: Iterable[Any], run: Callable[[], Tensor], weights: torch.dtype) -> Trace:
-    """Only layers and expert stacks are hooked: a hook on a projection would switch the fused kernels off."""
+    """Only layers, indexers and expert stacks are hooked: a hook on a projection would switch the fused kernels off."""
     states: dict[int, list[Tensor]] = defaultdict(list)
     experts: dict[int, list[Tensor]] = defaultdict(list)
+    keys: dict[int, list[Tensor]] = defaultdict(list)
 
     def keep_states(index: int, layer: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
         if index == 0:
@@ -124,16 +125,27 @@ def _record(layers: Iterable[Any], run: Callable[[], Tensor], weights: torch.dty
     def keep_experts(index: int, stack: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
         experts[index] += [x.cpu().long() for x in (*inputs, *named.values()) if not x.is_floating_point()]
 
+    def keep_keys(index: int, indexer: nn.Module, inputs: tuple[Any, ...], chosen: Tensor | None) -> None:
+        if chosen is not None:
+            keys[index].append(chosen.squeeze(0).cpu().long())
+
+    def for_every_token(latest: Tensor) -> Tensor:
+        """The first passes may have had no need to choose."""
+        return nn.functional.pad(latest, (0, 0, sum(map(len, states[0])) - len(latest), 0), value=-1)
+
     with ExitStack() as hooks:
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_hook(partial(keep_states, index)))
             stack = getattr(layer.mlp, "experts", getattr(layer, "experts", None))
             if isinstance(stack, nn.Module):
                 hooks.enter_context(stack.register_forward_pre_hook(partial(keep_experts, index), with_kwargs=True))
+            if indexer := getattr(getattr(layer, "self_attn", None), "indexer", None):
+                hooks.enter_context(indexer.register_forward_hook(partial(keep_keys, index)))
         logits = run()[0, -STEPS:].detach()
     return Trace(
         states=[torch.cat(parts).float() for parts in states.values()],
         experts={index: torch.cat(parts) for index, parts in experts.items() if parts},
+        keys={index: for_every_token(torch.cat(parts)) for index, parts in keys.items()},
         logits=logits.cpu().float(),
         weights=weights,
         activations=logits.dtype,
