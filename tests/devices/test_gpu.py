@@ -68,6 +68,18 @@ def test_a_graph_reads_its_inputs_anew_and_runs_no_python(default, device):
     assert replay().tolist() == [4] * 4 and len(runs) == 2
 
 
+def test_the_hosts_work_is_done_anew_between_two_graphs(default, device):
+    x, runs = torch.ones(4, device=device), []
+
+    def step():
+        runs.append(True)
+        return 3 * ops.on_host(lambda x: torch.tensor(x.tolist()) + 1, 2 * x, shape=x.shape, dtype=x.dtype)
+
+    replay = default.capture(step, {})
+    x += 1
+    assert replay().tolist() == [15] * 4 and len(runs) == 2
+
+
 def test_a_graph_that_differs_from_its_warm_up_is_not_used(device, caplog):
     backend, x, factors = ops.backends.Graphed(device), torch.ones(4, device=device), itertools.count(1.0)
     replay = backend.capture(lambda: ops.multiply(x, next(factors)), {})

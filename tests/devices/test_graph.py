@@ -1,5 +1,7 @@
 """What a CUDA graph needs of a step, with meta tensors in place of the GPU's. test_gpu.py captures real ones."""
 
+from unittest import mock
+
 import pytest
 import torch
 from fakmodels.ops.backends import NotReplayable
@@ -27,6 +29,20 @@ class AsInAGraph(ops.backends.Backend):
 def test_a_step_that_waits_is_refused(wait):
     with pytest.raises(NotReplayable, match="waits for the GPU"):
         AsInAGraph().capture(lambda: wait(torch.ones(1, device="meta")), {})
+
+
+def test_the_hosts_work_parts_a_step_into_two_graphs_with_one_pool():
+    cuda, backend, x = mock.MagicMock(), graph.Graphed(torch.device("cpu")), torch.ones(2)
+    cuda.CUDAGraph.side_effect = cuda.first, cuda.second
+    cuda.work.side_effect = lambda x: x + 1
+    with mock.patch.object(torch, "cuda", cuda):
+        replay = graph.GraphPool(x.device)._captured(lambda: backend.on_host(cuda.work, x.shape, x.dtype, x))
+    cuda.work.assert_not_called()
+    assert cuda.second.capture_begin.call_args.args == (cuda.first.pool(),)
+    cuda.reset_mock()
+    x += 1
+    assert replay().tolist() == [3, 3]
+    assert [name for name, *_ in cuda.mock_calls] == ["first.replay", "work", "second.replay"]
 
 
 def test_portable_attention_over_a_large_cache_is_not_put_in_a_graph():

@@ -3,13 +3,16 @@
 A step runs once as a warm-up, in which its kernels compile and the guard compares each with the portable path. It is
 then captured, and the graph is kept only if a replay gives what the warm-up gave. So a step must give the same result
 when it runs again on the same inputs. Training's passes add to the gradients, so it uses `GraphPool` in its own way.
+
+A step with work for the host in its middle (`ops.on_host`) becomes a graph before that work and another after it.
 """
 
 import functools
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
 
@@ -19,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.host import is_for_graph, run_for_graph
 from ...core.places import KeyValues
+from ...core.variables import holding
 from ..guard import Guard, T, mismatch, summary
 from ..portable import Backend, NotReplayable, Step
 
@@ -27,6 +31,7 @@ from ..portable import Backend, NotReplayable, Step
 _MOST_PORTABLE_SLOTS = 8192
 _WAITS = {"tolist", "item", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 _capturing = threading.Lock()  # torch allows one capture at a time
+_under_way: ContextVar["_Capture | None"] = ContextVar("capture", default=None)
 
 
 class _CacheTooLarge(NotReplayable):
@@ -65,6 +70,17 @@ class Graphed(Backend):
         replay = pool.capture(step)
         pool.check(replay(), expected)
         return replay
+
+    def on_host(
+        self, round_trip: Callable[..., Tensor], shape: Sequence[int], dtype: torch.dtype, *arguments: Any
+    ) -> Tensor:
+        capture = _under_way.get()
+        if capture is None:
+            return round_trip(*arguments)
+        with torch.inference_mode(False):  # or it could not be written outside that mode
+            result = torch.empty(shape, dtype=dtype, device=self.device)
+        capture.interrupt(torch.no_grad()(lambda: result.copy_(round_trip(*arguments))))
+        return result
 
     def cached_attention(self, q: Tensor, held: KeyValues, *arguments: Any) -> Tensor:
         if len(q) * held.capacity > _MOST_PORTABLE_SLOTS and is_for_graph():
@@ -108,25 +124,17 @@ class GraphPool:
             raise NotReplayable(f"its graph {problem}")
 
     def _captured(self, step: Callable[[], T]) -> Callable[[], T]:
-        """Not by `torch.cuda.graph`, which first waits for the GPU and empties torch's cache of memory."""
-        graph = torch.cuda.CUDAGraph()
-        pool = next((neighbour.pool() for neighbour in self._graphs), None)
-        generator = torch.cuda.default_generators[torch.cuda.current_device()]
-        random_state = generator.clone_state()
-        with torch.inference_mode(False):  # the generator makes tensors here, which later captures write to
-            graph.capture_begin(pool, capture_error_mode="thread_local")
+        capture = _Capture(self._graphs)
+        capture.begin()
         try:
-            result = step()
+            with holding(_under_way, capture):
+                result = step()
         finally:
-            try:
-                graph.capture_end()
-            except RuntimeError:  # the generator still takes itself to be in a capture, and would refuse every draw
-                generator.graphsafe_set_state(random_state)
-                raise
-        self._graphs.add(graph)
+            capture.end()
 
         def replay(_owner_of_the_inputs: Callable[[], T] = step) -> T:
-            graph.replay()
+            for piece in capture.pieces:
+                piece()
             return result
 
         return replay
@@ -142,6 +150,36 @@ class GraphPool:
                     yield
             finally:
                 torch.cuda.current_stream().wait_stream(stream)
+
+
+class _Capture:
+    """Not by `torch.cuda.graph`, which first waits for the GPU and empties torch's cache of memory."""
+
+    def __init__(self, neighbours: WeakSet[torch.cuda.CUDAGraph]) -> None:
+        self.pieces: list[Callable[[], object]] = []  # the launches of graphs, with the host's work between them
+        self._neighbours = neighbours
+
+    def begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        pool = next((neighbour.pool() for neighbour in self._neighbours), None)
+        self._generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        self._random_state = self._generator.clone_state()
+        with torch.inference_mode(False):  # the generator makes tensors here, which later captures write to
+            self._graph.capture_begin(pool, capture_error_mode="thread_local")
+
+    def end(self) -> None:
+        try:
+            self._graph.capture_end()
+        except RuntimeError:  # the generator still takes itself to be in a capture, and would refuse every draw
+            self._generator.graphsafe_set_state(self._random_state)
+            raise
+        self._neighbours.add(self._graph)
+        self.pieces.append(self._graph.replay)
+
+    def interrupt(self, work: Callable[[], object]) -> None:
+        self.end()
+        self.pieces.append(work)
+        self.begin()
 
 
 class _NoWaiting(TorchFunctionMode):
