@@ -24,6 +24,7 @@ from .families import Olmo as Olmo
 from .families import Phi3 as Phi3
 from .families import Qwen3 as Qwen3
 from .families import Qwen3Moe as Qwen3Moe
+from .families import Qwen4 as Qwen4
 from .families import Qwen35 as Qwen35
 from .families import SmolLM3 as SmolLM3
 from .generation import Engine as Engine

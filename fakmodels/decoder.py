@@ -188,7 +188,7 @@ class Decoder(nn.Module):
         A layer whose keys or values pass float16's range then moves to float32.
         """
         dtype = torch.float16 if self.device.type == "cpu" and self.dtype.itemsize == 2 else self.dtype
-        return Cache([layer.attention for layer in self.spec.layers], batch, self.device, dtype)
+        return Cache(self.spec.mixers, batch, self.device, dtype)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if assign:

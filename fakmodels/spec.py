@@ -179,3 +179,13 @@ class Spec(SpecPart):
             raise ValueError(f"a model must have from 1 to {MAX_LAYERS:,} layers, not {len(self.layers):,}")
         if self.padding_idx is not None and not 0 <= self.padding_idx < self.vocab_size:
             raise ValueError(f"the padding id {self.padding_idx} is outside the vocabulary of {self.vocab_size}")
+
+    @property
+    def streams(self) -> int:
+        """How many residual streams of this width lie side by side between the layers."""
+        return 1
+
+    @property
+    def mixers(self) -> list[MixerSpec]:
+        """Each has a state in the cache. The layers' own come first, in their order."""
+        return [layer.attention for layer in self.layers]

@@ -30,7 +30,7 @@ class _Batch:
     arguments: dict[nn.Module, tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=dict)  # besides x
 
     def pass_through(self, layer: nn.Module) -> None:
-        others, options = self.arguments.pop(layer)
+        others, options = self.arguments.pop(layer, ((), {}))
         self.x = layer(self.x, *others, **options)
 
 
@@ -51,13 +51,17 @@ def calibrate(
     _warn_if_few(count_tokens(texts), waiting)
     packed: dict[str, ops.Packed] = {}
     with ops.precision("fast"):
+        final_modules = set(model.model.norm.modules())  # in place of a norm, a family may have projections
         watcher = Watcher()  # for any projection that comes before the layers
-        with watcher.watching({target.module for target in waiting.values()}):
+        with watcher.watching({target.module for target in waiting.values()} - final_modules):
             passing = [_begin(model, ids, positions) for ids, positions in batches(texts, model.device)]
 
         for index, layer in _with_progress(model.model.layers):
             own = {name: waiting.pop(name) for name in list(waiting) if name.startswith(f"model.layers.{index}.")}
             packed |= _calibrate_layer(layer, passing, own)
+
+        own = {name: waiting.pop(name) for name in list(waiting) if waiting[name].module in final_modules}
+        packed |= _calibrate_layer(model.model.norm, passing, own)
 
         head = TABLE if model.spec.tied else HEAD
         if head in waiting:
@@ -141,7 +145,7 @@ def _calibrate_head(model: Decoder, passing: list[_Batch], target: Target) -> op
     """A tied table is treated as a head, where its errors cost far more than they do as embeddings."""
     moments = Moments(model.spec.width, model.device)
     for batch in passing:
-        moments.add(model.model.norm(batch.x))
+        moments.add(batch.x)
     return target.pack(model.device, lambda _: moments.hessian())
 
 

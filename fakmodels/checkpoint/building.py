@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from ..decoder import Decoder
-from ..layers.matrices import named_matrices
+from ..layers.matrices import named_matrices, placement
 from ..spec import Spec
 from ..utils.devices import DTYPES, check_fits, choose_device, choose_dtype
 from .architecture import Architecture
@@ -36,7 +36,8 @@ def random_model(
     dtype = choose_dtype(dtype or torch.get_default_dtype(), device)
     model = architecture.on_meta().to(dtype)
     if device.type != "meta":
-        size = sum(parameter.nbytes for parameter in model.parameters())
+        place = placement(model, device)
+        size = sum(parameter.nbytes for name, parameter in model.named_parameters() if place(name) == device)
         check_fits(size, 0, device, fixed=size, shards=sharding.count if sharding else 1)
         is_stock = not users_modules(model)
         # A CPU's pages cost nothing until they are written.

@@ -11,7 +11,7 @@ from ..layers import Embedding
 from ..layers.division import Cut
 from ..layers.feed_forward import Experts
 from ..layers.halves import Joined
-from ..layers.matrices import Matrices, mapped_tables, named_matrices
+from ..layers.matrices import Matrices, mapped_tables, named_matrices, placement
 from ..utils.devices import check_fits
 from ..utils.errors import errors_in
 from .packing import adopt_stored_formats, report_awkward, to_quantize
@@ -56,7 +56,8 @@ def fill(
     packing, awkward = to_quantize(model) if quantize else ({}, [])
     report_awkward(awkward)
     state = model.state_dict(keep_vars=True)
-    tables = mapped_tables(model)
+    tables = mapped_tables(model, device)
+    place = placement(model, device)
     cuts = stored_cuts(model, slicing.cuts(model, packing)) if slicing else {}
 
     def is_used_as_stored(name: str) -> bool:
@@ -65,7 +66,7 @@ def fill(
         suits = first.dtype == dtype or (mixed and first.is_float_matrix and first.dtype_name in ("F16", "BF16"))
         is_among_copies = packing or (sharding and state[name].dim() == 1)
         as_stored = not state[name].is_floating_point() or name in tables or (suits and not is_among_copies)
-        return device.type == "cpu" and not others and as_stored and first.maps
+        return place(name).type == "cpu" and not others and as_stored and first.maps
 
     def is_mapped(name: str) -> bool:
         cut = cuts.get(name)
@@ -81,7 +82,11 @@ def fill(
     dense_weights = sum(tensor.numel() for tensor in copied if tensor.is_floating_point())
     fixed_bytes = sum(tensor.nbytes for tensor in copied if not tensor.is_floating_point())
     fixed_bytes += sum(tensor.numel() * dtype.itemsize for tensor in replacements.values())
-    fixed_bytes += sum(each.stop - each.start for each in whole.values() if not _stays_in_file(each, device))
+    fixed_bytes += sum(
+        each.stop - each.start
+        for name, each in whole.items()
+        if place(name) == device and not _stays_in_file(each, device)
+    )
     bytes_per_weight = ops.formats.named(quantize).bytes_per_weight if quantize else dtype.itemsize
     needed = fixed_bytes + dense_weights * bytes_per_weight
     check_fits(needed, dense_weights, device, fixed_bytes, holders(device, sharding, slicing))
@@ -99,12 +104,12 @@ def fill(
             _assign(model, name, parts[0].map()[cut.part.first_slice] if cut else parts[0].map())
         else:
             its_dtype = parts[0].dtype if is_used_as_stored(name) or not like.is_floating_point() else dtype
-            _assign(model, name, _converted(parts, like, cut, its_dtype, device))
+            _assign(model, name, _converted(parts, like, cut, its_dtype, place(name)))
         keep_own_part(name, parts[0])
     for name, tensor in replacements.items():
-        _assign(model, name, sliced(round_unbiased(tensor, dtype, name), cuts.get(name)).to(device, copy=True))
+        _assign(model, name, sliced(round_unbiased(tensor, dtype, name), cuts.get(name)).to(place(name), copy=True))
     for name, stored in whole.items():
-        _pack_whole(model, name, stored, device)
+        _pack_whole(model, name, stored, place(name))
         keep_own_part(name, stored)
     for embedding in model.modules():
         if isinstance(embedding, Embedding):

@@ -13,6 +13,7 @@ from .phi3 import Phi3
 from .qwen3 import Qwen3
 from .qwen3_5 import Qwen35
 from .qwen3_moe import Qwen3Moe
+from .qwen4 import Qwen4
 from .smollm3 import SmolLM3
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "Phi3",
     "Qwen3",
     "Qwen3Moe",
+    "Qwen4",
     "Qwen35",
     "SmolLM3",
     "family_of",

@@ -62,7 +62,7 @@ class ReferenceModel:
     # The stages
 
     def embedding(self) -> Tensor:
-        return self.lookup(self.model.model.embed_tokens, self.spec.embedding_scale)
+        return self.lookup(self.model.model.embed_tokens, self.spec.embedding_scale).repeat(1, 1, self.spec.streams)
 
     def layer(self, index: int) -> Tensor:
         self.index = index

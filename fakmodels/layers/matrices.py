@@ -1,6 +1,6 @@
 """How a module stores its matrices, each of which may be packed and may carry a LoRA pair."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar
 
 import torch
@@ -91,7 +91,19 @@ def named_matrices(model: nn.Module) -> Iterator[tuple[str, Matrices, str]]:
                 yield path, module, name
 
 
-def mapped_tables(model: nn.Module) -> dict[str, Tensor]:
-    """By name, the dense matrices that stay in their file's mapping on a CPU."""
+def mapped_tables(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
+    """By name, the dense matrices that stay in their file's mapping, if the model is on this device."""
     matrices = {f"{path}.{name}": each.matrix(name) for path, each, name in named_matrices(model) if each.stays_mapped}
-    return {name: matrix for name, matrix in matrices.items() if isinstance(matrix, Tensor)}
+    place = placement(model, device)
+    return {name: each for name, each in matrices.items() if isinstance(each, Tensor) and place(name).type == "cpu"}
+
+
+def host_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """By path, those that say `stays_on_host`. All that they hold is on the CPU, whatever the model's device."""
+    return {path: module for path, module in model.named_modules() if getattr(module, "stays_on_host", False)}
+
+
+def placement(model: nn.Module, device: torch.device) -> Callable[[str], torch.device]:
+    """From a tensor's name to where it lies, if the model is on this device."""
+    hosted = tuple(f"{path}." for path in host_modules(model))
+    return lambda name: ops.host_of(device) if name.startswith(hosted) else device

@@ -108,7 +108,7 @@ def estimate(
 
     saved = [layer.saved_values(spec.width, copies=saved_size < computed_size) for layer in spec.layers]
     one_backward_pass = 2 * max(saved) * computed_size
-    layer_inputs = len(spec.layers) * spec.width * computed_size
+    layer_inputs = len(spec.layers) * spec.streams * spec.width * computed_size
     models = [model] if teacher is None else [model, teacher]
     vocabularies = sum(each.spec.vocab_size for each in models)
     caches = [objective.sampling_cache(each, examples, recipe, device) for each in models]  # one at a time
@@ -156,9 +156,8 @@ def _weight_bytes(model: Decoder, device: torch.device) -> int:
     tied = model.spec.tied
     buffers = [buffer for name, buffer in model.named_buffers() if not (tied and name.startswith("lm_head."))]
     total = sum(tensor.nbytes for tensor in (*model.parameters(), *buffers))
-    if device.type == "cpu":  # few of such a table's rows are ever read
-        total -= sum(table.nbytes for table in mapped_tables(model).values() if not table.requires_grad)
-    return total
+    seldom_read = [table for table in mapped_tables(model, device).values() if not table.requires_grad]
+    return total - sum(table.nbytes for table in seldom_read)
 
 
 def _split_bytes(model: Decoder, sharding: Sharding) -> tuple[int, int]:

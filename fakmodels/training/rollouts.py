@@ -45,7 +45,7 @@ def cache_size(
 ) -> CacheSize:
     """Of the engine's cache, for a batch of the longest prompts. The model may be on the meta device."""
     rows = recipe.batch_size * (group_size or recipe.group_size)
-    cache = Cache([layer.attention for layer in model.spec.layers], rows, torch.device("meta"), model.dtype)
+    cache = Cache(model.spec.mixers, rows, torch.device("meta"), model.dtype)
     cache.arrange(rows, LEAST_SLOTS, ops.backends.limits(device).pass_tokens)
     columns = pages_for(model.spec.context)
 

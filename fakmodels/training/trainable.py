@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from .. import ops
 from ..checkpoint.packing import formats_held
 from ..data import Item
 from ..decoder import Decoder
 from ..layers.lora import LoRA
+from ..layers.matrices import host_modules
 from ..lora import add_lora, has_adapter
 from .distributed import Processes
 from .memory import estimate, may_split
@@ -84,6 +86,10 @@ def mark_trainable(model: Decoder, recipe: Recipe) -> None:
         add_lora(model, rank=recipe.rank, alpha=recipe.alpha, targets=recipe.targets, dropout=recipe.dropout)
     for module in model.modules():
         if getattr(module, "gets_no_gradient", False):  # as an indexer, which weight decay alone would wear away
+            module.requires_grad_(False)
+    if recipe.method == "full" and not ops.is_host(model.device):
+        for path, module in host_modules(model).items():
+            log.warning("%s stays on the host, where it is not trained", path)
             module.requires_grad_(False)
     if not trained_parameters(model):
         raise ValueError("the loss gives no gradient to any of the adapter's targets")

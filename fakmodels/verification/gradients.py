@@ -33,7 +33,10 @@ class Gradients(NamedTuple):
 def lack_of_memory(model: Decoder) -> str | None:
     """The reference keeps the matrices of a stage in float32 for its backward pass."""
     stages = *model.model.layers, model.lm_head
-    sizes = [[torch.Size(module.matrix(name).shape) for _, module, name in named_matrices(each)] for each in stages]
+    sizes = [
+        [torch.Size(module.matrix(name).shape) for _, module, name in named_matrices(each) if not module.stays_mapped]
+        for each in stages
+    ]
     needed = 6 * max(sum(map(torch.Size.numel, each)) for each in sizes)  # float32, and room to convert
     free = free_memory(torch.device("cpu"))
     return f"it needs {gibibytes(needed)}, and {gibibytes(free)} is free" if needed > free else None

@@ -171,6 +171,7 @@ def tiny(family, device="cpu", dtype=torch.float32):
     model = built(family)
     for name, parameter in model.named_parameters():
         parameter.data += torch.randn_like(parameter) * (0.1 if "norm" in name or parameter.dim() > 1 else 1.0)
+    new_families.keep_scores_from_zero(model)
     return model.to(device, dtype)
 
 

@@ -134,11 +134,11 @@ def test_the_guard_passes_the_training_kernels_in_bfloat16(device, dtype, monkey
 class Mixer:
     """Two value heads that share a key head, and their rings. What an earlier user of a row left must not matter."""
 
-    def __init__(self, device, dtype, slots=4):
+    def __init__(self, device, dtype, slots=4, gate="silu"):
         generator = torch.Generator().manual_seed(0)
         shapes = (512, 4), (2,), (2,), (128,)
         taps, log_rate, bias, gain = (torch.randn(x, generator=generator).bfloat16().to(device, dtype) for x in shapes)
-        self.weights = ops.MixerWeights(taps, log_rate - 3, bias, gain, 1e-4, 0.5, True)
+        self.weights = ops.MixerWeights(taps, log_rate - 3, bias, gain, 1e-4, 0.5, True, gate)
         wide = torch.promote_types(dtype, torch.float32)
         self.windows = torch.full((3, slots, 3, 512), torch.nan, device=device, dtype=wide)
         self.states = torch.full((3, slots, 2, 128, 128), torch.nan, device=device, dtype=wide)
@@ -149,7 +149,7 @@ class Mixer:
         return self.seen(ops.cached_delta_mixer(*projections, self.weights, self.windows, self.states, places))
 
     def by_reference(self, inputs, blocks):
-        o, (taps, log_rate, bias, gain, eps, offset, _) = ops.reference, self.weights
+        o, (taps, log_rate, bias, gain, eps, offset, _, gate) = ops.reference, self.weights
         outputs = []
         for part, block in zip(inputs.double().split([np.size(each) for each, _ in blocks]), blocks, strict=True):
             positions, rows = map(torch.tensor, block)
@@ -159,7 +159,7 @@ class Mixer:
             g = o.log_decay(a, log_rate, bias).mT
             out = o.cached_gated_delta(q, k, v, g, b.sigmoid().mT, self.states, positions, rows=rows, normalize=True)
             normed = o.rms_norm(out.transpose(1, 2), gain, eps=eps, offset=offset).flatten(2)
-            outputs.append((normed * z * z.sigmoid()).flatten(0, 1))
+            outputs.append((normed * (z if gate == "silu" else 1) * z.sigmoid()).flatten(0, 1))
         return self.seen(torch.cat(outputs))
 
     def seen(self, out):
@@ -210,6 +210,14 @@ def test_a_layer_takes_prompts_drafts_and_padding_through_its_rings(name, device
         inputs = inputs_of(blocks)
         with ops.use_backend(name):
             assert_close(mixer(inputs, blocks), oracle.by_reference(inputs, blocks), tolerance(dtype))
+
+
+def test_a_step_may_gate_with_a_sigmoid(device, dtype):
+    mixer, oracle = Mixer(device, dtype, gate="sigmoid"), Mixer("cpu", torch.float64, gate="sigmoid")
+    blocks = [singles([0, 1], [0, 0])]
+    inputs = inputs_of(blocks)
+    with ops.use_backend("triton"):
+        assert_close(mixer(inputs, blocks), oracle.by_reference(inputs, blocks), tolerance(dtype))
 
 
 def test_a_step_may_run_twice(device, dtype):

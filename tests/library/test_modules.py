@@ -81,6 +81,8 @@ def test_a_hook_on_any_module_is_called_alone_and_obeyed(checkpoint, family):
         if not isinstance(module, nn.ModuleList):
             with module.register_forward_hook(lambda *_: None):
                 assert relative_error(model(IDS, labels=IDS), plain) < 1e-6, name
+            if ".indexer" in name:  # whose values only choose keys
+                continue
             with module.register_forward_hook(lambda _, inputs, output: spoilt(output)):
                 assert model(IDS, labels=IDS).isnan(), name
 

@@ -36,6 +36,12 @@ QWEN = {
     },
 }
 EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+# Few heads make many of the indexer's scores exactly 0, so that ties must be broken.
+QWEN4 = QWEN | {"hc_count": 3, "hc_lowrank": 32, "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 20}
+QWEN4 |= {"indexer_budget": 16, "indexer_compress_ratio": 4}
+QWEN4_MIXTURE = QWEN4 | EXPERTS | {"shared_expert_intermediate_size": 32, "output_gate_type": "sigmoid"}
+NGRAMS = {"ple_layer_ids": [2], "ple_embed_dim": 128, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+NGRAMS |= {"make_ngram_vocab_size_divisible_by": 16, "split_ngram_parts": 7}
 YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LONGROPE = {"type": "longrope", "short_factor": [1, 1.2, 1.3, 1.5, 1.6, 2], "long_factor": [1.1, 2, 3, 5, 7, 9]}
 GEMMA = {
@@ -55,6 +61,11 @@ LARGE_GEMMA = GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1
 TINY = {
     "qwen3_5_text": QWEN | {"tie_word_embeddings": True},
     "qwen3_5_moe_text": QWEN | EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen4_text": QWEN4 | {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL], "tie_word_embeddings": True},
+    "qwen4_moe_text": QWEN4_MIXTURE | NGRAMS | {"num_hidden_layers": 2, "layer_types": [FULL, LINEAR]},
+    "qwen4_exp_text": QWEN4_MIXTURE
+    | NGRAMS
+    | {"ple_layer_ids": [1, 3], "norm_topk_prob": False, "eos_token_id": [0, 1]},
     "gemma4_text": GEMMA
     | {
         "num_hidden_layers": 6,
@@ -98,6 +109,7 @@ TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_
 WRAPPED = {
     "qwen3_5": ("qwen3_5_text", QWEN_TOWER | {"out_hidden_size": 64}),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_TOWER | {"out_hidden_size": 64}),
+    **{name: (f"{name}_text", QWEN_TOWER | {"out_hidden_size": 64}) for name in ("qwen4", "qwen4_moe", "qwen4_exp")},
     "gemma4": ("gemma4_text", TOWER | {"num_key_value_heads": 1, "position_embedding_size": 4, "patch_size": 2}),
     "gemma4_unified": ("gemma4_unified_text", {"mm_embed_dim": 8, "output_proj_dims": 8, "patch_size": 2}),
     "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 2}),
@@ -129,6 +141,8 @@ def write(folder, name, **changes):
         torch.manual_seed(1)
         model = auto_class(name).from_config(config, attn_implementation="eager", experts_implementation="eager")
         for key, tensor in model.state_dict().items():
+            if not tensor.is_floating_point():
+                continue
             if key.endswith("A_log"):  # some heads forget slowly, so that a state lost between chunks shows
                 tensor.uniform_(-6, 0)
             elif key.endswith(("q_norm.weight", "k_norm.weight")) and name.startswith("gemma4"):
@@ -137,5 +151,21 @@ def write(folder, name, **changes):
                 tensor += torch.empty_like(tensor).uniform_(-0.3, 0.3)
             elif tensor.dim() > 1:
                 tensor.normal_(std=tensor.shape[-1] ** -0.5)
+    keep_scores_from_zero(model)
     model.save_pretrained(folder)
     return model.eval()
+
+
+@torch.no_grad()
+def keep_scores_from_zero(model):
+    """Qwen4 takes a score's root, whose slope near 0 float32 cannot find to four digits, in transformers either.
+
+    So the streams and the n-grams' keys share a large channel, with the other sign in every second stream.
+    """
+    weights = dict(model.named_parameters())
+    for name, weight in weights.items() if any(".ple." in name for name in weights) else ():
+        if "embed_tokens" in name or "ngram_embedding" in name:
+            weight[:, 0] = 6 if "embed_tokens" in name else 1
+        elif ".ple.key_proj" in name:
+            first_channels = weight[:: BASE["hidden_size"], 0]
+            first_channels[0::2], first_channels[1::2] = 3, -3

@@ -46,6 +46,8 @@ def with_conversion_undone(tensors: dict[str, Stored]) -> dict[str, Stored]:
         for name, stored in tensors.items()
         if name.endswith(_CONVOLUTION) and stored.shape[2:] == (1,) and stored.shape[1] > 1
     }
+    if turned and "model.norm.weight" not in tensors:
+        raise ValueError("which norms MLX changes as it converts this architecture is not known: use the original")
     undone: dict[str, Stored] = {}
     for name, stored in (tensors | turned).items():
         if stack := re.search(r"\.(?:switch_mlp|experts\.switch_glu)\.", name):

@@ -1,5 +1,7 @@
 """Gemma 4's layer: Gemma 3's sandwich, then the layer's own input, and a scalar on the whole stream."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -45,10 +47,10 @@ class Gemma4Attention(Attention):
         q, k = project(x, self.q_proj, self.k_proj)
         return q, k, k
 
-    def attend_without_cache(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+    def attend_without_cache(self, q: Tensor, k: Tensor, v: Tensor, context: Context, **options: Any) -> Tensor:
         if self.spec.sharing == "lends":
             context.lent_keys[self.spec.window] = k, v
-        return super().attend_without_cache(q, k, v, context)
+        return super().attend_without_cache(q, k, v, context, **options)
 
     def _attend_to_borrowed(self, x: Input, context: Context) -> Tensor:
         if self.spec.window not in context.lent_keys:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...spec import FFNSpec, LayerSpec, MixerSpec, NormSpec, Spec
+from ...spec import AttentionSpec, FFNSpec, LayerSpec, MixerSpec, NormSpec, Spec
 from ..config import Config
 from ..family import Family
 from ..image_text import text_config, text_tensor_name
@@ -30,7 +30,7 @@ _DENSE = {
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
-_MIXTURE = _DENSE | {
+MIXTURE_DEFAULTS = _DENSE | {
     "hidden_size": 2048,
     "num_hidden_layers": 40,
     "num_key_value_heads": 2,
@@ -48,11 +48,12 @@ class Qwen35(Family):
     @classmethod
     def read_config(cls, config: Config) -> Spec:
         is_mixture = config.get("model_type", str) == "qwen3_5_moe_text"
-        config.defaults = _MIXTURE if is_mixture else _DENSE
+        config.defaults = MIXTURE_DEFAULTS if is_mixture else _DENSE
         config.require({"hidden_act": "silu"})  # it is the convolution's too
         norm = NormSpec(eps=config.get("rms_norm_eps", float), offset=1.0)
-        ffn = _mixture(config) if is_mixture else FFNSpec(inner=config.size("intermediate_size"), activation="silu")
-        return config.spec([LayerSpec(attention=mixer, ffn=ffn) for mixer in _mixers(config, norm)], norm)
+        ffn = read_mixture(config) if is_mixture else FFNSpec(inner=config.size("intermediate_size"), activation="silu")
+        by_name = {"linear_attention": read_delta(config, norm), "full_attention": read_attention(config, norm)}
+        return config.spec([LayerSpec(attention=mixer, ffn=ffn) for mixer in read_mixers(config, by_name)], norm)
 
     @classmethod
     def respell_config(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -69,31 +70,37 @@ class Qwen35(Family):
         return text_tensor_name(stored, "visual", "vision_tower")
 
 
-def _mixers(config: Config, norm: NormSpec) -> list[MixerSpec]:
+def read_attention(
+    config: Config, norm: NormSpec, kind: type[AttentionSpec] = GatedAttentionSpec, **features: Any
+) -> MixerSpec:
     del config.fixed["partial_rotary_factor"]
     config.rope_scaling.asked |= {"mrope_section", "mrope_interleaved"}  # in text, all three axes of a position agree
     bias = config.get("attention_bias", bool, False)
-    by_name = {
-        "full_attention": config.attention(kind=GatedAttentionSpec, qkv_bias=bias, out_bias=bias, qk_norm=norm),
-        "linear_attention": GatedDeltaSpec(
-            key_heads=config.size("linear_num_key_heads"),
-            value_heads=config.size("linear_num_value_heads"),
-            key_dim=config.size("linear_key_head_dim"),
-            value_dim=config.size("linear_value_head_dim"),
-            taps=config.size("linear_conv_kernel_dim"),
-            norm=NormSpec(eps=norm.eps, round_first=True),
-        ),
-    }
+    return config.attention(kind=kind, qkv_bias=bias, out_bias=bias, qk_norm=norm, **features)
+
+
+def read_delta(config: Config, norm: NormSpec) -> GatedDeltaSpec:
+    return GatedDeltaSpec(
+        key_heads=config.size("linear_num_key_heads"),
+        value_heads=config.size("linear_num_value_heads"),
+        key_dim=config.size("linear_key_head_dim"),
+        value_dim=config.size("linear_value_head_dim"),
+        taps=config.size("linear_conv_kernel_dim"),
+        norm=NormSpec(eps=norm.eps, round_first=True),
+    )
+
+
+def read_mixers(config: Config, by_name: dict[str, MixerSpec]) -> list[MixerSpec]:
     count = config.layer_count()
     period = config.size("full_attention_interval")
     usual = ["linear_attention" if (index + 1) % period else "full_attention" for index in range(count)]
     names = config.get("layer_types", list, usual)
     if len(names) != count or any(name not in tuple(by_name) for name in names):
-        raise ValueError(f"layer_types must name linear_attention or full_attention for each of {count} layers")
+        raise ValueError(f"layer_types must name {' or '.join(by_name)} for each of {count} layers")
     return [by_name[name] for name in names]
 
 
-def _mixture(config: Config) -> SharedExpertSpec:
+def read_mixture(config: Config) -> SharedExpertSpec:
     return SharedExpertSpec(
         expert=FFNSpec(inner=config.size("moe_intermediate_size"), activation="silu"),
         shared=FFNSpec(inner=config.size("shared_expert_intermediate_size"), activation="silu"),

@@ -36,19 +36,27 @@ class GatedAttention(Attention):
         context = context or Context.counting_from_zero(tensor_of(x))
         q_and_gate, k, v = self.projections(x)
         q, gate = q_and_gate.unflatten(2, (self.spec.heads, -1)).chunk(2, dim=3)
+        indices = self.chosen_keys(x, context, cache)
+        options = {} if indices is None else {"indices": indices}
         if self.is_one_op(x, context, cache):
-            out = self.in_one_op(q, k, v, context, cache)
+            out = self.in_one_op(q, k, v, context, cache, **options)
         else:
-            out = self.in_stages(*self.into_heads(q, k, v), context, cache)
+            out = self.in_stages(*self.into_heads(q, k, v), context, cache, **options)
         return project_back(x, ops.multiply(out, ops.sigmoid(gate).flatten(2)), self.o_proj)
 
     def divide(self, share: Share) -> Division:
         division = super().divide(share)
         return replace(division, outputs={**division.outputs, "q_proj": division.outputs["q_proj"] * 2})
 
+    def chosen_keys(self, x: Input, context: Context, cache: KVPages | None) -> Tensor | None:
+        """For a subclass in which a token sees only some of the keys."""
+        return None
+
 
 @reference_for.register
-def _reference(spec: GatedAttentionSpec, module: Any, x: Tensor, ref: ReferenceModel) -> Tensor:
+def gated_attention(
+    spec: GatedAttentionSpec, module: Any, x: Tensor, ref: ReferenceModel, indices: Tensor | None = None
+) -> Tensor:
     layout = "copy token (head half dim) -> half copy head token dim"
     q, gate = rearrange(ref.linear(x, module.q_proj), layout, half=2, dim=spec.head_dim)
     k = ref.heads(ref.linear(x, module.k_proj), spec.head_dim)
@@ -56,6 +64,6 @@ def _reference(spec: GatedAttentionSpec, module: Any, x: Tensor, ref: ReferenceM
     if spec.qk_norm:
         q = ref.norm(q, module.q_norm.weight, spec.qk_norm)
         k = ref.norm(k, module.k_norm.weight, spec.qk_norm)
-    out = ref.attend(ref.rope(q, spec.rope), ref.rope(k, spec.rope), v, spec, module.sinks)
+    out = ref.attend(ref.rope(q, spec.rope), ref.rope(k, spec.rope), v, spec, module.sinks, indices)
     gate = rearrange(gate, "copy head token dim -> copy token (head dim)")
     return ref.linear(ref.rounded(out * gate.sigmoid()), module.o_proj)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from einops import rearrange
@@ -37,6 +37,7 @@ class GatedDeltaSpec(MixerSpec):
     value_dim: Size
     taps: Annotated[int, MustBe("from 2 to 16", ge=2, le=16)]  # of the convolution over q, k and v
     norm: NormSpec  # on each head's output
+    gate: Literal["silu", "sigmoid"] = "silu"  # after that
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,8 +68,9 @@ def _state(spec: GatedDeltaSpec, device: torch.device, dtype: torch.dtype) -> Re
 class CausalConv(nn.Module):
     """A causal depthwise convolution and then SiLU. Its weight is [channels, 1, taps], as in `nn.Conv1d`."""
 
-    def __init__(self, channels: int, taps: int) -> None:
+    def __init__(self, channels: int, taps: int, dilation: int = 1) -> None:
         super().__init__()
+        self.dilation = dilation
         self.weight = nn.Parameter(torch.empty(channels, 1, taps))
         self.reset_parameters()
 
@@ -80,7 +82,7 @@ class CausalConv(nn.Module):
     def forward(self, x: Tensor, *state: Any, **options: Any) -> Tensor:
         """[batch, length, channels] to the same. With a cache's `state`, it goes on from there."""
         convolve: Callable[..., Tensor] = ops.cached_causal_conv if state else ops.causal_conv
-        return convolve(x, self.weight[:, 0], *state, **options)
+        return convolve(x, self.weight[:, 0], *state, dilation=self.dilation, **options)
 
 
 @built_in
@@ -122,7 +124,10 @@ class GatedDelta(nn.Module):
             out = self._whole(context, qkv, decay, beta)
         else:
             out = cache.advance(self._cached, context.batch, qkv, decay, beta)
-        gated = ops.gated_activation(z.view(out.shape), self.norm(out), activation="silu")
+        if self.spec.gate == "sigmoid":
+            gated = ops.multiply(self.norm(out), ops.sigmoid(z).view(out.shape))
+        else:
+            gated = ops.gated_activation(z.view(out.shape), self.norm(out), activation="silu")
         return project_back(x, gated.flatten(2), self.out_proj)
 
     def divide(self, share: Share) -> Division:
@@ -139,7 +144,8 @@ class GatedDelta(nn.Module):
         if type(conv) is not CausalConv or users_code(conv) or not is_plain_norm(norm):
             return None
         taps = conv.weight[:, 0]
-        return ops.MixerWeights(taps, self.A_log, self.dt_bias, norm.weight, norm.eps, norm.offset, norm.round_first)
+        of_norm = norm.weight, norm.eps, norm.offset, norm.round_first
+        return ops.MixerWeights(taps, self.A_log, self.dt_bias, *of_norm, self.spec.gate)
 
     def _whole(self, context: Context, qkv: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         """[batch, length, value_heads, value_dim], from states of zero."""
@@ -168,5 +174,5 @@ def _reference(spec: GatedDeltaSpec, module: Any, x: Tensor, ref: ReferenceModel
     heads = ref.heads(q, spec.key_dim), ref.heads(k, spec.key_dim), ref.heads(v, spec.value_dim)
     out = ref.rounded(reference.gated_delta(*heads, decay.mT, beta.mT, normalize=True))
     normed = rearrange(ref.norm(out, module.norm.weight, spec.norm), "copy head token dim -> copy token (head dim)")
-    gate = nn.functional.silu(ref.linear(x, module.in_proj_z))
+    gate = getattr(nn.functional, spec.gate)(ref.linear(x, module.in_proj_z))
     return ref.linear(ref.rounded(normed * gate), module.out_proj)
