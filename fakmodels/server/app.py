@@ -5,16 +5,14 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from functools import partial
-from typing import TypeVar
 
 import fastapi
 import prometheus_client
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from ..embeddings import Embedder
 from ..generation import Engine, Event
@@ -22,11 +20,12 @@ from ..text import Tokenizer
 from . import messages
 from .access import Access
 from .completions import ChatCompletions, Completions
+from .connection import Bodies, client_left, disconnection, ends_soon, kept_alive, unless_left
 from .embeddings import EmbeddingsBody
-from .errors import ApiError, internal_error, queue_full
+from .errors import ApiError, internal_error
 from .exchange import KEEP_ALIVE, Exchange
 from .metrics import Metrics
-from .protocol import Body, ChatBody, json_object
+from .protocol import Body, ChatBody
 from .request_log import RequestLog
 from .responses import Responses
 from .spellings import Json
@@ -34,14 +33,6 @@ from .store import Store
 from .worker import Job, Worker
 
 log = logging.getLogger("fakmodels")
-
-T = TypeVar("T")
-
-MAX_BODY_BYTES = 8 * 2**20
-BODY_SECONDS = 60  # or a client that stalls would hold up the shutdown for ever
-MAX_BYTES_ARRIVING = 256 * 2**20  # of all the bodies that are being read. Past it, only small ones are taken.
-_SMALL_BODY_BYTES = 2**18
-KEEP_ALIVE_SECONDS = 5  # clients and proxies drop a stream that is silent for long
 
 
 def create_app(engine: Engine, tokenizer: Tokenizer, *, name: str, access: Access, capacity: int) -> fastapi.FastAPI:
@@ -83,7 +74,7 @@ class _Service:
         self.metrics = Metrics(engine)
         self.worker = Worker(engine, self.metrics, capacity)
         self.watchers: set[asyncio.Task[None]] = set()  # the event loop does not keep its tasks alive
-        self.bytes_arriving = 0
+        self.bodies = Bodies()
         self.store = Store()
         self.posts = {
             "/v1/chat/completions": self.chat,
@@ -141,7 +132,7 @@ class _Service:
         return _respond({"input_tokens": tokens})
 
     async def embed(self, request: fastapi.Request) -> Response:
-        body = await self._read(request, EmbeddingsBody.read)
+        body = await self.bodies.read(request, EmbeddingsBody.read)
         model = self._choose_model(body.model)
         if isinstance(self.embedders, str):
             raise ApiError(400, self.embedders, "model")
@@ -152,7 +143,7 @@ class _Service:
             request.state.prompt_tokens = tokens = sum(len(text.ids) for text in texts)
             for batch in embedder.batches(texts):  # other requests' chores come between them
                 chore = self.worker.chore(partial(embedder.vectors, batch, body.dimensions))
-                vectors += list(await _unless_left(request, chore))
+                vectors += list(await unless_left(request, chore))
         return Response(await asyncio.to_thread(body.response, vectors, model, tokens), media_type="application/json")
 
     async def report(self, request: fastapi.Request, error: Exception) -> Response:
@@ -181,7 +172,7 @@ class _Service:
         return self.name if name is None else name
 
     async def _open(self, request: fastapi.Request, exchange: Exchange) -> Body:
-        exchange.body = await self._read(request, exchange.read)
+        exchange.body = await self.bodies.read(request, exchange.read)
         exchange.model = self._choose_model(exchange.body.model)
         request.state.exchange = exchange
         return exchange.body
@@ -190,8 +181,7 @@ class _Service:
         body = await self._open(request, exchange)
         submitted = asyncio.create_task(self._submit(request, exchange))
         if body.stream:
-            await asyncio.wait([submitted], timeout=KEEP_ALIVE_SECONDS)
-            if submitted.done():
+            if await ends_soon(submitted):
                 submitted.result()  # a refusal gets its own status, unless the stream has had to begin
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # or nginx would hold the chunks back
             stream = self._stream(request, submitted, exchange)
@@ -202,45 +192,23 @@ class _Service:
                 _raise_any_failure(event, body)
         return Response(await asyncio.to_thread(exchange.whole), media_type="application/json")
 
-    async def _read(self, request: fastapi.Request, read: Callable[[Json], T]) -> T:
-        too_large = ApiError(413, f"the body is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        content = bytearray()
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for chunk in request.stream():
-                    content += chunk
-                    self.bytes_arriving += len(chunk)
-                    if len(content) > MAX_BODY_BYTES:
-                        raise too_large
-                    if len(content) > _SMALL_BODY_BYTES and self.bytes_arriving > MAX_BYTES_ARRIVING:
-                        raise queue_full()
-            return await asyncio.to_thread(lambda: read(json_object(bytes(content))))
-        except TimeoutError:
-            raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
-        except ClientDisconnect:
-            raise _client_left() from None
-        finally:
-            self.bytes_arriving -= len(content)
-
     async def _submit(self, request: fastapi.Request, exchange: Exchange) -> Job:
-        job = await _unless_left(request, self.worker.submit(exchange.body))
+        job = await unless_left(request, self.worker.submit(exchange.body))
         exchange.requests = job.requests
-        watcher = asyncio.create_task(_disconnection(request))
+        watcher = asyncio.create_task(disconnection(request))
         self.watchers.add(watcher)
         watcher.add_done_callback(self.watchers.discard)
-        watcher.add_done_callback(lambda _: self.worker.cancel(job, _client_left()))
+        watcher.add_done_callback(lambda _: self.worker.cancel(job, client_left()))
         return job
 
     async def _stream(self, request: fastapi.Request, job: asyncio.Task[Job], exchange: Exchange) -> AsyncIterator[str]:
         try:
             while not job.done():
                 yield KEEP_ALIVE
-                await asyncio.wait([job], timeout=KEEP_ALIVE_SECONDS)
+                await ends_soon(job)
             changes = _changes(job.result(), exchange)
             yield await asyncio.to_thread(exchange.opening)
-            async for text in _kept_alive(changes, exchange.keep_alive):
+            async for text in kept_alive(changes, exchange.keep_alive):
                 yield text
             yield await asyncio.to_thread(exchange.closing)
         except ApiError as error:
@@ -257,43 +225,6 @@ async def _changes(job: Job, exchange: Exchange) -> AsyncIterator[str]:
             _raise_any_failure(event, exchange.body)
 
 
-async def _disconnection(request: fastapi.Request) -> None:
-    """ASGI reports one when the client leaves, and also when the response has ended, in any way."""
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-
-
-async def _unless_left(request: fastapi.Request, work: Awaitable[T]) -> T:
-    """The work is cancelled if the client leaves first."""
-    working = asyncio.ensure_future(work)
-    leaving = asyncio.create_task(_disconnection(request))
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise _client_left()
-        return working.result()
-    finally:
-        working.cancel()
-        leaving.cancel()
-
-
-async def _kept_alive(stream: AsyncIterator[str], keep_alive: Callable[[], str]) -> AsyncIterator[str]:
-    """The stream, with a sign of life in each pause: in the queue, during a long prompt, or while text is held."""
-    coming = asyncio.ensure_future(anext(stream, None))
-    try:
-        while True:
-            await asyncio.wait([coming], timeout=KEEP_ALIVE_SECONDS)
-            if not coming.done():
-                yield keep_alive()
-            elif text := coming.result():
-                yield text
-                coming = asyncio.ensure_future(anext(stream, None))
-            else:
-                return
-    finally:
-        coming.cancel()
-
-
 def _raise_any_failure(event: Event, body: Body) -> None:
     if event.finish != "error":
         return
@@ -302,10 +233,6 @@ def _raise_any_failure(event: Event, body: Body) -> None:
         raise body.blame(error)
     log.error("A request failed", exc_info=error)
     raise internal_error()
-
-
-def _client_left() -> ApiError:
-    return ApiError(499, "the client left")  # nginx's status for it; only the metrics and the log see it
 
 
 def _respond(content: Json) -> Response:

@@ -154,7 +154,7 @@ def test_usage_may_come_with_every_chunk(chat):
 
 @pytest.mark.parametrize("slow", ["text_requests", "step"])
 def test_a_stream_that_has_nothing_to_say_sends_comments(model, tokenizer, monkeypatch, slow):
-    monkeypatch.setattr("fakmodels.server.app.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("fakmodels.server.connection.KEEP_ALIVE_SECONDS", 0.01)
     engine = fakmodels.Engine(model, tokenizer)
     work = getattr(engine, slow)
     monkeypatch.setattr(engine, slow, lambda *given, **options: time.sleep(0.3) or work(*given, **options))

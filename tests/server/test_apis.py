@@ -241,7 +241,7 @@ def test_the_store_drops_what_was_least_recently_used(monkeypatch):
 
 def test_a_pause_has_events_that_each_client_takes(scripted, monkeypatch):
     scripted.say("A")
-    monkeypatch.setattr("fakmodels.server.app.KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr("fakmodels.server.connection.KEEP_ALIVE_SECONDS", 0.02)
     step = scripted.engine.step
     monkeypatch.setattr(scripted.engine, "step", lambda: time.sleep(0.15) or step())
     with scripted.openai.responses.stream(model="tiny", input="Hi") as stream:

@@ -18,7 +18,7 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 import fakmodels
 from fakmodels import server as serving
 from fakmodels.cli import main
-from fakmodels.server.app import MAX_BODY_BYTES
+from fakmodels.server.connection import MAX_BODY_BYTES
 from fakmodels.server.errors import ApiError
 from fakmodels.server.metrics import Metrics
 from fakmodels.server.protocol import ChatBody, CompletionBody
@@ -170,7 +170,7 @@ def test_choices_are_prepared_once_and_their_logprobs_are_bounded(model, tokeniz
 
 
 def test_while_many_bytes_are_arriving_only_small_bodies_are_taken(model, tokenizer, monkeypatch):
-    monkeypatch.setattr("fakmodels.server.app.MAX_BYTES_ARRIVING", 2**19)
+    monkeypatch.setattr("fakmodels.server.connection.MAX_BYTES_ARRIVING", 2**19)
     engine = fakmodels.Engine(model, tokenizer)
     app = serving.create_app(engine, tokenizer, name="tiny", access=serving.Access(), capacity=4)
     with TestClient(app, base_url="http://127.0.0.1") as client:
@@ -179,7 +179,7 @@ def test_while_many_bytes_are_arriving_only_small_bodies_are_taken(model, tokeni
 
 
 def test_a_body_that_trickles_is_given_up(model, tokenizer, monkeypatch):
-    monkeypatch.setattr("fakmodels.server.app.BODY_SECONDS", 0.05)
+    monkeypatch.setattr("fakmodels.server.connection.BODY_SECONDS", 0.05)
     engine = fakmodels.Engine(model, tokenizer)
     app = serving.create_app(engine, tokenizer, name="tiny", access=serving.Access(), capacity=4)
 
