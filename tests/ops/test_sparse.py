@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fakmodels.ops.core.host import run_for_graph
 
 from fakmodels import ops
 from tests.checkpoints import relative_error
@@ -73,6 +74,38 @@ def test_block_means_equal_the_reference(extras, backend, device):
     means, firsts = ops.block_means(*on(device, k, positions), 3, **cases.placed(options, device))
     assert relative_error(means, wanted) <= 1e-6
     assert torch.equal(firsts.cpu(), wanted_firsts)
+
+
+@pytest.mark.parametrize("gathering", [-2, 1000], ids=["gathered", "masked"])
+def test_both_backward_passes_equal_the_reference_beside_padding_that_is_nan(gathering, device, monkeypatch):
+    monkeypatch.setattr(ops.backends.portable.sparse, "_GATHERING", gathering)
+    case = cases.attention(140, 8, past=9, v_dim=5, top=40, window=90, softcap=2.0, extras="indices mask sinks")
+    wanted = cases.expected(case)
+    for name in "kv":
+        case.tensors[name].transpose(1, 2)[:, :9][~case.tensors["mask"][:, :9]] = torch.nan
+    assert case.tensors["k"].isnan().any()
+    cases.assert_agrees(cases.results(case, device), wanted)
+
+
+@pytest.mark.release
+def test_a_compiled_layer_gives_the_same_values():
+    layer = Layer(20, "cpu", **LAYERS["sparse latent"] | {"budget": 4, "block": 2})
+    places = ops.Places.of_block(torch.arange(20).expand(2, -1))
+
+    def cached(q, k):
+        means, _ = ops.paged_block_means(layer.index_k, places.grid[0], layer.index, places, 2)
+        chosen = ops.paged_choose_keys(layer.index_q, -means, layer.weights, layer.index, places, budget=4, block=2)
+        held = layer.held._replace(values=layer.held.keys[..., :12])
+        return ops.paged_attention(q, k, None, held, places, indices=chosen)
+
+    def uncached(q, k):
+        means, _ = ops.block_means(layer.index_k, places.grid[0], 2)
+        chosen = ops.choose_keys(layer.index_q, -means, layer.weights, budget=4, block=2)
+        return ops.attention(q, k, k[..., :12], indices=chosen)
+
+    for function in (cached, uncached):
+        out = torch.compile(function, backend="aot_eager", fullgraph=True)(layer.q, layer.k)
+        assert relative_error(out, layer.expected()) <= 1e-5
 
 
 class Layer:
@@ -156,11 +189,52 @@ def test_cached_equals_the_reference(name, backend, device):
     check_passes(Layer(25, device, **LAYERS[name]), prompt=18)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.release)], ids=str)
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_cached_equals_the_reference_at_published_widths(name, dtype, backend, device):
     cases.needs_speed(backend)
     check_passes(Layer(170, device, **PUBLISHED[name], dtype=dtype), prompt=162)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_portable_form_needs_no_positions_on_the_host(name, device):
+    with ops.use_backend("portable"), run_for_graph():
+        check_passes(Layer(25, device, **LAYERS[name]), prompt=18)
+
+
+@pytest.mark.parametrize("backend_name", ["portable", "cpu"])
+@torch.no_grad()
+def test_a_recorded_step_serves_any_position(backend_name):
+    layer = Layer(25, "cpu", heads=(3, 1), dim=20, latent=12, budget=4, block=2)
+    wanted = layer.expected()
+    places = ops.Places.of_block(torch.zeros(2, 1, dtype=torch.long))
+    texts = layer.q, layer.k, layer.index_q, layer.index_k[:, None], layer.weights[:, None]
+    q, k, index_q, index_k, weights = inputs = [x[:, :, :1].clone() for x in texts]
+
+    def step():
+        means, _ = ops.paged_block_means(index_k[:, 0], places.grid[0], layer.index, places, 2)
+        keys = ops.multiply(means, -1.0)
+        chosen = ops.paged_choose_keys(index_q, keys, weights[:, 0], layer.index, places, budget=4, block=2)
+        return ops.paged_attention(q, k, None, layer.held, places, indices=chosen)
+
+    with ops.use_backend(backend_name):
+        replay = ops.backends.select(q.device, q.dtype).capture(step, {})
+    for position in range(25):
+        for fixed, text in zip(inputs, texts, strict=True):
+            fixed.copy_(text[:, :, position, None])
+        places.positions.fill_(position)
+        places.host[0] = position
+        places.forget()
+        assert relative_error(replay()[:, :, 0], wanted[:, :, position]) <= 1e-5
+
+
+@pytest.mark.parametrize(("batch", "length"), [(0, 3), (2, 0)])
+def test_empty_texts_choose_and_attend_to_nothing(batch, length, backend, device):
+    q = torch.ones(batch, 2, length, 4, device=device, requires_grad=True)
+    mask = torch.ones(batch, length, dtype=torch.bool, device=device)
+    out = ops.attention(q, q, q, indices=ops.choose_keys(q, q[:, 0], budget=2, mask=mask), mask=mask)
+    assert out.shape == torch.autograd.grad(out.sum(), q)[0].shape == q.shape
 
 
 @pytest.mark.parametrize("name", ["sparse latent", "blocks"])

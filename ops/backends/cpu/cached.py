@@ -11,6 +11,7 @@ from .launch import Kernels
 from .layout import Fields
 
 _MOST_SCORES = 2**24  # of an index, at once
+_MOST_DECODED = 32  # tokens with lists at once, each of which needs room for its splits
 
 
 def store(kernels: Kernels, k: Tensor, v: Tensor | None, held: KeyValues, places: Places, block: int = 1) -> None:
@@ -60,22 +61,29 @@ def attend_to_listed(
     scoring: Scoring,
     pairs: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Each token is an entry, with its list [k] for keys. A chunk has enough of them to need no splits."""
+    """Each token is an entry, with its list [k] for keys. A chunk goes to flash attention if its heads fill a tile."""
     out = empty(*q.shape[:2], held.values.shape[3])
     lse = empty(*q.shape[:2])
     scoring = scoring._replace(window=None)  # the lists have seen to that
-    for tokens, block in places.blocks:
-        is_chunk = block.shapes[0][1] > 1
+
+    def arguments(tokens: slice, pairs: bool = False) -> Fields:
         queries, results = q[tokens, :, None], out[tokens, :, None]
-        shared = shared_arguments(
-            queries, held.keys, held.values, results, scoring, pairs=pairs and is_chunk, sinks=sinks
-        )
-        lists = {"keys": listed.shape[1], "listed": listed[tokens].contiguous(), "pages": _pages(held, block.rows)}
-        if is_chunk:
-            kernels.launch("attention", attention={**shared, **lists}, lse=lse[tokens])
+        shared = shared_arguments(queries, held.keys, held.values, results, scoring, pairs=pairs, sinks=sinks)
+        pages = _pages(held, places.rows[tokens])
+        return {**shared, "keys": listed.shape[1], "listed": listed[tokens].contiguous(), "pages": pages}
+
+    fills_a_tile = q.shape[1] // held.keys.shape[1] >= kernels.constant("tile_columns")
+    for tokens, block in places.blocks:
+        if fills_a_tile and block.shapes[0][1] > 1:
+            kernels.launch("attention", attention=arguments(tokens, pairs), lse=lse[tokens])
         else:
-            _decode(kernels, {**shared, **lists}, lse[tokens])
+            for part in _parts(range(len(q))[tokens], _MOST_DECODED):
+                _decode(kernels, arguments(part), lse[part])
     return out, lse
+
+
+def _parts(tokens: range, size: int) -> list[slice]:
+    return [slice(start, min(start + size, tokens.stop)) for start in tokens[::size]]
 
 
 def block_means(
@@ -101,7 +109,7 @@ def choose(
     chosen = empty(len(q), budget + block - 1, dtype=torch.int32)
     step = max(1, _MOST_SCORES * block // index.capacity)
     ranks = empty(min(step, len(q)), index.capacity // block)  # as floats, whose memory the next layer may reuse
-    for tokens in (slice(start, start + step) for start in range(0, len(q), step)):
+    for tokens in _parts(range(len(q)), step):
         choice = {
             "index": _index(index, places, tokens, firsts, block),
             "q": heads(q[tokens, :, None].float()),

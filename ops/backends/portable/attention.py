@@ -100,10 +100,22 @@ def backward(grad: Tensor, inputs: AttentionInputs, out: Tensor, lse: Tensor) ->
     q, k, v, _, starts, _, scoring, _ = inputs
     if _is_flash(inputs):
         return fused.flash_backward(grad, q, k, v, out, lse, starts, scoring)
+    return tiled_backward(grad, inputs, out, lse)
+
+
+def tiled_backward(
+    grad: Tensor, inputs: AttentionInputs, out: Tensor, lse: Tensor, listed: Tensor | None = None
+) -> Sequence[Tensor]:
+    """With lists [batch, 1, length, k], a query sees only the keys in its own."""
+    q, k, v, _, _, _, scoring, _ = inputs
     dq = q.new_empty(q.shape)
     dk = lse.new_zeros(k.shape)
     dv = lse.new_zeros(v.shape)
     for queries, keys, visible in _tiles(inputs):
+        if listed is not None:
+            places = listed[:, :, queries].long() + 1  # so that an empty place marks column 0
+            marks = visible.new_zeros(*places.shape[:3], 1 + k.shape[2]).scatter_(3, places, True)
+            visible = visible & marks[..., 1:][..., keys]
         tile = grad[:, :, queries], q[:, :, queries], k[:, :, keys], v[:, :, keys], out[:, :, queries]
         dq[:, :, queries], tile_dk, tile_dv = _attend_backward(*tile, lse[:, :, queries], visible, scoring)
         dk[:, :, keys] += tile_dk

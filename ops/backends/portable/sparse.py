@@ -4,7 +4,7 @@ Both work on a tile of tokens at a time. Attention gathers each token's keys onc
 and the backward pass adds their gradients back by index. No shape depends on a value that only the device knows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,13 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...attention.lists import NO_KEY, in_rising_order
-from ...attention.scoring import Scoring
+from ...attention.preparation import by_token
+from ...attention.scoring import AttentionInputs, Scoring
 from ...attention.softmax import tile_backward, tile_weights
 from ...core.dtypes import wide_dtype, widen
 from ...core.places import KeyValues, Places
+from . import attention
 
 _CPU_TILE = 2**22  # elements that are gathered or scored at once
 _GPU_TILE = 2**27
+_GATHERING = 48  # heads, whose products with a key cost as much as gathering it and adding its gradient back
 
 
 def _tiles(count: int, elements_each: int, like: Tensor) -> list[slice]:
@@ -129,8 +132,12 @@ def attend(
 
 def attend_backward(
     grad: Tensor, q: Tensor, held: KeyValues, places: Places, listed: Tensor, out: Tensor, lse: Tensor, scoring: Scoring
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Sequence[Tensor]:
     _, kv_heads, size, _ = held.keys.shape
+    _, lists, count = listed.shape
+    group = q.shape[1] // kv_heads
+    if lists == 1 and size * group <= count * (group + _GATHERING):
+        return _masked_backward(grad, q, held, places, listed, out, lse, scoring)
     dq = torch.empty_like(q)
     dk = lse.new_zeros(held.keys.shape)
     dv = lse.new_zeros(held.values.shape)
@@ -147,3 +154,14 @@ def attend_backward(
         dk.flatten(0, 2).index_add_(0, rows, (dproducts.mT @ query).flatten(0, 2))
         dv.flatten(0, 2).index_add_(0, rows, (weights.mT @ dout).flatten(0, 2))
     return dq, dk, dv
+
+
+def _masked_backward(
+    grad: Tensor, q: Tensor, held: KeyValues, places: Places, listed: Tensor, out: Tensor, lse: Tensor, scoring: Scoring
+) -> Sequence[Tensor]:
+    """Dense attention's backward pass under the lists' mask, which is quicker while they hold many of the keys."""
+    (shape,) = places.shapes
+    grad, q, listed, out, lse = (x.unflatten(0, shape).transpose(1, 2) for x in (grad, q, listed, out, lse))
+    k, v = (x.nan_to_num(0, 0, 0) for x in (held.keys, held.values))  # whoever saw such a key has no finite output
+    dq, dk, dv = attention.tiled_backward(grad, AttentionInputs(q, k, v, None, None, None, scoring), out, lse, listed)
+    return by_token(dq), dk, dv
