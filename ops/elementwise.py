@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .backends import Backend
 from .core.checks import check_devices, check_float, check_positive, check_shape
-from .core.dtypes import widen
+from .core.dtypes import wide_dtype, widen
 from .core.function import Gradients, Op, apply, manual_backward
 
 
@@ -51,6 +51,11 @@ def softcap(x: Tensor, cap: float) -> Tensor:
     check_float("x", x)
     check_positive("cap", cap)
     return apply(Softcap, x, cap)
+
+
+def widened(x: Tensor) -> Tensor:
+    """x in float32, unless it is that wide already."""
+    return x if check_float("x", x).dtype == wide_dtype(x.dtype) else apply(Widening, x)
 
 
 class Add(Op):
@@ -162,3 +167,16 @@ class Softcap(Op):
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         (capped,) = ctx.saved_tensors
         return None, grad * (1 - (capped / ctx.cap).square()), None
+
+
+class Widening(Op):
+    """y = x in float32, and so dx = g, which autograd narrows."""
+
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, x: Tensor) -> Tensor:
+        return backend.cast(x, torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Gradients:
+        (grad,) = grads
+        return None, grad

@@ -16,12 +16,13 @@ from torch import Tensor
 from . import backends, fusion
 from .backends import Backend
 from .core.activation import ALPHA, LIMIT, Activation, Gating
-from .core.checks import as_rows, check_devices, check_float, check_integer, check_shape, check_size
+from .core.checks import as_rows, check_devices, check_float, check_integer, check_positive, check_shape, check_size
 from .core.dtypes import widen
 from .core.flat_weight import WeightMeta
 from .core.function import Gradients, Op, apply, autocast_input, manual_backward, needs_grad
 from .core.fusion import Residual
 from .core.projection import narrowed, restore, save, saved_input, unflatten
+from .core.selection import Selection
 from .core.weight import Weight, as_arguments, as_weight, lora_of
 from .gated_ffn import FFN, flatten_ffn
 from .quant.packed import Matrix, Packed
@@ -34,11 +35,33 @@ def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]
 
     The weights are the softmax over all experts, or with `renormalize` over the chosen ones alone.
     """
-    check_float("logits", logits)
-    check_shape("logits", logits.shape, "tokens", "experts")
-    if not isinstance(k, int) or not 1 <= k <= logits.shape[1]:
-        raise ValueError(f"k must be a whole number from 1 to the {logits.shape[1]} experts, not {k}")
+    check_shape("logits", check_float("logits", logits).shape, "tokens", "experts")
+    Selection(k).check(logits.shape[1])
     return apply(Route, logits, k, renormalize)
+
+
+def sigmoid_route(
+    logits: Tensor,
+    bias: Tensor,
+    k: int,
+    *,
+    renormalize: bool,
+    scale: float = 1.0,
+    groups: int = 1,
+    kept_groups: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """`route` as DeepSeek-V3 does it. A weight is scale * sigmoid(logit), with `renormalize` over the chosen ones' sum.
+
+    Experts are chosen by sigmoid(logit) + bias, so the bias [experts] gets no gradient. They lie in `groups` of
+    neighbours, each as good as the sum of its best two, and are chosen from the best `kept_groups` alone.
+    """
+    check_shape("logits", check_float("logits", logits).shape, "tokens", "experts")
+    check_shape("bias", check_float("bias", bias).shape, logits.shape[1])
+    check_devices(logits, bias)
+    check_positive("scale", scale)
+    selection = Selection(k, groups, kept_groups)
+    selection.check(logits.shape[1])
+    return apply(SigmoidRoute, logits, bias.detach(), selection, renormalize, float(scale))
 
 
 def moe(
@@ -147,6 +170,35 @@ class Route(Op):
         weighted = weights * grad
         dlogits = zeros.scatter(1, experts, weighted) - shares * weighted.sum(dim=1, keepdim=True)
         return None, dlogits, None, None
+
+
+class SigmoidRoute(Op):
+    """w = c s for each chosen expert, where s = sigmoid(logit), or with `renormalize` w = c s / Σ s.
+
+    dlogit = (1 - s) w g, or with `renormalize` (1 - s) w (g - Σ w g / c).
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, backend: Backend, logits: Tensor, bias: Tensor, selection: Selection, renormalize: bool, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        weights, experts = backend.sigmoid_route(logits, bias, selection, renormalize, scale)
+        ctx.renormalize = renormalize
+        ctx.scale = scale
+        ctx.mark_non_differentiable(experts)
+        ctx.save_for_backward(logits, weights, experts)
+        return weights, experts
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Gradients:
+        logits, weights, experts = ctx.saved_tensors
+        logits = widen(logits)
+        weights = widen(weights)
+        if ctx.renormalize:
+            grad = grad - (weights * grad).sum(dim=1, keepdim=True) / ctx.scale
+        dchosen = (-logits.gather(1, experts)).sigmoid() * weights * grad
+        return None, torch.zeros_like(logits).scatter(1, experts, dchosen), None, None, None, None
 
 
 class MoE(Op):

@@ -1,4 +1,4 @@
-"""RMSNorm over the last axis, which may be a model's width or one head.
+"""RMSNorm over the last axis, which may be a model's width or one head, and LayerNorm.
 
 `residual_norm` and `normed_rope` join it to the op before or after it, which saves passes over the activations. They
 are for the layers, which have made their arguments, and use them where `fuses_norms`.
@@ -12,6 +12,7 @@ from torch import Tensor
 from . import backends
 from .backends import Backend
 from .core.checks import as_rows, check_devices, check_float, check_shape
+from .core.dtypes import widen
 from .core.function import Gradients, Op, apply, manual_backward, needs_grad
 from .core.fusion import Norm
 from .core.precision import allows_rounding, resolve_rounding, saved_dtype
@@ -29,6 +30,15 @@ def rms_norm(
     rows = as_rows("x", x)
     _check(x, weight, eps)
     return apply(RMSNorm, rows, weight, eps, offset, round_first, _saved_dtype(x, weight)).view(x.shape)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-6) -> Tensor:
+    """rms_norm(x - mean(x), weight) + bias, found in float32 and returned in x's dtype."""
+    rows = as_rows("x", x)
+    _check(x, check_float("weight", weight), eps)
+    check_shape("bias", check_float("bias", bias).shape, x.shape[-1])
+    check_devices(x, bias)
+    return apply(LayerNorm, rows, weight, bias, eps).view(x.shape)
 
 
 def fuses_norms(x: Tensor) -> bool:
@@ -106,6 +116,30 @@ class RMSNorm(Op):
         if needs_dweight:
             dweight = backend.norm_weight_grad(grad, x, ctx.eps)
         return None, dx, dweight, None, None, None, None
+
+
+class LayerNorm(Op):
+    """y = `RMSNorm` of x less its mean, plus the bias. So dx is that of `RMSNorm`, less its own mean."""
+
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        ctx.backend = backend
+        ctx.eps = eps
+        ctx.save_for_backward(x, weight)
+        return backend.layer_norm(x, weight, bias, eps)
+
+    @staticmethod
+    @manual_backward
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        x, weight = ctx.saved_tensors
+        backend: Backend = ctx.backend
+        x, grad = _centred(widen(x)), widen(grad)
+        dx = _centred(backend.rms_norm_backward(grad, x, weight, ctx.eps, 0.0))
+        return None, dx, backend.norm_weight_grad(grad, x, ctx.eps), backend.sum_rows(grad), None
+
+
+def _centred(rows: Tensor) -> Tensor:
+    return rows - rows.mean(dim=1, keepdim=True)
 
 
 class ResidualNorm(Op):

@@ -21,6 +21,7 @@ from .rope import Rope
 
 __all__ = [
     "add",
+    "append_rope",
     "attention",
     "cached_attention",
     "causal_conv",
@@ -31,6 +32,8 @@ __all__ = [
     "gated_delta",
     "gated_ffn",
     "hash_ngrams",
+    "head_linear",
+    "layer_norm",
     "linear",
     "linear_cross_entropy",
     "linear_kl",
@@ -41,6 +44,7 @@ __all__ = [
     "rope_table",
     "route",
     "sharded_embedding",
+    "sigmoid_route",
     "silu",
     "softcap",
     "stream_norm",
@@ -166,6 +170,17 @@ def linear(x: Tensor, weight: Weight | Matrix) -> Tensor:
     return y if weight.bias is None else y + weight.bias.to(x.dtype)
 
 
+def head_linear(x: Tensor, weight: Weight | Matrix, rows: slice, *, transposed: bool = False) -> Tensor:
+    base: Any = weight.base if isinstance(weight, Weight) else weight
+    whole = linear(torch.eye(unpack(base, x.dtype).shape[1], dtype=x.dtype, device=x.device), weight).T
+    parts = torch.stack([part[rows] for part in whole.chunk(x.shape[-2])])
+    return torch.einsum("...hr,hri->...hi" if transposed else "...hi,hri->...hr", x, parts)
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def add(x: Tensor, y: Tensor) -> Tensor:
     return x + y
 
@@ -216,6 +231,10 @@ def gate_streams(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.einsum("...s,...w->...sw", sigmoid(torch.sign(scores) * sizes**0.5), v)
 
 
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-6) -> Tensor:
+    return rms_norm(x - x.mean(-1, keepdim=True), weight, eps=eps) + bias.to(x.dtype)
+
+
 def rope_table(settings: Rope, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
     """What `settings.table(positions)` gives, found in float64."""
     frequencies = torch.tensor([_frequency(settings, i) for i in range(settings.dim // 2)], dtype=torch.float64)
@@ -255,6 +274,11 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, partial: bool = False) -> Tenso
         return torch.cat((rope(x[..., : 2 * half], cos, sin), x[..., 2 * half :]), -1)
     cos, sin = (wave.to(x.dtype).repeat(1, 1, 2)[:, None] for wave in (cos, sin))
     return x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin
+
+
+def append_rope(still: Tensor, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
+    halves = torch.cat((x[..., 0::2], x[..., 1::2]), -1) if interleaved else x
+    return torch.cat((still, rope(halves, cos, sin)), -1)
 
 
 def gated_activation(gate: Tensor, up: Tensor, *, activation: str, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
@@ -540,6 +564,19 @@ def route(logits: Tensor, k: int, *, renormalize: bool) -> tuple[Tensor, Tensor]
     experts = torch.tensor([_best(row, k) for row in logits.tolist()], dtype=torch.long, device=logits.device)
     weights = logits.softmax(1).gather(1, experts.view(-1, k))
     return weights / weights.sum(1, keepdim=True) if renormalize else weights, experts.view(-1, k)
+
+
+def sigmoid_route(
+    logits: Tensor, bias: Tensor, k: int, *, renormalize: bool, scale: float = 1, groups: int = 1, kept_groups: int = 1
+) -> tuple[Tensor, Tensor]:
+    size = logits.shape[1] // groups
+    chosen = []
+    for row in (logits.sigmoid() + bias).tolist():
+        kept = _best([sum(sorted(row[start : start + size])[-2:]) for start in range(0, len(row), size)], kept_groups)
+        chosen.append(_best([score if index // size in kept else -math.inf for index, score in enumerate(row)], k))
+    experts = torch.tensor(chosen, dtype=torch.long, device=logits.device).view(-1, k)
+    weights = logits.sigmoid().gather(1, experts)
+    return scale * (weights / weights.sum(1, keepdim=True) if renormalize else weights), experts
 
 
 def moe(

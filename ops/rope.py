@@ -107,12 +107,19 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, partial: bool = False) -> Tenso
 
     With `partial`, the table may be that of a narrower head. The first channels turn, and the others stay as they are.
     """
-    for name, tensor in (("x", x), ("cos", cos), ("sin", sin)):
-        check_float(name, tensor)
-    check_shape("x", x.shape, "batch", "heads", "length", "dim")
-    batch, _, length, dim = x.shape
-    if partial and cos.dim() == 3:
+    check_shape("x", check_float("x", x).shape, "batch", "heads", "length", "dim")
+    dim = x.shape[3]
+    if partial and check_float("cos", cos).dim() == 3:
         dim = min(dim, 2 * cos.shape[2])
+    check_table(x, cos, sin, dim)
+    return apply(Rotation, x, cos, sin)
+
+
+def check_table(x: Tensor, cos: Tensor, sin: Tensor, dim: int) -> None:
+    """That it can turn `dim` channels of x."""
+    check_float("cos", cos)
+    check_float("sin", sin)
+    batch, _, length, _ = x.shape
     if dim % 2:
         raise ValueError(f"RoPE needs an even head size, not {dim}")
     check_shape("cos", cos.shape, 1 if cos.shape[:1] == (1,) else batch, length, dim // 2)
@@ -120,7 +127,6 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, partial: bool = False) -> Tenso
     check_devices(x, cos, sin)
     if cos.requires_grad or sin.requires_grad:
         raise ValueError("rope has no gradient for cos and sin: detach them")
-    return apply(Rotation, x, cos, sin)
 
 
 class Rotation(Op):

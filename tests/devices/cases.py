@@ -110,6 +110,19 @@ CASES = {
     ),
     "cached_attention": (_cached, lambda n: [*_qkv(n), normal(4), torch.arange(n) - torch.tensor([[0], [1]])]),
     "route": (lambda logits: ops.route(logits, 2, renormalize=True)[0], lambda n: [normal(n, 5)]),
+    "sigmoid_route": (
+        lambda logits, bias: ops.sigmoid_route(logits, bias / 9, 2, renormalize=True, groups=3, kept_groups=2)[0],
+        lambda n: [normal(n, 6), torch.arange(6)],
+    ),
+    "head_linear": (
+        lambda x, matrix, a, b: ops.head_linear(x, ops.Weight(matrix, lora=(a, b)), slice(0, 5), transposed=True),
+        lambda n: [normal(n, 3, 5), normal(24, 32), normal(2, 32), normal(24, 2)],
+    ),
+    "append_rope": (
+        lambda still, x, positions: ops.append_rope(still, x, *ops.Rope(8).table(positions), interleaved=True),
+        lambda n: [normal(2, 3, n, 5), normal(2, 3, n, 8), torch.arange(n)[None]],
+    ),
+    "layer_norm": (lambda *tensors: ops.layer_norm(*tensors), lambda n: [normal(n, 8), normal(8), normal(8)]),
     "moe": (
         lambda *tensors: ops.moe(*tensors, activation="silu"),
         lambda n: [*_routed(n), normal(5, 24, 32), normal(5, 24, 32), normal(5, 32, 24)],

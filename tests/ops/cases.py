@@ -339,6 +339,45 @@ def route(tokens, experts, k, renormalize, dtype=FP32):
     return Case(lambda o, t: o.route(t["logits"], k, renormalize=renormalize)[0], {"logits": logits})
 
 
+def sigmoid_route(tokens, experts, k, renormalize, dtype=FP32, **options):
+    bias = torch.randn(experts) / 4
+
+    def call(o, t):
+        return o.sigmoid_route(t["logits"], bias.to(t["logits"].device), k, renormalize=renormalize, **options)[0]
+
+    return Case(call, {"logits": torch.randn(tokens, experts).to(dtype)})
+
+
+def head_linear(tokens, heads, width, size, rows, transposed=False, dtype=FP32, **kind):
+    """x is a part of wider heads, as a query's still channels are."""
+    channels = rows[1] - rows[0] if transposed else width
+    tensors = {"x": torch.randn(tokens, heads, channels + 2).to(dtype)} | projection("w", heads * size, width, **kind)
+
+    def call(o, t):
+        return o.head_linear(t["x"][..., :-2], weight(t, "w"), slice(*rows), transposed=transposed)
+
+    return Case(call, tensors)
+
+
+def append_rope(length, channels, dim, interleaved, heads=3, dtype=FP32, table_rows=2):
+    """All heads turn the same channels, as keys do."""
+    angles = torch.randn(table_rows, length, dim // 2) * 3
+
+    def call(o, t):
+        table = (1.3 * wave.to(t["x"].device) for wave in (angles.cos(), angles.sin()))
+        x = t["x"].expand(heads, *t["x"].shape).transpose(0, 1)
+        return o.append_rope(t["still"].transpose(1, 2)[..., 1:], x, *table, interleaved=interleaved)
+
+    still = torch.randn(2, length, heads, 1 + channels)
+    return Case(call, {"x": torch.randn(2, length, dim).to(dtype), "still": still.to(dtype)})
+
+
+def layer_norm(rows, width, dtype=FP32, stored=FP32):
+    tensors = {name: torch.randn(width).to(stored) for name in ("weight", "bias")}
+    tensors["x"] = (torch.randn(rows, width) + 2).to(dtype)
+    return Case(lambda o, t: o.layer_norm(t["x"], t["weight"], t["bias"], eps=0.1), tensors)
+
+
 def moe(tokens, width, inner, layout="stacked", experts=3, k=2, activation="silu", dtype=FP32, **kind):
     """Layouts: stacked, listed, or gate and up in one matrix, as halves or interleaved."""
     shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
@@ -428,6 +467,13 @@ TINY = [
     case(gated_delta, 6, 2, 2, heads=(1, 2), normalize=True, extras="mask segments"),
     case(route, 4, 5, 2, True),
     case(route, 4, 5, 2, False),
+    case(sigmoid_route, 4, 5, 2, False),
+    case(sigmoid_route, 4, 9, 3, True, scale=2.5, groups=3, kept_groups=2),
+    case(head_linear, 3, 2, 4, 5, (2, 5), rank=2),
+    case(head_linear, 3, 2, 4, 5, (0, 2), transposed=True, rank=2),
+    case(append_rope, 3, 0, 4, False, table_rows=1),
+    case(append_rope, 3, 3, 4, True),
+    case(layer_norm, 3, 5),
     case(moe, 4, 3, 2, **ALL),
     case(moe, 4, 3, 2, layout="listed", activation="gelu_tanh", **ALL),
     case(moe, 4, 3, 2, layout="halves", **ALL),
@@ -482,6 +528,16 @@ SMALL = [
     case(gated_delta, 70, 5, 19, extras="mask segments"),
     case(route, 13, 33, 8, False),
     case(route, 1, 5, 5, True),
+    case(sigmoid_route, 13, 33, 8, True, groups=11, kept_groups=5),
+    case(sigmoid_route, 1, 6, 2, False, groups=3, kept_groups=1, dtype=BF16),
+    *(
+        case(head_linear, tokens, 3, 64, 19, rows, transposed=rows[0] == 0, rank=3, **precision)
+        for precision in PRECISIONS[::2]
+        for tokens, rows in ((1, (0, 7)), (5, (7, 19)))
+    ),
+    case(append_rope, 7, 33, 38, True, heads=5, dtype=BF16),
+    case(layer_norm, 7, 33, stored=BF16),
+    case(layer_norm, 7, 33, dtype=FP16, stored=FP16),
     *(
         entry
         for dtype in (BF16, FP16)
@@ -572,6 +628,13 @@ LARGE = [
     case(gated_delta, 5, 300, 3, heads=(1, 1)),
     case(route, 300, 128, 8, True),
     case(route, 70, 300, 17, False),
+    case(sigmoid_route, 70, 256, 8, True, scale=2.5, groups=8, kept_groups=4),
+    *(
+        case(head_linear, tokens, 2, 256, 56, rows, transposed=rows[0] == 0, stored=stored)
+        for stored in ("fp8", "nvfp4", "affine4_reordered", "q4_k")
+        for tokens, rows in ((3, (0, 24)), (40, (24, 56)))
+    ),
+    case(append_rope, 70, 512, 64, True),
     *(
         case(moe, tokens, 96, 160, layout=layout, experts=13, k=3, stored=stored, **ALL)
         for tokens in (1, 17, 300)

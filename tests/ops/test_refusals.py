@@ -7,6 +7,8 @@ from fakmodels import ops
 from tests.ops import cases
 from tests.ops.cases import TINY, placed
 
+ANY_LEADING_AXES = ("linear", "multi_linear", "head_linear", "ffn", "multiply", "log_decay", "layer_norm")
+
 
 @pytest.mark.parametrize("build", TINY)
 def test_spoiling_any_one_argument_is_refused(build, device):
@@ -19,12 +21,8 @@ def test_spoiling_any_one_argument_is_refused(build, device):
         if name in ("x", "gate", "q") and build.func is not cases.rope and len(tensors) > 1:
             spoilt.append(tensor[..., :-1])
         for wrong in spoilt:
-            if (
-                name == "x"
-                and wrong.dim() > tensor.dim()
-                and build.func in (cases.linear, cases.multi_linear, cases.ffn, cases.multiply, cases.log_decay)
-            ):
-                continue  # these take any leading axes
+            if name == "x" and wrong.dim() > tensor.dim() and build.func.__name__ in ANY_LEADING_AXES:
+                continue
             with pytest.raises((ValueError, TypeError)) as refusal:
                 case.call(ops, tensors | {name: wrong})
             assert "\n" not in str(refusal.value)
@@ -78,6 +76,13 @@ REFUSALS = [
     ("keys must have", lambda z, n: ops.cached_attention(*[z(1, 1, 1, 4)] * 3, *[z(1, 1, 2, 2)] * 2, n(0)[None])),
     ("k must be", lambda z, n: ops.route(z(2, 3), 4, renormalize=True)),
     ("k must be", lambda z, n: ops.route(z(2, 3), 0, renormalize=True)),
+    ("k must be", lambda z, n: ops.sigmoid_route(z(2, 4), z(4), 3, renormalize=True, groups=2)),
+    ("equal groups", lambda z, n: ops.sigmoid_route(z(2, 5), z(5), 1, renormalize=True, groups=2)),
+    ("kept groups", lambda z, n: ops.sigmoid_route(z(2, 4), z(4), 1, renormalize=True, kept_groups=2)),
+    ("bias must have", lambda z, n: ops.sigmoid_route(z(2, 4), z(3), 1, renormalize=True)),
+    ("each of 3 heads", lambda z, n: ops.head_linear(z(2, 3, 4), z(7, 4), slice(0, 2))),
+    ("rows must be 4", lambda z, n: ops.head_linear(z(2, 3, 4), z(9, 4), slice(0, 4), transposed=True)),
+    ("still must have", lambda z, n: ops.append_rope(z(1, 2, 3, 4), z(1, 1, 3, 4), z(1, 3, 2), z(1, 3, 2))),
     ("k must be", lambda z, n: ops.top_k_keys(z(2, 3), 0)),
     ("expert 2", lambda z, n: ops.moe(z(3), z(1), n(2), *[z(2, 3, 3)] * 3, activation="silu")),
     ("expert -1", lambda z, n: ops.moe(z(3), z(1), n(-1), *[z(2, 3, 3)] * 3, activation="silu")),

@@ -28,6 +28,7 @@ from ...core.bank import Bank, Takers
 from ...core.places import KeyValues, Places
 from ...core.precision import Rounding, allows_rounding, resolve_rounding
 from ...core.recurrence import NgramHash
+from ...core.selection import Selection
 from ...quant.packed import Matrix, Packed
 from ..portable import AdamWStep, Backend, DeltaInputs, Step
 from ..portable.quantize import INT4_SCALE_CANDIDATES
@@ -62,6 +63,7 @@ class Cpu(Backend):
         self.launch = self.kernels.launch
         self._matmuls = Matmuls(self.kernels)
         self._most_channels = self.kernels.constant("most_channels")
+        self._most_scored_experts = self.kernels.constant("most_scored_experts")
         self._most_taps = self.kernels.constant("most_taps")
         self._longest_reach = self.kernels.constant("longest_reach")
         self._widest_delta_head = self.kernels.constant("delta_widest_head")
@@ -199,6 +201,41 @@ class Cpu(Backend):
             if wide is not y:
                 y.copy_(wide)
 
+    def own_ranks(self, low_rank: Tensor, bank: Bank, slots: Tensor) -> Tensor:
+        out = empty(*low_rank.shape)
+        self.launch(
+            "own_ranks",
+            **float_rows(low_rank),
+            heads=low_rank.shape[1],
+            scales=bank.scales,
+            starts=bank.starts,
+            slot_count=len(bank.starts) - 1,
+            slots=integers(slots),
+            out=out,
+        )
+        return out.to(low_rank.dtype)
+
+    def head_matmul(self, x: Tensor, matrix: Matrix, rows: slice, transposed: bool, rounding: Rounding) -> Tensor:
+        """Heads are as experts, to which the rows of x are sorted. numpy makes the indices, which a replay keeps."""
+        if isinstance(matrix, Packed) and matrix.is_reordered:
+            return super().head_matmul(x, matrix, rows, transposed, rounding)
+        tokens, heads, _ = x.shape
+
+        def parts(stored: Tensor) -> Tensor:
+            return stored.unflatten(0, (heads, -1))[:, rows]
+
+        def swapped(table: Tensor, outer: int, inner: int) -> Tensor:
+            if 1 in (outer, inner):
+                return table
+            order = np.arange(outer * inner, dtype=np.int64).reshape(outer, inner).T.flatten()
+            return self.gather_rows(table, torch.from_numpy(order), table.dtype)
+
+        stack = matrix.map(parts) if isinstance(matrix, Packed) else parts(matrix)
+        offsets = torch.from_numpy(np.arange(heads + 1, dtype=np.int64) * tokens)
+        by_head = swapped(x.flatten(0, 1), tokens, heads)
+        y = self.matmul(by_head, stack.mT if transposed else stack, offsets, rounding=rounding)
+        return swapped(y, heads, tokens).view(tokens, heads, y.shape[1]).detach()
+
     def quantize(self, blocks: Tensor, format: str) -> tuple[Tensor, Tensor]:
         packed = Packed.empty(blocks.shape, format, blocks.device)
         assert packed.scales is not None
@@ -330,6 +367,11 @@ class Cpu(Backend):
         self.launch("rms_norm", **float_rows(x), **gains, eps=eps, grad=grad, out=out)
         return out.to(x.dtype)
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        out = empty(*x.shape)
+        self.launch("layer_norm", **float_rows(x), weight=dense(weight), bias=dense(bias), eps=eps, out=out)
+        return out.to(x.dtype)
+
     def rope_table(
         self, positions: Tensor, frequencies: Tensor, amplitude: float, growth: float, period: int, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
@@ -364,6 +406,26 @@ class Cpu(Backend):
             length=length,
             dim=dim,
             pairs=cos.shape[2],
+            cos=floats(cos),
+            sin=floats(sin),
+            table_batch=cos.shape[0],
+            out=out,
+        )
+        return out.to(x.dtype)
+
+    def append_rotated(self, still: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        batch, heads, length, channels = still.shape
+        out = empty_heads(batch, heads, length, channels + x.shape[3])
+        self.launch(
+            "append_rotated",
+            still=arguments.heads(still.float()),
+            x=arguments.heads(x.float()),
+            batch=batch,
+            heads=heads,
+            length=length,
+            channels=channels,
+            pairs=cos.shape[2],
+            interleaved=bool(interleaved),
             cos=floats(cos),
             sin=floats(sin),
             table_batch=cos.shape[0],
@@ -428,6 +490,28 @@ class Cpu(Backend):
             experts=experts,
             k=k,
             renormalize=bool(renormalize),
+            weights=weights,
+            chosen=chosen,
+        )
+        return weights.to(logits.dtype), chosen
+
+    def sigmoid_route(
+        self, logits: Tensor, bias: Tensor, selection: Selection, renormalize: bool, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        tokens, experts = logits.shape
+        if experts > self._most_scored_experts:
+            return super().sigmoid_route(logits, bias, selection, renormalize, scale)
+        weights = empty(tokens, selection.k)
+        chosen = empty(tokens, selection.k, dtype=torch.int64)
+        self.launch(
+            "sigmoid_route",
+            logits=floats(logits),
+            bias=floats(bias),
+            tokens=tokens,
+            experts=experts,
+            **selection._asdict(),
+            renormalize=bool(renormalize),
+            scale=scale,
             weights=weights,
             chosen=chosen,
         )

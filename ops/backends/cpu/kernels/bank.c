@@ -67,3 +67,24 @@ KERNEL(add_update, Update, if_known(is_dense(a->a.format) && a->b.format == a->a
     for (i64 first = a->starts[slot]; first < stop; first += AT_ONCE)
         WITH_DENSE_FORMAT(a->a.format, add_ranks, *a, task, expert, first, stop - first);
 }
+
+ARGUMENTS(OwnRanks,
+    const float *x;  // [tokens * heads, ranks]
+    i64 rows, width, row_stride, heads;
+    const float *scales;  // [ranks]
+    const i64 *starts;    // [slot_count + 1]
+    i64 slot_count;
+    const i64 *slots;  // of each token
+    float *out;        // x scaled at the ranks of each token's pair, and zero at all others
+);
+
+KERNEL(own_ranks, OwnRanks, row_tasks(a->rows, a->width)) {
+    EACH_ROW(row, task, a->rows, a->width) {
+        const i64 slot = a->slots[row / a->heads];
+        const float *x = a->x + row * a->row_stride;
+        float *out = a->out + row * a->width;
+        memset(out, 0, a->width * sizeof(float));
+        if (slot < 0 || slot >= a->slot_count) continue;
+        for (i64 r = a->starts[slot]; r < a->starts[slot + 1]; r++) out[r] = x[r] * a->scales[r];
+    }
+}

@@ -39,6 +39,59 @@ KERNEL(route, Route, row_tasks(a->tokens, a->experts)) {
     }
 }
 
+ARGUMENTS(SigmoidRoute,
+    const float *logits;  // [tokens, experts]
+    const float *bias;    // [experts]
+    i64 tokens, experts, k, groups, kept_groups;
+    i64 renormalize;
+    double scale;
+    float *weights;  // [tokens, k]
+    i64 *chosen;     // [tokens, k]
+);
+
+#define MOST_SCORED_EXPERTS (SCRATCH_BYTES / 32)
+
+EXPORT const i64 most_scored_experts = MOST_SCORED_EXPERTS;
+
+typedef struct {
+    float shares[MOST_SCORED_EXPERTS], scores[MOST_SCORED_EXPERTS];  // the sigmoids, and those with the bias
+    float group_scores[MOST_SCORED_EXPERTS];
+    i64 group_order[MOST_SCORED_EXPERTS];
+} Scores;
+
+// A group is as good as the sum of its best two.
+static void drop_worse_groups(Scores *s, i64 groups, i64 size, i64 kept) {
+    for (i64 group = 0; group < groups; group++) {
+        const float *own = s->scores + group * size;
+        i64 best[2];
+        top_k(own, size, 2, best);
+        s->group_scores[group] = own[best[0]] + own[best[1]];
+    }
+    top_k(s->group_scores, groups, groups, s->group_order);
+    for (i64 rank = kept; rank < groups; rank++)
+        for (i64 i = 0; i < size; i++) s->scores[s->group_order[rank] * size + i] = -INFINITY;
+}
+
+KERNEL(sigmoid_route, SigmoidRoute, row_tasks(a->tokens, a->experts)) {
+    Scores *s = scratch;
+    const i64 k = a->k;
+    EACH_ROW(token, task, a->tokens, a->experts) {
+        EACH_VECTOR(i, a->experts) {
+            const i64 left = a->experts - i;
+            const vec share = sigmoid(load_some(a->logits + token * a->experts + i, left, 0));
+            store_some(s->shares + i, left, share);
+            store_some(s->scores + i, left, share + load_some(a->bias + i, left, 0));
+        }
+        if (a->kept_groups < a->groups) drop_worse_groups(s, a->groups, a->experts / a->groups, a->kept_groups);
+        i64 *chosen = a->chosen + token * k;
+        top_k(s->scores, a->experts, k, chosen);
+        double total = 1e-20;  // every sigmoid may have underflowed
+        for (i64 i = 0; i < k; i++) total += s->shares[chosen[i]];
+        const double factor = a->renormalize ? a->scale / total : a->scale;
+        for (i64 i = 0; i < k; i++) a->weights[token * k + i] = s->shares[chosen[i]] * factor;
+    }
+}
+
 ARGUMENTS(Group,
     const i64 *chosen;  // [choices]: k for each token
     i64 choices, k, experts;

@@ -1,4 +1,4 @@
-// RMSNorm, and the gradient of its input.
+// RMSNorm and the gradient of its input, and LayerNorm.
 #include "formats.h"
 
 ARGUMENTS(Norm,
@@ -39,4 +39,34 @@ INLINE void norm_row(Format format, Norm a, i64 row) {
 
 KERNEL(rms_norm, Norm, if_known(is_dense(a->weight.format), row_tasks(a->rows, a->width))) {
     EACH_ROW(row, task, a->rows, a->width) WITH_DENSE_FORMAT(a->weight.format, norm_row, *a, row);
+}
+
+ARGUMENTS(LayerNorm,
+    const float *x;  // [rows, width]
+    i64 rows, width, row_stride;
+    Dense weight, bias;  // [width]
+    double eps;
+    float *out;
+);
+
+KERNEL(layer_norm, LayerNorm,
+       if_known(is_dense(a->weight.format) && is_dense(a->bias.format), row_tasks(a->rows, a->width))) {
+    const i64 width = a->width;
+    EACH_ROW(row, task, a->rows, width) {
+        const float *x = a->x + row * a->row_stride;
+        vec total = {0}, squares = {0};
+        EACH_VECTOR(i, width) total += load_some(x + i, width - i, 0);
+        const float mean = sum(total) / width;
+        EACH_VECTOR(i, width) {
+            const vec centred = load_some(x + i, width - i, mean) - mean;
+            squares += centred * centred;
+        }
+        const float inverse_rms = 1 / sqrtf(sum(squares) / width + (float)a->eps);
+        EACH_VECTOR(i, width) {
+            const vec normed = (load_some(x + i, width - i, 0) - mean) * inverse_rms;
+            const vec weight = load_dense_some(a->weight.format, a->weight.data, i, width - i);
+            const vec bias = load_dense_some(a->bias.format, a->bias.data, i, width - i);
+            store_some(a->out + row * width + i, width - i, normed * weight + bias);
+        }
+    }
 }

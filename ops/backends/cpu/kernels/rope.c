@@ -1,5 +1,5 @@
 // Rotary position embedding: the table of angles, and the rotation.
-#include "kernel.h"
+#include "attention.h"
 
 ARGUMENTS(RopeTable,
     const i64 *positions;      // [count]
@@ -52,5 +52,31 @@ KERNEL(rotate, Rotate, row_tasks(a->batch * a->length, a->heads * a->dim)) {
         float *out = a->out + token * a->heads * dim;
         for (i64 head = 0; head < a->heads; head++)
             rotate_head(x + head * a->head_stride, a->cos + angles, a->sin + angles, a->pairs, dim, out + head * dim);
+    }
+}
+
+ARGUMENTS(AppendRotated,
+    Heads still, x;  // float32 [batch, heads, length, channels] and [batch, heads, length, 2 * pairs]
+    i64 batch, heads, length, channels, pairs;
+    i64 interleaved;         // the pairs of x are neighbours
+    const float *cos, *sin;  // [table_batch, length, pairs]
+    i64 table_batch;         // 1 or batch
+    float *out;              // [batch, length, heads, channels + 2 * pairs]
+);
+
+KERNEL(append_rotated, AppendRotated, row_tasks(a->batch * a->length * a->heads, a->channels + 2 * a->pairs)) {
+    const i64 pairs = a->pairs, dim = a->channels + 2 * pairs;
+    EACH_ROW(row, task, a->batch * a->length * a->heads, dim) {
+        const i64 head = row % a->heads, token = row / a->heads;
+        const i64 entry = token / a->length, position = token % a->length;
+        const i64 angles = token % (a->table_batch * a->length) * pairs;
+        const float *x = (const float *)head_at(&a->x, entry, head, position);
+        float *out = a->out + row * dim, *turned = out + a->channels;
+        if (a->channels) memcpy(out, head_at(&a->still, entry, head, position), a->channels * sizeof(float));
+        if (a->interleaved) {
+            for (i64 i = 0; i < pairs; i++) turned[i] = x[2 * i], turned[pairs + i] = x[2 * i + 1];
+            x = turned;
+        }
+        rotate_head(x, a->cos + angles, a->sin + angles, pairs, 2 * pairs, turned);
     }
 }
