@@ -13,9 +13,11 @@ from .decoder import Decoder as Decoder
 from .embeddings import embed as embed
 from .evaluation import evaluate as evaluate
 from .families import Config as Config
+from .families import Deepseek as Deepseek
 from .families import Family as Family
 from .families import Gemma as Gemma
 from .families import Gemma4 as Gemma4
+from .families import Glm as Glm
 from .families import GptOss as GptOss
 from .families import Granite as Granite
 from .families import Llama as Llama

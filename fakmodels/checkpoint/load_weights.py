@@ -11,7 +11,7 @@ from ..layers import Embedding
 from ..layers.division import Cut
 from ..layers.feed_forward import Experts
 from ..layers.halves import Joined
-from ..layers.matrices import Matrices, mapped_tables, named_matrices, placement
+from ..layers.matrices import Matrices, float32_names, mapped_tables, named_matrices, placement
 from ..utils.devices import check_fits
 from ..utils.errors import errors_in
 from .packing import adopt_stored_formats, report_awkward, to_quantize
@@ -58,6 +58,7 @@ def fill(
     state = model.state_dict(keep_vars=True)
     tables = mapped_tables(model, device)
     place = placement(model, device)
+    in_float32 = float32_names(model)
     cuts = stored_cuts(model, slicing.cuts(model, packing)) if slicing else {}
 
     def is_used_as_stored(name: str) -> bool:
@@ -100,6 +101,8 @@ def fill(
             waits = cut and quantize == "fp8" and module.cuts[leaf].axis == -1  # since a scale may span the cut
             packed = _quantized(name, parts, like, None if waits else cut, module.inputs_first, quantize, device)
             module.pack(leaf, sliced_packed(packed, module.cuts[leaf]) if waits else packed)
+        elif name in in_float32:
+            _assign(model, name, _converted(parts, like, cut, torch.float32, device))
         elif is_mapped(name):
             _assign(model, name, parts[0].map()[cut.part.first_slice] if cut else parts[0].map())
         else:
@@ -107,7 +110,8 @@ def fill(
             _assign(model, name, _converted(parts, like, cut, its_dtype, place(name)))
         keep_own_part(name, parts[0])
     for name, tensor in replacements.items():
-        _assign(model, name, sliced(round_unbiased(tensor, dtype, name), cuts.get(name)).to(place(name), copy=True))
+        rounded = tensor.float() if name in in_float32 else round_unbiased(tensor, dtype, name)
+        _assign(model, name, sliced(rounded, cuts.get(name)).to(place(name), copy=True))
     for name, stored in whole.items():
         _pack_whole(model, name, stored, place(name))
         keep_own_part(name, stored)

@@ -135,6 +135,7 @@ def _tensors(
             tensors["gate_up_proj_bias"] = bias
         if isinstance(module, Matrices):
             tensors |= _merged_and_packed(path, module, unpacked, dtype)
+            yield from ((f"{path}.{name}", module.get_buffer(name)) for name in module.float32_buffers)
         else:
             tensors |= {name: each for name, each in module.named_buffers(recurse=False) if f"{path}.{name}" in state}
         for name, tensor in tensors.items():

@@ -1,9 +1,11 @@
 """Published config keys in, a spec out. A family is a subclass of `Family`, in this package or outside it."""
 
 from .config import Config
+from .deepseek import Deepseek
 from .family import Family, family_of
 from .gemma import Gemma
 from .gemma4 import Gemma4
+from .glm import Glm
 from .gpt_oss import GptOss
 from .granite import Granite
 from .llama import Llama
@@ -18,9 +20,11 @@ from .smollm3 import SmolLM3
 
 __all__ = [
     "Config",
+    "Deepseek",
     "Family",
     "Gemma",
     "Gemma4",
+    "Glm",
     "GptOss",
     "Granite",
     "Llama",

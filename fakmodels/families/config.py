@@ -83,8 +83,11 @@ class Config(ConfigReader):
         kv_heads = self.size("num_key_value_heads", heads)
         if "rope" not in features:
             features["rope"] = self.rope()
-        self.unread_rope_keys = [self.rope_scaling.within + key for key in self.rope_scaling.unread()]
+        self.note_unread_rope_keys()
         return kind(heads=heads, kv_heads=kv_heads, head_dim=self.head_dim(), **features)
+
+    def note_unread_rope_keys(self) -> None:
+        self.unread_rope_keys = [self.rope_scaling.within + key for key in self.rope_scaling.unread()]
 
     def spec(self, layers: list[LayerSpec], norm: NormSpec, kind: type[Spec] = Spec, **features: Any) -> Spec:
         """The whole model, from its layers and the keys that every family has."""

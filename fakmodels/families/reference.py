@@ -110,10 +110,12 @@ class ReferenceModel:
     def heads(self, x: Tensor, dim: int) -> Tensor:
         return rearrange(x, "copy token (head dim) -> copy head token dim", dim=dim)
 
-    def rope(self, heads: Tensor, rope: ops.Rope | None) -> Tensor:
-        """On [copies, heads, tokens, dim]."""
+    def rope(self, heads: Tensor, rope: ops.Rope | None, *, interleaved: bool = False) -> Tensor:
+        """On [copies, heads, tokens, dim]. Pairs that are `interleaved` come out in halves."""
         if rope is None:
             return heads
+        if interleaved:
+            heads = rearrange(heads, "... (pair half) -> ... (half pair)", half=2)
         cos, sin = reference.rope_table(rope, torch.arange(heads.shape[2])[None])
         turned = reference.rope(heads[..., : rope.dim], cos, sin)
         return self.rounded(torch.cat([turned, heads[..., rope.dim :]], dim=3))

@@ -39,22 +39,28 @@ def read_rope(config: ConfigReader, scaling: ConfigReader, dim: int) -> Rope:
     )
 
 
+def score_gain(scaling: ConfigReader, rope: Rope) -> float:
+    """What DeepSeek multiplies attention's scores by, so that the channels which do not turn are amplified too."""
+    weight = 0.0 if rope.scaling == "default" else scaling.get("mscale_all_dim", float, 0.0)
+    return _amplitude(rope.factor, weight) ** 2
+
+
+def _amplitude(factor: float, weight: float = 1.0) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn_amplitude(scaling: ConfigReader, factor: float) -> float:
     """As given, or else the paper's, or else DeepSeek's ratio of two weighted forms of the paper's."""
-
-    def amplitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     given = scaling.get("attention_factor", float, None)
     mscale = scaling.get("mscale", float, 1.0)
     mscale_all_dim = scaling.get("mscale_all_dim", float, 0.0)
     if given is not None:
         return given
     if mscale > 0 and mscale_all_dim > 0:
-        return amplitude(mscale) / amplitude(mscale_all_dim)
+        return _amplitude(factor, mscale) / _amplitude(factor, mscale_all_dim)
     if (mscale, mscale_all_dim) != (1, 0):  # DeepSeek's code would apply it, and transformers would not
         raise ValueError("unsupported setting: rope_scaling's mscale and mscale_all_dim must both be positive")
-    return amplitude(1)
+    return _amplitude(factor)
 
 
 def with_old_rope_keys(config: dict[str, Any]) -> dict[str, Any]:

@@ -108,7 +108,10 @@ def run_trunk(
             routing=routing if output_router_logits else None,
         )
     hidden = padded(hidden)
-    routing = [Routing(*(padded(each).flatten(0, -2) for each in layer)) for layer in routing]
+    routing = [
+        Routing(padded(logits).flatten(0, -2), padded(chosen).flatten(0, -2), is_sigmoid)
+        for logits, chosen, is_sigmoid in routing
+    ]
     earlier = [padded(state).to(decoder.dtype) for state in states]
     output = MoeModelOutputWithPast(
         last_hidden_state=hidden,

@@ -155,12 +155,18 @@ class MoE(nn.Module):
     def forward(self, x: Input, context: Context | None = None) -> Tensor:
         rows = normed(x)  # once, for the router and the experts
         tokens = rows.reshape(-1, rows.shape[-1])
-        (logits,) = project(Branch(tokens) if isinstance(x, Branch) else tokens, getattr(self, self.spec.router_name))
-        weights, experts = ops.route(logits, self.spec.k, renormalize=self.spec.renormalize)
+        weights, choices = self.route(Branch(tokens) if isinstance(x, Branch) else tokens)
+        experts = choices.chosen
         routing = routing_of_wrapper() if context is None else context.routing
         if routing is not None:
-            routing.append(Routing(logits, experts))
+            routing.append(choices)
         if isinstance(x, Branch) and x.residual is not None and type(self.experts) is Experts:
             residual = x.residual._replace(stream=x.residual.stream.reshape(tokens.shape))
             return self.experts(tokens, weights, experts, residual).view(rows.shape)
         return finished(x, self.experts(tokens, weights, experts).view(rows.shape))
+
+    def route(self, tokens: Input) -> tuple[Tensor, Routing]:
+        """The weights [tokens, k], and whose they are."""
+        (logits,) = project(tokens, getattr(self, self.spec.router_name))
+        weights, experts = ops.route(logits, self.spec.k, renormalize=self.spec.renormalize)
+        return weights, Routing(logits, experts)

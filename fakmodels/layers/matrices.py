@@ -22,6 +22,7 @@ class Matrices(nn.Module):
     """
 
     matrix_names: ClassVar[tuple[str, ...]] = ("weight",)
+    float32_buffers: ClassVar[tuple[str, ...]] = ()  # neither loading nor saving narrows these
     inputs_first = False  # dense matrices are stored [..., in, out]
     is_router = False  # a router is never quantised, as its errors change what runs, and adapted only when named
     stays_mapped = False  # a table of which a pass reads a few rows: loading neither quantises nor converts it
@@ -107,3 +108,8 @@ def placement(model: nn.Module, device: torch.device) -> Callable[[str], torch.d
     """From a tensor's name to where it lies, if the model is on this device."""
     hosted = tuple(f"{path}." for path in host_modules(model))
     return lambda name: ops.host_of(device) if name.startswith(hosted) else device
+
+
+def float32_names(model: nn.Module) -> set[str]:
+    """Of the buffers that stay in float32, whatever the model's dtype."""
+    return {f"{path}.{name}" for path, module, _ in named_matrices(model) for name in module.float32_buffers}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from .. import ops
 
@@ -13,6 +14,7 @@ from .. import ops
 class Routing(NamedTuple):
     logits: Tensor  # [tokens, experts]
     chosen: Tensor  # [tokens, k]
+    is_sigmoid: bool = False  # an expert's probability is then its share of all the sigmoids
 
 
 _collecting: ContextVar[list[Routing] | None] = ContextVar("routing", default=None)
@@ -34,7 +36,7 @@ def balancing_loss(routing: list[Routing], counted: Tensor) -> Tensor:
 
     `counted` [tokens] is False for padding.
     """
-    logits = torch.cat([layer.logits for layer in routing])
+    logits = torch.cat([logsigmoid(layer.logits) if layer.is_sigmoid else layer.logits for layer in routing])
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     chosen = torch.cat([layer.chosen for layer in routing])
     experts = logits.shape[1]

@@ -19,6 +19,7 @@ from ..checkpoint.replaced import check_matches_spec
 from ..checkpoint.safetensors.names import HEAD, TABLE
 from ..checkpoint.safetensors.reading import open_file
 from ..decoder import Decoder
+from ..layers.matrices import float32_names
 from ..text import Tokenizer
 from ..utils.devices import gibibytes
 from ..utils.files import written_aside
@@ -182,9 +183,11 @@ class Checkpointer:
         if not weights:
             weights = {name: self.optimizer.rounded(name, dtype) for name in self.optimizer.parameters}
         state = self.model.state_dict(keep_vars=True)
-        for name, buffer in self.model.named_buffers():
-            if name in state:  # it is persistent
-                weights[name] = buffer.to(dtype) if buffer.is_floating_point() else buffer
+        in_float32 = float32_names(self.model)
+        for name, fixed in (*self.model.named_buffers(), *self.model.named_parameters()):
+            if name in state and name not in weights:  # a persistent buffer, or a frozen weight
+                narrows = fixed.is_floating_point() and name not in in_float32
+                weights[name] = fixed.detach().to(dtype if narrows else fixed.dtype)
         if not self.processes.shards_state:
             if self.processes.is_first:
                 self._save_as_model(weights, path)

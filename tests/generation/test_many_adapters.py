@@ -75,6 +75,7 @@ def mixed(engine, prompts=PROMPTS):
     [
         "llama",
         "qwen3_moe",
+        pytest.param("deepseek_v32", marks=pytest.mark.slow),  # which folds one matrix into its attention
         "gemma4_text",  # whose last layers run on the kept tokens alone
         *(pytest.param(each, marks=pytest.mark.slow) for each in ("gpt_oss", "qwen3_5_moe_text", "phi3", "granite")),
     ],

@@ -56,6 +56,26 @@ GEMMA = {
     },
 }
 LARGE_GEMMA = GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 24,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 0.6,  # so that one changed choice does not outweigh a step of training
+}
+DEEPSEEK = LATENT | {
+    "first_k_dense_replace": 1,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+INDEXER = {"index_topk": 9, "index_n_heads": 3, "index_head_dim": 16}
 
 # A key is a model_type, with ":variant" where a type has forms that exclude each other.
 TINY = {
@@ -78,6 +98,12 @@ TINY = {
     "gemma4_text:moe": LARGE_GEMMA
     | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 96},
     "gemma4_unified_text": LARGE_GEMMA | {"use_bidirectional_attention": "vision"},
+    "deepseek_v3": DEEPSEEK,
+    "deepseek_v32": DEEPSEEK | INDEXER,
+    "glm4_moe_lite": LATENT | {"rope_theta": 300.0},
+    "glm_moe_dsa": LATENT
+    | INDEXER
+    | {"num_hidden_layers": 4, "first_k_dense_replace": 3, "indexer_types": ["full", "shared", "full", "shared"]},
     "mistral": {"head_dim": 24, "sliding_window": 8},
     "ministral": {"head_dim": 24, "sliding_window": 8, "layer_types": [FULL, SLIDING]},
     "ministral3": {

@@ -32,6 +32,18 @@ VARIANTS = {family: (family, {}) for family in EVERY_FAMILY} | {
     "qwen3_moe-unnormalised": ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "mlp_only_layers": []}),
     "qwen3_moe-stacked-window": ("qwen3_moe", QWEN_WINDOW | {"save_options": {"save_original_format": False}}),
     "qwen3_moe-square": ("qwen3_moe", {"moe_intermediate_size": 72, "save_options": {"save_original_format": False}}),
+    "deepseek_v3-plain-queries": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "norm_topk_prob": False},
+    ),
+    "deepseek_v32-mscales": (
+        "deepseek_v32",
+        {
+            "rope_parameters": YARN | {"mscale": 0.6, "mscale_all_dim": 1.3},
+            "index_head_dim": 12,
+            "attention_bias": True,
+        },
+    ),
     "gemma2-uncapped": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     "gemma3-caps": ("gemma3_text", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 5.0}),
     "gemma3-layer-types": ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"]}),

@@ -110,7 +110,7 @@ def _lora_settings(targets: dict[str, LoRA | None], short_names: bool) -> dict[s
     sizes = {name: _Size.of(lora) for name, lora in targets.items() if lora}
     [(usual, _)] = Counter(sizes.values()).most_common(1)
     endings = _endings(targets, short_names)
-    parameters = [name for name in endings if name.endswith(".weight") or "experts." in name]
+    parameters = [name for name in endings if name.endswith(".weight") or ".experts." in f".{name}"]
     dropout = max(lora.dropout for lora in targets.values() if lora)
     return {
         "r": usual.rank,

@@ -12,7 +12,7 @@ import torch
 from ... import ops
 from ...decoder import Decoder
 from ...layers.division import Cut
-from ...layers.matrices import Matrices, named_matrices
+from ...layers.matrices import Matrices, float32_names, named_matrices
 from ...utils.errors import errors_in
 from ..safetensors.reading import FLOATS, Stored
 from ..slicing import of_each_half, sliced_packed, sliced_shape
@@ -43,8 +43,8 @@ class Repacked(Stored):
 
 def import_matrices(model: Decoder, tensors: dict[str, Stored], importer: Importer) -> dict[str, Stored]:
     """The same tensors, with a `Repacked` under its matrix's name in place of those of each quantised layer."""
-    layers = _by_layer(tensors)
-    found: dict[str, Stored] = {}
+    found = {name: tensors[name] for name in float32_names(model) & tensors.keys()}  # these are no matrix's scales
+    layers = _by_layer({name: stored for name, stored in tensors.items() if name not in found})
     for path, module, name in named_matrices(model):
         parts = _parts_of(path, module, name, layers)
         if any(_is_quantized(layers.get(part, {})) for part in parts):
