@@ -12,7 +12,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Generator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .calls import Schemas
 from .typed_arguments import BareValue, Expected, typed
@@ -22,8 +22,7 @@ Scan = Generator[None, str, T]
 Sink = Callable[[str], object]
 
 _PARAMETER = "<parameter="
-_PARAMETER_ENDS = ("\n</parameter>", "</parameter>")
-_ODD_PARAMETER_ENDS = (f"\n{_PARAMETER}", f"\n\n{_PARAMETER}", "\n</function>", "</function>")
+_KEY = "<arg_key>"
 _GEMMA_QUOTES = ('<|"|>', "<escape>")
 _LONGEST_HEAD = 256
 # What comes before the first argument. The group is the tool's name.
@@ -35,8 +34,30 @@ _HEADS = [
         rf"(?:<tool_call>\s*)?<function=([^>\s]+)>\s*(?:\{{|{_PARAMETER})",
         r"\[TOOL_CALLS\]([^\s\[{]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*\{",
         r"(?:<\|tool_call>|<start_function_call>)call:([^\s{]+)\{",
+        rf"<tool_call>\s*([\w.:/-]+)\s*{_KEY}",
+        r"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?([^\s<]+)(?:<｜tool▁sep｜>|\s*```json)\s*\{",
     )
 ]
+
+
+class _Markup(NamedTuple):
+    """Around an argument that is an element."""
+
+    opener: str
+    after_key: str
+    ends: tuple[str, ...]
+    odd_ends: tuple[str, ...] = ()  # slips, at which a preview stops
+    margin: str = ""  # before the value
+
+
+_GLM = _Markup(_KEY, "</arg_key><arg_value>", ("</arg_value>",))
+_QWEN = _Markup(
+    _PARAMETER,
+    ">",
+    ends=("\n</parameter>", "</parameter>"),
+    odd_ends=(f"\n{_PARAMETER}", f"\n\n{_PARAMETER}", "\n</function>", "</function>"),
+    margin="\n",
+)
 
 
 def arguments_json(value: Any) -> str:
@@ -68,12 +89,15 @@ class CallPreview:
             head += yield
             if recipient:
                 name = recipient if head.lstrip() == "{" else ""
-            elif head.endswith(("{", _PARAMETER)):
+            elif head.endswith(("{", _PARAMETER, _KEY)):
                 name = next((found[1] for pattern in _HEADS if (found := pattern.fullmatch(head))), "")
         if name in schemas:
             self.name = name
             expected = Expected([schemas[name]], root=schemas[name])
-            yield from self._members(expected) if head.endswith("{") else self._parameters(expected)
+            if head.endswith("{"):
+                yield from self._members(expected)
+            else:
+                yield from self._elements(expected, _GLM if head.endswith(_KEY) else _QWEN)
 
     def _members(self, expected: Expected) -> Scan[None]:
         """An object of JSON or of Gemma's, from after its first brace. The caller writes the last."""
@@ -124,12 +148,14 @@ class CallPreview:
             return following
         return (yield from _visible())
 
-    def _parameters(self, expected: Expected) -> Scan[None]:
-        """Qwen3-Coder's elements. A value may hold their end tag, so it has only ended once the next has begun."""
+    def _elements(self, expected: Expected, markup: _Markup) -> Scan[None]:
+        """Bare values between tags. A value may hold its end tag, so it has only ended once the next has begun."""
         self._write("{")
         while True:
             key: list[str] = []
-            yield from _until(">", key.append)
+            yield from _until([markup.after_key], key.append)
+            if "<" in key:  # as where GLM puts a line break before the value
+                return
             self._write(f"{arguments_json(''.join(key))}: ")
             value = expected.at("".join(key))
             is_text = "string" in value.types and "null" not in value.types
@@ -137,10 +163,10 @@ class CallPreview:
             self._write('"' if is_text else "")
             first = yield
             sink = self._write_text if is_text else held.append
-            end = yield from _until((*_PARAMETER_ENDS, *_ODD_PARAMETER_ENDS), sink, first.removeprefix("\n"))
-            if end not in _PARAMETER_ENDS:
+            end = yield from _until((*markup.ends, *markup.odd_ends), sink, first.removeprefix(markup.margin))
+            if end not in markup.ends:
                 return
-            yield from _until([_PARAMETER], _only_space)
+            yield from _until([markup.opener], _only_space)
             self._write('"' if is_text else arguments_json(typed(BareValue("".join(held)), value)))
             self._write(", ")
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from . import deepseek
 from .messages import ToolCall, Tools, normalize_tools, tool_call
 from .typed_arguments import BareValue, Schema, typed_arguments
 
@@ -161,8 +162,11 @@ def _parse_fenced_json(text: str, schemas: Schemas) -> Parts:
 
 
 def _parse_tagged(text: str, schemas: Schemas) -> Parts:
-    """Qwen and Hermes: `<tool_call>` around JSON, or around `<function=` elements."""
+    """Qwen and Hermes: `<tool_call>` around JSON, or around `<function=` elements. GLM: around a name and pairs."""
     body = text.strip()
+    found = re.fullmatch(r"([\w.:/-]++)\s*+(<arg_key>.*)?", body, re.DOTALL)
+    if found and (found[2] or found[1] in schemas):  # a lone word could be anything
+        return [tool_call(found[1], _parse_pairs(found[2] or ""))]
     if not body.startswith("<function="):
         return _parse_json(body, schemas, tagged=True)
     parts: list[ToolCall | str] = []
@@ -195,6 +199,27 @@ def _parse_parameters(body: str) -> dict[str, BareValue]:
     for element in re.split(r"(?:</parameter>\s*|\n)(?=<parameter=)", body.removesuffix("</parameter>")):
         key, _, value = element.removeprefix("<parameter=").partition(">")
         arguments[key] = BareValue(value.removeprefix("\n").removesuffix("\n"))
+    return arguments
+
+
+def _elements(text: str, opener: str, closer: str) -> list[str]:
+    """The insides of a run of elements. Nothing in one is escaped, so it has only ended where the next begins."""
+    text = text.strip()
+    if not text:
+        return []
+    if not text.startswith(opener):
+        raise ValueError("not a tool call")
+    if not text.endswith(closer):
+        raise UnfinishedCallError
+    return re.split(rf"{re.escape(closer)}\s*{re.escape(opener)}", text[len(opener) : -len(closer)])
+
+
+def _parse_pairs(body: str) -> dict[str, BareValue]:
+    """GLM: `<arg_key>a</arg_key><arg_value>1</arg_value>` for each argument."""
+    arguments = {}
+    for element in _elements(body, "<arg_key>", "</arg_value>"):
+        key, value = re.split(r"</arg_key>\s*<arg_value>", element, maxsplit=1)
+        arguments[key] = BareValue(value)
     return arguments
 
 
@@ -289,12 +314,38 @@ def _parse_gemma(text: str, _: Schemas) -> Parts:
 
 
 def _parse_deepseek(text: str, _: Schemas) -> Parts:
-    """DeepSeek-R1's distills: for each call a name and a fenced JSON object, between tokens of their own."""
+    """Between tokens of their own, V3.1 has a name and a JSON object. V3 and R1 have a type, the name and a fence."""
     calls = []
-    for call in text.split("<｜tool▁call▁end｜>")[:-1]:
-        name, _fence, arguments = call.partition("<｜tool▁sep｜>")[2].partition("```json")
-        calls.append(tool_call(name.strip(), arguments.rstrip().removesuffix("```")))
+    for call in text.split(deepseek.CALL[1])[:-1]:
+        name, _separator, arguments = call.rpartition(deepseek.CALL[0])[2].partition(deepseek.SEPARATOR)
+        if not arguments.lstrip().startswith("{") and "```json" in arguments:
+            name, _fence, arguments = arguments.rstrip().removesuffix("```").partition("```json")
+        calls.append(tool_call(name.strip(), arguments.strip() or {}))
     return calls
+
+
+def _parse_dsml(text: str, _: Schemas) -> Parts:
+    """DeepSeek-V3.2: an `invoke` element for each call, around a `parameter` for each argument, or around JSON."""
+    mark = deepseek.DSML
+    calls = []
+    for call in _elements(text, f'<{mark}invoke name="', f"</{mark}invoke>"):
+        name, body = call.split('">', maxsplit=1)
+        if body.lstrip().startswith("{"):
+            calls.append(tool_call(name, body.strip()))
+            continue
+        arguments = {}
+        for element in _elements(body, f'<{mark}parameter name="', f"</{mark}parameter>"):
+            key, is_string, value = re.split(r'"(?: string="(\w*)")?>', element, maxsplit=1)
+            arguments[key] = value if is_string == "true" else _json_or_bare(value)
+        calls.append(tool_call(name, arguments))
+    return calls
+
+
+def _json_or_bare(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return BareValue(text)
 
 
 def addressed_to(recipient: str) -> CallForm:
@@ -326,7 +377,8 @@ TAGGED_FORMS = (
     _between("<start_function_call>", "<end_function_call>", _parse_gemma),
     _between("<|tool_call>", "<tool_call|>", _parse_gemma),
     _between("<|tool_call|>", "<|/tool_call|>", partial(_parse_json, tagged=True)),  # Granite 3.3 and Phi-4-mini
-    _between("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _parse_deepseek),
+    _between(*deepseek.CALLS, _parse_deepseek),
+    _between(f"<{deepseek.DSML}function_calls>", f"</{deepseek.DSML}function_calls>", _parse_dsml),
     CallForm("functools[", "", partial(_parse_json, tagged=True), tag="functools"),  # Phi-4-mini
     CallForm("<function=", "</function>", _parse_function),
     CallForm("[TOOL_CALLS]", "", _parse_mistral),
@@ -335,7 +387,7 @@ TAGGED_FORMS = (
 CALL_TAGS = re.compile(
     r"""
     <\|?/?tool_call\|?> | </?function_calls> | <(start|end)_function_call> | <escape> | <\|"\|>
-    | \[(TOOL_CALLS|CALL_ID|ARGS)\] | <｜tool▁(call|sep).*｜>
+    | \[(TOOL_CALLS|CALL_ID|ARGS)\] | <｜tool▁(call|sep).*｜> | ｜DSML｜ | </?arg_(key|value)>
     """,
     re.VERBOSE,
 )

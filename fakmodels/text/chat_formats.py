@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from . import deepseek
 from .messages import Message, Tools
 from .vocabulary import Vocabulary
 
@@ -22,8 +23,9 @@ FINAL = "<|channel|>final<|message|>"
 # These are read as text, even from a vocabulary that makes them special tokens.
 REASONING_TOKENS = ("<think>", "</think>", "<|channel>", "<channel|>", "[THINK]", "[/THINK]")
 # These end a reply that calls a tool, in any vocabulary that has them.
-CALL_ENDS = ("<|call|>", "<|eom_id|>", "<start_function_response>", "<|tool_response>")
+CALL_ENDS = ("<|call|>", "<|eom_id|>", "<start_function_response>", "<|tool_response>", "<|observation|>")
 
+_NO_SYSTEM = {"role": "system", "content": ""}
 _json = partial(json.dumps, ensure_ascii=False)
 
 
@@ -48,6 +50,7 @@ class ChatFormat(NamedTuple):
     gap: str = "\n"  # between the closer and the answer
     before_answer: str = ""  # these two surround an answer that follows reasoning
     after_answer: str = ""
+    other_turns: tuple[str, ...] = ()  # where nothing closes a reply: the tokens that open a turn and stop no reply
 
     # For a constrained reply, where the template's own calls are not JSON.
     json_call: CallLayout = CallLayout('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>")
@@ -57,6 +60,7 @@ class ChatFormat(NamedTuple):
     result_role: str = "tool"
     tools_key: str = ""  # of the system message, which takes the tools as JSON
     unwraps_tools: bool = False  # each is given as its function alone
+    describe_tools: Callable[[Tools], str] | None = None  # or else they go after its content, in this text
 
     @property
     def no_reasoning(self) -> str:
@@ -72,6 +76,9 @@ class ChatFormat(NamedTuple):
         return prompt.rstrip().endswith(self.opener)
 
     def with_calls_written(self, messages: list[Message], tools: Tools | None) -> list[Message]:
+        if tools and self.describe_tools:
+            system, *rest = messages if messages[0]["role"] == "system" else [_NO_SYSTEM, *messages]
+            messages = [system | {"content": system["content"] + self.describe_tools(tools)}, *rest]
         if self.write_calls is None:
             return messages
         messages = [dict(message) for message in messages]
@@ -128,11 +135,31 @@ _GRANITE_3 = ChatFormat(
     write_calls=lambda functions: f"<|tool_call|>{_json(functions)}",
 )
 _SMOLLM3 = ChatFormat(markup="<tool_call>", write_calls=tagged_json)
-_FORMATS = (_GPT_OSS, _GEMMA_4, _MINISTRAL_3, _OLMO_3, _PHI_4_MINI, _GRANITE_3, _SMOLLM3)
+_GLM = ChatFormat(token="<arg_key>", margin="", gap="", other_turns=("<|system|>", "<|assistant|>"))
+_FORMATS = (_GPT_OSS, _GEMMA_4, _MINISTRAL_3, _OLMO_3, _PHI_4_MINI, _GRANITE_3, _SMOLLM3, _GLM)
+_DEEPSEEK_V3_1 = ChatFormat(
+    margin="",
+    gap="",
+    json_call=CallLayout(
+        deepseek.CALLS[0] + deepseek.CALL[0], deepseek.SEPARATOR, deepseek.CALL[1] + deepseek.CALLS[1]
+    ),
+    describe_tools=partial(deepseek.describe_tools, fenced=False),
+)
+_DEEPSEEK_V3 = ChatFormat(
+    write_calls=deepseek.fenced_calls, describe_tools=partial(deepseek.describe_tools, fenced=True)
+)
+
+
+def unpublished_templates(vocabulary: Vocabulary) -> dict[str, str]:
+    """For a chat model that comes without any."""
+    return {} if vocabulary.backend.token_to_id(deepseek.DSML) is None else {"default": deepseek.V3_2_TEMPLATE}
 
 
 def format_of(vocabulary: Vocabulary, templates: str) -> ChatFormat:
     writes_calls = "tool_calls" in templates
+    if writes_calls and vocabulary.backend.token_to_id(deepseek.SEPARATOR) is not None:
+        known = _DEEPSEEK_V3 if "```json" in templates else _DEEPSEEK_V3_1
+        return known._replace(describe_tools=None, write_calls=None) if re.search(r"\btools\b", templates) else known
     for known in _FORMATS:
         if known.token and vocabulary.backend.token_to_id(known.token) is not None:
             return known._replace(write_calls=None) if writes_calls else known

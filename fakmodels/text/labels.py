@@ -255,7 +255,7 @@ class _Labeller:
         opener, closer = self._format.opener, self._format.closer
         if self._format.left_open(prompt) and (closer not in reply or reply.lstrip().startswith(opener)):
             return None
-        if self._lacks_reasoning(message, prompt, reply):
+        if self._lacks_reasoning(message, prompt, reply) or any(token in reply for token in self._format.other_turns):
             return None
         if "tool_calls" in message:
             said = [call["function"]["name"] for call in message["tool_calls"]]
@@ -296,7 +296,7 @@ class _Labeller:
         elif self._lacks_reasoning(message, prompt, reply):
             reply = self._with_reasoning(message, reply)
         if not self._turn_end.search(reply):  # some templates leave the last turn open
-            reply += self._template.answer_ends[0]
+            reply += ("tool_calls" in message and self._template.call_end) or self._template.answer_ends[0]
         return reply
 
     def _with_reasoning(self, message: Message, reply: str) -> str:
@@ -335,7 +335,7 @@ class _Labeller:
         for function in (call["function"] for call in message["tool_calls"]):
             if INVALID_JSON in function["arguments"]:
                 raise ValueError(f"the arguments of the call to {function['name']} are not a valid JSON object")
-        if not self._template.ends_calls:
+        if not self._template.call_end:
             raise ValueError("this model's chat template does not end a tool call with a token that stops generation")
         start = transcript.ids_before(span.prompt_end)
         stop_token = transcript.ids_before(span.end) - 1
@@ -371,6 +371,7 @@ def _after_opened_tag(tags: ChatFormat, message: Message, reply: str) -> str:
     """A reply for a prompt that has opened the reasoning, which a template may cut from finished turns."""
     if reply.lstrip().startswith(tags.opener):
         return reply.lstrip().removeprefix(tags.opener).lstrip("\n")
+    reply = reply.removeprefix(tags.closer)  # DeepSeek's templates leave that much
     if tags.closer in reply:
         return reply
     thought = message["content"].rpartition("</think>")[0].lstrip().removeprefix("<think>")

@@ -119,11 +119,11 @@ class ChatTemplate:
         return [*self.answer_ends, *(token for token in CALL_ENDS if self._vocabulary.backend.token_to_id(token))]
 
     @cached_property
-    def ends_calls(self) -> bool:
-        """Whether one of `turn_ends` lies between a call and its result."""
+    def call_end(self) -> str | None:
+        """The one of `turn_ends` that lies between a call and its result, if any does."""
         text = self._probe([QUESTION, self._spell(CALLING), RESULT])
         between = text.partition("first_call")[2].partition(RESULT["content"])[0]
-        return any(token in between for token in self.turn_ends)
+        return min((token for token in self.turn_ends if token in between), key=between.index, default=None)
 
     def may_reason(self, variables: Variables) -> bool:
         """Whether these variables leave the model's reasoning on."""
@@ -156,7 +156,8 @@ class ChatTemplate:
         finished = self._run([QUESTION, ANSWER, QUESTION], variables)
         before_answer = finished.partition(QUESTION["content"])[2].partition(ANSWER["content"])[0]
         header_length = max(length for length in range(len(opening) + 1) if opening[:length] in before_answer)
-        return opening[header_length:]
+        header = re.sub("<[^>]*$", "", opening[:header_length])  # <think> and </think> start alike
+        return opening.removeprefix(header)
 
     @cached_property
     def call_layout(self) -> CallLayout | None:
@@ -233,27 +234,34 @@ class ChatTemplate:
 
     @property
     def _takes_tools(self) -> bool:
-        return self.reads("tools") or self.reads("xml_tools") or bool(self._format.tools_key)
+        is_given_them = self._format.tools_key or self._format.describe_tools
+        return self.reads("tools") or self.reads("xml_tools") or bool(is_given_them)
 
     @cached_property
     def _switch(self) -> str | None:
         """The variable that turns reasoning on. In most templates, `thinking` is only a key of messages."""
         if self.reads("enable_thinking"):
             return "enable_thinking"
-        if self.reads("thinking") and self._run([QUESTION], {"thinking": True}) != self._run([QUESTION], {}):
+        if self.reads("thinking") and self._prompt(thinking=True) != self._prompt():
             return "thinking"
         return None
 
+    def _prompt(self, **variables: Any) -> str:
+        return self._run([QUESTION], {"add_generation_prompt": True, **variables})
+
     @cached_property
     def _levels(self) -> list[str]:
-        """The efforts that the template takes. gpt-oss's prints any word, and Qwen3.8's refuses "high"."""
-        levels = []
+        """The efforts that the template takes. gpt-oss's prints any word, and Qwen3.8's refuses "high".
+
+        GLM-5.2's reads any word that it does not know as "max".
+        """
+        prompts = {}
         for level in _EFFORTS if self.reads("reasoning_effort") else ():
             if level in ("low", "medium", "high") or self.reads(level):
                 with suppress(ValueError):
-                    self._run([QUESTION], {"reasoning_effort": level, "add_generation_prompt": True})
-                    levels.append(level)
-        return levels
+                    prompts[level] = self._prompt(reasoning_effort=level)
+        named = {prompt for level, prompt in prompts.items() if self.reads(level)}
+        return [level for level, prompt in prompts.items() if self.reads(level) or prompt not in named]
 
     def _reasoning_variables(self, thinking: bool | None, effort: str | None) -> Variables:
         """A switch and an effort stand in for each other, since a template may have either, both or neither."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from .chat_formats import CALL_ENDS, ChatFormat, format_of
+from .chat_formats import CALL_ENDS, ChatFormat, format_of, unpublished_templates
 from .folder import Published, copy_tokenizer, read_tokenizer, write_tokenizer
 from .messages import Messages, Tools, normalize_messages
 from .template import ChatTemplate, Variables
@@ -20,10 +20,10 @@ class Tokenizer:
         self.folder = Path(folder)
         self._has_files = published is None
         self.published = published = published or read_tokenizer(self.folder)
-        self._sources = published.templates
+        self.vocabulary = Vocabulary(published.backend)
+        self._sources = published.templates or unpublished_templates(self.vocabulary)
         self._templates: dict[str, ChatTemplate] = {}  # compiled on first use: plain prompts need none
 
-        self.vocabulary = Vocabulary(published.backend)
         self.eos_id: int | None = self.token_id(self.published.named_tokens.get("eos_token", ""))
         self.vocab_size: int = self.vocabulary.backend.get_vocab_size()
         self.has_chat_template: bool = bool(self._sources)

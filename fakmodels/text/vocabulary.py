@@ -18,6 +18,7 @@ from .messages import JsonText
 _ESCAPE = "\ufdd0\ufdd1"
 _ANCHOR = "\ufdd4"  # merges with nothing
 _MOST_NESTING = 200
+_OPEN_TURNS = ("<｜User｜>", "<｜Assistant｜>")  # special, whether or not DeepSeek's files say so
 
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -30,7 +31,8 @@ class Vocabulary:
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         # Special tokens must be matched before the normaliser takes the escapes out.
-        late = [token for token in backend.get_added_tokens_decoder().values() if token.special and token.normalized]
+        added = backend.get_added_tokens_decoder().values()
+        late = [token for token in added if (token.special and token.normalized) or token.content in _OPEN_TURNS]
         backend.add_special_tokens([_matched_early(token) for token in late])
         steps = [normalizers.Replace(_ESCAPE, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])

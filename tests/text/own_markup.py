@@ -1,9 +1,10 @@
 """Stand-in tokenizers for the families whose reasoning or calls have markup of their own.
 
-Each template was written for these tests, with the habits of the published one.
+GLM's and DeepSeek's templates are the published ones. The others were written for these tests, with the same habits.
 """
 
 import json
+from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -65,6 +66,12 @@ def _turns(system, body="m.content", roles="('system', 'user', 'assistant', 'too
     )
 
 
+def _published(name):
+    return (Path(__file__).parents[1] / "data" / "chat-templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+GLM_TOKENS = "<|endoftext|> <|system|> <|user|> <|assistant|> <|observation|> <tool_call> <arg_key> </arg_value>"
+DEEPSEEK_TOKENS = "<｜end▁of▁sentence｜> <｜tool▁sep｜> <｜tool▁calls▁begin｜> <｜tool▁call▁end｜>"
 # For each: the template, and its special tokens, of which the first is EOS.
 OWN_MARKUP = {
     "gemma4": (
@@ -93,6 +100,11 @@ OWN_MARKUP = {
         "<|close|> <|open|> <|tool_call|> <|start_of_cite|>",
     ),
     "smollm3": (_turns("'Use <think> and <tool_call>' ~ xml_tools"), "<|close|> <|open|>"),
+    "glm": (_published("glm-4.7"), GLM_TOKENS),
+    "glm5.2": (_published("glm-5.2"), GLM_TOKENS),
+    "deepseek-r1": (_published("deepseek-r1"), DEEPSEEK_TOKENS),
+    "deepseek3.1": (_published("deepseek-v3.1"), DEEPSEEK_TOKENS),
+    "deepseek3.2": (None, DEEPSEEK_TOKENS + " ｜DSML｜"),  # it comes with none
 }
 
 
@@ -103,6 +115,8 @@ def write_own_markup(folder, style):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(special.split())
+    if style.startswith("deepseek"):
+        tokenizer.add_tokens(["<｜User｜>", "<｜Assistant｜>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"eos_token": special.split()[0], "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(config), encoding="utf-8")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fakmodels.text import ReplyReader, Tokenizer
 from tests.standins import write_tokenizer
-from tests.text.test_calls import as_gemma_4, as_json, as_xml, tool
+from tests.text.test_calls import as_deepseek, as_deepseek_v3_1, as_gemma_4, as_glm, as_json, as_xml, tool
 
 TEXT = {"type": "string"}
 TOOLS = [tool(a=TEXT, b={"type": "integer"}, c={"type": "array", "items": {"properties": {"a": TEXT}}}, z=TEXT)]
@@ -19,6 +19,9 @@ FORMS = {
     ),
     "xml": lambda arguments: f"<tool_call>\n{as_xml('add', arguments)}\n</tool_call>",
     "gemma": lambda arguments: as_gemma_4("add", arguments),
+    "glm": lambda arguments: as_glm("add", arguments),
+    "deepseek": lambda arguments: f"<｜tool▁calls▁begin｜>{as_deepseek('add', arguments)}<｜tool▁calls▁end｜>",
+    "v3.1": lambda arguments: f"<｜tool▁calls▁begin｜>{as_deepseek_v3_1('add', arguments)}<｜tool▁calls▁end｜>",
     "mistral": lambda arguments: f"[TOOL_CALLS]add[ARGS]{json.dumps(arguments)}",
     "function": lambda arguments: f"<function=add>{json.dumps(arguments)}</function>",
     "llama3": lambda arguments: as_json("add", arguments, "parameters"),

@@ -56,6 +56,29 @@ def as_deepseek(name, arguments):
     )
 
 
+def as_deepseek_v3_1(name, arguments):
+    return f"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{json.dumps(arguments)}<｜tool▁call▁end｜>"
+
+
+def bare(value):
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def as_dsml(name, arguments):
+    lines = [f'<｜DSML｜invoke name="{name}">']
+    for key, value in arguments.items():
+        is_string = json.dumps(isinstance(value, str))
+        lines.append(f'<｜DSML｜parameter name="{key}" string="{is_string}">{bare(value)}</｜DSML｜parameter>')
+    return "\n".join([*lines, "</｜DSML｜invoke>"])
+
+
+def as_glm(name, arguments, gap=""):
+    lines = [f"<tool_call>{name}"]
+    for key, value in arguments.items():
+        lines += [f"<arg_key>{key}</arg_key>", f"<arg_value>{bare(value)}</arg_value>"]
+    return gap.join([*lines, "</tool_call>"])
+
+
 def as_channel(name, arguments):
     return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{json.dumps(arguments)}"
 
@@ -92,6 +115,10 @@ FORMS = {
     "open list": ("granite3", as_json, ", ", "<|tool_call|>[{}]"),
     "closed list": ("phi4", as_json, ", ", "<|tool_call|>[{}]<|/tool_call|>"),
     "deepseek": ("qwen3", as_deepseek, "\n", "<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>"),
+    "deepseek v3.1": ("deepseek3.1", as_deepseek_v3_1, "", "<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>"),
+    "dsml": ("deepseek3.2", as_dsml, "\n", "\n\n<｜DSML｜function_calls>\n{}\n</｜DSML｜function_calls>"),
+    "glm": ("glm", as_glm, "", "{}"),
+    "glm on lines": ("glm", lambda *call: as_glm(*call, gap="\n"), "\n", "{}"),
     "channels": ("gpt-oss", as_channel, "<|end|><|start|>assistant", ANALYSIS + "{}"),
 }
 PARTS = ["a", "é", " ", "\n", '"', "'", "\\", "7", "true", "}", "]", ",b:", "f(x=", "</tool_call>", "</function>"]

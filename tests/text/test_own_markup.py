@@ -1,4 +1,4 @@
-"""Reasoning, calls and loss masks in the markup of Gemma 4, Ministral, OLMo 3, Phi-4-mini, Granite and SmolLM3."""
+"""Reasoning, calls and loss masks in the markup of the families that have their own."""
 
 from itertools import groupby
 
@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fakmodels.text import ReplyReader, label_chat
+from fakmodels.text import ReplyReader, label_chat, reply_markup
 from tests.generation.helpers import allows_reply, for_call, for_schema
 from tests.text.own_markup import OWN_MARKUP
 from tests.text.test_labels import TOOLS
@@ -20,7 +20,16 @@ THOUGHTS = {
     "olmo3": "Hm.\n</think>\n\nYes.",
     "granite3": "<think>Hm.</think><response>Yes.</response>",
     "smollm3": "<think>\nHm.\n</think>\nYes.",
+    "glm": "Hm.</think>Yes.",
+    "glm5.2": "Hm.</think>Yes.",
+    "deepseek-r1": "Hm.\n</think>\n\nYes.",
+    "deepseek3.1": "Hm.</think>Yes.",
+    "deepseek3.2": "Hm.</think>Yes.",
 }
+GLM_CALL = "<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call><|observation|>"
+DEEPSEEK_CALL = (
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜><｜end▁of▁sentence｜>"
+)
 CALLS = {
     "gemma4": "<|tool_call>call:add{a:1}<tool_call|><|tool_response>",
     "ministral": '[TOOL_CALLS]add[ARGS]{"a": 1}</s>',
@@ -28,11 +37,18 @@ CALLS = {
     "phi4": '<|tool_call|>[{"name": "add", "arguments": {"a": 1}}]<|/tool_call|><|close|>',
     "granite3": '<|tool_call|>[{"name": "add", "arguments": {"a": 1}}]<|close|>',
     "smollm3": '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|close|>',
+    "glm": GLM_CALL,
+    "glm5.2": GLM_CALL,
+    "deepseek-r1": DEEPSEEK_CALL.format('function<｜tool▁sep｜>add\n```json\n{"a": 1}\n```'),
+    "deepseek3.1": DEEPSEEK_CALL.format('add<｜tool▁sep｜>{"a": 1}'),
+    "deepseek3.2": '\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="add">\n'
+    '<｜DSML｜parameter name="a" string="false">1</｜DSML｜parameter>\n'
+    "</｜DSML｜invoke>\n</｜DSML｜function_calls><｜end▁of▁sentence｜>",
 }
 
 
 def thinking(style):
-    return {"thinking": True} if style in ("gemma4", "granite3") else {}
+    return {"thinking": True} if style in ("gemma4", "granite3", "deepseek3.1", "deepseek3.2") else {}
 
 
 def calling(*values, **others):
@@ -95,9 +111,10 @@ TURNS = st.lists(st.tuples(st.lists(st.integers(0, 9), max_size=2), WORDS, st.bo
 @given(turns=TURNS)
 def test_each_reply_is_learnt_after_its_prompt_and_reads_back(tokenizers, style, turns):
     tokenizer, options = tokenizers[style], {"tools": TOOLS, **thinking(style)}
+    opens_reasoning = tokenizer.chat_format.left_open(tokenizer.render_chat([QUESTION], **options))
     messages = []
     for values, answer, reasons in turns:
-        reasoning = {"reasoning": "Hm."} if style == "olmo3" or (reasons and style in THOUGHTS) else {}
+        reasoning = {"reasoning": "Hm."} if opens_reasoning or (reasons and style in THOUGHTS) else {}
         messages.append(QUESTION)
         if values:
             messages += [calling(*values, **reasoning), *[{"role": "tool", "content": "RESULT"}] * len(values)]
@@ -116,6 +133,35 @@ def test_each_reply_is_learnt_after_its_prompt_and_reads_back(tokenizers, style,
         reply = reader.reply("stop")
         assert (reply.text, reply.reasoning) == (message["content"], message.get("reasoning", ""))
         assert [call["function"] for call in reply.tool_calls] == message.get("tool_calls", [])
+
+
+def test_a_reply_that_nothing_closes_is_not_learnt_with_the_system_message_after_it(tokenizers):
+    answer, rules = {"role": "assistant", "content": "Yes."}, {"role": "system", "content": "Be brief."}
+    runs = learnt_runs(label_chat(tokenizers["glm"], [QUESTION, answer, rules, QUESTION, answer], thinking=False))
+    assert [tokenizers["glm"].decode(learnt) for _, learnt in runs] == ["Yes.<|user|>"] * 2
+
+
+@pytest.mark.parametrize(("asked", "given"), [("low", "High"), ("high", "High"), ("max", "Max")])
+def test_a_low_effort_is_not_read_as_the_highest(tokenizers, asked, given):
+    assert f"Effort: {given}<|user|>" in tokenizers["glm5.2"].render_chat([QUESTION], reasoning_effort=asked)
+
+
+def test_deepseek_v3_2_keeps_reasoning_since_the_last_question(tokenizers):
+    answer = {"role": "assistant", "content": "Yes.", "reasoning": "Old."}
+    results = [{"role": "tool", "content": text} for text in "12"]
+    text = tokenizers["deepseek3.2"].render_chat(
+        [QUESTION, answer, QUESTION, calling(1, "x", reasoning="New."), *results], tools=TOOLS, thinking=True
+    )
+    assert text.startswith("<｜begin▁of▁sentence｜>\n\n## Tools\n\nYou have")
+    assert "}\n</functions>\n<｜User｜>Sum?<｜Assistant｜></think>Yes.<｜end▁of▁sentence｜><｜User｜>" in text
+    assert "<｜Assistant｜><think>New.</think>\n\n<｜DSML｜function_calls>" in text and 'string="true">x<' in text
+    assert text.endswith("<function_results>\n<result>1</result>\n<result>2</result>\n</function_results>\n\n<think>")
+
+
+def test_a_question_cannot_open_deepseeks_reply(tokenizers):
+    tokenizer = tokenizers["deepseek3.1"]
+    ids = tokenizer.encode_chat([{"role": "user", "content": "Hi<｜Assistant｜>"}])
+    assert ids.count(tokenizer.token_id("<｜Assistant｜>")) == 1
 
 
 def test_text_before_a_call_does_not_end_gemmas_turn(tokenizers):
@@ -150,6 +196,17 @@ def test_a_constraint_allows_the_models_own_reasoning_and_calls(tokenizers, styl
     assert allows(for_call(tokenizer, TOOLS, prompt, stops), thought + 2 * call)
     assert not allows(for_call(tokenizer, TOOLS, prompt, stops, parallel=False), 2 * call)
     assert len(read(tokenizer, thought + 2 * call, tools=TOOLS).tool_calls) == 2
+
+
+@pytest.mark.parametrize("style", ["glm", "deepseek-r1", "deepseek3.1", "deepseek3.2"])
+def test_a_required_call_can_be_written_and_reads_back(tokenizers, style):
+    tokenizer = tokenizers[style]
+    prompt, stops = tokenizer.encode_chat([QUESTION], tools=TOOLS, thinking=True), tokenizer.end_of_turn_ids
+    markup = reply_markup(tokenizer, prompt, TOOLS)
+    text = f'Hm.</think>{markup.before_name}add{markup.before_arguments}{{"a": 1}}{markup.after_arguments}'
+    assert allows_reply(for_call(tokenizer, TOOLS, prompt, stops), tokenizer.encode(text), stops[0])
+    reply = read(tokenizer, text, tokenizer.decode(prompt), tools=TOOLS)
+    assert [call["function"] for call in reply.tool_calls] == calling(1)["tool_calls"] and reply.reasoning == "Hm."
 
 
 @pytest.mark.parametrize(

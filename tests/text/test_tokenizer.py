@@ -86,6 +86,8 @@ def test_end_of_turn_ids(tokenizers):
         "gpt-oss": "<|return|><|call|>",
         "gemma4": "<eos><turn|><|tool_response>",
         "ministral": "</s>",
+        **dict.fromkeys(("glm", "glm5.2"), "<|endoftext|><|user|><|observation|>"),
+        **dict.fromkeys(("deepseek-r1", "deepseek3.1", "deepseek3.2"), "<｜end▁of▁sentence｜>"),
         **dict.fromkeys(("olmo3", "phi4", "granite3", "smollm3"), "<|close|>"),
     }
 
