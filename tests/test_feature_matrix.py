@@ -29,7 +29,7 @@ from tests.training.helpers import adapted, fit, load, write_mxfp4
 MODELS = list(itertools.product(checkpoints.EVERY_FAMILY, ("dense", "int8", "int4", "gguf")))
 MODELS += [("gpt_oss", "mxfp4"), ("gpt_oss", "mxfp4-gguf")]
 MODELS += [(family, "dense") for family in ("gemma3", *new_families.WRAPPED)]  # in other formats, they are the above
-NOT_IN_GGUF = "smollm3|olmo.|phi3.*|granite|qwen4.*|deepseek.*|glm.*"
+NOT_IN_GGUF = "smollm3|olmo.|phi3.*|granite|qwen4.*|deepseek_v32"
 # Patterns for the family, the format and the feature, and the line. The first row that matches counts.
 REFUSALS = [
     (NOT_IN_GGUF, "gguf", ".*", "cannot be written as GGUF, only llama, mistral"),

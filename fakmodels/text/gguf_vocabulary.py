@@ -58,11 +58,11 @@ class _PreTokenizer(NamedTuple):
     adds_bos: bool = False  # unless the file says
     nfc: bool = False  # whether text is normalised first
     single_digits: bool = False
+    apart: tuple[str, ...] = ()  # patterns that are cut out before `pattern` is applied
 
     def build(self) -> Any:
         steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if self.single_digits else []
-        if self.pattern:
-            steps.append(pre_tokenizers.Split(Regex(self.pattern), "isolated"))
+        steps += [pre_tokenizers.Split(Regex(each), "isolated") for each in (*self.apart, self.pattern) if each]
         steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not self.pattern))
         return pre_tokenizers.Sequence(steps)
 
@@ -93,6 +93,11 @@ PRE_TOKENIZERS = {
     "qwen35": _PreTokenizer(_by_letters(r"\p{N}", r"\p{L}\p{M}"), nfc=True),
     "tekken": _PreTokenizer(_by_case(r"\p{N}"), ignore_merges=True, adds_bos=True),
     "gpt-4o": _PreTokenizer(_by_case(_THREE_DIGITS, f"{_CONTRACTION}?"), ignore_merges=True),
+    "glm4": _PreTokenizer(_by_letters(_THREE_DIGITS), ignore_merges=True),
+    "deepseek-v3": _PreTokenizer(
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+        apart=(_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+"),  # Chinese and Japanese
+    ),
 }
 _ALIASES = {
     "llama3": "llama-bpe",
@@ -100,6 +105,7 @@ _ALIASES = {
     "smaug-bpe": "dbrx",
     "deepseek-r1-qwen": "qwen2",
     "pixtral": "tekken",
+    "glm5": "glm4",
 }
 # Each of the pre-tokenizers cuts this in its own way.
 PROBE = "I'M sure it's camelCase/x;\n/ 1234567 ½ हिन्दी 日本語  two  \n\n\tspaces... (of   the end) 🙂 and the "

@@ -24,6 +24,7 @@ def pieces(self):
 real_name = TextModel.get_vocab_base_pre
 TextModel.get_vocab_base_pre = lambda self, tokenizer: real_name(self, tokenizer) if len(tokenizer) > 999 else "gpt-2"
 TextModel._create_vocab_sentencepiece = pieces
+TextModel._set_vocab_glm = TextModel._set_vocab_gpt2  # which only adds the roles of GLM's own tokens
 
 for folder in map(Path, sys.argv[1:]):
     architecture = get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT)

@@ -30,6 +30,9 @@ MODELS = {
     "ministral3": ("llama3", {}),
     "qwen3_5_text": ("qwen3", _WIDE_VALUES),
     "qwen3_5_moe_text": ("qwen3", _WIDE_VALUES),
+    "deepseek_v3": ("qwen3", {}),
+    "glm4_moe_lite": ("qwen3", {"first_k_dense_replace": 1}),  # as published, and llama.cpp's converter needs it
+    "glm_moe_dsa": ("qwen3", {}),
     "gemma4_text": ("gemma", {}),
     "gemma4_text:moe": ("gemma", {}),
 }

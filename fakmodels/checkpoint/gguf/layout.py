@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...ops import Rope
-from ...spec import AttentionSpec, Spec
+from ...spec import Spec
 from ...utils.config_reader import REQUIRED, ConfigReader
 
 
@@ -19,6 +19,7 @@ class Key(NamedTuple):
     config: str | None  # its place in config.json, dotted. Without one, it is only checked against the spec.
     of: Callable[[Any], Any] | None  # a spec's value, or None to leave it out. Without one, the config's is copied.
     default: Any = None  # for a file that lacks it; or REQUIRED
+    unit: float | None = None  # the file has the config's value times this
 
 
 class Contents(NamedTuple):
@@ -28,9 +29,25 @@ class Contents(NamedTuple):
     shapes: Mapping[str, tuple[int, ...]]  # of the tensors
     rope_divisors: list[float] | None  # the tensor rope_freqs
 
+    @property
+    def own_layers(self) -> int:
+        """How many there are before those that llama.cpp drafts with."""
+        keys = self.keys
+        drafting = keys.get("nextn_predict_layers", int, 0)
+        if not 0 <= drafting < keys.size("block_count"):
+            raise ValueError(f"{keys.within}nextn_predict_layers must be fewer than the layers, not {drafting:,}")
+        return keys.size("block_count") - drafting
+
 
 # Given a layer's mixer spec and the indices 0, 1, 2... of a tensor's rows, those indices in the file's order.
 Order = Callable[[Any, Tensor], Tensor]
+
+
+class HeadParts(NamedTuple):
+    """A matrix with rows for each head's key and then its value, which a file has as two stacks of heads."""
+
+    heads: int
+    key_rows: int  # their stack is transposed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +62,8 @@ class GgufLayout:
     rows: Mapping[str, Order] = field(default_factory=dict)
     columns: Mapping[str, Order] = field(default_factory=dict)
     implied: Callable[[Contents], dict[str, Any]] = lambda contents: {}  # the config that no one key gives
+    by_head: Mapping[str, Callable[[Any], HeadParts]] = field(default_factory=dict)  # given a layer's mixer spec
+    reads_drafts: bool = True  # or else the layers that llama.cpp drafts with are left out
     has_windows: bool = False
     has_still_pairs: bool = False  # rope_freqs says only which of RoPE's pairs turn, and is always there
     lists_merges: bool = False  # of its SentencePiece vocabulary
@@ -52,10 +71,10 @@ class GgufLayout:
 
 def attention(spec: Spec, sliding: bool | None = None) -> Any:
     """That of the first layer of this kind, or else of any layer."""
-    found = [layer.attention for layer in spec.layers if isinstance(layer.attention, AttentionSpec)]
+    found = [layer.attention for layer in spec.layers if hasattr(layer.attention, "rope")]
     if not found:
         raise ValueError("it has no layer of attention")
-    return next((each for each in found if bool(each.window) == sliding), found[0])
+    return next((each for each in found if bool(getattr(each, "window", None)) == sliding), found[0])
 
 
 def rope(spec: Spec) -> Rope:

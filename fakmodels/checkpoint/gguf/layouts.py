@@ -9,6 +9,7 @@ from torch import Tensor
 from ...families.qwen3_5.gated_delta import GatedDeltaSpec
 from ...spec import AttentionSpec, Spec
 from ...utils.config_reader import REQUIRED
+from .latent_layouts import DEEPSEEK2, GLM_DSA
 from .layout import (
     COMMON,
     DENSE,
@@ -120,10 +121,7 @@ def _value_heads_tiled_after_q_and_k(spec: GatedDeltaSpec, rows: Tensor) -> Tens
 
 def _qwen35(contents: Contents) -> dict[str, Any]:
     keys = contents.keys
-    drafting = keys.get("nextn_predict_layers", int, 0)  # the last layers, which llama.cpp drafts with
-    if not 0 <= drafting < keys.size("block_count"):
-        raise ValueError(f"{keys.within}nextn_predict_layers must be fewer than the layers, not {drafting:,}")
-    count = keys.size("block_count") - drafting
+    count = contents.own_layers
     recurrent = [f"blk.{index}.ssm_a" in contents.shapes for index in range(count)]
     return {
         "num_hidden_layers": count,
@@ -412,6 +410,21 @@ GPT_OSS = GgufLayout(
     has_windows=True,
 )
 
-_ALL = (LLAMA, MISTRAL3, QWEN2, QWEN3, QWEN3_MOE, QWEN35, QWEN35_MOE, GEMMA, GEMMA2, GEMMA3, GEMMA4, GPT_OSS)
+_ALL = (
+    LLAMA,
+    MISTRAL3,
+    QWEN2,
+    QWEN3,
+    QWEN3_MOE,
+    QWEN35,
+    QWEN35_MOE,
+    GEMMA,
+    GEMMA2,
+    GEMMA3,
+    GEMMA4,
+    GPT_OSS,
+    DEEPSEEK2,
+    GLM_DSA,
+)
 BY_NAME = {layout.name: layout for layout in _ALL}
 BY_MODEL_TYPE = {model_type: layout for layout in _ALL for model_type in layout.model_types}

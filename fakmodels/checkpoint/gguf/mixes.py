@@ -36,6 +36,8 @@ def _kind(slot: Slot) -> str:
 
 
 def _is_quantised(slot: Slot) -> bool:
+    if slot.head_parts:  # blocks of its transposed half would not be blocks of ours
+        return False
     if not slot.is_matrix or slot.module.is_router or _kind(slot) == "per_layer_model_proj":
         return False
     return not (isinstance(slot.value, ops.Packed) and slot.value.format.startswith("mxfp4"))

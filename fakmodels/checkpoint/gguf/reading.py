@@ -78,7 +78,7 @@ class GgufCheckpoint:
         layout = self._layout()
         wanted = list(slots(model, layout))
         last = len(model.spec.layers)
-        if f"blk.{last}.nextn.eh_proj.weight" in self._tensors:
+        if layout.reads_drafts and f"blk.{last}.nextn.eh_proj.weight" in self._tensors:
             wanted += head_slots(empty_head(model.spec), layout, last)
         unmatched = {name: tensor for name, tensor in self._tensors.items() if name != ROPE_FREQS}
         with errors_in(self.path):
@@ -169,9 +169,8 @@ def _take(tensors: dict[str, GgufTensor], slot: Slot) -> Stored:
         ending = names[0].rpartition(".")[2]
         together, *apart = (f"blk.{slot.layer}.ffn_{part}_exps.{ending}" for part in ("gate_up", "gate", "up"))
         names = (together,) if together in tensors else tuple(apart)
-    shape = slot.part_shape(len(names))
     parts: list[GgufTensor] = []
-    for name in names:
+    for name, shape in replace(slot, names=names).shapes.items():
         if name not in tensors:
             raise ValueError(f"it lacks {name}")
         part = tensors.pop(name)
@@ -179,12 +178,14 @@ def _take(tensors: dict[str, GgufTensor], slot: Slot) -> Stored:
             raise ValueError(f"{name} has shape {list(part.shape)}, but the keys imply {list(shape)}")
         if part.packed_as and not slot.is_matrix:
             raise ValueError(f"{name} is {part.dtype_name}, and only matrices may be packed")
-        if parts and part.dtype_name != parts[0].dtype_name:
+        if parts and part.dtype_name != parts[0].dtype_name and not slot.head_parts:
             raise ValueError(f"{names[0]} is {parts[0].dtype_name} and {name} is {part.dtype_name}: they must be alike")
         parts.append(replace(part, shape=shape))
 
     first = parts[0]
     our_shape = tuple(getattr(slot.module, slot.leaf).shape)
+    if slot.head_parts:
+        return _HeadsJoined(first.file, 0, 4 * math.prod(our_shape), "F32", our_shape, slot, parts)
     columns = slot.columns()
     is_plain = len(parts) == 1 and slot.rows() is None and columns is None and not slot.changes_values
     if is_plain and (first.packed_as or not slot.is_transposed):
@@ -255,3 +256,14 @@ class _Rearranged(GgufTensor):
         if blocks is None:
             return ops.Packed.from_gguf(values, str(stored.packed_as)).unpack()[:, columns.argsort()]
         return values.unflatten(1, (len(blocks), -1))[:, blocks.argsort()].flatten(1)
+
+
+class _HeadsJoined(_Rearranged):
+    """From its two stacks of heads. The blocks of a transposed one are not ours, so both are widened."""
+
+    def read(self) -> Tensor:
+        keys, values = (
+            ops.Packed.from_gguf(part.read(), part.packed_as).unpack() if part.packed_as else part.read().float()
+            for part in self.parts
+        )
+        return torch.cat([keys.mT, values], dim=1).flatten(0, 1)

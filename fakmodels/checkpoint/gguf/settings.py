@@ -60,6 +60,7 @@ def read_settings(layout: GgufLayout, contents: Contents) -> Architecture:
     for key in layout.keys:
         if key.config and (value := keys.get(key.name, key.kind, key.default)) is not None:
             table, _, name = key.config.rpartition(".")
+            value = round(value / key.unit, 6) if key.unit else value
             (config.setdefault(table, {}) if table else config)[name] = value
     config |= layout.implied(contents)
     if "rope_scaling" in config:
@@ -84,7 +85,7 @@ def _scaling(settings: dict[str, Any]) -> dict[str, Any]:
     kind = settings.get("rope_type", "linear" if settings.get("factor") else "none")
     settings = settings | {"rope_type": "default" if kind == "none" else kind}
     if "mscale_all_dim" in settings:
-        settings["mscale"] = 1.0
+        settings.setdefault("mscale", 1.0)
     if "mrope_section" in settings:
         settings |= {"mrope_section": settings["mrope_section"][:3], "mrope_interleaved": True}
     return settings
@@ -141,6 +142,7 @@ def write_settings(layout: GgufLayout, spec: Spec, config: Mapping[str, Any]) ->
             table, _, name = str(key.config).rpartition(".")
             value = (config.get(table) or {} if table else config).get(name, key.default)
         if value is not None:
+            value = value * key.unit if key.unit else value
             values[key.name] = list(value) if isinstance(value, list) else key.kind(value)
     if "rope.dimension_sections" in values:
         values["rope.dimension_sections"] = [*values["rope.dimension_sections"], 0][:4]

@@ -14,7 +14,7 @@ from ...families.draft_head import stored_name
 from ...layers import RMSNorm
 from ...layers.feed_forward import Experts
 from ...layers.matrices import Matrices
-from .layout import GgufLayout
+from .layout import GgufLayout, HeadParts
 
 _HEAD_TENSORS = {
     "fc": "eh_proj",
@@ -34,6 +34,7 @@ class Slot:
     layer: int | None
     row_order: Callable[[Tensor], Tensor] | None
     column_order: Callable[[Tensor], Tensor] | None
+    head_parts: HeadParts | None
 
     @property
     def leaf(self) -> str:
@@ -66,6 +67,21 @@ class Slot:
         shape[self.row_axis] //= parts
         return tuple(shape)
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of its tensors in the file, by their names."""
+        if self.head_parts is None:
+            return dict.fromkeys(self.names, self.part_shape(len(self.names)))
+        parts = self.split(torch.empty(self.value.shape, device="meta"))
+        return {name: tuple(part.shape) for name, part in zip(self.names, parts, strict=True)}
+
+    def split(self, rows: Tensor) -> list[Tensor]:
+        """Into its tensors in the file."""
+        if self.head_parts is None:
+            return list(rows.chunk(len(self.names), self.row_axis))
+        keys, values = rows.unflatten(0, (self.head_parts.heads, -1)).tensor_split([self.head_parts.key_rows], dim=1)
+        return [keys.mT, values]
+
     def rows(self) -> Tensor | None:
         """Our index of each of the file's rows, through all its parts. None if they are in our order."""
         return _unless_plain(self.row_order, self.value.shape[self.row_axis])
@@ -95,8 +111,8 @@ def slots(model: Decoder, layout: GgufLayout) -> Iterator[Slot]:
         if module is model.lm_head and model.spec.tied:
             continue
         matrices = module.matrix_names if isinstance(module, Matrices) else ()
-        own = [*module.named_parameters(recurse=False), *([] if matrices else module.named_buffers(recurse=False))]
-        for leaf in dict.fromkeys([*matrices, *(name for name, _ in own)]):
+        buffers = module.float32_buffers if isinstance(module, Matrices) else dict(module.named_buffers(recurse=False))
+        for leaf in dict.fromkeys([*matrices, *dict(module.named_parameters(recurse=False)), *buffers]):
             yield _slot(model, layout, f"{path}.{leaf}", module)
 
 
@@ -123,7 +139,8 @@ def _slot(model: Decoder, layout: GgufLayout, name: str, module: nn.Module) -> S
     rows = partial(layout.rows[key], mixer) if key in layout.rows else None
     columns = partial(layout.columns[key], mixer) if key in layout.columns else None
     is_interleaved = isinstance(module, Experts) and module.spec.interleaved and "gate_up" in key
-    return Slot(name, module, names, layer, _even_then_odd if is_interleaved else rows, columns)
+    head_parts = layout.by_head[key](mixer) if key in layout.by_head else None
+    return Slot(name, module, names, layer, _even_then_odd if is_interleaved else rows, columns, head_parts)
 
 
 def _even_then_odd(rows: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def describe(model: Decoder) -> dict[str, Any]:
     try:
         keys = write_settings(layout, spec, model.origin.config or {})
         plain = Architecture(type(model), spec, None).on_meta()  # with no adapter, and nothing packed
-        shapes = {name: slot.part_shape(len(slot.names)) for slot in slots(plain, layout) for name in slot.names}
+        shapes = {name: shape for slot in slots(plain, layout) for name, shape in slot.shapes.items()}
         read_back = read_settings(layout, Contents(ConfigReader(keys), shapes, rope_divisors(layout, spec)))
     except (AttributeError, KeyError):  # a layer of another kind than the family's
         raise ValueError(f"GGUF's {layout.name} architecture has no place for some of this model's layers") from None
@@ -149,8 +149,8 @@ def _write_tensors(writer: Any, model: Decoder, layout: GgufLayout) -> None:
     if divisors:
         _list_tensor(writer, ROPE_FREQS, (len(divisors),), "F32")
     for slot in placed:
-        for name in slot.names:
-            _list_tensor(writer, name, slot.part_shape(len(slot.names)), _type_of(slot))
+        for name, shape in slot.shapes.items():
+            _list_tensor(writer, name, shape, _type_of(slot))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -191,4 +191,4 @@ def _parts(slot: Slot) -> list[Tensor]:
         data = data.unflatten(1, (len(blocks), -1))[:, blocks].flatten(1)
     if (rows := slot.rows()) is not None:
         data = data.index_select(slot.row_axis, rows)
-    return list(data.chunk(len(slot.names), slot.row_axis))
+    return slot.split(data)
