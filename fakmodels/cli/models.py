@@ -13,7 +13,7 @@ def run(options: Options) -> None:
     from ..checkpoint.sources.catalog import CONFIGS, model_names, read_entry
     from ..utils.devices import gibibytes
 
-    line = "{:18}{:37}{:>16}{:>11}{:>10}{:>10}"
+    line = "{:20}{:37}{:>16}{:>11}{:>10}{:>10}"
     print(line.format("name", "repository", "parameters", "published", "int8", "int4"))
     for name in model_names():
         entry = read_entry(CONFIGS / f"{name}.toml")
