@@ -26,11 +26,22 @@ INLINE void widen_nf4(const uint8_t *pairs, float scale, float *out) {
         -1.0f,      -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f, -0.091050036f, 0.0f,
         0.0795803f, 0.1609302f,  0.2461123f,   0.33791524f, 0.44070983f,  0.562617f,    0.72295684f,   1.0f,
     };
+#if defined(USE_AVX2) || defined(USE_AVX512)  // each half of the table fills a register, and the top bit picks one
+    const __m256 low = _mm256_loadu_ps(values) * scale, high = _mm256_loadu_ps(values + 8) * scale;
+    UNROLLED for (int i = 0; i < BLOCK; i += 8) {
+        const __m256i word = (__m256i)_mm256_broadcast_ss((const float *)(pairs + i / 2));
+        const __m256i codes = _mm256_srlv_epi32(word, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+        const __m256 is_high = (__m256)_mm256_slli_epi32(codes, 28);
+        const __m256 if_low = _mm256_permutevar8x32_ps(low, codes), if_high = _mm256_permutevar8x32_ps(high, codes);
+        _mm256_storeu_ps(out + i, _mm256_blendv_ps(if_low, if_high, is_high));
+    }
+#else
     UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
         vec codes;
         UNROLLED for (int j = 0; j < LANES; j++) codes[j] = values[pairs[(i + j) / 2] >> j % 2 * 4 & 15];
         store(out + i, codes * scale);
     }
+#endif
 }
 
 INLINE void widen_block(Format format, Row row, i64 block, float *out) {
