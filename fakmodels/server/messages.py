@@ -11,10 +11,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, Field
 
 from ..text import Tokenizer
+from ..text.template import Effort
 from .errors import ApiError
 from .exchange import Translation, function_tool, unsupported
 from .parts import Change, Part
-from .protocol import MAX_MESSAGES, MAX_TOOLS, Effort, Strict
+from .protocol import MAX_MESSAGES, MAX_TOOLS, Strict
 from .spellings import Json
 
 _ERROR_TYPES = {

@@ -43,7 +43,6 @@ _SPOKEN_OF_AS = {
 }
 
 Count = Annotated[int, Field(ge=0)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Strict(pydantic.BaseModel, strict=True, extra="forbid", allow_inf_nan=False):

@@ -13,10 +13,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ..text import Tokenizer
+from ..text.template import Effort
 from .errors import ApiError
 from .exchange import Translation, function_tool, unsupported
 from .parts import Change, Part
-from .protocol import MAX_MESSAGES, MAX_TOOLS, Effort, Strict, at_most
+from .protocol import MAX_MESSAGES, MAX_TOOLS, Strict, at_most
 from .spellings import Json
 from .store import Store
 

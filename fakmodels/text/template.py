@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from . import repairs
 from .chat_formats import CALL_ENDS, CallLayout, ChatFormat
@@ -20,7 +20,8 @@ Variables = Mapping[str, Any]
 
 MARK = "\ufdd2\ufdd3"  # finds a place in rendered text; Unicode keeps these characters for a program's own use
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # OpenAI's, in order
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]  # OpenAI's, in order
+_EFFORTS = get_args(Effort)
 
 _REASONING = "Reasoning."
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "Any."}}, "required": ["key"]}
