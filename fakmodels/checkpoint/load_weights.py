@@ -86,7 +86,7 @@ def fill(
     fixed_bytes += sum(
         each.stop - each.start
         for name, each in whole.items()
-        if place(name) == device and not _stays_in_file(each, device)
+        if name not in tables and not _stays_in_file(each, device)
     )
     bytes_per_weight = ops.formats.named(quantize).bytes_per_weight if quantize else dtype.itemsize
     needed = fixed_bytes + dense_weights * bytes_per_weight

@@ -239,7 +239,7 @@ def _check_will_fit(
     if slicing:
         slicing.cuts(model, ())  # heads that do not divide are refused before the download
     dense_bytes = (dtype or architecture.published_dtype).itemsize
-    seldom_read = sum(table.numel() for table in mapped_tables(model, device).values())
+    seldom_read = sum(torch.Size(table.shape).numel() for table in mapped_tables(model, device).values())
     format = None if importer_for(architecture.config) else _format_for(quantize, adapter)
     needed = weight_bytes(model, format, dense_bytes) - seldom_read * dense_bytes
     if read_settings(folder / CONFIG).get("model_type") == OWN_TYPE:  # which does not say whether it is packed

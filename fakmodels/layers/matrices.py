@@ -1,6 +1,7 @@
 """How a module stores its matrices, each of which may be packed and may carry a LoRA pair."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import ClassVar
 
 import torch
@@ -92,16 +93,33 @@ def named_matrices(model: nn.Module) -> Iterator[tuple[str, Matrices, str]]:
                 yield path, module, name
 
 
-def mapped_tables(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
-    """By name, the dense matrices that stay in their file's mapping, if the model is on this device."""
+def mapped_tables(model: nn.Module, device: torch.device) -> dict[str, Tensor | ops.Packed]:
+    """By name, the matrices that stay in their file's mapping, if the model is on this device."""
     matrices = {f"{path}.{name}": each.matrix(name) for path, each, name in named_matrices(model) if each.stays_mapped}
     place = placement(model, device)
-    return {name: each for name, each in matrices.items() if isinstance(each, Tensor) and place(name).type == "cpu"}
+    return {name: each for name, each in matrices.items() if place(name).type == "cpu"}
 
 
 def host_modules(model: nn.Module) -> dict[str, nn.Module]:
     """By path, those that say `stays_on_host`. All that they hold is on the CPU, whatever the model's device."""
     return {path: module for path, module in model.named_modules() if getattr(module, "stays_on_host", False)}
+
+
+@contextmanager
+def without_frozen_host_modules(model: nn.Module) -> Iterator[None]:
+    """Hides them from what would move, convert or exchange all of a model's tensors, as FSDP and DDP do."""
+    hidden = {
+        path: module
+        for path, module in host_modules(model).items()
+        if not any(weight.requires_grad for weight in module.parameters())
+    }
+    for path in hidden:
+        model.set_submodule(path, nn.Identity())
+    try:
+        yield
+    finally:
+        for path, module in hidden.items():
+            model.set_submodule(path, module)
 
 
 def placement(model: nn.Module, device: torch.device) -> Callable[[str], torch.device]:

@@ -17,6 +17,7 @@ from torch import Tensor, distributed, nn
 from .. import ops
 from ..checkpoint.sharding import Sharding
 from ..decoder import Decoder
+from ..layers.matrices import without_frozen_host_modules
 from ..utils.devices import choose_device, choose_dtype
 from .recipe import Recipe
 
@@ -112,14 +113,16 @@ class Processes:
             in_bfloat16 = self.mixed or (may_round and ops.current_precision() == "fast")
             return shard_trained(model, self.sharding, in_bfloat16, casts_inputs=self.mixed)
         if model.model.norm.weight.requires_grad:  # and so does every weight
-            model.float()
+            with without_frozen_host_modules(model):
+                model.float()
         if is_graphed or self.sharded:
             for weight in model.parameters():
                 if weight.requires_grad:  # all start from the first one's
                     weight.data = weight.data.contiguous()
                     distributed.broadcast(weight.data, 0)
             return self.runnable(model)
-        return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+        with without_frozen_host_modules(model):
+            return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def _has_bfloat16(self) -> bool:
         return choose_dtype(torch.bfloat16, self.device) == torch.bfloat16

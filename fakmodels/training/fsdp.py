@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from ..checkpoint.sharding import WORD, Sharding, is_stand_in
 from ..decoder import Decoder
+from ..layers.matrices import without_frozen_host_modules
 
 
 def shard_trained(model: Decoder, sharding: Sharding, in_bfloat16: bool, casts_inputs: bool) -> Decoder:
@@ -50,9 +51,10 @@ def shard_frozen(model: Decoder, sharding: Sharding) -> Decoder:
     mesh = _mesh(sharding)
     in_layers = set(trunk.layers.modules())
     ends = [module for module in variant.modules() if module not in in_layers]
-    for layer in trunk.layers:
-        _Gathered(layer.modules(), sharding).attach(layer, mesh, reshards=True)
-    _Gathered(ends, sharding).attach(trunk, mesh, reshards=False)
+    with without_frozen_host_modules(variant):
+        for layer in trunk.layers:
+            _Gathered(layer.modules(), sharding).attach(layer, mesh, reshards=True)
+        _Gathered(ends, sharding).attach(trunk, mesh, reshards=False)
     _reshard_without_backward(variant, root=trunk)
     return variant
 

@@ -156,7 +156,7 @@ def _weight_bytes(model: Decoder, device: torch.device) -> int:
     tied = model.spec.tied
     buffers = [buffer for name, buffer in model.named_buffers() if not (tied and name.startswith("lm_head."))]
     total = sum(tensor.nbytes for tensor in (*model.parameters(), *buffers))
-    seldom_read = [table for table in mapped_tables(model, device).values() if not table.requires_grad]
+    seldom_read = [each for each in mapped_tables(model, device).values() if not getattr(each, "requires_grad", False)]
     return total - sum(table.nbytes for table in seldom_read)
 
 

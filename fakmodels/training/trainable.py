@@ -89,6 +89,8 @@ def mark_trainable(model: Decoder, recipe: Recipe) -> None:
             module.requires_grad_(False)
     if recipe.method == "full" and not ops.is_host(model.device):
         for path, module in host_modules(model).items():
+            if recipe.shard:
+                raise ValueError(f"{path} stays on the host, so a sharded run on GPUs can train only an adapter")
             log.warning("%s stays on the host, where it is not trained", path)
             module.requires_grad_(False)
     if not trained_parameters(model):

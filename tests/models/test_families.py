@@ -174,7 +174,7 @@ def test_the_text_model_of_a_published_checkpoint(name, tiny, tmp_path):
 
     with_adapter(model)
     fakmodels.save_adapter(model, tmp_path / "adapter")
-    assert relative_error(in_peft(auto_class(name).from_pretrained(folder), tmp_path / "adapter"), model(IDS)) <= LIMIT
+    assert relative_error(in_peft(copy.deepcopy(theirs), tmp_path / "adapter"), model(IDS)) <= LIMIT
     if name == "qwen3_5":  # whose text-only class must not take it for an adapter that does nothing
         with pytest.raises(ValueError, match="not found in the base model"):
             in_peft(transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path / "adapter")

@@ -11,9 +11,10 @@ from fakmodels import ops
 from fakmodels.calibration import calibrate
 from fakmodels.checkpoint.architecture import read_architecture
 from fakmodels.data import Example
-from fakmodels.layers.matrices import mapped_tables
+from fakmodels.layers.matrices import mapped_tables, without_frozen_host_modules
 from fakmodels.ops import host_call
 from fakmodels.training.memory import estimate
+from fakmodels.training.trainable import mark_trainable
 from fakmodels.verification import verify
 from tests import checkpoints
 from tests.checkpoints import relative_error
@@ -63,6 +64,26 @@ def test_the_table_stays_mapped_on_the_host_and_frozen_under_lora(saved, options
     on_cpu, on_gpu = (estimate(model, EXAMPLES, fakmodels.Recipe(), torch.device(name)) for name in ("cpu", "cuda"))
     assert on_gpu.weights == on_cpu.weights
     assert not [name for name, _ in model.named_parameters() if "indexer" in name and "lora" in name]
+
+
+def test_sharding_and_replicas_are_not_shown_a_frozen_table(saved):
+    model = fakmodels.load(saved, "cpu")
+    names = list(model.state_dict())
+    with without_frozen_host_modules(model):
+        assert list(model.state_dict()) == names
+    with without_frozen_host_modules(model.requires_grad_(False)):
+        assert list(model.state_dict()) == [name for name in names if EMBEDDING not in name]
+    assert list(model.state_dict()) == names
+
+
+def test_a_gpu_trains_no_table(saved, monkeypatch, caplog):
+    model = fakmodels.load(saved, "cpu")
+    monkeypatch.setattr(ops, "is_host", lambda device: False)
+    mark_trainable(model, fakmodels.Recipe(method="full"))
+    assert f"{EMBEDDING} stays on the host, where it is not trained" in caplog.text
+    assert not any(shard.requires_grad for shard in model.get_submodule(EMBEDDING).parameters())
+    with pytest.raises(ValueError, match="can train only an adapter"):
+        mark_trainable(model, fakmodels.Recipe(method="full", shard=True))
 
 
 def test_a_move_to_a_gpu_leaves_the_table_and_its_hashes_behind(saved, monkeypatch):
@@ -128,6 +149,25 @@ def test_the_last_mixer_is_calibrated_on_the_last_layers_output(saved):
     assert calibrated < 0.9 * rounded
 
 
+@torch.no_grad()
+def test_a_table_in_fp8_with_one_scale_stays_mapped(saved, tmp_path, device):
+    """As in the published FP8 folder, whose config speaks only of blocks."""
+    table = f"{EMBEDDING}.ngram_embedding"
+
+    def to_fp8(tensors):
+        tensors |= {name: (each * 64).to(torch.float8_e4m3fn) for name, each in tensors.items() if table in name}
+        tensors[f"{table}.weight_scale"] = torch.tensor([1 / 64], dtype=torch.bfloat16)
+
+    folder = checkpoints.edit_tensors(shutil.copytree(saved, tmp_path / "model"), to_fp8)
+    checkpoints.edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    model, wanted = fakmodels.load(folder, device, "float32"), fakmodels.load(saved, "cpu", "float32")
+    for shard in wanted.get_submodule(table).parameters():
+        shard.copy_((shard * 64).to(torch.float8_e4m3fn).float() / 64)
+    assert relative_error(model(IDS.to(device)), wanted(IDS)) <= 1e-4
+    for shard in mapped_tables(model, device).values():
+        assert shard.format == "fp8" and shard.blocks.is_cpu and not shard.blocks.untyped_storage().resizable()
+
+
 def test_a_damaged_hash_is_an_error(saved, tmp_path):
     folder = shutil.copytree(saved, tmp_path / "model")
     checkpoints.edit_tensors(folder, lambda tensors: tensors[f"{EMBEDDING}.ngram_heads_vocab_sizes"].zero_())
@@ -141,6 +181,16 @@ def test_a_conversion_by_mlx_is_refused(saved, tmp_path):
 
     with pytest.raises(ValueError, match="which norms MLX changes"):
         fakmodels.load(checkpoints.edit_tensors(shutil.copytree(saved, tmp_path / "model"), turn))
+
+
+@pytest.mark.release
+def test_it_compiles_without_a_graph_break(saved):
+    torch.compiler.reset()
+    model = fakmodels.load(saved, "cpu", "float32")
+    loss = torch.compile(model, fullgraph=True, backend="aot_eager")(IDS, labels=IDS)
+    wanted = model(IDS, labels=IDS)
+    assert relative_error(loss, wanted) <= 1e-5
+    assert checkpoints.gradient_error(*(checkpoints.gradients(model, each) for each in (loss, wanted))) <= 1e-4
 
 
 def test_embeddings_alone_are_refused(saved):

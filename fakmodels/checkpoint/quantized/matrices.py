@@ -13,10 +13,12 @@ from ... import ops
 from ...decoder import Decoder
 from ...layers.division import Cut
 from ...layers.matrices import Matrices, float32_names, named_matrices
+from ...utils.config_reader import ConfigReader
 from ...utils.errors import errors_in
 from ..safetensors.reading import FLOATS, Stored
 from ..slicing import of_each_half, sliced_packed, sliced_shape
 from . import repacking
+from .fp8 import Fp8
 from .importer import Importer, Layer
 
 Layers = dict[str, dict[str, Stored]]  # each stored layer's tensors, by the ends of their names
@@ -45,11 +47,13 @@ def import_matrices(model: Decoder, tensors: dict[str, Stored], importer: Import
     """The same tensors, with a `Repacked` under its matrix's name in place of those of each quantised layer."""
     found = {name: tensors[name] for name in float32_names(model) & tensors.keys()}  # these are no matrix's scales
     layers = _by_layer({name: stored for name, stored in tensors.items() if name not in found})
+    in_fp8 = _share_table_scales(model, layers)
     for path, module, name in named_matrices(model):
         parts = _parts_of(path, module, name, layers)
         if any(_is_quantized(layers.get(part, {})) for part in parts):
             taken = {part: _take_layer(part, layers, module.bias_of(name) is not None) for part in parts}
-            found[f"{path}.{name}"] = _entry(f"{path}.{name}", module.matrix(name).shape, taken, importer)
+            reader = Fp8(ConfigReader({})) if path in in_fp8 else importer
+            found[f"{path}.{name}"] = _entry(f"{path}.{name}", module.matrix(name).shape, taken, reader)
     return found | {
         f"{layer}.{end}" if layer else end: stored for layer, own in layers.items() for end, stored in own.items()
     }
@@ -63,6 +67,17 @@ def _by_layer(tensors: dict[str, Stored]) -> Layers:
         if not _FOR_ACTIVATIONS.fullmatch(end):
             layers[layer][end] = stored
     return dict(layers)
+
+
+def _share_table_scales(model: Decoder, layers: Layers) -> set[str]:
+    """A table in shards may be in FP8 with one scale for all, whatever the config says. Gives each shard that scale."""
+    tables = {path: path.rpartition(".")[0] for path, module, _ in named_matrices(model) if module.stays_mapped}
+    scaled = {shard: table for shard, table in tables.items() if layers.get(table, {}).keys() == {"weight_scale"}}
+    for shard, table in scaled.items():
+        layers[shard] = layers.get(shard, {}) | layers[table]
+    for table in set(scaled.values()):
+        del layers[table]
+    return set(scaled)
 
 
 def _parts_of(path: str, module: Matrices, name: str, layers: Layers) -> list[str]:
