@@ -57,16 +57,27 @@ def assert_as_whole(size, source, work=answers, **options):
     return max(held for _, held in results) / held_bytes(whole)
 
 
+@pytest.fixture
+def folder(family, checkpoint, tmp_path):
+    """Qwen4's hyper-connections stay whole. They are under 1% of a published model, and a fifth of the usual tiny one.
+
+    Its n-gram table is whole too, as a mapping that the processes share.
+    """
+    if family.startswith("qwen4"):
+        return checkpoints.write(tmp_path, family, hc_lowrank=2, ple_embed_dim=8)
+    return checkpoint(family)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_two_answer_as_one_and_hold_little_more_than_half(checkpoint, family):
-    assert assert_as_whole(2, checkpoint(family)) <= 0.6
+def test_two_answer_as_one_and_hold_little_more_than_half(folder):
+    assert assert_as_whole(2, folder) <= 0.6
 
 
 @pytest.mark.parametrize(
     "family", [slow(each) if each in OF_EACH_RULE else release(each) for each in checkpoints.EVERY_FAMILY]
 )
-def test_four_answer_as_one_with_fewer_key_heads_than_that(checkpoint, family):
-    assert assert_as_whole(4, checkpoint(family)) <= 0.45
+def test_four_answer_as_one_with_fewer_key_heads_than_that(folder):
+    assert assert_as_whole(4, folder) <= 0.45
 
 
 def test_heads_that_are_shared_out_unevenly_leave_each_the_same_room(tmp_path):
