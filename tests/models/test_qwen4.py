@@ -109,10 +109,14 @@ def test_an_adapter_on_the_indexer_alone_is_refused(saved):
         fakmodels.train(fakmodels.load(saved, "cpu"), EXAMPLES, None, fakmodels.Recipe(targets=("index_qk_proj",)))
 
 
-@pytest.mark.parametrize("way", ["own", "as from a device"])
-def test_shared_prefixes_drafts_and_eviction_keep_the_answers(saved, way, device, monkeypatch):
+@pytest.mark.parametrize("host", [None, "cpu", "portable"])
+def test_shared_prefixes_and_drafts_keep_the_answers(saved, host, device, monkeypatch):
+    """With a back end for the `host`, the lookup is one call of a traced step, as it is on a device without graphs."""
     model = fakmodels.load(saved, device, "float32")
-    if way != "own":  # the lookup is then one call of a trace, on copies of the ids and of their places
+    if host:
+        with ops.use_backend(host):
+            backend = ops.backends.running(torch.device("cpu"), torch.float32)
+        monkeypatch.setattr(ops.backends, "for_host", lambda: backend)
         monkeypatch.setattr(host_call, "is_host", lambda device: False)
         monkeypatch.setenv("FAKMODELS_BACKEND", "portable")
     engine = fakmodels.Engine(model, draft=fakmodels.load(saved, device, "float32"), precision="exact", max_batch=2)

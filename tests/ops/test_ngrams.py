@@ -48,6 +48,21 @@ def test_passes_through_rings_give_what_whole_texts_do(backend, device):
         assert_agrees({"output": out}, {"output": convolved[tokens] * is_real})
 
 
+@pytest.mark.parametrize(("double", "runs"), [(lambda x: ops.add(x, x), 2), (lambda x: x + x, 5)])
+def test_a_replay_replays_the_hosts_work_if_it_can(double, runs, monkeypatch):
+    monkeypatch.setattr(ops.host_call, "is_host", lambda device: False)
+    x, calls = torch.ones(2), []
+
+    def step():
+        return ops.on_host(lambda x: calls.append(1) or double(x), x, shape=x.shape, dtype=torch.bfloat16)
+
+    replay = ops.backends.PORTABLE.capture(step, {})
+    for value in (2, 3, 4):
+        x.fill_(value)
+        assert torch.equal(replay(), 2 * x.bfloat16())
+    assert len(calls) == runs
+
+
 def test_a_score_of_zero_opens_half_the_gate_and_has_no_gradient(backend, device):
     q, v = torch.zeros(1, 2, 4, device=device, requires_grad=True), torch.ones(1, 4, device=device)
     out = ops.gate_streams(q, torch.ones_like(q), v)

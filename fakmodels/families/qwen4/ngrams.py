@@ -118,12 +118,13 @@ class NgramEmbedding(nn.Module):
 
     def forward(self, ids: Tensor, dtype: torch.dtype, context: Context, cache: RecurrentState | None) -> Tensor:
         """From [batch, length] to [batch, length, width]."""
-        shape = *ids.shape, self.spec.width
+        on_host = partial(ops.on_host, shape=(*ids.shape, self.spec.width), dtype=dtype)
+        wide = dtype if dtype == torch.float64 else torch.float32  # the host replays its work only in float32
         if cache is None or context.batch is None:
             segments = None if context.segments is None else context.segments.starts
-            return ops.on_host(partial(self._whole, dtype), ids, context.mask, segments, shape=shape, dtype=dtype)
+            return on_host(partial(self._whole, wide), ids, context.mask, segments)
         _, last_ids = cache.rings
-        return ops.on_host(partial(self._cached, dtype, last_ids), ids, context.batch.places, shape=shape, dtype=dtype)
+        return on_host(partial(self._cached, wide, last_ids), ids, context.batch.places)
 
     def _whole(self, dtype: torch.dtype, ids: Tensor, mask: Tensor | None, segments: Tensor | None) -> Tensor:
         return self.ngram_embedding(ops.hash_ngrams(ids, self.hashing, mask=mask, segments=segments), dtype).flatten(2)
