@@ -3,7 +3,6 @@
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..guard import Draw
-from ..portable import AdamWStep, Backend
+from ..portable import AdamWStep
 from .common import COLUMNS, get, launch, program, put, span
+from .guarded import Guarded
 
 
 @dataclass
@@ -24,9 +24,7 @@ class _LowHalves:
     bits: Tensor
 
 
-class Optimizer(Backend):
-    run: Callable[..., Any]
-
+class Optimizer(Guarded):
     def adamw(
         self, weight: Tensor, low: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: AdamWStep
     ) -> None:

@@ -5,39 +5,36 @@ is read once for all of them. The low-rank term is written first and the base's 
 over the result behind that matmul's arithmetic. Experts, and passes in which no pair trains, do not come here.
 """
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.activation import Gating
+from ...core.projection import Projection
 from ..guard import Draw
 from ..portable import Backend
 from . import gates, low_rank
+from .guarded import Guarded
 from .scratch import Arguments, by_rows, few
 
-if TYPE_CHECKING:
-    from ...core.projection import Projection
 
-
-class StackedAdapters(Backend):
-    run: Callable[..., Any]
-
-    def project(self, projections: Sequence["Projection"], x: Tensor, offsets: Tensor | None = None) -> list[Tensor]:
+class StackedAdapters(Guarded):
+    def project(self, projections: Sequence[Projection], x: Tensor, offsets: Tensor | None = None) -> list[Tensor]:
         if not _trains_pairs(projections, x, offsets):
             return super().project(projections, x, offsets)
         stack = _Stack(self, projections, x.dtype)
         stack.find_low_ranks(x)
         return stack.outputs(x)
 
-    def find_low_rank(self, projection: "Projection", x: Tensor) -> None:
+    def find_low_rank(self, projection: Projection, x: Tensor) -> None:
         if _trains_pairs([projection], x):
             _Stack(self, [projection], x.dtype).find_low_ranks(x)
         else:
             super().find_low_rank(projection, x)
 
-    def finish_projection(self, projection: "Projection", x: Tensor) -> Tensor:
+    def finish_projection(self, projection: Projection, x: Tensor) -> Tensor:
         if not _trains_pairs([projection], x):
             return super().finish_projection(projection, x)
         (y,) = _Stack(self, [projection], x.dtype).outputs(x)
@@ -45,7 +42,7 @@ class StackedAdapters(Backend):
 
     def project_backward(
         self,
-        projections: Sequence["Projection"],
+        projections: Sequence[Projection],
         grads: Sequence[Tensor],
         x: Tensor | None,
         offsets: Tensor | None = None,
@@ -60,14 +57,14 @@ class StackedAdapters(Backend):
         return stack.input_grad(grads, thin) if needs_dx else None, weight_grads
 
     def gated_project_backward(
-        self, down: "Projection", grad: Tensor, gate: Tensor, up: Tensor, gating: Gating, offsets: Tensor | None
+        self, down: Projection, grad: Tensor, gate: Tensor, up: Tensor, gating: Gating, offsets: Tensor | None
     ) -> tuple[Sequence[Tensor], list[Tensor | None]]:
         if not _trains_pairs([down], grad, offsets):
             return super().gated_project_backward(down, grad, gate, up, gating, offsets)
         stack = _Stack(self, [down], grad.dtype)
         thin, *dbs = stack.thin_grads([grad])
         hidden = stack.input_grad([grad], thin)  # its gradient, until the next kernel overwrites it
-        variant = gate.shape[1], gate.dtype, gating.activation
+        variant = gates.variant(gate, gating)
         grads = self.run(gates.both_ways, self._gate_both_ways, by_rows, variant, hidden, gate, up, gating)
         return grads, stack.weight_grads([grad], thin, dbs, hidden)
 
@@ -77,7 +74,7 @@ class StackedAdapters(Backend):
         return grads
 
 
-def _trains_pairs(projections: Sequence["Projection"], rows: Tensor, offsets: Tensor | None = None) -> bool:
+def _trains_pairs(projections: Sequence[Projection], rows: Tensor, offsets: Tensor | None = None) -> bool:
     needs = [each.meta.needs_grad for each in projections]
     if offsets is not None or not any(each.lora_a or each.lora_b for each in needs):
         return False
@@ -88,7 +85,7 @@ def _trains_pairs(projections: Sequence["Projection"], rows: Tensor, offsets: Te
 class _Stack:
     """Projections of one input, with the pairs of those that have one in the input's dtype."""
 
-    def __init__(self, backend: StackedAdapters, projections: Sequence["Projection"], dtype: torch.dtype) -> None:
+    def __init__(self, backend: StackedAdapters, projections: Sequence[Projection], dtype: torch.dtype) -> None:
         self.backend = backend
         self.projections = projections
         self.adapted = [each for each in projections if _rank(each)]
@@ -110,7 +107,7 @@ class _Stack:
     def outputs(self, x: Tensor) -> list[Tensor]:
         return [self._output(each, x) if each in self.bs else each.output(x) for each in self.projections]
 
-    def _output(self, projection: "Projection", x: Tensor) -> Tensor:
+    def _output(self, projection: Projection, x: Tensor) -> Tensor:
         low = projection.low_rank
         assert low is not None
         b = self.bs[projection]
@@ -151,7 +148,7 @@ class _Stack:
         return found
 
 
-def _rank(projection: "Projection") -> int:
+def _rank(projection: Projection) -> int:
     return 0 if projection.tensors.lora_a is None else len(projection.tensors.lora_a)
 
 

@@ -3,18 +3,15 @@
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton import cdiv
 
 from ..guard import Draw
-from ..portable import Backend
 from . import scratch
 from .common import block, get, launch_dependent, program, put, span, strided, wait_for_inputs
+from .guarded import Guarded
 
 _HEADS = 4  # per program
 _WIDEST = 2048  # channels, which a program holds at once
@@ -61,9 +58,7 @@ def append_rotated(still: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleav
     return out.transpose(1, 2).detach()  # a Function's output must not be a view
 
 
-class AppendedRope(Backend):
-    run: Callable[..., Any]
-
+class AppendedRope(Guarded):
     def append_rotated(self, still: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         arguments = still, x, cos, sin, interleaved
         if still.shape[3] + x.shape[3] > _WIDEST:

@@ -10,7 +10,7 @@ takes the portable form, whose matmuls run over all the pairs.
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,10 +26,10 @@ from ...core.fusion import Fusion, Norm, Residual
 from ..guard import Draw
 from ..portable import Backend
 from .common import block, get, launch_dependent, program, put, span, wait_for_inputs
+from .guarded import PORTABLE, Guarded
 from .one_token import norm_argument
-from .scratch import Arguments
+from .scratch import Arguments, drawn_norm, drawn_offsets
 
-_PORTABLE = Backend()
 _MOST_TOKENS = 512
 _SHRINK_TILE = 4, 1024  # ranks and inputs
 _EXPAND_TILE = 16, 256  # ranks and outputs
@@ -141,7 +141,7 @@ def _plain_updated_biases(
     x: Tensor, norm: Norm | None, banks: Sequence[Bank], takers: Takers, biases: Sequence[Tensor | None]
 ) -> list[Tensor]:
     updates = [x.new_zeros(1, bank.b.shape[-1]) for bank in banks]
-    _PORTABLE.add_updates(x if norm is None else _PORTABLE.rms_norm(x, *norm), banks, takers, *updates)
+    PORTABLE.add_updates(x if norm is None else PORTABLE.rms_norm(x, *norm), banks, takers, *updates)
     return [y[0] if bias is None else y[0].add_(bias) for y, bias in zip(updates, biases, strict=True)]
 
 
@@ -177,14 +177,12 @@ def _launch(
 # Which calls they serve
 
 
-class Banks(Backend):
-    run: Callable[..., Any]
-
+class Banks(Guarded):
     def add_updates(self, x: Tensor, banks: Sequence[Bank], takers: Takers, *outputs: Tensor) -> None:
         if len(takers.slots) > _MOST_TOKENS or not all(y.is_contiguous() for y in outputs):
             return super().add_updates(x, banks, takers, *outputs)
         variant = _variant(x, banks), takers.offsets is None
-        self.run(add_updates, _PORTABLE.add_updates, _updates_scratch, variant, x, banks, takers, *outputs)
+        self.run(add_updates, PORTABLE.add_updates, _updates_scratch, variant, x, banks, takers, *outputs)
 
     def fused_project(self, x: Tensor, weights: Sequence[FlatWeight], fusion: Fusion) -> list[Tensor]:
         banked = {index: weight for index, weight in enumerate(weights) if weight.meta.bank is not None}
@@ -202,7 +200,8 @@ class Banks(Backend):
             for index, bias in zip(banked, biases, strict=True):
                 bare[index] = bare[index]._replace(tensors=bare[index].tensors._replace(bias=bias))
             return super().fused_project(x, bare, fusion)
-        if norm is None and residual and residual.is_spare and residual.norm is None and residual.scale == 1:
+        is_plain_sum = residual is not None and residual.norm is None and residual.scale == 1
+        if norm is None and residual and residual.is_spare and is_plain_sum:  # the updates go straight into the stream
             self.add_updates(x, banks, Takers(slots), residual.stream)
             return super().fused_project(x, bare, fusion)
         return Backend.fused_project(self, x, weights, fusion)
@@ -230,8 +229,7 @@ def _updates_scratch(draw: Draw, x: Tensor, banks: Sequence[Bank], takers: Taker
     rows = 16
     drawn = Takers(draw.arange(0, rows) % (len(banks[0].starts) - 1))
     if takers.offsets is not None:
-        experts, _ = draw.indices(len(takers.offsets) - 1, rows).sort()
-        offsets = torch.searchsorted(experts, draw.arange(0, len(takers.offsets)))
+        offsets = drawn_offsets(draw, rows, experts=len(takers.offsets) - 1)
         drawn = Takers(drawn.slots, draw.indices(rows, rows), offsets)
     return draw.like(x, rows), _drawn_banks(draw, banks), drawn, *[draw.like(y, rows) / 8 for y in outputs]
 
@@ -239,7 +237,7 @@ def _updates_scratch(draw: Draw, x: Tensor, banks: Sequence[Bank], takers: Taker
 def _biases_scratch(
     draw: Draw, x: Tensor, norm: Norm | None, banks: Sequence[Bank], takers: Takers, biases: Sequence[Tensor | None]
 ) -> Arguments:
-    norm = None if norm is None else norm._replace(weight=draw.like(norm.weight))
+    norm = drawn_norm(draw, norm)
     slots = banks[0].starts.diff().argmax()[None]  # one that has a pair
     return draw.like(x), norm, _drawn_banks(draw, banks), Takers(slots), [draw.like(bias) for bias in biases]
 

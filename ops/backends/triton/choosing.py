@@ -8,7 +8,6 @@ every grid from shapes alone. Two small kernels store keys that have no values, 
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ from torch import Tensor
 from triton import cdiv
 
 from ...core.places import KeyValues, Places
-from ..capture.graph import Graphed
 from ..guard import Draw
 from .common import block, dot, get, launch_dependent, program, put, strided, wait_for_inputs
+from .guarded import Guarded
 from .listed_attention import UNSPILLED
 from .pages import CHANGING, cache_arguments, cache_variant, dense_slots, scratch_cache, scratch_places, slot_offsets
 
@@ -31,9 +30,7 @@ _BUSY_PROGRAMS = 512  # a few for each multiprocessor
 _RANKS_AT_ONCE = 4096  # in the program that chooses among them
 
 
-class Choosing(Graphed):
-    run: Callable[..., Any]
-
+class Choosing(Guarded):
     def store_keys(self, k: Tensor, held: KeyValues, places: Places, block: int = 1) -> None:
         variant = k.dtype, cache_variant(held), block
         self.run(store_keys, super().store_keys, _scratch_to_store, variant, k, held, places, block)

@@ -9,9 +9,19 @@ from torch import Tensor
 from triton import cdiv
 
 from ...core.fusion import Residual
-from .common import COLUMNS, block, capped, get, launch_dependent, program, put, rounded, span, wait_for_inputs
-
-WIDEST = 2**15  # a wider row does not fit a program of `join`
+from .common import (
+    COLUMNS,
+    block,
+    capped,
+    get,
+    launch_dependent,
+    program,
+    put,
+    rounded,
+    span,
+    wait_for_inputs,
+    warps_for_row,
+)
 
 
 @triton.jit
@@ -40,7 +50,7 @@ def join(y: Tensor, residual: Residual) -> Tensor:
     gain, eps, offset, round_first = residual.norm or (None, 0.0, 0.0, False)
     launch_dependent(
         join_kernel, (count,), y.contiguous(), residual.stream.contiguous(), gain, out, float(eps), float(offset),
-        float(residual.scale), width, round_first, block(width), num_warps=4 if width <= 2048 else 16,
+        float(residual.scale), width, round_first, block(width), num_warps=warps_for_row(width),
     )  # fmt: skip
     return out
 

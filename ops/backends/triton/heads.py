@@ -7,7 +7,7 @@ would, so a text's keys are the same whichever way they were made.
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import triton
@@ -17,18 +17,16 @@ from torch import Tensor
 from ...attention.preparation import Preparation, Turn
 from ...core.fusion import Norm
 from ...core.places import KeyValues, Places
-from ..capture.graph import Graphed
 from ..guard import Draw
 from .common import block, get, launch_dependent, program, put, rounded, span, strided, wait_for_inputs
+from .guarded import Guarded
 from .pages import CHANGING, cache_arguments, cache_variant, scratch_cache, scratch_places, slot_offsets
 
 _CHANNELS_PER_WARP = 512
 _SCRATCH_SHAPE = 2, 3  # entries and their length
 
 
-class Heads(Graphed):
-    run: Callable[..., Any]
-
+class Heads(Guarded):
     def store(self, k: Tensor, v: Tensor, held: KeyValues, places: Places) -> None:
         self.run(store, super().store, _scratch_to_store, (k.dtype, cache_variant(held)), k, v, held, places)
 

@@ -10,7 +10,7 @@ A latent's 576 channels are no power of two. So a key is read in two parts, and 
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -22,9 +22,9 @@ from triton import cdiv
 from ...attention.scoring import Scoring
 from ...core.places import KeyValues, Places
 from ...core.precision import Rounding
-from ..capture.graph import Graphed
 from ..guard import Draw
 from .common import block, capability, capped, dot, get, launch_dependent, put, wait_for_inputs
+from .guarded import Guarded
 from .paged_attention import KEYS_PER_SPLIT, LOG2_E, merge, split_count
 from .pages import (
     CHANGING,
@@ -42,9 +42,7 @@ _WIDEST_KEY = 576
 _WIDEST_VALUE = 512
 
 
-class ListedAttention(Graphed):
-    run: Callable[..., Any]
-
+class ListedAttention(Guarded):
     def cached_attention(self, q: Tensor, held: KeyValues, *arguments: Any) -> Tensor:
         _places, sinks, scoring, _rounding = arguments
         if not (held.is_latent and _fits(held)) or held.table is None or scoring.window is not None:

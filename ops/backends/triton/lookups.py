@@ -3,7 +3,6 @@
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,14 +12,12 @@ from torch import Tensor
 from triton import cdiv
 
 from ...quant.packed import Matrix
-from ..capture.graph import Graphed
 from ..guard import Draw
 from .common import COLUMNS, block, get, launch_dependent, program, put, rounded, span, strided, wait_for_inputs
+from .guarded import Guarded
 
 
-class Lookups(Graphed):
-    run: Callable[..., Any]
-
+class Lookups(Guarded):
     def gather_rows(self, table: Matrix, ids: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
         if not isinstance(table, Tensor):
             return super().gather_rows(table, ids, dtype, scale)

@@ -6,7 +6,6 @@ Each fused kernel rounds where the separate ones would in a forward pass.
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,19 +15,31 @@ from torch import Tensor
 from triton import cdiv
 
 from ..guard import Draw
-from ..portable import Backend
-from .common import COLUMNS, block, get, launch, launch_dependent, program, put, rounded, span, strided, wait_for_inputs
+from .common import (
+    COLUMNS,
+    WIDEST,
+    block,
+    get,
+    launch,
+    launch_dependent,
+    program,
+    put,
+    rounded,
+    span,
+    strided,
+    wait_for_inputs,
+    warps_for_row,
+)
+from .guarded import Guarded
 from .scratch import Arguments, by_rows, few
 
-WIDEST = 2**15  # a wider row does not fit a program
 _WIDEST_HEAD = 512
 _HEADS = 16  # for each program that norms and turns them
 _PROGRAMS = 528  # that share the rows for a weight's gradient: four for each multiprocessor of an H100
 
 
-class Norms(Backend):
+class Norms(Guarded):
     fuses_norms = True
-    run: Callable[..., Any]
 
     def rms_norm(self, x: Tensor, weight: Tensor | None, eps: float, offset: float, round_first: bool) -> Tensor:
         if weight is None or x.shape[1] > WIDEST:
@@ -157,7 +168,7 @@ def _launch(
 
 def _tile(width: int) -> dict[str, int]:
     """A head's rows are short, so a program takes several."""
-    return {"ROWS": max(1, COLUMNS // block(width)), "BLOCK": block(width), "num_warps": 4 if width <= 2048 else 16}
+    return {"ROWS": max(1, COLUMNS // block(width)), "BLOCK": block(width), "num_warps": warps_for_row(width)}
 
 
 @triton.jit

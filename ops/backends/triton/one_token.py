@@ -321,11 +321,17 @@ def _tile(w: Stored, inputs: int, warps: int, is_pair: bool = False) -> Tile:
     chunks = block(inputs // chunk, 1, 32 * warps)
     if format == "dense":
         rows = 8 if inputs > 4096 else 4
-        if warps == 4 and -inputs % 2048 < 1024:  # two chunks for each thread, unless that leaves many idle
+        idle_inputs = -inputs % 2048  # in the last tile, if each thread takes two chunks
+        if warps == 4 and idle_inputs < 1024:
             chunks *= 2
+    elif chunk == 16:  # of eight bits
+        rows = 2
     else:
-        rows = 2 if chunk == 16 else 4 if format in ("q5_k", "q6_k") else 8
-    rows = 1 if w.OUTPUTS.value <= _FEW_OUTPUTS else rows // 2 if is_pair else rows
+        rows = 4 if format in ("q5_k", "q6_k") else 8
+    if w.OUTPUTS.value <= _FEW_OUTPUTS:
+        rows = 1
+    elif is_pair:
+        rows //= 2
     return Tile(tl.constexpr(max(rows, _LEAST_TILE // (chunks * chunk))), tl.constexpr(chunks))
 
 

@@ -13,7 +13,7 @@ chooses every grid from shapes alone, so it waits for nothing, and a graph serve
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,9 +27,9 @@ from ...attention.scoring import Scoring
 from ...core.host import upload
 from ...core.places import KeyValues, Places
 from ...core.precision import Rounding
-from ..capture.graph import Graphed
 from ..guard import Draw
 from .common import block, capability, capped, dot, get, launch_dependent, program, put, wait_for_inputs
+from .guarded import Guarded
 from .pages import CHANGING, cache_arguments, cache_variant, scratch_cache, scratch_places, slot_offsets
 
 LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2, whose powers are the card's own instruction
@@ -43,9 +43,7 @@ _MERGED_CHANNELS = 128  # per program
 _Shapes = Sequence[tuple[int, int]]
 
 
-class PagedAttention(Graphed):
-    run: Callable[..., Any]
-
+class PagedAttention(Guarded):
     def cached_attention(self, q: Tensor, held: KeyValues, *arguments: Any) -> Tensor:
         places, sinks, scoring, _ = arguments
         _, heads, dim = q.shape

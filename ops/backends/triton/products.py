@@ -6,8 +6,7 @@ packed   one_token.py  packed.py                  unpacked by packed.py, and the
 """
 
 import math
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -16,18 +15,17 @@ from triton import cdiv
 from ...core.precision import Rounding
 from ...quant.packed import Matrix, Packed
 from ..guard import Draw
-from ..portable import Backend, grouped
+from ..portable import grouped
 from ..portable.matmul import dense, piece_elements
 from . import matmul, one_token, packed, scratch
+from .guarded import Guarded
 from .scratch import Arguments, drawn_matrix
 from .stored import stored
 
 _MOST_UNPACKED = 2**28  # weights at once, which is more than any matrix in a layer of a 70B model
 
 
-class Products(Backend):
-    run: Callable[..., Any]
-
+class Products(Guarded):
     def matmul(
         self,
         x: Tensor,

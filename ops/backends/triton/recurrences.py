@@ -3,24 +3,23 @@
 The convolution's take four neighbouring taps. The rule's take bfloat16 heads of 128 channels, for keys and for values.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..guard import Draw
-from ..portable import Backend, DeltaInputs
+from ..portable import DeltaInputs
 from . import conv, decay, delta
+from .guarded import Guarded
 from .scratch import Arguments, by_rows
 
 CHUNKED_DTYPES = (torch.bfloat16,)  # float16 lacks the range for a state, and float32 tiles do not fit a program
 _LENGTH = 150  # of a scratch row: two chunks and a part
 
 
-class Recurrences(Backend):
-    run: Callable[..., Any]
-
+class Recurrences(Guarded):
     def log_decay(self, x: Tensor, log_rate: Tensor, bias: Tensor) -> Tensor:
         variant = x.shape[1], x.dtype, log_rate.dtype, bias.dtype
         return self.run(decay.forward, super().log_decay, by_rows, variant, x, log_rate, bias)

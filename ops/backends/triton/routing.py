@@ -4,8 +4,6 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
@@ -13,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.selection import Selection
-from ..portable import Backend
 from .common import block, get, launch_dependent, program, put, wait_for_inputs
+from .guarded import Guarded
 from .scratch import by_rows
 
 MOST_CHOSEN = 32  # each is a pass over the logits
@@ -114,9 +112,7 @@ def sigmoid_route(
     return weights, experts
 
 
-class SigmoidRouting(Backend):
-    run: Callable[..., Any]
-
+class SigmoidRouting(Guarded):
     def sigmoid_route(
         self, logits: Tensor, bias: Tensor, selection: Selection, renormalize: bool, scale: float
     ) -> tuple[Tensor, Tensor]:

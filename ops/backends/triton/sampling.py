@@ -9,7 +9,6 @@ only the blocks whose peaks are high enough to matter, which for the usual setti
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,10 @@ from triton import cdiv
 
 from ...core import draws as definition
 from ...core.host import upload
-from ..capture.graph import Graphed
 from ..guard import Draw
 from ..portable import sampling as portable
 from .common import block, launch_dependent, program, wait_for_inputs
+from .guarded import Guarded
 
 _BLOCK = tl.constexpr(definition.BLOCK)
 _SUMMED_BLOCKS = tl.constexpr(16)  # per program of the first kernel
@@ -40,9 +39,7 @@ _KEY, _TEMPERATURE, _TOP_P, _MIN_P, _TOP_K = (
 )
 
 
-class Sampling(Graphed):
-    run: Callable[..., Any]
-
+class Sampling(Guarded):
     def sample(self, logits: Tensor, draws: np.ndarray) -> Tensor:
         if logits.shape[1] > _LARGEST_VOCABULARY:
             return super().sample(logits, draws)

@@ -1,4 +1,4 @@
-"""The inputs on which the guard tries a kernel: a real call's widths, dtypes and layouts, with few rows.
+"""Shared makers of the inputs on which the guard tries a kernel: a real call's widths and dtypes, with few rows.
 
 Each function takes a `Draw` and then a primitive's arguments, and returns new arguments. Of the caller's tensors it
 reads no values and hands on none, but for a matrix that is too large to draw again, which both sides only read.
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.fusion import Norm
 from ...quant.packed import Matrix
 from ..guard import Draw
 from .matmul import MANY_ROWS
@@ -56,6 +57,10 @@ def drawn_matrix(draw: Draw, matrix: Any) -> Any:
     return matrix
 
 
+def drawn_norm(draw: Draw, norm: Norm | None) -> Norm | None:
+    return None if norm is None else norm._replace(weight=draw.like(norm.weight))
+
+
 def matmul(
     draw: Draw,
     x: Tensor,
@@ -68,14 +73,14 @@ def matmul(
     experts = 1 if offsets is None else len(offsets) - 1
     rows = min(len(x), few(len(x), MANY_ROWS * experts))  # as many as select the same tile
     matrix = drawn_matrix(draw, matrix)
-    offsets = None if offsets is None else _offsets(draw, rows, experts)
+    offsets = None if offsets is None else drawn_offsets(draw, rows, experts)
     return draw.like(x, rows), matrix, offsets, draw.like(bias), 0.5, draw.like(into, rows)
 
 
 def outer(draw: Draw, grad: Tensor, x: Tensor, offsets: Tensor) -> Arguments:
-    return draw.like(grad, 128), draw.like(x, 128), _offsets(draw, 128, experts=2)
+    return draw.like(grad, 128), draw.like(x, 128), drawn_offsets(draw, 128, experts=2)
 
 
-def _offsets(draw: Draw, rows: int, experts: int) -> Tensor:
+def drawn_offsets(draw: Draw, rows: int, experts: int) -> Tensor:
     choices, _ = draw.indices(experts, rows).sort()
     return torch.searchsorted(choices, draw.arange(0, experts + 1))

@@ -4,8 +4,7 @@ One token has kernels of its own (one_token.py). More tokens take the portable c
 end's, but their last matmul adds to the residual stream where it may.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,16 +13,13 @@ from ...core.activation import Gating
 from ...core.flat_weight import FlatWeight, WeightTensors
 from ...core.fusion import Fusion, Norm, Residual
 from ..guard import Draw
-from ..portable import Backend
 from . import elementwise, one_token, routing
-from .scratch import Arguments, by_rows, drawn_matrix
+from .common import WIDEST
+from .guarded import PORTABLE, Guarded
+from .scratch import Arguments, by_rows, drawn_matrix, drawn_norm
 
-_PORTABLE = Backend()  # `super()` would compose this back end's own kernels
 
-
-class Steps(Backend):
-    run: Callable[..., Any]
-
+class Steps(Guarded):
     def fused_project(self, x: Tensor, weights: Sequence[FlatWeight], fusion: Fusion) -> list[Tensor]:
         norm, gating, residual = fusion
         if residual is not None and residual.norm is not None:  # that norm needs every program's result
@@ -33,7 +29,7 @@ class Steps(Backend):
         of_weights = one_token.variant(weights, gated) if len(x) == 1 and _is_readable(norm) else None
         if of_weights is not None:
             variant = x.dtype, of_weights, _of_norm(norm), gating and gating.activation, residual is None
-            return self.run(one_token.project, _PORTABLE.fused_project, _project_scratch, variant, x, weights, fusion)
+            return self.run(one_token.project, PORTABLE.fused_project, _project_scratch, variant, x, weights, fusion)
         if residual is not None and residual.is_spare and norm is None and _is_bare(weights[0]):
             return [self.matmul(x, weights[0].matrix, scale=residual.scale, into=residual.stream)]
         return super().fused_project(x, weights, fusion)
@@ -57,16 +53,16 @@ class Steps(Backend):
         if of_weights is None:
             return super().mix(*arguments)
         variant = x.dtype, shares.dtype, k, of_weights, gating.activation, interleaved, residual is None
-        return self.run(one_token.mix, _PORTABLE.mix, _mix_scratch, variant, *arguments)
+        return self.run(one_token.mix, PORTABLE.mix, _mix_scratch, variant, *arguments)
 
     def join(self, y: Tensor, residual: Residual) -> Tensor:
-        if not 0 < y.shape[1] <= elementwise.WIDEST or not _is_readable(residual.norm):
+        if not 0 < y.shape[1] <= WIDEST or not _is_readable(residual.norm):
             return super().join(y, residual)
         variant = y.shape[1], y.dtype, _of_norm(residual.norm)
-        return self.run(elementwise.join, _PORTABLE.join, _join_scratch, variant, y, residual)
+        return self.run(elementwise.join, PORTABLE.join, _join_scratch, variant, y, residual)
 
     def route(self, logits: Tensor, k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-        if k > routing.MOST_CHOSEN or logits.shape[1] > elementwise.WIDEST:
+        if k > routing.MOST_CHOSEN or logits.shape[1] > WIDEST:
             return super().route(logits, k, renormalize)
         variant = logits.shape[1], logits.dtype, k, renormalize
         return self.run(routing.route, super().route, by_rows, variant, logits, k, renormalize)
@@ -99,7 +95,7 @@ def _of_norm(norm: Norm | None) -> Hashable:
 
 
 def _project_scratch(draw: Draw, x: Tensor, weights: Sequence[FlatWeight], fusion: Fusion) -> Arguments:
-    fusion = Fusion(_drawn_norm(draw, fusion.norm), fusion.gating, _drawn_residual(draw, fusion.residual, 1))
+    fusion = Fusion(drawn_norm(draw, fusion.norm), fusion.gating, _drawn_residual(draw, fusion.residual, 1))
     return draw.like(x), _drawn_weights(draw, weights), fusion
 
 
@@ -139,12 +135,8 @@ def _drawn_weights(draw: Draw, weights: Sequence[FlatWeight]) -> list[FlatWeight
     return drawn
 
 
-def _drawn_norm(draw: Draw, norm: Norm | None) -> Norm | None:
-    return None if norm is None else norm._replace(weight=draw.like(norm.weight))
-
-
 def _drawn_residual(draw: Draw, residual: Residual | None, rows: int) -> Residual | None:
     """A small stream, which hides no fault of what is added to it."""
     if residual is None:
         return None
-    return Residual(draw.like(residual.stream, rows) / 8, _drawn_norm(draw, residual.norm), 0.5)
+    return Residual(draw.like(residual.stream, rows) / 8, drawn_norm(draw, residual.norm), 0.5)

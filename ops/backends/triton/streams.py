@@ -6,7 +6,6 @@ For each of them torch would launch several kernels, and write float32 copies of
 # Triton gives a meaning of its own to the annotations of a kernel.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -15,16 +14,14 @@ from torch import Tensor
 from triton import cdiv
 
 from ..guard import Draw
-from ..portable import Backend
 from .common import COLUMNS, block, get, launch_dependent, program, put, span, wait_for_inputs
+from .guarded import Guarded
 from .norm import WIDEST
 from .runs import dense_channels
 from .scratch import Arguments
 
 
-class Streams(Backend):
-    run: Callable[..., Any]
-
+class Streams(Guarded):
     def stream_norm(self, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
         if x.shape[2] > WIDEST:
             return super().stream_norm(x, weight, eps, offset)
