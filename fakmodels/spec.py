@@ -67,6 +67,11 @@ class MixerSpec(SpecPart):
         """If finite, a text with more tokens than this is computed another way, from its first token on."""
         return math.inf
 
+    @property
+    def most_chosen(self) -> int:
+        """If an indexer chooses its keys, the most that a token sees. Otherwise 0."""
+        return 0
+
     def saved_values(self, copies: bool) -> int:
         """How many values one token leaves in it for the backward pass. With `copies`, each op rounds its own."""
         raise NotImplementedError(f"{type(self).__name__} must define saved_values")

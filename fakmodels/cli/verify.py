@@ -27,7 +27,7 @@ class Options(ModelOptions):
     model: str = ""
     """A name, a hub id, a folder or a file. Without one, only the system is described."""
     tokens: int = 160
-    """The length of the text. A sliding window is tested only by a text longer than it."""
+    """The length of the text. A sliding window or an indexer's budget is tested only by a longer text."""
     transformers: bool = True
     """Also run transformers, if it is installed and memory allows."""
     precision: Literal["fast", "exact"] = "fast"
@@ -74,6 +74,8 @@ def run(options: Options) -> int:
     window = max((mixer.window or 0 for mixer in mixers if isinstance(mixer, AttentionSpec)), default=0)
     if window >= len(ids):
         print(f"The text is inside the window of {window}: --tokens {window + MIN_TOKENS} would test the sliding.")
+    if (budget := max(mixer.most_chosen for mixer in mixers)) >= len(ids):
+        print(f"The text is inside the budget of {budget} keys: --tokens {budget + MIN_TOKENS} would test the indexer.")
     if departures:
         print(f"Mismatch. The first stage that departs from the reference is {departures[max(departures)]}.")
         return 1

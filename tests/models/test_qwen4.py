@@ -10,6 +10,7 @@ import fakmodels
 from fakmodels import ops
 from fakmodels.calibration import calibrate
 from fakmodels.checkpoint.architecture import read_architecture
+from fakmodels.cli import main
 from fakmodels.data import Example
 from fakmodels.layers.matrices import mapped_tables, without_frozen_host_modules
 from fakmodels.ops import host_call
@@ -137,6 +138,12 @@ def test_verify_sees_a_wrong_choice_of_keys(saved, monkeypatch):
     runs = verify(model, IDS[0].tolist(), transformers=False)
     assert [stage.name for stage in runs["whole text"] if not stage.agrees] == ["layer 0"]
     assert all(stage.agrees for stage in runs["cached"])
+
+
+def test_verify_says_if_the_text_is_too_short_to_test_the_indexer(saved, tmp_path, capsys):
+    folder = checkpoints.edit_config(shutil.copytree(saved, tmp_path / "model"), indexer_budget=64)
+    assert main(["verify", "--model", str(folder), "--device", "cpu", "--tokens", "32", "--no-transformers"]) == 0
+    assert "inside the budget of 67 keys: --tokens 99 would test the indexer" in capsys.readouterr().out
 
 
 def test_the_last_mixer_is_calibrated_on_the_last_layers_output(saved):

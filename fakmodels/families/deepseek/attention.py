@@ -57,6 +57,10 @@ class LatentAttentionSpec(MixerSpec):
         return (self.rope,)
 
     @property
+    def most_chosen(self) -> int:
+        return self.indexer.budget if self.indexer else 0
+
+    @property
     def key_dim(self) -> int:
         return self.still_dim + self.rope.dim
 

@@ -39,6 +39,10 @@ class IndexedAttentionSpec(GatedAttentionSpec):
         if self.rope.dim > self.index_dim:
             raise ValueError(f"RoPE is for heads of {self.rope.dim} channels, but the indexer's have {self.index_dim}")
 
+    @property
+    def most_chosen(self) -> int:
+        return self.budget + self.block - 1
+
 
 @new_state.register
 def _state(spec: IndexedAttentionSpec, device: torch.device, dtype: torch.dtype) -> KVPages:
