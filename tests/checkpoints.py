@@ -70,7 +70,17 @@ FAMILIES = {
 }
 EVERY_FAMILY = [*FAMILIES, *new_families.TINY]
 # These have only parts that other families of the list have too.
-_LOOKALIKES = {"qwen2", "gemma", "gemma4_unified_text", "mistral", "ministral", "olmo2", "phi3"}
+_LOOKALIKES = {
+    "qwen2",
+    "gemma",
+    "gemma4_unified_text",
+    "mistral",
+    "ministral",
+    "olmo2",
+    "phi3",
+    "qwen4_text",
+    "qwen4_exp_text",
+}
 
 
 def tier(family):
