@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from .. import ops
 
+_MANY_CHANNELS = 256  # for one process, beside which a block more or less matters little
+
 
 @dataclass(frozen=True)
 class Part:
@@ -74,7 +76,7 @@ class Share(NamedTuple):
     def channels(self, whole: int) -> Part:
         """Of a feed-forward block. The processes take turns at the larger parts."""
         unit = math.gcd(whole, self.block)
-        if whole % ops.formats.BLOCK == 0 and whole >= ops.formats.BLOCK * self.size:  # which kernels like best
+        if whole % ops.formats.BLOCK == 0 and whole >= _MANY_CHANNELS * self.size:  # kernels like whole blocks
             unit = max(unit, ops.formats.BLOCK)
         if whole < unit * self.size:
             raise self._refusal(f"{whole} inner channels" + f", in blocks of {unit}," * (unit > 1))

@@ -28,7 +28,7 @@ from tests.models.test_quantized_folders import DATA, FORMATS
 from tests.parallel.ranks import held_bytes, on_each_rank, share_of
 
 PROMPTS = [[7 * index % 61 + 3 for index in range(37)], [9], [3, 4, 3, 4, 3, 4, 3]]
-OF_EACH_RULE = {"qwen2", "gpt_oss", "olmo2", "phi3", "qwen3_5_moe_text", "gemma4_text"}
+OF_EACH_RULE = {"qwen2", "gpt_oss", "olmo2", "phi3", "qwen3_5_moe_text", "gemma4_text", "qwen4_moe_text", "glm_moe_dsa"}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 release = partial(pytest.param, marks=pytest.mark.release)
 FAMILIES = [each if each in OF_EACH_RULE else release(each) for each in checkpoints.EVERY_FAMILY]
@@ -163,6 +163,13 @@ def test_gguf_files(tmp_path, name):
     assert_as_whole(2, exported(folder, tmp_path / "model.gguf", quantize="q8_0"), dtype="float32")
 
 
+@pytest.mark.slow
+def test_k_quants_whose_blocks_do_not_divide_evenly(tmp_path):
+    folder = write_model(tmp_path / "model", "qwen3", hidden_size=256, intermediate_size=768, head_dim=256)
+    file = exported(folder, tmp_path / "model.gguf", quantize="q4_k_m")
+    assert assert_as_whole(2, file, dtype="float32") <= 0.51
+
+
 @pytest.mark.parametrize("format", [name for name in ops.formats.FORMATS if not name.endswith("_reordered")])
 def test_a_slice_of_a_packed_stack_has_the_stacks_values(format):
     layout = ops.formats.named(format)
@@ -176,7 +183,7 @@ def test_a_slice_of_a_packed_stack_has_the_stacks_values(format):
         assert sliced_packed(packed, Cut(-1, columns)).unpack().equal(packed.unpack()[..., columns.first_slice])
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", slow("phi3"), slow("qwen3_5_moe_text")])
+@pytest.mark.parametrize("family", ["gpt_oss", slow("glm_moe_dsa"), *map(release, ("phi3", "qwen4_moe_text"))])
 def test_adapters_alone_and_in_a_bank(checkpoint, tmp_path, family):
     adapters = write_adapters(checkpoint(family), tmp_path)
     assert_as_whole(2, checkpoint(family), adapter=adapters["all"])
