@@ -204,4 +204,5 @@ def pack_and_adapt(model, format):
 
 def loss_and_gradients(model, ids, call=None, **options):
     loss = (model if call is None else call)(ids, labels=ids, **options)
-    return [loss, *torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])]
+    trained = [p for name, p in model.named_parameters() if p.requires_grad and ".indexer." not in name]
+    return [loss, *torch.autograd.grad(loss, trained)]

@@ -39,13 +39,14 @@ def test_a_compiled_op_equals_eager(name, compiler, device):
         pytest.param("tiny-gemma", "aot_eager", [7], marks=pytest.mark.slow),
         pytest.param("tiny-qwen3-moe", "aot_eager", [7], marks=pytest.mark.slow),
         pytest.param("tiny-gpt-oss", "aot_eager", [7, 13], marks=pytest.mark.slow),
+        pytest.param("deepseek_v32", "aot_eager", [13], marks=pytest.mark.release),
     ],
 )
 def test_a_model_compiles_without_a_graph_break(family, compiler, lengths, device):
     model = tiny(family, device)
     compiled = torch.compile(model, fullgraph=True, backend=compiler)
     for length in lengths:
-        ids = torch.randint(512, (2, length), device=device)
+        ids = torch.randint(419, (2, length), device=device)
         with torch.no_grad():
             assert_close([compiled(ids)], [model(ids)])
         packing = {"position_ids": torch.arange(length, device=device)[None] % 5}

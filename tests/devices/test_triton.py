@@ -93,11 +93,14 @@ def test_the_loss_over_several_tiles(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "format"), [("tiny-gemma", None), ("tiny-gpt-oss", "int4")])
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [("tiny-gemma", None), ("tiny-gpt-oss", "int4"), pytest.param("deepseek_v32", None, marks=pytest.mark.release)],
+)
 @ops.precision("exact")
 def test_a_model_has_the_same_gradients(family, format, device):
     model = pack_and_adapt(tiny(family, device), format) if format else tiny(family, device)
-    ids, positions = torch.randint(512, (1, 12), device=device), torch.arange(12, device=device)[None] % 9
+    ids, positions = torch.randint(419, (1, 12), device=device), torch.arange(12, device=device)[None] % 9
     assert_close(*on_both(lambda: loss_and_gradients(model, ids, position_ids=positions)), 5e-5)
 
 

@@ -121,6 +121,7 @@ def test_a_hook_on_the_adapter_of_stacked_experts_is_refused():
 def test_hooks_are_called_through_a_cache_too(checkpoint, family):
     model = fakmodels.load(checkpoint(family), "cpu") if family in FAMILIES else tiny(family)
     names = {module: name for name, module in model.named_modules() if not isinstance(module, nn.ModuleList)}
+    names = {module: name for module, name in names.items() if not name.endswith("kv_b_proj")}  # which is refused
     called = set()
     for module in names:
         module.register_forward_pre_hook(lambda module, _: called.add(module))
