@@ -36,3 +36,7 @@ def set_members(module: nn.Module, members: list[dict[str, Any]]) -> None:
 def writes_to(tensor: Tensor) -> int:
     """How often it has been changed in place. Writes through `.data`, and in inference mode, are not counted."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None

@@ -193,10 +193,11 @@ class Checkpointer:
                 self._save_as_model(weights, path)
             return
         joined = path / JOINED
-        write_sharded(joined, weights, joined=True)
+        split = {name: each for name, each in weights.items() if local_part(each) is not each}  # buffers are whole
+        write_sharded(joined, split, joined=True)
         if self.processes.is_first:  # which maps the joined file, and so need not hold it
             (file,) = joined.glob("*.safetensors")
-            self._save_as_model({name: stored.map() for name, stored in open_file(file).items()}, path)
+            self._save_as_model(weights | {name: stored.map() for name, stored in open_file(file).items()}, path)
             shutil.rmtree(joined)
 
     def _save_as_model(self, weights: dict[str, Tensor], path: Path) -> None:

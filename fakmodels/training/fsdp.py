@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Shard
 from ..checkpoint.sharding import WORD, Sharding, is_stand_in
 from ..decoder import Decoder
 from ..layers.matrices import without_frozen_host_modules
+from ..layers.torch_internals import is_view
 
 
 def shard_trained(model: Decoder, sharding: Sharding, in_bfloat16: bool, casts_inputs: bool) -> Decoder:
@@ -34,6 +35,7 @@ def shard_trained(model: Decoder, sharding: Sharding, in_bfloat16: bool, casts_i
         cast_forward_inputs=casts_inputs,  # a CPU's activations stay in float32, as in one process
     )
     model.float()
+    _copy_views_from(*model.model.layers)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     model.load_state_dict(parts, strict=False, assign=True)
@@ -47,7 +49,7 @@ def shard_frozen(model: Decoder, sharding: Sharding) -> Decoder:
     trunk = variant.model
     for module in (variant, trunk, *trunk.layers):
         _separate_hooks(module)
-    trunk.register_forward_hook(lambda _, __, hidden: hidden.clone())  # FSDP warns of a result that is a view
+    _copy_views_from(trunk, *trunk.layers)
     mesh = _mesh(sharding)
     in_layers = set(trunk.layers.modules())
     ends = [module for module in variant.modules() if module not in in_layers]
@@ -104,6 +106,12 @@ def _own_rows(stand_in: Tensor, sharding: Sharding, mesh: DeviceMesh) -> Tensor:
 def _separate_hooks(module: nn.Module) -> None:
     """A variant's modules share their tables of hooks with the model's."""
     vars(module).update({name: each.copy() for name, each in vars(module).items() if isinstance(each, OrderedDict)})
+
+
+def _copy_views_from(*modules: nn.Module) -> None:
+    """FSDP hooks a module's result, and the hook on a view would be lost if that were changed in place."""
+    for module in modules:
+        module.register_forward_hook(lambda _, __, x: x.clone() if isinstance(x, Tensor) and is_view(x) else x)
 
 
 def _reshard_without_backward(model: Decoder, root: Any) -> None:

@@ -35,7 +35,7 @@ def assert_same_run(actual, expected):
     (name,) = (path.name for path in expected.glob("*model.safetensors"))
     ours, theirs = load_file(actual / name), load_file(expected / name)
     assert {key: each.dtype for key, each in ours.items()} == {key: each.dtype for key, each in theirs.items()}
-    assert max((ours[key] - theirs[key]).abs().mean() for key in theirs) < 1e-5
+    assert max((ours[key] - theirs[key]).abs().double().mean() for key in theirs) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,7 @@ def run_shards(folder, runs, processes):
     (folder / "runs.json").write_text(json.dumps(runs))
     errors = finish(start("--runs", folder / "runs.json", processes=processes, program="tests/training/shards.py"))
     assert errors.count(f"on {processes} shards") == len(runs)
+    assert "UserWarning" not in errors
 
 
 @pytest.fixture
@@ -285,6 +286,13 @@ def test_each_of_two_shards_peaks_at_60_percent_of_smollm2_in_loading(smollm2, t
 
 
 @pytest.mark.release
-def test_two_shards_match_one_process_in_every_family(checkpoint, tmp_path, usual):
-    cases = {family.replace(":", "-"): [*usual, "--model", checkpoint(family)] for family in checkpoints.EVERY_FAMILY}
+@pytest.mark.parametrize(
+    ("method", "families"),
+    [("lora", checkpoints.EVERY_FAMILY), ("full --activation-checkpointing on", ["qwen4_exp_text", "glm_moe_dsa"])],
+    ids=["lora", "full"],
+)
+def test_two_shards_match_one_process_in_each_family(checkpoint, tmp_path, usual, method, families):
+    """The full fine-tunes have frozen indexers and buffers of integers."""
+    flags = [*usual, "--method", *method.split()]
+    cases = {family.replace(":", "-"): [*flags, "--model", checkpoint(family)] for family in families}
     assert_shards_match_one(tmp_path, cases, processes=2)
