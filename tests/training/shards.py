@@ -10,9 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-from fakmodels.checkpoint import loading
-from fakmodels.cli import main
-from fakmodels.training import distributed
+from fakmodels.cli import main, train_job
 from fakmodels.utils.devices import trim_heap
 
 
@@ -36,15 +34,15 @@ def run(flags):
         Path(f"{flags[flags.index('--output') + 1]}.peak{os.environ['RANK']}").write_text(str(peak))
         return model
 
-    load = loading.load
+    load = train_job.load
     if sys.platform == "linux":
-        loading.load = measured
+        train_job.load = measured
     assert main(["train", *flags]) == 0
-    loading.load = load
+    train_job.load = load
 
 
 if __name__ == "__main__":
-    leave, distributed.leave_process_group = distributed.leave_process_group, lambda: None
+    leave, train_job.leave_process_group = train_job.leave_process_group, lambda: None
     for each in json.loads(Path(sys.argv[-1]).read_text()):
         run(each)
     leave()
