@@ -36,6 +36,16 @@ def test_the_next_token_layer_is_left_out(file_of, tmp_path):
     assert torch.equal(logits(load(path)), logits(load(file_of("glm4_moe_lite"))))
 
 
+@pytest.mark.parametrize(("experts", "groups", "kept"), [(256, 8, 4), (12, 1, 1)])
+def test_a_file_that_names_no_groups_has_v3s_if_it_has_as_many_experts(tmp_path, experts, groups, kept):
+    def without(keys, _):
+        del keys["deepseek2.expert_group_count"], keys["deepseek2.expert_group_used_count"]
+
+    settings = {"n_routed_experts": experts, "num_experts_per_tok": 8, "n_group": groups, "topk_group": kept}
+    path = exported(write_model(tmp_path / "model", "deepseek_v3", **settings), tmp_path / "model.gguf")
+    assert torch.equal(logits(load(rewritten(path, tmp_path / "earlier.gguf", without))), logits(load(path)))
+
+
 @pytest.mark.parametrize(
     ("absent", "line"),
     [

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from ...families.deepseek import V3
 from ...spec import Spec
 from ...utils.config_reader import REQUIRED
 from .layout import ROPE, SIZES, TENSORS, Contents, GgufLayout, HeadParts, Key, attention
 
 _SIGMOID = 2  # among llama.cpp's gating functions
 _YARN_WEIGHT = "rope.scaling.yarn_log_multiplier"
+_GROUPS = "expert_group_count"
 _CHOOSERS = "attention.indexer.types"
 
 
@@ -30,7 +32,7 @@ def _dense_width(spec: Spec) -> int:
     return getattr(first, "expert", first).inner
 
 
-def _deepseek2(contents: Contents) -> dict[str, Any]:
+def _latent(contents: Contents) -> dict[str, Any]:
     keys = contents.keys
     if not any("exp_probs_b" in name for name in contents.shapes):
         raise ValueError("its routers have no bias, as in DeepSeek-V2, which is not supported")
@@ -50,12 +52,19 @@ def _deepseek2(contents: Contents) -> dict[str, Any]:
     }
 
 
+def _deepseek2(contents: Contents) -> dict[str, Any]:
+    """Files from before October 2025 leave the groups out. Of those, only V3 and its descendants have 256 experts."""
+    keys = contents.keys
+    lacks_groups = _GROUPS not in keys.values and keys.size("expert_count") == V3["n_routed_experts"]
+    return _latent(contents) | ({key: V3[key] for key in ("n_group", "topk_group")} if lacks_groups else {})
+
+
 def _glm_dsa(contents: Contents) -> dict[str, Any]:
     keys = contents.keys
     has_indexer = [f"blk.{index}.indexer.attn_k.weight" in contents.shapes for index in range(contents.own_layers)]
     if _CHOOSERS not in keys.values and all(has_indexer) and keys.size("context_length") >= 2**20:  # as GLM-5.2's is
         raise ValueError(f"it lacks {keys.within}{_CHOOSERS}, which says what layers share an indexer")
-    return _deepseek2(contents) | {"indexer_types": ["full" if each else "shared" for each in has_indexer]}
+    return _latent(contents) | {"indexer_types": ["full" if each else "shared" for each in has_indexer]}
 
 
 DEEPSEEK2 = GgufLayout(
@@ -86,7 +95,7 @@ DEEPSEEK2 = GgufLayout(
             _of_mixture(lambda each: each.shared.inner // each.expert.inner),
             REQUIRED,
         ),
-        Key("expert_group_count", int, "n_group", _of_mixture(lambda each: each.groups), 1),
+        Key(_GROUPS, int, "n_group", _of_mixture(lambda each: each.groups), 1),
         Key("expert_group_used_count", int, "topk_group", _of_mixture(lambda each: each.kept_groups), 1),
         Key("expert_weights_scale", float, "routed_scaling_factor", _of_mixture(lambda each: each.scale), 1.0),
         Key("expert_weights_norm", bool, "norm_topk_prob", _of_mixture(lambda each: each.renormalize), False),
