@@ -117,6 +117,15 @@ def test_the_routers_bias_stays_in_float32(checkpoint, tmp_path):
         assert each.dtype != torch.float32 and torch.equal(each.get_buffer(BIAS), bias)
 
 
+def test_autocast_leaves_the_routers_choices_as_they_are(checkpoint, device):
+    mixture = fakmodels.load(checkpoint("deepseek_v3"), device).model.layers[1].mlp
+    tokens = torch.randn(500, 64, generator=torch.Generator().manual_seed(0)).to(device)
+    _, wanted = mixture.route(tokens)
+    with torch.autocast(device.type, torch.bfloat16):
+        _, actual = mixture.route(tokens)
+    assert torch.equal(actual.chosen, wanted.chosen) and torch.equal(actual.logits, wanted.logits)
+
+
 def test_the_balancing_loss_takes_each_sigmoids_share(checkpoint):
     """As in the paper on DeepSeek-V3. transformers has no such loss for these models."""
     model, routing = fakmodels.load(checkpoint("deepseek_v3"), "cpu"), []

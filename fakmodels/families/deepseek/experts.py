@@ -82,7 +82,9 @@ class SigmoidMoE(MoE):
         return finished(x, ops.add(super().forward(own, context), self.shared_experts(own)))
 
     def route(self, tokens: Input) -> tuple[Tensor, Routing]:
-        logits = self.gate(ops.widened(normed(tokens)))  # 16 bits would change the choice for many tokens
+        rows = normed(tokens)
+        with ops.without_autocast(rows):  # 16 bits would change the choice for many tokens
+            logits = self.gate(ops.widened(rows))
         bias = getattr(self.gate, "base_layer", self.gate).e_score_correction_bias  # inside one of PEFT's layers
         weights, experts = ops.sigmoid_route(logits, bias, **self.spec.routing)
         return weights, Routing(logits, experts, is_sigmoid=True)
