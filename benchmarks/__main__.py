@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import tyro
 
@@ -63,8 +63,11 @@ SECTIONS = {
 ON_THE_PAGE = tuple(name for name in page.sections_of(page.PAGE.read_text(encoding="utf-8")) if name in SECTIONS)
 
 
+Sections = Annotated[tuple[str, ...], tyro.conf.arg(help=f"Any of {', '.join(SECTIONS)}.")]
+
+
 def main(
-    sections: tyro.conf.Positional[tuple[str, ...]] = ON_THE_PAGE,
+    sections: tyro.conf.Positional[Sections] = ON_THE_PAGE,
     rounds: int = 3,
     threads: int = cpu_limit(),
     models: tuple[str, ...] | None = None,
@@ -77,7 +80,6 @@ def main(
     """Run fakmodels and its peers by turns, with equal threads.
 
     Args:
-        sections: Which to run, if not those of docs/performance.md. A wrong name lists them all.
         rounds: Turns for each contestant, after one to warm up. Decoding gets twice as many.
         threads: For every contestant.
         models: In place of a section's own, such as qwen3-0.6b, smollm2-135m or smollm2-1.7b.
