@@ -85,6 +85,13 @@ def test_a_further_layer_is_left_out_only_if_the_config_says_what_it_is(checkpoi
 
 
 @torch.no_grad()
+def test_a_null_rope_interleave_is_false_as_in_transformers(checkpoint, tmp_path):
+    path = shutil.copytree(checkpoint("deepseek_v3"), tmp_path / "model") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"rope_interleave": None}))
+    assert relative_error(fakmodels.load(path.parent, "cpu")(IDS), checkpoints.oracle(path.parent)(IDS).logits) <= 1e-4
+
+
+@torch.no_grad()
 def test_the_cache_holds_latents_and_the_index_of_the_layers_that_choose(checkpoint):
     model = fakmodels.load(checkpoint("glm_moe_dsa"), "cpu")
     cache = model.new_cache()
