@@ -154,7 +154,7 @@ class Team(Member):
         index = sentinels.index(ended[0])
         self._processes[index].join()
         code = self._processes[index].exitcode
-        how = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"ended with status {code}"
+        how = f"was ended by signal {-code}" if code < 0 else f"ended with status {code}"
         return f"process {index + 2} of {self.size} {how}"
 
     def _exit(self, problem: str) -> NoReturn:

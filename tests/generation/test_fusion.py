@@ -8,8 +8,8 @@ import torch
 from fakmodels import ops
 from fakmodels.layers import GatedFFN, RMSNorm, branch
 from fakmodels.layers.hooks import built_in
-from tests.checkpoints import EVERY_FAMILY
-from tests.devices.cases import assert_close, pack_and_adapt, tiny
+from tests.devices.cases import FAMILIES, assert_close, pack_and_adapt, tiny
+from tests.models import new_families
 
 IDS = torch.tensor([[5, 6, 7, 8, 9]])
 
@@ -26,7 +26,7 @@ def unfused(model):
         return logits(model)
 
 
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", [*FAMILIES, *new_families.TINY])
 def test_fusing_changes_no_bit_on_a_cpu(family):
     model = tiny(family)
     with mock.patch.object(ops.fusion, "linear", wraps=ops.fusion.linear) as fused:

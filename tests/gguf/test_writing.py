@@ -39,6 +39,7 @@ def export(tmp_path, capsys):
 
 
 NAMES = sorted(path.stem for path in CONFIGS.glob("*.json") if re.match("gemma|gpt|llama|mistral|qwen", path.stem))
+NAMES.remove("qwen3.8-flash-next")  # a Qwen4, which is refused
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -7,7 +7,16 @@ from fakmodels import ops
 from tests.ops import cases
 from tests.ops.cases import TINY, placed
 
-ANY_LEADING_AXES = ("linear", "multi_linear", "head_linear", "ffn", "multiply", "log_decay", "layer_norm")
+ANY_LEADING_AXES = (
+    "linear",
+    "multi_linear",
+    "head_linear",
+    "ffn",
+    "multiply",
+    "log_decay",
+    "layer_norm",
+    "stream_norm",
+)
 
 
 @pytest.mark.parametrize("build", TINY)

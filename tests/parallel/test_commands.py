@@ -146,10 +146,7 @@ def test_serve_answers_as_one_process_and_ends_with_one_line_if_one_is_killed(fo
         assert server.process.wait(60) == 1
         running.close()
         (line,) = [each for each in server.log.read_text().removeprefix(before).splitlines() if "POST" not in each]
-        assert (
-            line
-            == f"error: process {size} of {size} was ended by a signal ({signal.strsignal(9)}), so all have stopped"
-        )
+        assert line == f"error: process {size} of {size} was ended by signal 9, so all have stopped"
         wait_until_gone(followers)
     finally:
         server.process.kill()
