@@ -43,6 +43,7 @@ KERNELS_TESTS = [
     "tests/kernels/test_launch.py",
     "tests/generation/test_sampling.py",
     "tests/devices/test_banks.py",
+    "tests/devices/test_latent_kernels.py",
 ]
 # Parts of the tests' names, for pytest's -k.
 COMPACT = [
@@ -66,6 +67,11 @@ COMPACT = [
     "test_each_back_end_makes_the_same_draws",
     "test_the_extremes_are_greedy",
     "test_banked",
+    "test_each_token_takes_its_own_pair",
+    "test_choices",
+    "test_block_means_equal_the_reference",
+    "test_cached_equals_the_reference and not published",
+    "test_hashes_equal_the_reference",
 ]
 
 
