@@ -162,7 +162,7 @@ def experts(rounds: int) -> Iterator[Row]:
     yield from _against_transformers("gpt-oss-20b-2-layers", "mxfp4", rounds, prompt=64)
 
 
-def against_transformers(rounds: int, models: Sequence[str] = ("qwen3-0.6b",), tokens: int = PROMPT) -> Iterator[Row]:
+def against_transformers(rounds: int, models: Sequence[str] = ("smollm2-360m",), tokens: int = PROMPT) -> Iterator[Row]:
     for name in models:
         yield from _against_transformers(name, "bf16", rounds, tokens)
     folder = folder_of("smollm2-135m")
