@@ -23,9 +23,9 @@ from ...attention.scoring import Scoring
 from ...core.places import KeyValues, Places
 from ...core.precision import Rounding
 from ..guard import Draw
-from .common import block, capability, capped, dot, get, launch_dependent, put, wait_for_inputs
+from .common import block, capability, capped, dot, launch_dependent, put, wait_for_inputs
 from .guarded import Guarded
-from .paged_attention import KEYS_PER_SPLIT, LOG2_E, merge, split_count
+from .paged_attention import KEYS_PER_SPLIT, LOG2_E, merge, softmax_start, softmax_step, split_count
 from .pages import (
     CHANGING,
     cache_arguments,
@@ -93,10 +93,7 @@ def listed_kernel(
     share = tl.cdiv(end, N * splits) * N
     begin = split * share
     end = tl.minimum(end, begin + share)
-    peak = tl.full((M,), -float("inf"), tl.float32)
-    if sinks is not None:  # a key that the first split has seen already
-        peak = tl.where(split == 0, get(sinks + head, real) * LOG2_E, peak)
-    total = tl.where(peak == -float("inf"), 0.0, 1.0)
+    peak, total = softmax_start(sinks, head, real, split, M)
     mixed = tl.zeros((M, VALUES), tl.float32)
     keys += kv_head * head_stride
     for start in range(begin, end, N):
@@ -116,10 +113,7 @@ def listed_kernel(
         if softcap is not None:
             scores = capped(scores, softcap)
         scores = tl.where(position[None, :] >= 0, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shift = tl.where(higher == -float("inf"), 0.0, higher)
-        weights = tl.exp2(scores - shift[:, None])
-        decay = tl.exp2(peak - shift)
+        peak, weights, decay = softmax_step(peak, scores)
         if values is None:
             value = key
         else:
@@ -128,7 +122,6 @@ def listed_kernel(
             value = tl.load(values + offsets + value_channel, exists & (value_channel < VALUE_DIM), 0.0)
         mixed = dot(weights, value, mixed * decay[:, None], dtype)
         total = total * decay + tl.sum(weights, 1)
-        peak = higher
 
     total = tl.where(total == 0, 1.0, total)
     logs = peak + tl.log2(total)

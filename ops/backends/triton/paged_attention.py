@@ -57,6 +57,24 @@ class PagedAttention(Guarded):
 
 
 @triton.jit
+def softmax_start(sinks, head, real, split, M: tl.constexpr):
+    """Each row's highest score and its sum of weights, before any key."""
+    peak = tl.full((M,), -float("inf"), tl.float32)
+    if sinks is not None:  # a key that the first split has seen already
+        peak = tl.where(split == 0, get(sinks + head, real) * LOG2_E, peak)
+    total = tl.where(peak == -float("inf"), 0.0, 1.0)
+    return peak, total
+
+
+@triton.jit
+def softmax_step(peak, scores):
+    """The new peak, the weights of these scores, and the factor by which the earlier weights shrink."""
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    shift = tl.where(higher == -float("inf"), 0.0, higher)
+    return higher, tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
+
+
+@triton.jit
 def _fold_keys(
     query, peak, total, mixed, keys, values, page_stride, table, columns, row, begin, end, last, window, scale, softcap,
     DIM: tl.constexpr, PAGE: tl.constexpr, N: tl.constexpr, MASKED: tl.constexpr,
@@ -76,13 +94,9 @@ def _fold_keys(
             if window is not None:
                 visible &= position[None, :] > (last - window)[:, None]
             scores = tl.where(visible, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shift = tl.where(higher == -float("inf"), 0.0, higher)
-        weights = tl.exp2(scores - shift[:, None])
-        decay = tl.exp2(peak - shift)
+        peak, weights, decay = softmax_step(peak, scores)
         mixed = dot(weights, tl.load(values + offsets, channel < DIM, 0.0), mixed * decay[:, None], dtype)
         total = total * decay + tl.sum(weights, 1)
-        peak = higher
     return peak, total, mixed
 
 
@@ -127,10 +141,7 @@ def attend_kernel(
     begin += split * share
     end = tl.minimum(end, begin + share)
 
-    peak = tl.full((M,), -float("inf"), tl.float32)
-    if sinks is not None:  # a key that the first split has seen already
-        peak = tl.where(split == 0, get(sinks + head, real) * LOG2_E, peak)
-    total = tl.where(peak == -float("inf"), 0.0, 1.0)
+    peak, total = softmax_start(sinks, head, real, split, M)
     mixed = tl.zeros((M, CHANNELS), tl.float32)
     keys += kv_head.to(tl.int64) * head_stride
     values += kv_head.to(tl.int64) * head_stride
