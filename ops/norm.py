@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import backends
 from .backends import Backend
-from .core.checks import as_rows, check_devices, check_float, check_shape
+from .core.checks import as_rows, check_devices, check_eps, check_float, check_shape
 from .core.dtypes import widen
 from .core.function import Gradients, Op, apply, manual_backward, needs_grad
 from .core.fusion import Norm
@@ -71,8 +71,7 @@ def _check(x: Tensor, weight: Tensor | None, eps: float) -> None:
         check_float("weight", weight)
         check_shape("weight", weight.shape, x.shape[-1])
     check_devices(x, weight)
-    if eps is None or not eps >= 0:  # None is nn.RMSNorm's default
-        raise ValueError(f"eps must be a number from 0 up, such as 1e-6, not {eps}")
+    check_eps(eps)
 
 
 def _saved_dtype(x: Tensor, weight: Tensor | None, branch: Tensor | None = None) -> torch.dtype:

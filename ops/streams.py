@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .backends import Backend
 from .backends.portable import streams
-from .core.checks import check_devices, check_float, check_shape
+from .core.checks import check_devices, check_eps, check_float, check_shape
 from .core.dtypes import widen
 from .core.function import Gradients, Op, apply, manual_backward
 
@@ -26,8 +26,7 @@ def copy_streams(x: Tensor, count: int) -> Tensor:
 def stream_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
     """`rms_norm` of each stream, with its own row of weight [streams, width]."""
     _check(x, weight=(weight, x.shape[-2:]))
-    if not eps >= 0:
-        raise ValueError(f"eps must be a number from 0 up, such as 1e-6, not {eps}")
+    check_eps(eps)
     return apply(StreamNorm, _as_tokens(x, 2), weight, eps, offset).view(x.shape)
 
 

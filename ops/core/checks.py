@@ -43,6 +43,11 @@ def check_shape(name: str, shape: Sequence[int], *sizes: int | str) -> None:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, sizes))}], not {list(shape)}")
 
 
+def check_eps(eps: float | None) -> None:
+    if eps is None or not eps >= 0:  # None is nn.RMSNorm's default
+        raise ValueError(f"eps must be a number from 0 up, such as 1e-6, not {eps}")
+
+
 def check_devices(first: Tensor, *others: Tensor | None) -> None:
     for other in others:
         if other is not None and other.device != first.device:
